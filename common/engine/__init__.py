@@ -1,0 +1,1 @@
+"""Sequences, the steps made from them, and the runners that compute a step."""

@@ -1,0 +1,27 @@
+"""Host and port, as users write them."""
+
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """Read `host:port`, `http://host:port` or `[::1]:port`."""
+        problem = ValueError(f"{text!r} is not an address: write host:port, or [::1]:port for IPv6")
+        text = text.strip()
+        try:
+            url = urlsplit(text if "://" in text else f"http://{text}")
+            host, port = url.hostname, url.port
+        except ValueError:
+            raise problem from None
+        extras = url.path.strip("/") or url.query or url.fragment or url.username
+        if url.scheme != "http" or extras or not host or not port:
+            raise problem
+        return cls(host, port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

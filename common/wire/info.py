@@ -1,0 +1,56 @@
+"""What a worker tells about itself over HTTP."""
+
+import hashlib
+from typing import Literal
+
+import msgspec
+
+from common.wire.messages import Id, State
+
+Role = Literal["prefill", "decode"]
+
+
+class Compatibility(msgspec.Struct, frozen=True):
+    """Two workers may exchange KV pages only if all of this is equal."""
+
+    protocol: int
+    transport: str
+    checkpoint: str
+    """A fingerprint of the model's configuration and weights."""
+    weight_version: str
+    dtype: str
+    kv_dtype: str
+    quantization: str
+    page_size: int
+    page_bytes: int
+
+    def differences(self, other: "Compatibility") -> list[str]:
+        """Each setting that differs, in words: `page_size is 16 and 64`."""
+        mine, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
+        return [f"{k} is {mine[k]} and {theirs[k]}" for k in mine if mine[k] != theirs[k]]
+
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+
+
+class WorkerInfo(msgspec.Struct, frozen=True):
+    """The JSON body of a worker's `GET /info`."""
+
+    role: Role
+    instance: Id
+    """Random for each process."""
+    state: State
+    advertise_host: str
+    """Where other workers reach this one."""
+    message_port: int
+    served_model_name: str
+    vocab_size: int
+    max_model_len: int
+    kv_tokens_total: int
+    max_running_requests: int
+    compatibility: Compatibility
+
+
+ModelFiles = dict[str, bytes]
+"""The MessagePack body of a worker's `GET /model`: by file name, the model's configuration,
+generation defaults, tokenizer and chat template."""

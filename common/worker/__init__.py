@@ -1,0 +1,1 @@
+"""A worker process: the engine loop and what is served beside it."""

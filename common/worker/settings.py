@@ -1,0 +1,117 @@
+"""A worker's settings. Each field is one flag of `prefill-node` and `decode-node`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from common.telemetry.logs import LogLevel
+
+DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: Annotated[str, Option(help="A Hugging Face model name, or a folder.")]
+    revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None
+    served_model_name: Annotated[
+        str | None, Option(help="The name that clients use. Default: --model.")
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "dummy"], Option(help="dummy: seeded random weights, for benchmarks.")
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="auto: a GPU if there is one.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Option(help="auto: float32 on the CPU, the checkpoint's 16-bit type on a GPU."),
+    ] = "auto"
+    kv_dtype: Annotated[
+        Literal["auto", "fp8"], Option(help="fp8 halves the KV cache. auto: same as --dtype.")
+    ] = "auto"
+    quantization: Annotated[
+        Literal["auto", "fp8"], Option(help="fp8 quantizes weights on loading. auto: as stored.")
+    ] = "auto"
+    tp_size: Annotated[int, Option(min=1, help="GPUs for this worker. Only 1 is supported.")] = 1
+
+    kv_tokens: Annotated[
+        int | None, Option(min=1, help="The KV pool's size. Default: what memory allows.")
+    ] = None
+    memory_fraction: Annotated[
+        float, Option(min=0.01, max=1, help="The share of the device's memory this worker may use.")
+    ] = 1.0
+    page_size: Annotated[
+        int | None, Option(min=1, help="Tokens a page. Default: 64 on a GPU, 16 on the CPU.")
+    ] = None
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="Most tokens of prompt plus output. Default: the model's.")
+    ] = None
+    max_running_requests: Annotated[int, Option(min=1, help="Most requests in one step.")] = 256
+    chunk_tokens: Annotated[
+        int | None,
+        Option(min=1, help="Most prompt tokens a step. Default: 8192 on a GPU, 512 on the CPU."),
+    ] = None
+    clip_max_new_tokens: Annotated[
+        int, Option(min=1, help="Decode: the most output that admission expects of a request.")
+    ] = 4096
+    reserved_decode_tokens: Annotated[
+        int, Option(min=0, help="Decode: the room to grow that is kept for each request.")
+    ] = 512
+    yield_to_prefill_ms: Annotated[
+        float,
+        Option(
+            min=0,
+            help="Decode, on a GPU shared with prefill: while its prompts are being computed "
+            "there, wait up to this long between steps.",
+        ),
+    ] = 0.0
+
+    transport: Annotated[
+        Literal["auto", "rdma", "ipc", "tcp"],
+        Option(help="How KV pages move. auto: rdma where there is a NIC, else tcp."),
+    ] = "auto"
+    ib_device: Annotated[
+        str | None, Option(help="RDMA devices, comma-separated. Default: the GPU's nearest.")
+    ] = None
+    transfer_bands: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Prefill: offer a prompt's last chunk in this many bands of layers. "
+            "Default: 1 over ipc, else 4.",
+        ),
+    ] = None
+
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[
+        int | None, Option(min=1, max=65535, help="HTTP port. Default: 8100 prefill, 8200 decode.")
+    ] = None
+    message_port: Annotated[
+        int, Option(min=0, max=65535, help="The ZeroMQ port. Default: a free one.")
+    ] = 0
+    advertise_host: Annotated[
+        str | None, Option(help="Where other workers reach this one. Default: from --host.")
+    ] = None
+    secret_file: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
+    ] = None
+    insecure: Annotated[
+        bool, Option("--insecure", help="Allow listening beyond loopback without a secret.")
+    ] = False
+
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds to finish requests after SIGTERM.")
+    ] = 25.0
+    step_timeout: Annotated[
+        float, Option(min=0.1, help="Seconds after which an unfinished step fails /health.")
+    ] = 60.0
+    transfer_timeout: Annotated[
+        float, Option(min=0.1, help="Decode: seconds that a KV transfer may make no progress.")
+    ] = 10.0
+    profile_dir: Annotated[
+        Path | None, Option(file_okay=False, help="Enables POST /profile, which writes here.")
+    ] = None
+    log_level: Annotated[LogLevel, Option(help="The least severe messages to log.")] = "info"

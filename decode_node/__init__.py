@@ -1,0 +1,1 @@
+"""Decode policy: admission, preallocation and retraction."""

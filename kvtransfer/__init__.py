@@ -1,0 +1,1 @@
+"""The KV hand-off: its two state machines and the Mooncake adapter."""

@@ -1,0 +1,1 @@
+"""Prefill policy: queue order, claims, and leases on finished pages."""

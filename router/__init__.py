@@ -1,0 +1,1 @@
+"""Text and clients: the OpenAI API, tokenizing, pairing and failover. Runs without torch."""
