@@ -1,0 +1,119 @@
+"""Sends requests and notes when each piece of an answer arrives. Parsing waits until later."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+import aiohttp
+import msgspec
+
+from baton.bench import BenchError
+from baton.bench.workloads import Workload
+
+
+@dataclass
+class Exchange:
+    """One request, and its answer as it came off the socket. Times are `perf_counter`'s."""
+
+    body: bytes
+    started: float = 0.0
+    ended: float = 0.0
+    times: list[float] = field(default_factory=list)
+    reads: list[bytes] = field(default_factory=list)
+    error: str | None = None
+
+
+def completion_request(model: str, prompt: str | list[int], output_tokens: int) -> bytes:
+    return msgspec.json.encode(
+        {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+    )
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        url = url if "://" in url else f"http://{url}"
+        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._timeout = timeout
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self._session = aiohttp.ClientSession(
+            # Drop idle connections before servers do, or a request may meet one that is closing.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
+            headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+    async def first_model(self) -> str:
+        url = f"{self._api}/models"
+        try:
+            async with self._session.get(url) as response:
+                status, text = response.status, await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BenchError(f"cannot reach {url} ({error}): check --url") from None
+        try:
+            return str(msgspec.json.decode(text)["data"][0]["id"])
+        except (msgspec.DecodeError, LookupError, TypeError):
+            remedy = "check --api-key" if status in (401, 403) else "give --model"
+            raise BenchError(f"{url} names no model ({status} {text[:200]}): {remedy}") from None
+
+    async def send(self, exchange: Exchange) -> None:
+        exchange.started = time.perf_counter()
+        try:
+            async with self._session.post(f"{self._api}/completions", data=exchange.body) as answer:
+                if answer.status != 200:
+                    text = await answer.text(errors="replace")
+                    exchange.error = f"HTTP {answer.status}: {text[:300]}"
+                    return
+                while data := await answer.content.readany():
+                    exchange.times.append(time.perf_counter())
+                    exchange.reads.append(data)
+        except TimeoutError:
+            exchange.error = f"no answer for {self._timeout:g} s (--timeout)"
+        except aiohttp.ClientError as error:
+            exchange.error = f"{type(error).__name__}: {error}"
+        finally:
+            exchange.ended = time.perf_counter()
+
+    async def drive(
+        self, workload: Workload, exchanges: list[Exchange], on_done: Callable[[], None]
+    ) -> None:
+        """Send all of `exchanges` at the workload's load."""
+
+        async def in_turn(waiting: Iterator[Exchange]) -> None:
+            for exchange in waiting:
+                await self.send(exchange)
+                on_done()
+
+        async def at(due: float, exchange: Exchange) -> None:
+            await self.send(exchange)
+            # If this client was late, the request has waited all the same.
+            exchange.started = min(exchange.started, due)
+            on_done()
+
+        async with asyncio.TaskGroup() as tasks:
+            if workload.rate:
+                due = time.perf_counter()
+                for exchange in exchanges:
+                    await asyncio.sleep(due - time.perf_counter())
+                    tasks.create_task(at(due, exchange))
+                    due += random.expovariate(workload.rate)
+            else:
+                waiting = iter(exchanges)
+                for _ in range(workload.concurrency or 1):
+                    tasks.create_task(in_turn(waiting))

@@ -1,0 +1,56 @@
+"""The figures of a run, and their medians over several."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+
+from baton.bench.answers import Answer
+from baton.bench.settings import LoadSettings
+from baton.bench.workloads import Workload
+
+Figures = dict[str, float | None]
+"""None where there was nothing to measure, such as gaps in answers of one token."""
+
+
+@dataclass
+class Result:
+    workload: Workload
+    runs: list[Figures] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    """How many requests failed, by reason."""
+
+    def medians(self) -> Figures:
+        names = self.runs[0] if self.runs else {}
+        columns = {name: [v for run in self.runs if (v := run[name]) is not None] for name in names}
+        return {name: statistics.median(c) if c else None for name, c in columns.items()}
+
+
+def summarize(answers: list[Answer], sent: int, seconds: float, settings: LoadSettings) -> Figures:
+    """Only whole answers count as work done, while the time and `sent` include failed ones."""
+    good = sum(
+        answer.arrivals[0] * 1000 <= settings.ttft_target_ms
+        and answer.mean_gap() * 1000 <= settings.gap_target_ms
+        for answer in answers
+    )
+    longer = [answer for answer in answers if len(answer.arrivals) > 1]
+    return {
+        "seconds": seconds,
+        "requests_per_s": len(answers) / seconds,
+        "prompt_tokens_per_s": sum(answer.prompt_tokens for answer in answers) / seconds,
+        "output_tokens_per_s": sum(len(answer.arrivals) for answer in answers) / seconds,
+        **_percentiles("first_token", [answer.arrivals[0] for answer in answers]),
+        **_percentiles("second_token", [answer.arrivals[1] for answer in longer]),
+        **_percentiles("gap", [gap for answer in longer for gap in answer.gaps()]),
+        "longest_pause_ms": max((a.longest_pause() * 1000 for a in longer), default=None),
+        **_percentiles("request", [answer.seconds for answer in answers]),
+        "goodput_per_s": good / seconds,
+        "good_fraction": good / sent,
+    }
+
+
+def _percentiles(name: str, seconds: list[float]) -> Figures:
+    p50 = p99 = seconds[0] * 1000 if seconds else None
+    if len(seconds) > 1:
+        cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+        p50, p99 = cuts[49] * 1000, cuts[98] * 1000
+    return {f"{name}_p50_ms": p50, f"{name}_p99_ms": p99}

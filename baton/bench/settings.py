@@ -1,0 +1,102 @@
+"""The settings of the benchmarks. Each field is one flag."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Option
+
+from baton.bench import BenchError
+
+Number = TypeVar("Number", int, float)
+
+JsonFile = Annotated[
+    Path | None, Option("--json", dir_okay=False, help="Also write the figures to this file.")
+]
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    url: Annotated[str, Option(help="An OpenAI-compatible server, with or without /v1.")] = (
+        "http://127.0.0.1:8000"
+    )
+    model: Annotated[str | None, Option(help="Default: the first of /v1/models.")] = None
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None
+    tokenizer: Annotated[
+        str | None,
+        Option(help="The served model's name or folder: send text. Default: send token ids."),
+    ] = None
+    max_token_id: Annotated[
+        int | None, Option(min=20, help="Without --tokenizer: the largest id. Default: 9999.")
+    ] = None
+
+    workload: Annotated[
+        str | None,
+        Option(help="A comma list of single, handoff, prefill, batch and chat, or all."),
+    ] = None
+    input_tokens: Annotated[
+        int | None, Option(min=1, help="Tokens a prompt. Default: the workload's, or 256.")
+    ] = None
+    output_tokens: Annotated[
+        int | None, Option(min=1, help="Tokens an answer. Default: the workload's, or 64.")
+    ] = None
+    concurrency: Annotated[
+        str | None,
+        Option(help="Requests at once; a comma list is a sweep. Default: the workload's, or 4."),
+    ] = None
+    rate: Annotated[
+        str | None,
+        Option(help="Poisson arrivals a second, instead of a closed loop; a list is a sweep."),
+    ] = None
+    requests: Annotated[
+        int | None, Option(min=1, help="Requests a run. Default: the workload's, or 16.")
+    ] = None
+    runs: Annotated[int, Option(min=1, help="Report each figure's median over so many runs.")] = 1
+
+    ttft_target_ms: Annotated[
+        float, Option(min=0, help="Goodput: the longest acceptable time to the first token.")
+    ] = 1000.0
+    gap_target_ms: Annotated[
+        float, Option(min=0, help="Goodput: the longest acceptable mean gap in an answer.")
+    ] = 50.0
+    timeout: Annotated[
+        float, Option(min=0.1, help="Seconds of silence after which a request has failed.")
+    ] = 120.0
+    json: JsonFile = None
+    plot: Annotated[
+        Path | None, Option(dir_okay=False, help="Draw latency against load: .png, .svg or .pdf.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class RouterBenchSettings:
+    processes: Annotated[str, Option(help="Router processes; a comma list tries each.")] = "1,4"
+    streams: Annotated[int, Option(min=1, max=20_000, help="Streams open at once.")] = 1000
+    seconds: Annotated[float, Option(min=0.1, help="How long to count tokens.")] = 4.0
+    step_ms: Annotated[
+        float, Option(min=0, help="The workers' step time. 0: as fast as the router delivers.")
+    ] = 0.0
+    decode_workers: Annotated[int, Option(min=1, help="Simulated decode workers.")] = 2
+    clients: Annotated[
+        int | None, Option(min=1, help="Client processes. Default: one more than the router's.")
+    ] = None
+    long_prompt_tokens: Annotated[
+        int, Option(min=1, max=1_000_000, help="The prompt that must not stall other streams.")
+    ] = 100_000
+    tokenizer: Annotated[
+        str | None, Option(help="A model's name or folder. Default: a tiny generated tokenizer.")
+    ] = None
+    json: JsonFile = None
+
+
+def positive_numbers(flag: str, text: str, kind: type[Number]) -> list[Number]:
+    """The numbers of a comma list."""
+    what = "whole numbers" if kind is int else "numbers"
+    problem = BenchError(f"{flag} takes positive {what} separated by commas, not {text!r}")
+    try:
+        numbers = [kind(part) for part in text.split(",")]
+    except ValueError:
+        raise problem from None
+    if not all(0 < number < float("inf") for number in numbers):
+        raise problem
+    return numbers
