@@ -1,26 +1,95 @@
-"""The commands. Each imports what it needs when it runs, so that the router needs no torch."""
+"""The commands. Each is imported only when asked for, so the router starts without torch."""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from baton.flags import command
+from common.wire.info import Role
 from common.worker.settings import WorkerSettings
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+def _up() -> typer.Typer:
+    from baton.up.cli import app
+
+    return app
 
 
-def prefill_node(settings: WorkerSettings) -> None:
-    """Run a worker that computes prompts."""
-    from baton.worker import run_worker
+def _router() -> typer.Typer:
+    from router.settings import RouterSettings
 
-    run_worker("prefill", settings)
+    def run(settings: RouterSettings) -> None:
+        from router.serve import run_router
 
+        run_router(settings)
 
-def decode_node(settings: WorkerSettings) -> None:
-    """Run a worker that generates tokens."""
-    from baton.worker import run_worker
-
-    run_worker("decode", settings)
+    return command(RouterSettings, run, "Serve the OpenAI API in front of running workers.")
 
 
-app.command("prefill-node")(command(WorkerSettings, prefill_node))
-app.command("decode-node")(command(WorkerSettings, decode_node))
+def _worker(role: Role, summary: str) -> typer.Typer:
+    def run(settings: WorkerSettings) -> None:
+        from baton.worker import run_worker
+
+        run_worker(role, settings)
+
+    return command(WorkerSettings, run, summary)
+
+
+def _bench() -> typer.Typer:
+    from baton.bench.cli import app
+
+    return app
+
+
+COMMANDS: dict[str, Callable[[], typer.Typer]] = {
+    "up": _up,
+    "router": _router,
+    "prefill-node": partial(_worker, "prefill", "Run a worker that computes prompts."),
+    "decode-node": partial(_worker, "decode", "Run a worker that generates tokens."),
+    "bench": _bench,
+}
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            return None
+        found = typer.main.get_command(COMMANDS[cmd_name]())
+        found.name = cmd_name
+        return found
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ValueError, OSError) as error:
+            # These mean a bad setting or a missing resource, and their text names the remedy.
+            logging.getLogger(__name__).debug("The error below arose here:", exc_info=True)
+            typer.echo(f"error: {' '.join(str(error).split()) or repr(error)}", err=True)
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+@app.callback()
+def baton() -> None:
+    """Serve a language model with prefill and decode on separate workers."""
+
+
+def _script(name: str) -> None:
+    app([name, *sys.argv[1:]], prog_name="baton")
+
+
+router = partial(_script, "router")
+prefill_node = partial(_script, "prefill-node")
+decode_node = partial(_script, "decode-node")

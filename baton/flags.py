@@ -1,19 +1,38 @@
-"""Turns a settings dataclass into a command, so that each flag is declared once."""
+"""Turns settings dataclasses into commands, so that each flag is declared once."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+
+import typer
 
 Settings = TypeVar("Settings")
 
 
-def command(settings: type[Settings], run: Callable[[Settings], None]) -> Callable[..., None]:
-    """A function that Typer reads the fields of `settings` from, and that passes them to `run`."""
+def flags_of(settings: type) -> dict[str, inspect.Parameter]:
+    """The fields of a settings dataclass, each with its `typer.Option` and default."""
+    fields = inspect.signature(settings, eval_str=True).parameters
+    return {name: field.replace(kind=field.KEYWORD_ONLY) for name, field in fields.items()}
 
-    def invoke(**flags: Any) -> None:
-        run(settings(**flags))
 
-    invoke.__signature__ = inspect.signature(settings)  # type: ignore[attr-defined]
-    invoke.__annotations__ = dict(settings.__annotations__)
-    invoke.__doc__ = run.__doc__
-    return invoke
+def command_with(
+    flags: Iterable[inspect.Parameter], run: Callable[..., None], summary: str
+) -> typer.Typer:
+    """A command that takes `flags` and passes them to `run` by name."""
+
+    def invoke(**values: Any) -> None:
+        run(**values)
+
+    signature = inspect.Signature(list(flags))
+    invoke.__signature__ = signature  # type: ignore[attr-defined]
+    invoke.__annotations__ = {name: flag.annotation for name, flag in signature.parameters.items()}
+    app = typer.Typer(add_completion=False)
+    app.command(help=summary)(invoke)
+    return app
+
+
+def command(settings: type[Settings], run: Callable[[Settings], None], summary: str) -> typer.Typer:
+    """A command with one flag for each field of `settings`."""
+    return command_with(
+        flags_of(settings).values(), lambda **values: run(settings(**values)), summary
+    )
