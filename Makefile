@@ -1,0 +1,31 @@
+# `make run ARGS="--decode 2"` passes flags to `baton up`, `make test ARGS="-k router"` to pytest.
+# EXTRA=cpu|cuda and PYTHON=... override what scripts/setup finds.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+# FlashInfer looks for ninja on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test lint constraints
+
+run:
+	@scripts/setup
+	@exec $(BIN)/baton up --model "$(MODEL)" $(ARGS)
+
+test:
+	@scripts/setup dev
+	$(BIN)/pytest $(ARGS)
+
+lint:
+	@scripts/setup dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv. Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
+constraints:
+	for extra in cpu cuda; do \
+	  uv pip compile pyproject.toml --extra $$extra --extra dev --python-version 3.11 \
+	    --python-platform x86_64-manylinux_2_35 --no-annotate --quiet $(ARGS) \
+	    --custom-compile-command "make constraints" --output-file constraints/$$extra.txt || exit; \
+	done
