@@ -1,0 +1,74 @@
+"""The router's settings. Each field is one flag of `router`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from common.telemetry.logs import LogLevel
+
+_ADDRESSES = "Repeat it, or give a comma list. A name means every address that it resolves to."
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    prefill: Annotated[
+        list[str] | None, Option(help=f"A prefill worker's host:port. {_ADDRESSES}")
+    ] = None
+    decode: Annotated[
+        list[str] | None, Option(help=f"A decode worker's host:port. {_ADDRESSES}")
+    ] = None
+
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000
+    processes: Annotated[int, Option(min=1, help="Router processes that share the port.")] = 1
+
+    api_key: Annotated[
+        str | None, Option(envvar="BATON_API_KEY", help="The bearer token that /v1 requires.")
+    ] = None
+    admin_key: Annotated[
+        str | None,
+        Option(envvar="BATON_ADMIN_KEY", help="The bearer token that /workers requires."),
+    ] = None
+    tls_cert_file: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Serve HTTPS with this PEM chain.")
+    ] = None
+    tls_key_file: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="The certificate's private key.")
+    ] = None
+    secret_file: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
+    ] = None
+
+    max_requests: Annotated[
+        int, Option(min=1, help="Most open requests in one router process. More get a 429.")
+    ] = 4096
+    max_open_bytes: Annotated[
+        int, Option(min=1, help="Most bytes in the bodies of those requests. More get a 429.")
+    ] = 256 << 20
+    max_body_bytes: Annotated[int, Option(min=1, help="The largest request body.")] = 8 << 20
+    max_unread_bytes: Annotated[
+        int, Option(min=1, help="A client that is this far behind its stream is disconnected.")
+    ] = 1 << 20
+    max_worker_deaths: Annotated[
+        int,
+        Option(min=1, help="A request fails once so many workers in a row died on it alone."),
+    ] = 3
+
+    worker_wait: Annotated[
+        float, Option(min=0, help="Seconds that a request waits while no worker can serve it.")
+    ] = 60.0
+    prefill_wait: Annotated[
+        float,
+        Option(min=0, help="At start-up, seconds that decode workers wait for a prefill worker."),
+    ] = 30.0
+    client_timeout: Annotated[
+        float,
+        Option(min=0.1, help="Seconds that a client may take to send a request, or read nothing."),
+    ] = 60.0
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds to finish requests after SIGTERM.")
+    ] = 25.0
+    log_level: Annotated[LogLevel, Option(help="The least severe messages to log.")] = "info"
