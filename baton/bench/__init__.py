@@ -1,5 +1,5 @@
 """`baton bench`: load on a server, the router's capacity, and the speed of the KV hand-off."""
 
 
-class BenchError(Exception):
-    """A measurement cannot be made. The message is for the user."""
+class BenchError(ValueError):
+    """A measurement cannot be made. The `baton` command prints the message and exits."""
