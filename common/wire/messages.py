@@ -201,6 +201,8 @@ class Confirm(Message, frozen=True):
     lease: Id
     token: Count
     logprobs: Logprobs | None
+    held_seconds: float = 0.0
+    """From the end of the prefill to the release."""
 
 
 class Refuse(Message, frozen=True):

@@ -24,6 +24,7 @@ class WorkerSettings:
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Option(help="auto: a GPU if there is one.")
     ] = "auto"
+    gpu: Annotated[int, Option(min=0, help="Which of the visible GPUs to use.")] = 0
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Option(help="auto: float32 on the CPU, the checkpoint's 16-bit type on a GPU."),

@@ -1,0 +1,215 @@
+"""The engine's decisions, without I/O: receive, schedule, settle.
+
+Two steps run at a time: the next is scheduled and launched while the device works on the one
+before, whose tokens it refers to without knowing them.
+"""
+
+import logging
+from collections import deque
+
+from common.cache.pages import PagePool
+from common.engine.policy import Policy, Rejected
+from common.engine.roster import Roster
+from common.engine.sequence import Sequence
+from common.engine.step import BAD_TOKEN, Batch, Limits, Progress, Result, Step
+from common.wire.messages import (
+    SILENCE_SECONDS,
+    Cancel,
+    Cause,
+    Generate,
+    Message,
+    Ping,
+    Pong,
+    Prefill,
+    State,
+)
+
+log = logging.getLogger(__name__)
+
+STEPS_IN_FLIGHT = 2
+
+
+class Engine:
+    def __init__(
+        self,
+        instance: int,
+        limits: Limits,
+        pool: PagePool,
+        roster: Roster,
+        policy: Policy,
+        step_timeout: float,
+    ) -> None:
+        self.instance, self.limits, self.step_timeout = instance, limits, step_timeout
+        self.pool, self.roster, self.policy = pool, roster, policy
+        self.running: deque[Batch] = deque()
+        self.fault: str | None = None
+        """Why the worker is sick, if it is."""
+        self._broken = False
+        """Whether that fault is for good."""
+        self._drain_deadline: float | None = None
+        self._routers: dict[bytes, float] = {}
+        self._step_began = 0.0
+        self._steps = self._step_tokens = self._prefill_tokens = self._generated_tokens = 0
+        self._step_seconds = 0.0
+
+    @property
+    def state(self) -> State:
+        return "sick" if self.fault else "ready" if self._drain_deadline is None else "draining"
+
+    @property
+    def drained(self) -> bool:
+        return self._drain_deadline is not None and not self.roster.sequences
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "kv_tokens_total": self.pool.tokens_total,
+            "kv_tokens_used": self.pool.tokens_used,
+            "requests_active": len(self.roster.sequences),
+            "prefill_tokens": self._prefill_tokens,
+            "generated_tokens": self._generated_tokens,
+            "kv_bytes_received": 0,
+            "retractions": 0,
+            "steps": self._steps,
+            "step_seconds": self._step_seconds,
+        } | self.policy.counters()
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        match message:
+            case Prefill() | Generate():
+                self._add(Sequence(message.job, peer, now), message, now)
+            case Cancel():
+                if sequence := self.roster.sequences.get(message.attempt):
+                    self.policy.remove(sequence)
+            case Ping():
+                self._routers[peer] = now
+                for attempt in message.attempts:
+                    if sequence := self.roster.sequences.get(attempt):
+                        # A router that has reconnected comes under a new identity.
+                        sequence.router, sequence.listed_at = peer, now
+                self._pong(peer)
+            case _:
+                self.policy.receive(peer, message, now)
+
+    def schedule(self, now: float) -> Step | None:
+        """The next step to launch, if there is work and room for one."""
+        if len(self.running) >= STEPS_IN_FLIGHT or self._broken:
+            return None
+        batch = Batch(self.limits, self.pool.page_size)
+        self.policy.schedule(batch, not self.running, now)
+        if not batch.sequences:
+            return None
+        if not self.running:
+            self._step_began = now
+        self.running.append(batch)
+        return batch.step
+
+    def report(self, event: Progress | Result, now: float) -> None:
+        """Take the device's news of the oldest running step."""
+        if isinstance(event, Progress):
+            self.policy.computed(self.running[0], event.layers, now)
+            return
+        batch = self.running.popleft()
+        if BAD_TOKEN in event.tokens:
+            self.break_down("the model's logits are not numbers")
+        else:
+            self._settle(batch, event, now)
+        for hold in batch.holds:
+            hold.release()
+
+    def tick(self, now: float) -> None:
+        cutoff = now - SILENCE_SECONDS
+        self._routers = {peer: at for peer, at in self._routers.items() if at >= cutoff}
+        for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
+            self.policy.remove(sequence)
+        self.policy.tick(now)
+        if self._drain_deadline is not None and now >= self._drain_deadline:
+            self._hand_back(list(self.roster.sequences.values()))
+        if not self._broken:
+            stuck = self.running and now - self._step_began > self.step_timeout
+            self._set_fault(
+                "a step has outlasted --step-timeout" if stuck else self.policy.fault(now)
+            )
+
+    def drain(self, deadline: float) -> None:
+        """Take no more requests, and hand back those that have not ended by `deadline`."""
+        if self._drain_deadline is None:
+            self._drain_deadline = deadline
+            self._announce()
+            self._hand_back(self.policy.unstarted())
+
+    def break_down(self, fault: str) -> None:
+        """Stop computing for good. The process stays, so that its probes can say why."""
+        if not self._broken:
+            self._broken = True
+            self._set_fault(fault)
+
+    def _add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
+        if sequence.attempt in self.roster.sequences:
+            return
+        if self.state != "ready":
+            return self._report_unavailable(sequence)
+        try:
+            self._check(sequence)
+            self.policy.add(sequence, order, now)
+        except Rejected as rejection:
+            return self.roster.report(sequence, Cause.REJECTED, str(rejection))
+        self.roster.sequences[sequence.attempt] = sequence
+
+    def _check(self, sequence: Sequence) -> None:
+        limits, length = self.limits, len(sequence.tokens)
+        if max(sequence.tokens) >= limits.vocab_size:
+            raise Rejected(
+                f"the prompt has a token id beyond the vocabulary of {limits.vocab_size}"
+            )
+        if length >= limits.max_model_len:
+            raise Rejected(f"{length} tokens leave no room within {limits.max_model_len}")
+        if length > self.pool.tokens_total:
+            raise Rejected(f"{length} tokens do not fit a KV pool of {self.pool.tokens_total}")
+        if sequence.generated >= sequence.limit:
+            raise Rejected("no token is left to generate")
+        sequence.limit = min(sequence.limit, limits.max_model_len - sequence.prompt_length)
+
+    def _settle(self, batch: Batch, result: Result, now: float) -> None:
+        self._steps += 1
+        self._step_tokens += len(batch.step.tokens)
+        self._step_seconds += now - self._step_began
+        self._step_began = now
+        self._prefill_tokens += batch.prompt_tokens
+        for draw, (row, token) in enumerate(zip(batch.step.draws, result.tokens, strict=True)):
+            if batch.is_current(row):
+                sequence = batch.sequences[row]
+                if sequence.launched == len(sequence.tokens):
+                    sequence.drawing = None
+                self._generated_tokens += 1
+                self.policy.drawn(sequence, token, result.logprobs.get(draw))
+        self.roster.flush()
+        self.policy.computed(batch, None, now)
+
+    def _set_fault(self, fault: str | None) -> None:
+        if fault == self.fault:
+            return
+        self.fault = fault
+        log.log(logging.ERROR if fault else logging.INFO, "%s", fault or "healthy again")
+        self._announce()
+        if fault:
+            self._hand_back(list(self.roster.sequences.values()))
+
+    def _hand_back(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._report_unavailable(sequence)
+            self.policy.remove(sequence)
+
+    def _report_unavailable(self, sequence: Sequence) -> None:
+        cause = Cause.SICK if self.fault else Cause.DRAINING
+        self.roster.report(sequence, cause, self.fault or "the worker is shutting down")
+
+    def _announce(self) -> None:
+        for router in self._routers:
+            self._pong(router)
+
+    def _pong(self, router: bytes) -> None:
+        held = self.roster.sequences
+        attempts = [attempt for attempt, sequence in held.items() if sequence.router == router]
+        load = len(held), self.pool.tokens_used
+        speed = self._steps, self._step_tokens, self._step_seconds
+        self.roster.send(router, Pong(self.instance, self.state, attempts, *load, *speed))

@@ -1,0 +1,41 @@
+"""What a role decides for the engine."""
+
+from typing import Protocol
+
+from common.engine.sequence import Sequence
+from common.engine.step import Batch
+from common.wire.messages import Generate, Logprobs, Message, Prefill
+
+
+class Rejected(Exception):
+    """The job is invalid, or can never run on this worker."""
+
+
+class Policy(Protocol):
+    def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
+        """Queue a new attempt, or raise Rejected."""
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget an attempt, wherever it stands, and end it in the roster."""
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        """Take a message from a worker of the other role."""
+
+    def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
+        """Fill the next step, or leave it empty."""
+
+    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+        """Take the token that follows the sequence."""
+
+    def computed(self, batch: Batch, layers: int | None, now: float) -> None:
+        """The step has written the KV cache of so many layers; None when it has ended."""
+
+    def tick(self, now: float) -> None: ...
+
+    def unstarted(self) -> list[Sequence]:
+        """The attempts that a draining worker hands back at once."""
+
+    def fault(self, now: float) -> str | None:
+        """Why the worker should not be given requests at present."""
+
+    def counters(self) -> dict[str, float]: ...

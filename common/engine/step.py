@@ -1,0 +1,110 @@
+"""One forward pass as plain numbers, how it is filled, and what comes back from it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from common.cache.pages import Hold
+from common.engine.sequence import Sequence
+from common.wire.messages import Logprobs, Sampling
+
+BAD_TOKEN = -1
+"""Drawn from logits that are not numbers."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    max_rows: int
+    chunk_tokens: int
+    """The most prompt tokens in one step."""
+
+
+@dataclass(eq=False)
+class Step:
+    """All that a runner needs. A row is consecutive tokens of one sequence."""
+
+    tokens: list[int] = field(default_factory=list)
+    """Row after row. `~i` stands for draw i of the step before, which only the device knows."""
+    starts: list[int] = field(default_factory=list)
+    """By row, the position of its first token."""
+    counts: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    """Row after row, the pages from position 0 to the row's last token."""
+    page_starts: list[int] = field(default_factory=list)
+    """By row, where its pages begin in `pages`."""
+    decodes: int = 0
+    """The first so many rows are one generated token each; the others are chunks of prompts."""
+    draws: list[int] = field(default_factory=list)
+    """The rows after which a token is drawn."""
+    samplings: list[Sampling] = field(default_factory=list)
+    """By draw."""
+    bands: tuple[int, ...] = ()
+    """Report when this many layers are done."""
+
+
+class Progress(NamedTuple):
+    """The oldest running step has written the KV cache of its first `layers` layers."""
+
+    layers: int
+
+
+class Result(NamedTuple):
+    """The oldest running step has ended. Both fields are by draw."""
+
+    tokens: list[int]
+    logprobs: dict[int, Logprobs]
+
+
+class Batch:
+    """A step, and the sequences in it. It is a user of their pages until it has settled."""
+
+    def __init__(self, limits: Limits, page_size: int) -> None:
+        self.step = Step()
+        self.sequences: list[Sequence] = []
+        self.holds: list[Hold] = []
+        self._limits, self._page_size = limits, page_size
+        self.prompt_tokens = 0
+
+    @property
+    def full(self) -> bool:
+        limits = self._limits
+        return len(self.sequences) >= limits.max_rows or self.prompt_tokens >= limits.chunk_tokens
+
+    def add_decode(self, sequence: Sequence) -> None:
+        """Add the sequence's newest token. These rows are added before any chunk."""
+        self.step.tokens.append(
+            sequence.tokens[-1] if sequence.drawing is None else ~sequence.drawing
+        )
+        self.step.decodes += 1
+        self._add_row(sequence, 1, draw=True)
+
+    def add_chunk(self, sequence: Sequence) -> bool:
+        """Add as much of the prompt as there is room for. Returns whether that was all of it."""
+        start, room = sequence.launched, self._limits.chunk_tokens - self.prompt_tokens
+        chunk = sequence.tokens[start : start + room]
+        last = start + len(chunk) == len(sequence.tokens)
+        self.step.tokens += chunk
+        self.prompt_tokens += len(chunk)
+        self._add_row(sequence, len(chunk), draw=last)
+        return last
+
+    def is_current(self, row: int) -> bool:
+        """False if the row's sequence has ended or lost its pages since it was added."""
+        return self.sequences[row].hold is self.holds[row]
+
+    def _add_row(self, sequence: Sequence, count: int, draw: bool) -> None:
+        step, hold = self.step, sequence.hold
+        assert hold is not None
+        if draw:
+            sequence.drawing = len(step.draws)
+            step.draws.append(len(step.starts))
+            step.samplings.append(sequence.sampling)
+        step.starts.append(sequence.launched)
+        step.counts.append(count)
+        sequence.launched += count
+        step.page_starts.append(len(step.pages))
+        step.pages += hold.pages[: -(-sequence.launched // self._page_size)]
+        hold.retain()
+        self.sequences.append(sequence)
+        self.holds.append(hold)

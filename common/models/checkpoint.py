@@ -1,0 +1,64 @@
+"""A model's files: finding, fetching and fingerprinting them. Needs no torch."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from common.wire.info import ModelFiles
+
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+"""What a router needs to turn text into tokens and back."""
+INDEX_FILE = "model.safetensors.index.json"
+FINGERPRINT_SAMPLES = 256
+
+
+def fetch(model: str, revision: str | None, weights: bool) -> Path:
+    """The folder that holds `model`, downloaded first if it names a model on the hub."""
+    if Path(model).is_dir():
+        if revision:
+            raise ValueError(f"--revision applies to models on the hub, and {model} is a folder")
+        return Path(model)
+
+    from huggingface_hub import snapshot_download
+
+    wanted = [*TEXT_FILES, *([INDEX_FILE, "model*.safetensors"] if weights else [])]
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
+    except Exception as error:  # The hub's client raises many unrelated kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{model} is no folder, and cannot be downloaded: {reason}") from error
+
+
+def text_files(folder: Path) -> ModelFiles:
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"{folder} has no tokenizer.json: save its tokenizer with transformers")
+    return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX_FILE).is_file():
+        names = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise ValueError(f"{folder} has no safetensors weights; --load-format dummy runs without any")
+
+
+def fingerprint(folder: Path, weights: list[Path]) -> str:
+    """Differs between checkpoints, without reading all of one: the weights are only sampled."""
+    config = json.loads((folder / "config.json").read_bytes())
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for path in weights:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(4096, size // FINGERPRINT_SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]

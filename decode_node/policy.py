@@ -1,0 +1,199 @@
+"""A request's way through a decode worker.
+
+waiting -> pulling (or prefilling, when no prefill worker is named) -> running
+running -> retracted -> prefilling -> running
+"""
+
+from itertools import chain, islice
+
+from common.cache.pages import PagePool
+from common.engine.policy import Rejected
+from common.engine.roster import Roster
+from common.engine.sequence import Sequence
+from common.engine.step import Batch, Limits
+from common.wire.address import Address
+from common.wire.messages import Cause, Confirm, Generate, Logprobs, Message, Prefill, ToDecode
+from decode_node.admission import Budget, Estimates
+from kvtransfer.pull import Puller, PullSetup
+
+OVERTAKE_SECONDS = 2.0
+"""How long shorter requests may pass one that does not fit."""
+OVERTAKERS = 32
+"""How many of those are tried in one round."""
+
+Queue = dict[int, Sequence]
+"""By attempt, oldest first."""
+
+
+class DecodePolicy:
+    def __init__(
+        self,
+        pool: PagePool,
+        roster: Roster,
+        limits: Limits,
+        estimates: Estimates,
+        pulls: PullSetup,
+        yield_seconds: float = 0.0,
+    ) -> None:
+        self._pool, self._roster, self._limits, self._estimates = pool, roster, limits, estimates
+        self._yield_seconds = yield_seconds
+        self.puller = Puller(pulls, self)
+        self._waiting: Queue = {}
+        self._retracted: Queue = {}
+        self._admitted: Queue = {}
+        """With pages: pulling, prefilling or running."""
+        self._prefilling: Queue = {}
+        self._running: Queue = {}
+        self._sources: dict[int, str] = {}
+        self._blocked: tuple[int, float] | None = None
+        """The attempt at the head of the queue that does not fit, and since when."""
+        self._launched_at = 0.0
+        self._retractions = 0
+
+    def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
+        if not isinstance(order, Generate):
+            raise Rejected("this is a decode worker")
+        sequence.limit = min(sequence.limit, self._pool.tokens_total - sequence.prompt_length)
+        if sequence.generated >= sequence.limit:
+            raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
+        if order.source is not None:
+            try:
+                self._sources[sequence.attempt] = str(Address.parse(order.source))
+            except ValueError as error:
+                raise Rejected(str(error)) from None
+        self._waiting[sequence.attempt] = sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        attempt = sequence.attempt
+        for queue in (
+            self._waiting,
+            self._retracted,
+            self._admitted,
+            self._prefilling,
+            self._running,
+        ):
+            queue.pop(attempt, None)
+        self._sources.pop(attempt, None)
+        self.puller.cancel(attempt)
+        self._roster.end(sequence)
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        if isinstance(message, ToDecode):
+            self.puller.receive(message, now)
+
+    def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
+        self._admit(now)
+        # On a shared GPU a step takes time from the prompts that would make the batch larger.
+        if self.puller and now - self._launched_at < self._yield_seconds:
+            return
+        rows = [s for s in self._running.values() if s.launched + 1 < s.prompt_length + s.limit]
+        if not self._grow(rows, device_idle):
+            return
+        for sequence in rows:
+            batch.add_decode(sequence)
+        for sequence in list(self._prefilling.values()):
+            if not batch.full and batch.add_chunk(sequence):
+                self._running[sequence.attempt] = self._prefilling.pop(sequence.attempt)
+        if batch.sequences or not self._running:
+            self._launched_at = now
+
+    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+        if self._roster.emit(sequence, token, logprobs):
+            self.remove(sequence)
+        else:
+            sequence.tokens.append(token)
+
+    def computed(self, batch: Batch, layers: int | None, now: float) -> None:
+        """Nobody waits for a decode worker's pages."""
+
+    def tick(self, now: float) -> None:
+        self.puller.tick(now)
+
+    def unstarted(self) -> list[Sequence]:
+        return [*self._waiting.values()]
+
+    def fault(self, now: float) -> str | None:
+        return self.puller.fault(now)
+
+    def counters(self) -> dict[str, float]:
+        return {
+            "requests_waiting": len(self._waiting) + len(self._retracted),
+            "retractions": self._retractions,
+            "kv_bytes_received": self.puller.bytes_received,
+            "handoffs": self.puller.handoffs,
+            "handoff_tail_seconds": self.puller.tail_seconds,
+        }
+
+    # What the puller reports
+
+    def pulled(self, confirm: Confirm) -> None:
+        sequence = self._admitted[confirm.attempt]
+        if confirm.token >= self._limits.vocab_size:
+            return self.pull_failed(confirm.attempt, Cause.TRANSFER, "the first token is invalid")
+        sequence.launched = len(sequence.tokens)
+        self._running[sequence.attempt] = sequence
+        self.drawn(sequence, confirm.token, confirm.logprobs)
+        self._roster.flush()
+
+    def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None:
+        sequence = self._admitted[attempt]
+        self._roster.report(sequence, cause, detail)
+        self.remove(sequence)
+
+    def _admit(self, now: float) -> None:
+        room = self._limits.max_rows - len(self._admitted)
+        if not room or not (self._retracted or self._waiting):
+            return
+        in_transfer = self.puller.pages_in_transfer()
+        budget = Budget(self._pool, self._estimates, self._admitted.values(), in_transfer)
+        queued = chain(self._retracted.values(), self._waiting.values())
+        at_head = True
+        for sequence in list(islice(queued, room + OVERTAKERS)):
+            if budget.admit(sequence, by_transfer=sequence.attempt in self._sources):
+                self._allocate(sequence, now)
+                if len(self._admitted) == self._limits.max_rows:
+                    return
+            elif at_head and not self._may_be_overtaken(sequence, now):
+                return
+            else:
+                at_head = False
+
+    def _may_be_overtaken(self, sequence: Sequence, now: float) -> bool:
+        if not self._blocked or self._blocked[0] != sequence.attempt:
+            self._blocked = sequence.attempt, now
+        retracted = sequence.attempt in self._retracted
+        return not retracted and now - self._blocked[1] < OVERTAKE_SECONDS
+
+    def _allocate(self, sequence: Sequence, now: float) -> None:
+        attempt = sequence.attempt
+        self._admitted[attempt] = self._retracted.pop(attempt, None) or self._waiting.pop(attempt)
+        sequence.hold = self._pool.take(self._pool.pages_for(len(sequence.tokens)))
+        if source := self._sources.pop(attempt, None):
+            self.puller.begin(attempt, source, sequence.hold, now)
+        else:
+            self._prefilling[attempt] = sequence
+
+    def _grow(self, rows: list[Sequence], device_idle: bool) -> bool:
+        """Give each row a page for its token, retracting some if the pool has run out.
+
+        Returns False to wait for the running step, which may free pages and holds its own.
+        """
+        size = self._pool.page_size
+        full = [s for s in rows if s.hold and s.launched == len(s.hold.pages) * size]
+        if len(full) > self._pool.free:
+            if not device_idle:
+                return False
+            rows.sort(key=lambda sequence: -sequence.generated)
+            while len(full) > self._pool.free:
+                self._retract(rows.pop())
+                full = [s for s in full if s.hold]
+        for sequence in full:
+            assert sequence.hold
+            self._pool.grow(sequence.hold)
+        return True
+
+    def _retract(self, sequence: Sequence) -> None:
+        del self._admitted[sequence.attempt]
+        self._retracted[sequence.attempt] = self._running.pop(sequence.attempt)
+        sequence.drop_pages()
+        self._retractions += 1

@@ -1,0 +1,145 @@
+"""Mooncake's transfer engine: choosing its transport, registering the pool, single reads."""
+
+import logging
+import os
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Literal
+
+from common.wire.address import Address
+
+log = logging.getLogger(__name__)
+
+Transport = Literal["rdma", "ipc", "tcp"]
+
+RDMA_DEVICES = Path("/dev/infiniband")
+RDMA_CLASS = Path("/sys/class/infiniband")
+
+# The protocol argument does not choose Mooncake's transport; these variables do.
+_SELECTORS = {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}
+_DEFAULTS = {
+    "MC_LOG_LEVEL": "WARNING",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": str(1 << 20),
+    # Without a refresh, a peer that restarted on the same port keeps failing.
+    "MC_TE_METADATA_REFRESH_INTERVAL_SECONDS": "1",
+    # A read from a frozen peer must fail by these two, after which no more bytes arrive, and
+    # not by the overall timeout, after which they still may.
+    "MC_TCP_STATUS_TIMEOUT_SEC": "5",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_TRANSFER_TIMEOUT": "120",
+}
+
+
+@dataclass(frozen=True)
+class Pacing:
+    block_bytes: int
+    """Longer blocks are split, so that progress shows and a cancelled transfer ends soon."""
+    reads_in_flight: int
+    poll_seconds: float
+
+
+PACING: dict[Transport, Pacing] = {
+    "tcp": Pacing(8 << 20, 16, 200e-6),
+    "rdma": Pacing(64 << 20, 16, 50e-6),
+    "ipc": Pacing(1 << 30, 64, 20e-6),
+}
+
+
+class Status(IntEnum):
+    PENDING = 0
+    DONE = 1
+    FAILED = -1
+    ABANDONED = -2
+    """Mooncake has stopped watching the read, which may write at any later time."""
+
+
+def choose_transport(wanted: str, on_gpu: bool, ib_device: str | None) -> Transport:
+    """Resolve `--transport`. Mooncake itself would fall back to TCP without a word."""
+    usable = any(RDMA_DEVICES.glob("uverbs*"))
+    nics = sorted(path.name for path in RDMA_CLASS.glob("*")) if usable else []
+    if wanted == "rdma" or (wanted == "auto" and (nics or ib_device)):
+        if not nics:
+            raise ValueError(
+                f"rdma needs an RDMA NIC, and {RDMA_DEVICES} has none: "
+                "expose one to this process, or use --transport tcp"
+            )
+        if unknown := set(ib_device.split(",") if ib_device else ()) - set(nics):
+            raise ValueError(f"--ib-device {','.join(unknown)} is not among {','.join(nics)}")
+        log.info("transport: rdma over %s", ib_device or ",".join(nics))
+        return "rdma"
+    if ib_device:
+        raise ValueError(f"--ib-device needs --transport rdma, not {wanted}")
+    if wanted == "ipc":
+        if not on_gpu:
+            raise ValueError("--transport ipc moves GPU memory only: use tcp on the CPU")
+        log.info("transport: ipc")
+        return "ipc"
+    if wanted == "auto" and on_gpu:
+        log.warning(
+            "transport: tcp, since there is no RDMA NIC. A transfer will take several times as "
+            "long as its prefill; workers on one host should use --transport ipc"
+        )
+    else:
+        log.info("transport: tcp%s", ", since there is no RDMA NIC" if wanted == "auto" else "")
+    return "tcp"
+
+
+class Mooncake:
+    """This process's engine, with the KV pool of `size` bytes at address `base` registered.
+
+    Mooncake reads its settings from the environment once, so a process has only one.
+    """
+
+    def __init__(
+        self, transport: Transport, host: str, base: int, size: int, ib_device: str | None = None
+    ) -> None:
+        _configure(transport, host)
+        try:
+            from mooncake import engine
+        except ImportError as error:
+            raise ValueError(
+                f"Mooncake cannot be loaded ({error}). It needs system libraries: "
+                "apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4"
+            ) from error
+        self.pacing = PACING[transport]
+        self.base = base
+        self._engine = engine.TransferEngine()
+        protocol = "rdma" if transport == "rdma" else "tcp"
+        name = f"[{host}]" if ":" in host else host
+        if code := self._engine.initialize(name, "P2PHANDSHAKE", protocol, ib_device or ""):
+            raise ValueError(f"Mooncake failed to start on {host} over {transport} (code {code})")
+        if code := self._engine.batch_register_memory([base], [size]):
+            raise ValueError(
+                f"Mooncake failed to register the KV pool for {transport} (code {code}). rdma "
+                "needs `ulimit -l unlimited`; ipc needs PyTorch's expandable_segments off"
+            )
+        self.segment = str(Address(host, self._engine.get_rpc_port()))
+
+    def answers(self, segment: str) -> bool:
+        return bool(self._engine.send_probe(segment) == 0)
+
+    def begin_read(self, segment: str, address: int, offset: int, length: int) -> int | None:
+        """Start copying from a peer's `address` to `offset` in our pool. Returns a ticket.
+
+        One block a ticket, because the status of a batch is that of its first block alone.
+        """
+        local = self.base + offset
+        return self._engine.batch_transfer_async_read(segment, [local], [address], [length]) or None
+
+    def status(self, ticket: int) -> Status:
+        """After any answer but PENDING the ticket is freed, and must not be asked about again."""
+        return Status(self._engine.transfer_check_status(ticket))
+
+
+def _configure(transport: Transport, host: str) -> None:
+    for selected, variable in _SELECTORS.items():
+        if selected == transport:
+            os.environ[variable] = "1"
+        elif variable in os.environ:
+            raise ValueError(f"{variable} would override --transport {transport}: unset it")
+    for variable, value in _DEFAULTS.items():
+        os.environ.setdefault(variable, value)
+    if ":" in host:
+        os.environ["MC_USE_IPV6"] = "1"

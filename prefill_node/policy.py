@@ -1,0 +1,172 @@
+"""Which prompts a prefill worker computes next, and what becomes of their pages.
+
+A prompt's pages are reserved whole before its first chunk. A prompt that no decode worker has
+claimed yet may start, within a budget, but claimed ones go first and evict it. Without these two
+rules, workers with tight pools would wait for each other for ever.
+"""
+
+from common.cache.pages import PagePool
+from common.engine.policy import Rejected
+from common.engine.roster import Roster
+from common.engine.sequence import Sequence
+from common.engine.step import Batch
+from common.wire.messages import Cause, Claim, Generate, Logprobs, Message, Prefill, Release
+from kvtransfer.lease import FirstToken, LeaseSetup, Lessor
+
+UNCLAIMED_SHARE = 0.5
+"""Of the pool."""
+
+Queue = dict[int, Sequence]
+"""By attempt, oldest first."""
+
+
+class PrefillPolicy:
+    """`bands` are the layer counts after which a prompt's last chunk is offered in part."""
+
+    def __init__(
+        self, pool: PagePool, roster: Roster, leases: LeaseSetup, bands: tuple[int, ...]
+    ) -> None:
+        self._pool, self._roster, self._bands = pool, roster, bands
+        self.lessor = Lessor(leases, self)
+        self._urgent: Queue = {}
+        """Waiting for pages, and claimed or in no need of a claim."""
+        self._unclaimed: Queue = {}
+        """Waiting for pages. An evicted prompt is in no queue until it is claimed."""
+        self._computing: Queue = {}
+        """With pages, and chunks still to launch."""
+        self._evictable: Queue = {}
+        """With pages, and unclaimed."""
+        self._evictions = 0
+
+    def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
+        if not isinstance(order, Prefill):
+            raise Rejected("this is a prefill worker")
+        if order.handoff:
+            self._unclaimed[sequence.attempt] = sequence
+            self.lessor.open(sequence.attempt)
+        else:
+            self._urgent[sequence.attempt] = sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        for queue in self._urgent, self._unclaimed, self._computing, self._evictable:
+            queue.pop(sequence.attempt, None)
+        self.lessor.close(sequence.attempt)
+        self._roster.end(sequence)
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        if isinstance(message, Claim | Release):
+            self.lessor.receive(peer, message, now)
+
+    def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
+        self._continue(batch, [s for s in self._computing.values() if not self._is_evictable(s)])
+        while self._urgent and not batch.full:
+            sequence = next(iter(self._urgent.values()))
+            if not self._make_room(self._pages_for(sequence)):
+                return
+            self._start(batch, self._urgent.pop(sequence.attempt))
+        self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
+        if self._unclaimed and not batch.full:
+            self._start_unclaimed(batch)
+
+    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+        handoff = self.lessor.handoffs.get(sequence.attempt)
+        if not handoff:
+            self._roster.emit(sequence, token, logprobs)
+            self.remove(sequence)
+        elif not handoff.first:  # After an eviction, the token that was already sent stands.
+            handoff.first = FirstToken(token, logprobs)
+            self._roster.emit(sequence, token, logprobs)
+
+    def computed(self, batch: Batch, layers: int | None, now: float) -> None:
+        for row, sequence in enumerate(batch.sequences):
+            handoff = self.lessor.handoffs.get(sequence.attempt)
+            if not handoff or not batch.is_current(row):
+                continue
+            end = batch.step.starts[row] + batch.step.counts[row]
+            if end == len(sequence.tokens) and layers is None:
+                handoff.ready_pages, handoff.computed_at = self._pages_for(sequence), now
+            elif end == len(sequence.tokens) and layers:
+                handoff.ready_layers = layers
+            elif layers is None:
+                handoff.ready_pages = end // self._pool.page_size
+            else:
+                continue
+            self.lessor.offer(handoff)
+
+    def tick(self, now: float) -> None:
+        self.lessor.tick(now)
+
+    def unstarted(self) -> list[Sequence]:
+        return [s for s in self._roster.sequences.values() if not s.hold or self._is_evictable(s)]
+
+    def fault(self, now: float) -> str | None:
+        return None
+
+    def counters(self) -> dict[str, float]:
+        waiting = len(self._urgent) + len(self._unclaimed)
+        return {"requests_waiting": waiting, "evictions": self._evictions}
+
+    # What the lessor reports
+
+    def claimed(self, attempt: int) -> None:
+        if not self._evictable.pop(attempt, None):
+            waiting = self._unclaimed.pop(attempt, None)
+            self._urgent[attempt] = waiting or self._roster.sequences[attempt]
+
+    def delivered(self, attempt: int) -> None:
+        self.remove(self._roster.sequences[attempt])
+
+    def abandoned(self, attempt: int) -> None:
+        sequence = self._roster.sequences[attempt]
+        self._roster.report(sequence, Cause.LOST, "the decode worker stopped claiming the request")
+        self.remove(sequence)
+
+    def _is_evictable(self, sequence: Sequence) -> bool:
+        return sequence.attempt in self._evictable
+
+    def _pages_for(self, sequence: Sequence) -> int:
+        return self._pool.pages_for(len(sequence.tokens))
+
+    def _start_unclaimed(self, batch: Batch) -> None:
+        held = sum(map(self._pages_for, self._evictable.values()))
+        while self._unclaimed and not batch.full:
+            sequence = next(iter(self._unclaimed.values()))
+            needed = self._pages_for(sequence)
+            held += needed
+            if needed > self._pool.free or held > self._pool.total * UNCLAIMED_SHARE:
+                return
+            self._evictable[sequence.attempt] = self._unclaimed.pop(sequence.attempt)
+            self._start(batch, sequence)
+
+    def _start(self, batch: Batch, sequence: Sequence) -> None:
+        sequence.hold = self._pool.take(self._pages_for(sequence))
+        if handoff := self.lessor.handoffs.get(sequence.attempt):
+            handoff.source = sequence.hold
+        self._computing[sequence.attempt] = sequence
+        self._continue(batch, [sequence])
+
+    def _continue(self, batch: Batch, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if not batch.full and batch.add_chunk(sequence):
+                del self._computing[sequence.attempt]
+                if sequence.attempt in self.lessor.handoffs:
+                    batch.step.bands = self._bands
+
+    def _make_room(self, needed: int) -> bool:
+        """Evict unclaimed prompts, newest first, if that frees `needed` pages at once."""
+        if needed <= self._pool.free:
+            return True
+        idle = [s for s in self._evictable.values() if s.hold and s.hold.users == 1]
+        if self._pool.free + sum(map(self._pages_for, idle)) < needed:
+            return False
+        while self._pool.free < needed:
+            self._evict(idle.pop())
+        return True
+
+    def _evict(self, sequence: Sequence) -> None:
+        del self._evictable[sequence.attempt]
+        self._computing.pop(sequence.attempt, None)
+        handoff = self.lessor.handoffs[sequence.attempt]
+        handoff.source, handoff.ready_pages, handoff.ready_layers = None, 0, 0
+        sequence.drop_pages()
+        self._evictions += 1
