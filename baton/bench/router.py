@@ -221,7 +221,8 @@ def _longest_gap(streams: list[Exchange], start: float, end: float) -> float:
 
 def _family(pid: int) -> list[psutil.Process]:
     try:
-        return [process := psutil.Process(pid), *process.children(recursive=True)]
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
 

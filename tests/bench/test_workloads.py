@@ -1,0 +1,58 @@
+import random
+import string
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from baton.bench import BenchError
+from baton.bench.prompts import IdPrompts, TextPrompts, load_tokenizer
+from baton.bench.settings import LoadSettings
+from baton.bench.workloads import plan
+
+
+def test_flags_override_a_named_workload_and_sweep_it():
+    workloads = plan(LoadSettings(workload="chat", output_tokens=9, concurrency="8,256"))
+    shapes = [(w.input_tokens, w.output_tokens, w.concurrency, w.requests) for w in workloads]
+    assert shapes == [(1024, 9, 8, 192), (1024, 9, 256, 256)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"workload": "chta"}, "choose from single, handoff"),
+        ({"rate": "1", "concurrency": "2"}, "not both"),
+        ({"rate": "1,nan"}, "--rate takes positive numbers"),
+        ({"concurrency": "0"}, "--concurrency takes positive whole numbers"),
+        ({"concurrency": "8", "requests": 4}, "raise --requests"),
+    ],
+)
+def test_impossible_flags_are_refused(flags, message):
+    with pytest.raises(BenchError, match=message):
+        plan(LoadSettings(**flags))
+
+
+def test_text_has_an_exact_length_under_bpe_with_a_start_token():
+    draw = random.Random(0)
+    words = ["".join(draw.choices(string.ascii_lowercase[:6], k=3)) for _ in range(3000)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=200, special_tokens=["<s>"])
+    tokenizer.train_from_iterator([" ".join(words), *words], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    prompts = TextPrompts(tokenizer)
+    for length in (2, 3, 100, 8192):
+        assert len(tokenizer.encode(prompts.make(length))) == length
+
+
+def test_prompts_differ_from_the_first_token_on_and_between_invocations():
+    prompts = IdPrompts(999)
+    made = [prompts.make(16) for _ in range(900)]
+    assert len({prompt[0] for prompt in made}) == 900
+    assert max(map(max, made)) <= 999
+    assert IdPrompts(999).make(16) != made[0]
+
+
+def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+    with pytest.raises(BenchError, match=f"cannot load the tokenizer {tmp_path}"):
+        load_tokenizer(str(tmp_path))
