@@ -41,14 +41,20 @@ def completion_request(model: str, prompt: str | list[int], output_tokens: int) 
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float, keep_alive: bool = True
+    ) -> None:
         url = url if "://" in url else f"http://{url}"
         self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._timeout = timeout
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        self._session = aiohttp.ClientSession(
+        if keep_alive:
             # Drop idle connections before servers do, or a request may meet one that is closing.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        else:
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
             timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
         )

@@ -97,7 +97,12 @@ def run_load(settings: LoadSettings) -> None:
 
         draw(results, model, settings.plot)
     if failed := sum(result.errors.total() for result in results):
-        raise BenchError(f"{failed} requests failed, for the reasons above")
+        refused = any(e.startswith(("HTTP 400", "HTTP 422")) for r in results for e in r.errors)
+        hint = "; if the server takes no token ids, or not these, give --tokenizer"
+        raise BenchError(
+            f"{failed} of the requests failed, for the reasons above"
+            + (hint if refused and not settings.tokenizer else "")
+        )
 
 
 def _check(settings: LoadSettings) -> None:
@@ -119,7 +124,9 @@ async def _measure_all(
     prompts = TextPrompts(tokenizer) if tokenizer else IdPrompts(max_token_id)
     gc.freeze()  # A collection that walks every imported module would show as a pause.
     results = []
-    async with Client(settings.url, settings.api_key, settings.timeout) as client:
+    async with Client(
+        settings.url, settings.api_key, settings.timeout, settings.keep_alive
+    ) as client:
         model = settings.model or await client.first_model()
         generator = Generator(settings, client, model, prompts, tokenizer)
         for workload in workloads:
@@ -133,6 +140,7 @@ def _report(settings: LoadSettings, model: str, results: list[Result]) -> dict[s
     return {
         "url": settings.url,
         "model": model,
+        "keep_alive": settings.keep_alive,
         "ttft_target_ms": settings.ttft_target_ms,
         "gap_target_ms": settings.gap_target_ms,
         "results": [

@@ -22,7 +22,7 @@ from baton.bench.counting import count_streams
 from baton.bench.output import check_writable, note, print_table, write_json
 from baton.bench.processes import allow_many_sockets, child
 from baton.bench.prompts import TextPrompts, load_tokenizer
-from baton.bench.settings import RouterBenchSettings, positive_numbers
+from baton.bench.settings import MAX_STREAMS, RouterBenchSettings, positive_numbers
 from baton.bench.simulated import (
     MAX_TOKENS,
     MODEL_NAME,
@@ -58,6 +58,7 @@ def run_router_bench(settings: RouterBenchSettings) -> None:
     counts = positive_numbers("--processes", settings.processes, int)
     check_writable(settings.json)
     allow_many_sockets()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the router is stopped too.
     tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else tiny_tokenizer()
     model, prompts = SimulatedModel.of(tokenizer), TextPrompts(tokenizer)
     results: list[dict[str, float]] = []
@@ -107,7 +108,9 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
         address = Address(*probe.getsockname())
     flags = [f"--port={address.port}", f"--processes={processes}", "--log-level=warning"]
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
-    router = subprocess.Popen([sys.executable, "-m", "baton", "router", *flags])
+    flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}"]
+    keyless = {name: value for name, value in os.environ.items() if name != "BATON_API_KEY"}
+    router = subprocess.Popen([sys.executable, "-m", "baton", "router", *flags], env=keyless)
 
     def ready(http: httpx.Client) -> bool:
         if router.poll() is not None:
@@ -126,7 +129,7 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
     finally:
         for process in _family(router.pid):  # Not SIGTERM, after which a router drains.
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
+                process.kill()
         router.wait()
 
 

@@ -8,6 +8,8 @@ from typer import Option
 
 from baton.bench import BenchError
 
+MAX_STREAMS = 20_000
+
 Number = TypeVar("Number", int, float)
 
 JsonFile = Annotated[
@@ -62,6 +64,9 @@ class LoadSettings:
     timeout: Annotated[
         float, Option(min=0.1, help="Seconds of silence after which a request has failed.")
     ] = 120.0
+    keep_alive: Annotated[
+        bool, Option(help="Reuse connections, as API clients do, or open one for each request.")
+    ] = True
     json: JsonFile = None
     plot: Annotated[
         Path | None, Option(dir_okay=False, help="Draw latency against load: .png, .svg or .pdf.")
@@ -71,7 +76,7 @@ class LoadSettings:
 @dataclass(frozen=True)
 class RouterBenchSettings:
     processes: Annotated[str, Option(help="Router processes; a comma list tries each.")] = "1,4"
-    streams: Annotated[int, Option(min=1, max=20_000, help="Streams open at once.")] = 1000
+    streams: Annotated[int, Option(min=1, max=MAX_STREAMS, help="Streams open at once.")] = 1000
     seconds: Annotated[float, Option(min=0.1, help="How long to count tokens.")] = 4.0
     step_ms: Annotated[
         float, Option(min=0, help="The workers' step time. 0: as fast as the router delivers.")
