@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from baton.bench.settings import LoadSettings, RouterBenchSettings
+from baton.bench.settings import LoadSettings, RouterBenchSettings, TransferSettings
 
 Command = Callable[..., None]
 
@@ -46,3 +46,19 @@ def router(**flags: Any) -> None:
     from baton.bench.router import run_router_bench
 
     run_router_bench(RouterBenchSettings(**flags))
+
+
+@app.command()
+@_with_flags(TransferSettings)
+def transfer(**flags: Any) -> None:
+    """Measure how fast KV pages move, or with --url, how long a hand-off outlasts its prefill."""
+    settings = TransferSettings(**flags)
+    settings.check()
+    if settings.url:
+        from baton.bench.tail import run_tail_bench
+
+        run_tail_bench(settings)
+    else:
+        from baton.bench.transfer import run_transfer_bench
+
+        run_transfer_bench(settings)

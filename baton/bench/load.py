@@ -15,11 +15,10 @@ from baton.bench.client import Client, Exchange, completion_request
 from baton.bench.figures import Figures, Result, summarize
 from baton.bench.output import Progress, check_writable, note, print_table, write_json
 from baton.bench.processes import allow_many_sockets
-from baton.bench.prompts import IdPrompts, TextPrompts, load_tokenizer
+from baton.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
 from baton.bench.settings import LoadSettings
 from baton.bench.workloads import Workload, plan
 
-DEFAULT_MAX_TOKEN_ID = 9999
 BUSY_CLIENT = 0.9
 ROWS = (
     ("requests/s", "requests_per_s"),

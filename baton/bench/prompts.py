@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from baton.bench import BenchError
 
+DEFAULT_MAX_TOKEN_ID = 9999
 CANDIDATE_WORDS = 16_384
 """Enough for thousands of different first words, and checked in a fraction of a second."""
 

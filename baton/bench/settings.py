@@ -1,8 +1,8 @@
 """The settings of the benchmarks. Each field is one flag."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from typer import Option
 
@@ -92,6 +92,65 @@ class RouterBenchSettings:
         str | None, Option(help="A model's name or folder. Default: a tiny generated tokenizer.")
     ] = None
     json: JsonFile = None
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    tokens: Annotated[int, Option(min=1, help="The prompt's length.")] = 8192
+    runs: Annotated[int, Option(min=1, help="Report the median of so many transfers.")] = 5
+    json: JsonFile = None
+
+    transport: Annotated[
+        Literal["auto", "rdma", "ipc", "tcp"],
+        Option(help="auto: rdma where there is a NIC, else tcp."),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="Where pages are. auto: a GPU if there is one.")
+    ] = "auto"
+    ib_device: Annotated[str | None, Option(help="RDMA devices, comma-separated.")] = None
+    page_size: Annotated[int, Option(min=1, help="Tokens a page.")] = 64
+    layers: Annotated[int, Option(min=1, help="The model's layers. Default: Qwen3-8B's.")] = 36
+    kv_heads: Annotated[int, Option(min=1, help="Its key and value heads.")] = 8
+    head_dim: Annotated[int, Option(min=1, help="The size of each.")] = 128
+    kv_bytes: Annotated[int, Option(min=1, help="Bytes a value: 2 for bf16, 1 for fp8.")] = 2
+    bands: Annotated[
+        str, Option(help="Pull the pages in so many bands of layers; a comma list tries each.")
+    ] = "1,4"
+    scattered: Annotated[
+        bool, Option("--scattered", help="No two pages merge into a run, as in a worn pool.")
+    ] = False
+
+    serve: Annotated[
+        str | None, Option(help="Hold pages for a --peer, at this machine's host:port.")
+    ] = None
+    peer: Annotated[str | None, Option(help="Pull from the --serve at this host:port.")] = None
+
+    url: Annotated[
+        str | None, Option(help="Measure the hand-off's tail on the idle cluster of this router.")
+    ] = None
+    decode: Annotated[
+        str | None, Option(help="With --url: its decode workers' host:port, comma-separated.")
+    ] = None
+    api_key: Annotated[str | None, Option(help="With --url: the router's bearer token.")] = None
+    secret_file: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="With --url: the secret. Default: $BATON_SECRET."),
+    ] = None
+
+    def check(self) -> None:
+        """Refuses the flags that the chosen measurement would ignore."""
+        pool = {"tokens", "transport", "device", "ib_device", "page_size", "layers"}
+        pool |= {"kv_heads", "head_dim", "kv_bytes"}
+        if self.url:
+            mode = "with --url"
+            used = {"url", "decode", "api_key", "secret_file", "tokens", "runs", "json"}
+        elif self.serve:
+            mode, used = "with --serve", pool | {"serve"}
+        else:
+            mode, used = "without --url", pool | {"peer", "bands", "scattered", "runs", "json"}
+        for field in fields(self):
+            if field.name not in used and getattr(self, field.name) != field.default:
+                raise BenchError(f"--{field.name.replace('_', '-')} has no effect {mode}")
 
 
 def positive_numbers(flag: str, text: str, kind: type[Number]) -> list[Number]:
