@@ -1,11 +1,14 @@
 """A prompt's worth of made-up KV pages, and the process that holds them for another to pull."""
 
+import os
 import random
 import socket
 from contextlib import suppress
+from types import ModuleType
+from typing import Any
 
 import msgspec
-import torch
+import numpy
 
 from baton.bench import BenchError
 from baton.bench.settings import TransferSettings
@@ -23,57 +26,67 @@ class Source(msgspec.Struct, frozen=True):
     seed: int
 
 
+Array = Any
+"""NumPy's in host memory and torch's on a GPU. Only what both can do is asked of it."""
+
+
 class Pool:
-    """Pages registered with Mooncake, and the same amount of host memory for a plain socket."""
+    """Pages registered with Mooncake, and as much host memory for a plain socket."""
 
     def __init__(self, settings: TransferSettings, host: str) -> None:
-        if settings.device == "cuda" and not torch.cuda.is_available():
-            raise BenchError("--device cuda needs a GPU that torch can use")
-        self.on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+        self._torch = None if settings.device == "cpu" else _torch_with_gpu()
+        self.on_gpu = self._torch is not None
+        if settings.device == "cuda" and not self.on_gpu:
+            raise BenchError("--device cuda needs a GPU and the cuda extra")
         self.transport = choose_transport(settings.transport, self.on_gpu, settings.ib_device)
         token_bytes = 2 * settings.kv_heads * settings.head_dim * settings.kv_bytes
         self.layout = PageLayout(settings.layers, settings.page_size * token_bytes)
         size = (-(-settings.tokens // settings.page_size), self.layout.page_bytes)
         self.shape = f"{size[0]} pages of {size[1]:,} bytes over {self.transport}"
-        torch.set_num_threads(1)  # Idle threads of torch's spin, on cores that the transfer needs.
         try:
-            self.host_pages = torch.zeros(size, dtype=torch.uint8)
-            self.pages = self.host_pages.cuda() if self.on_gpu else self.host_pages
-        except RuntimeError as error:
+            # Written to, so that no transfer pays for page faults.
+            host_pages = numpy.ones(size, numpy.uint8)
+            self.pages = self.on_device(host_pages)
+        except (MemoryError, RuntimeError) as error:
             raise BenchError(f"no room for {self.shape} ({error}): lower --tokens") from None
-        self.mooncake = Mooncake(
-            self.transport, host, self.pages.data_ptr(), self.pages.nbytes, settings.ib_device
-        )
+        self.host_bytes = host_pages.data.cast("B")
+        base = self.pages.data_ptr() if self.on_gpu else host_pages.ctypes.data
+        # No peer restarts here, and a refresh after the source has ended logs a false alarm.
+        os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "3600")
+        self.mooncake = Mooncake(self.transport, host, base, host_pages.nbytes, settings.ib_device)
+
+    def on_device(self, array: Array) -> Array:
+        return self._torch.from_numpy(array).cuda() if self._torch else array
 
     def wait(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-
-    def host_bytes(self) -> memoryview:
-        return self.host_pages.numpy().data.cast("B")
+        if self._torch:
+            self._torch.cuda.synchronize()
 
 
-class Contents:
+def _torch_with_gpu() -> ModuleType | None:
+    try:
+        import torch
+    except ImportError:
+        return None
+    return torch if torch.cuda.is_available() else None
+
+
+def page_contents(seed: int, pool: Pool) -> list[Array]:
     """What a source's pages hold: random bytes, shifted by the page's number.
 
     Both sides can compute it, and a misplaced byte or page shows.
     """
-
-    def __init__(self, seed: int, pool: Pool) -> None:
-        self._length = pool.layout.page_bytes
-        noise = bytearray(random.Random(seed).randbytes(self._length + len(pool.pages)))
-        self._noise = torch.frombuffer(noise, dtype=torch.uint8).to(pool.pages.device)
-
-    def page(self, number: int) -> torch.Tensor:
-        return self._noise[number : number + self._length]
+    count, length = pool.pages.shape
+    noise = bytearray(random.Random(seed).randbytes(length + count))
+    array = pool.on_device(numpy.frombuffer(noise, numpy.uint8))
+    return [array[number : number + length] for number in range(count)]
 
 
 def serve_pages(settings: TransferSettings, listener: socket.socket) -> None:
     """Hold pages for one puller after another, for ever."""
     pool, seed = Pool(settings, listener.getsockname()[0]), random.getrandbits(63)
-    contents = Contents(seed, pool)
-    for number, page in enumerate(pool.pages):
-        page.copy_(contents.page(number))
+    for number, contents in enumerate(page_contents(seed, pool)):
+        pool.pages[number] = contents
     pool.wait()
     source = Source(pool.shape, pool.mooncake.segment, pool.mooncake.base, seed)
     while True:
@@ -81,4 +94,4 @@ def serve_pages(settings: TransferSettings, listener: socket.socket) -> None:
         with connection, suppress(ConnectionError):  # A puller may leave at any time.
             connection.sendall(msgspec.json.encode(source) + b"\n")
             while connection.recv(1):
-                connection.sendall(pool.host_bytes())
+                connection.sendall(pool.host_bytes)

@@ -8,11 +8,10 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
 import msgspec
-import torch
 
 from baton.bench import BenchError
 from baton.bench.output import check_writable, note, print_table, write_json
-from baton.bench.pages import Contents, Pool, Source, serve_pages
+from baton.bench.pages import Pool, Source, page_contents, serve_pages
 from baton.bench.processes import child
 from baton.bench.settings import TransferSettings, positive_numbers
 from common.wire.address import Address
@@ -39,7 +38,7 @@ class _Destination:
                 f"the peer has {self._source.shape} and this side {self.pool.shape}: "
                 "give both the same flags"
             )
-        self._contents = Contents(self._source.seed, self.pool)
+        self._contents = page_contents(self._source.seed, self.pool)
         self._theirs = range(len(self.pool.pages))
         self._ours = self._theirs[::-1] if settings.scattered else self._theirs
         self._ended: SimpleQueue[bool] = SimpleQueue()
@@ -51,7 +50,7 @@ class _Destination:
         )
 
     def by_socket(self) -> float:
-        rest = self.pool.host_bytes()
+        rest = self.pool.host_bytes
         started = time.perf_counter()
         self._connection.sendall(b"?")
         while rest:
@@ -62,12 +61,12 @@ class _Destination:
 
     def by_mooncake(self, bands: int) -> list[float]:
         """One time for each band of layers. The bytes are checked afterwards."""
-        self.pool.pages.zero_()
+        self.pool.pages[:] = 0
         self.pool.wait()
         edges = [self.pool.layout.layers * band // bands for band in range(bands + 1)]
         seconds = [self._pull(range(*band)) for band in itertools.pairwise(edges)]
         for theirs, ours in zip(self._theirs, self._ours, strict=True):
-            if not torch.equal(self.pool.pages[ours], self._contents.page(theirs)):
+            if not (self.pool.pages[ours] == self._contents[theirs]).all():
                 raise BenchError(f"page {theirs} arrived with wrong bytes: do not use this link")
         return seconds
 

@@ -33,12 +33,16 @@ class Server:
         self.requests = []
         self.api_key = None
         self.fault = lambda number: None
+        self.stats = dict
         self.open = self.most_open = 0
 
     async def models(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "no key"}, status=401)
         return web.json_response({"data": [{"id": "other"}]})
+
+    async def worker_stats(self, request):
+        return web.json_response(self.stats())
 
     async def completions(self, request):
         body = await request.json()
@@ -63,6 +67,7 @@ class Server:
 def server():
     server, app, loop = Server(), web.Application(), asyncio.new_event_loop()
     app.router.add_get("/v1/models", server.models)
+    app.router.add_get("/stats", server.worker_stats)
     app.router.add_post("/v1/completions", server.completions)
     runner = web.AppRunner(app)
     loop.run_until_complete(runner.setup())
