@@ -1,7 +1,7 @@
 """Turns settings dataclasses into commands, so that each flag is declared once."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import typer
@@ -36,3 +36,17 @@ def command(settings: type[Settings], run: Callable[[Settings], None], summary: 
     return command_with(
         flags_of(settings).values(), lambda **values: run(settings(**values)), summary
     )
+
+
+def to_arguments(values: Mapping[str, Any]) -> list[str]:
+    """The command line that sets these fields: `{"page_size": 16}` gives `--page-size=16`."""
+    arguments = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            arguments += [f"--{flag}={item}" for item in value]
+        elif value is not None:
+            arguments.append(f"--{flag}={value}")
+    return arguments

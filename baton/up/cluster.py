@@ -1,0 +1,136 @@
+"""Turns the settings of `baton up` into processes, and runs them until told to stop."""
+
+import json
+import logging
+import os
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from baton.flags import to_arguments
+from baton.up.placement import Machine, place
+from baton.up.process import baton_command, reserve_port
+from baton.up.settings import UpSettings
+from baton.up.supervisor import Service, Supervisor, Timing
+from common.models.checkpoint import fetch
+from common.telemetry.logs import configure_logging
+from common.wire.address import Address
+from common.wire.info import Role
+from common.wire.secret import SECRET_VARIABLE, Secret
+from common.worker.settings import WorkerSettings
+from router.settings import RouterSettings
+
+EXIT_SECONDS = 5.0
+"""What a process gets for exiting, beyond its --drain-timeout."""
+
+log = logging.getLogger(__name__)
+
+
+def run_cluster(settings: UpSettings) -> None:
+    worker = WorkerSettings(**settings.worker)
+    roles = settings.shape.roles()
+    configure_logging("up", worker.log_level)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        ports = [stack.enter_context(reserve_port()).getsockname()[1] for _ in roles]
+        router_flags = settings.router | _fleet_flags(roles, ports)
+        router_settings = RouterSettings(**router_flags)
+        _check_port(router_settings)
+        env = _environment(worker)
+        router = Service(
+            "router",
+            baton_command("router", *to_arguments(router_flags)),
+            env,
+            _url(router_settings),
+        )
+        workers = _workers(roles, ports, settings.worker, env)
+
+        supervisor = stack.enter_context(Supervisor([*workers, router], _show, Timing()))
+        supervisor.wait_until_ready()
+        with suppress(KeyboardInterrupt):
+            print(_welcome(router_settings, worker.served_model_name or worker.model), flush=True)
+            while True:
+                supervisor.restart_failed()
+
+        log.info("Finishing open requests. Press Ctrl-C again to stop at once")
+        # The router goes first, because its open streams still need the workers.
+        supervisor.drain([router], router_settings.drain_timeout + EXIT_SECONDS)
+        supervisor.drain(workers, worker.drain_timeout + EXIT_SECONDS)
+
+
+def _fleet_flags(roles: Sequence[Role], ports: Sequence[int]) -> dict[str, Any]:
+    fleet: dict[str, list[str]] = {}
+    for role, port in zip(roles, ports, strict=True):
+        fleet.setdefault(role, []).append(f"127.0.0.1:{port}")
+    return fleet
+
+
+def _check_port(router: RouterSettings) -> None:
+    """Fail before a long download, and before another server can answer our probes."""
+    try:
+        reserve_port(router.host, router.port).close()
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on {Address(router.host, router.port)} ({error.strerror}): "
+            "choose another --port or --host"
+        ) from None
+
+
+def _environment(worker: WorkerSettings) -> dict[str, str]:
+    if Secret.load(worker.secret_file):
+        return dict(os.environ)
+    return {**os.environ, SECRET_VARIABLE: secrets.token_hex(32)}
+
+
+def _workers(
+    roles: Sequence[Role], ports: Sequence[int], given: Mapping[str, Any], env: Mapping[str, str]
+) -> list[Service]:
+    worker = WorkerSettings(**given)
+    machine = Machine.detect(worker.device)
+    log.info("Fetching %s", worker.model)
+    folder = fetch(worker.model, worker.revision, weights=worker.load_format != "dummy")
+    # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
+    model = {
+        "model": folder,
+        "revision": None,
+        "served_model_name": worker.served_model_name or worker.model,
+    }
+    env = {"OMP_NUM_THREADS": str(machine.threads_each(len(roles))), **env}
+    services = []
+    for index, flags in enumerate(place(roles, machine.gpus, given)):
+        role, port = roles[index], ports[index]
+        name = f"{role}-{roles[:index].count(role)}"
+        device = f"GPU {flags['gpu']}" if machine.gpus else "the CPU"
+        log.info("Starting %s on %s, at 127.0.0.1:%d", name, device, port)
+        command = baton_command(f"{role}-node", *to_arguments(flags | model | {"port": port}))
+        services.append(Service(name, command, env, f"http://127.0.0.1:{port}"))
+    return services
+
+
+def _url(router: RouterSettings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(router.host, router.host)
+    return f"{'https' if router.tls_cert_file else 'http'}://{Address(host, router.port)}"
+
+
+def _welcome(router: RouterSettings, model: str) -> str:
+    url = _url(router)
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    guarded = router.api_key or os.environ.get("BATON_API_KEY")
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if guarded else ""
+    return (
+        f"\nBaton is serving {model} at {url}/v1\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(json.dumps(body))}\n\n"
+        "Press Ctrl-C to stop."
+    )
+
+
+def _show(line: str) -> None:
+    # One write, so that lines from different processes do not mix.
+    sys.stderr.write(f"{line}\n")

@@ -1,0 +1,63 @@
+"""The flags of `baton up`: its own, and by derivation those of the workers and the router."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any
+
+from typer import Option
+
+from baton.flags import flags_of
+from common.wire.info import Role
+from common.worker.settings import WorkerSettings
+from router.settings import RouterSettings
+
+# `baton up` keeps its workers on loopback, and tells the router where they are.
+_WORKER_ADDRESS_FLAGS = {"host", "port", "message_port", "advertise_host", "insecure"}
+_ROUTER_FLEET_FLAGS = {"prefill", "decode"}
+
+
+@dataclass(frozen=True)
+class Shape:
+    prefill: Annotated[int | None, Option(min=1, help="Prefill workers. Default: 1.")] = None
+    decode: Annotated[int, Option(min=1, help="Decode workers.")] = 1
+    colocated: Annotated[
+        bool, Option("--colocated", help="No prefill workers: each decode worker does both phases.")
+    ] = False
+
+    def roles(self) -> list[Role]:
+        if self.colocated and self.prefill:
+            raise ValueError("--colocated runs no prefill workers: leave out --prefill")
+        prefill: list[Role] = [] if self.colocated else ["prefill"] * (self.prefill or 1)
+        decode: list[Role] = ["decode"] * self.decode
+        return prefill + decode
+
+
+def _worker_flags() -> dict[str, Parameter]:
+    return {k: v for k, v in flags_of(WorkerSettings).items() if k not in _WORKER_ADDRESS_FLAGS}
+
+
+def _router_flags() -> dict[str, Parameter]:
+    return {k: v for k, v in flags_of(RouterSettings).items() if k not in _ROUTER_FLEET_FLAGS}
+
+
+def all_flags() -> list[Parameter]:
+    return list((flags_of(Shape) | _worker_flags() | _router_flags()).values())
+
+
+@dataclass(frozen=True)
+class UpSettings:
+    """Only flags that the user gave are passed on, so each process keeps its own defaults."""
+
+    shape: Shape
+    worker: dict[str, Any]
+    router: dict[str, Any]
+
+    @classmethod
+    def split(cls, given: Mapping[str, Any]) -> "UpSettings":
+        """A flag that both workers and the router have, such as --log-level, goes to both."""
+        shape, worker, router = (
+            {name: value for name, value in given.items() if name in flags}
+            for flags in (flags_of(Shape), _worker_flags(), _router_flags())
+        )
+        return cls(Shape(**shape), worker, router)
