@@ -1,0 +1,1 @@
+"""What tests share: real-process clusters, tiny models, and the outputs of transformers."""

@@ -1,0 +1,152 @@
+"""Tiny random models, saved by transformers on first use and kept between runs."""
+
+import hashlib
+import itertools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+CACHE = Path(__file__).parents[2] / ".tests_cache"
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+VOCAB_SIZE = 512
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+END_TOKEN = SPECIAL_TOKENS.index("<|im_end|>")
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# Heads of 64 and 128 are what the GPU's attention kernels take. In float32, a token's KV is 3 KiB.
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "bos_token_id": 1,
+    "eos_token_id": END_TOKEN,
+    "pad_token_id": 0,
+}
+
+# The original lengths are short, so that the scaling changes the output of short prompts too.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 10_000.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 1024,
+}
+
+ARCHITECTURES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": False},
+    "llama3-rope": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rope_parameters": LLAMA3_ROPE,
+    },
+    "llama-yarn": {
+        "model_type": "llama",
+        "tie_word_embeddings": False,
+        "rope_parameters": YARN_ROPE,
+    },
+    "mistral": {"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": False, "head_dim": 128},
+}
+
+
+def tiny_model(name="llama", seed=0):
+    """The folder of one of `ARCHITECTURES`. Another seed gives the same shape other weights."""
+    recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
+    folder = CACHE / recipe / f"{name}-{seed}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # Built aside and renamed, since another test run may be making the same model.
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        _save_model(draft, ARCHITECTURES[name], seed)
+        _save_tokenizer(draft)
+        try:
+            draft.rename(folder)
+        except OSError:
+            shutil.rmtree(draft)
+    return folder
+
+
+def smollm2():
+    """The folder of a small real model, downloaded on first use."""
+    from common.models.checkpoint import fetch
+
+    return fetch(SMOLLM2, None, weights=True)
+
+
+def _save_model(folder, architecture, seed):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**json.loads(json.dumps(SHAPE | architecture)))
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        weight.data = _scale(name, torch.randn(weight.shape, generator=generator))
+    # So that the end token does come up, and tests that ignore it have something to ignore.
+    model.lm_head.weight.data[END_TOKEN] *= 2
+    # Like most published checkpoints: in bfloat16, and in several files.
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="2MB")
+    if architecture.get("rope_parameters") == LLAMA3_ROPE:
+        _respell_rope_as_llama3_does(folder / "config.json")
+
+
+def _scale(name, noise):
+    """With transformers' own small weights, a model repeats one token whatever its KV cache holds.
+
+    Here attention is sharp and the layers outweigh the embedding, so one wrong page, position,
+    bias or norm changes the output.
+    """
+    if "norm" in name:
+        return (1 + 0.2 * noise) * (8 if name == "model.norm.weight" else 1)
+    if name.endswith("bias"):
+        return noise * (0.05 if "v_proj" in name else 0.3)
+    if "embed_tokens" in name or "lm_head" in name:
+        return 0.02 * noise
+    gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
+    return gain * noise / noise.shape[1] ** 0.5
+
+
+def _respell_rope_as_llama3_does(path):
+    """Checkpoints from before transformers 5 keep `rope_theta` apart from `rope_scaling`."""
+    config = json.loads(path.read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    path.write_text(json.dumps(config))
+
+
+def _save_tokenizer(folder):
+    """Byte-level BPE: every byte, and pairs of letters to fill the vocabulary."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = list(itertools.product("etaoinshrdlcumwf", repeat=2))[: VOCAB_SIZE - len(pieces)]
+    pieces += ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token=SPECIAL_TOKENS[END_TOKEN],
+        pad_token=SPECIAL_TOKENS[0],
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)

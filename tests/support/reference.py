@@ -1,0 +1,128 @@
+"""What transformers computes in float32 on the CPU: the definition of a right answer."""
+
+import hashlib
+import json
+import math
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from tests.support.models import CACHE
+
+TIE = 5e-4
+"""Between logits closer than this, float32 rounding picks the winner, so neither is wrong."""
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: list[int]
+    expected: list[int]
+
+
+class Reference:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.vocab_size = json.loads((self.folder / "config.json").read_text())["vocab_size"]
+
+    def random_prompt(self, length, seed):
+        """Tokens that are not special. Different seeds or lengths share no prefix."""
+        draw = random.Random(f"{length}/{seed}")
+        return [draw.randrange(20, self.vocab_size) for _ in range(length)]
+
+    def cases(self, lengths, max_tokens, seed=0):
+        """A random prompt of each length, with a greedy continuation that meets no tie."""
+        found = {}
+        for attempt in range(20):
+            prompts = {
+                index: self.random_prompt(length, (seed, index, attempt))
+                for index, length in enumerate(lengths)
+                if index not in found
+            }
+            answers = self._greedy(list(prompts.values()), max_tokens)
+            for (index, prompt), (tokens, margin) in zip(prompts.items(), answers, strict=True):
+                if margin > TIE:
+                    found[index] = Case(prompt, tokens)
+            if len(found) == len(lengths):
+                return [found[index] for index in range(len(lengths))]
+        raise AssertionError(f"every continuation of {max_tokens} tokens meets a tie: use fewer")
+
+    def case(self, length, max_tokens, seed=0):
+        return self.cases([length], max_tokens, seed)[0]
+
+    def greedy(self, prompts, max_tokens):
+        """Each prompt's next `max_tokens` tokens. The end token does not end them."""
+        return [tokens for tokens, _ in self._greedy(prompts, max_tokens)]
+
+    def logprobs(self, prompt, output):
+        """A tensor [len(output), vocabulary]: the distribution that each output token came from."""
+        import torch
+
+        with torch.inference_mode():
+            tokens = torch.tensor([prompt + output[:-1]])
+            return self.model(tokens, logits_to_keep=len(output)).logits[0].log_softmax(-1)
+
+    def text(self, tokens):
+        return self._decoder.decode(tokens, skip_special_tokens=True)
+
+    def chat_prompt(self, messages):
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    @cached_property
+    def model(self):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+
+    @cached_property
+    def _decoder(self):
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    def _greedy(self, prompts, max_tokens):
+        """For each prompt, its tokens and the least margin by which one of them won."""
+        question = json.dumps([str(self.folder), version("transformers"), prompts, max_tokens])
+        path = CACHE / "greedy" / hashlib.sha256(question.encode()).hexdigest()
+        if not path.exists():
+            answers = {}
+            for batch in _batches(prompts):
+                found = self._generate([prompts[index] for index in batch], max_tokens)
+                answers.update(zip(batch, found, strict=True))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+                json.dump([answers[index] for index in range(len(prompts))], draft)
+            Path(draft.name).rename(path)
+        return json.loads(path.read_text())
+
+    def _generate(self, prompts, max_tokens):
+        import torch
+        from transformers import GenerationConfig
+
+        width = max(map(len, prompts))
+        # Replaced, or the checkpoint's own end token and sampling defaults would apply.
+        self.model.generation_config = GenerationConfig(pad_token_id=0, do_sample=False)
+        result = self.model.generate(
+            torch.tensor([[0] * (width - len(p)) + p for p in prompts]),
+            attention_mask=torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+            max_new_tokens=max_tokens,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.stack([logits.topk(2).values for logits in result.logits])
+        margins = (best[..., 0] - best[..., 1]).amin(0)
+        return zip(result.sequences[:, width:].tolist(), margins.tolist(), strict=True)
+
+
+def _batches(prompts):
+    """Indices of prompts of like length, so that little of a batch is padding."""
+    by_size = {}
+    for index, prompt in enumerate(prompts):
+        by_size.setdefault(math.ceil(math.log2(max(len(prompt), 64))), []).append(index)
+    return by_size.values()

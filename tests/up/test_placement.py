@@ -1,0 +1,64 @@
+import pytest
+
+from baton.up.placement import YIELD_TO_PREFILL_MS, Machine, place
+
+P, D = "prefill", "decode"
+
+
+def column(placed, name):
+    return [flags.get(name) for flags in placed]
+
+
+def test_cpu_workers_share_the_memory_and_the_cores():
+    assert place([P, D, D, D], 0, {}) == [{"device": "cpu", "memory_fraction": 0.25}] * 4
+    assert [Machine(0, cores).threads_each(4) for cores in (2, 4, 17)] == [1, 1, 4]
+
+
+def test_workers_on_one_card_split_it_and_decode_yields():
+    shared = {"device": "cuda", "gpu": 0, "memory_fraction": 0.5, "transport": "ipc"}
+
+    assert place([P, D], 1, {}) == [shared, shared | {"yield_to_prefill_ms": YIELD_TO_PREFILL_MS}]
+
+
+@pytest.mark.parametrize(
+    ("roles", "gpus", "cards", "fractions", "yielding"),
+    [
+        ([D], 1, [0], [1], []),
+        ([P, D], 8, [0, 1], [1, 1], []),
+        ([P, P, D, D], 2, [0, 0, 1, 1], [0.5] * 4, []),
+        ([P, D, D], 2, [0, 0, 1], [0.5, 0.5, 1], [1]),
+    ],
+)
+def test_workers_spread_over_the_cards(roles, gpus, cards, fractions, yielding):
+    placed = place(roles, gpus, {})
+
+    assert column(placed, "gpu") == cards
+    assert column(placed, "memory_fraction") == fractions
+    assert [i for i, flags in enumerate(placed) if "yield_to_prefill_ms" in flags] == yielding
+
+
+def test_what_the_user_set_is_kept():
+    given = {"memory_fraction": 0.3, "yield_to_prefill_ms": 0.0, "transport": "tcp"}
+
+    assert place([P, D], 1, given)[1] == given | {"device": "cuda", "gpu": 0}
+    assert column(place([P, D], 0, given), "memory_fraction") == [0.3, 0.3]
+
+
+def test_a_flag_of_one_role_goes_to_that_role():
+    given = {"transfer_bands": 2, "transfer_timeout": 5}
+
+    assert column(place([P, D], 0, given), "transfer_bands") == [2, None]
+    assert column(place([P, D], 1, given), "transfer_timeout") == [None, 5]
+    assert column(place([D], 0, given), "transfer_bands") == [2]
+
+
+def test_a_chosen_card_takes_every_worker():
+    placed = place([P, D], 4, {"gpu": 2})
+
+    assert column(placed, "gpu") == [2, 2]
+    assert column(placed, "memory_fraction") == [0.5, 0.5]
+
+
+def test_auto_means_ipc_unless_a_nic_is_named():
+    assert column(place([P, D], 2, {"transport": "auto"}), "transport") == ["ipc", "ipc"]
+    assert column(place([P, D], 2, {"ib_device": "mlx5_0"}), "transport") == [None, None]
