@@ -108,7 +108,7 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
         address = Address(*probe.getsockname())
     flags = [f"--port={address.port}", f"--processes={processes}", "--log-level=warning"]
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
-    flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}"]
+    flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
     keyless = {name: value for name, value in os.environ.items() if name != "BATON_API_KEY"}
     router = subprocess.Popen([sys.executable, "-m", "baton", "router", *flags], env=keyless)
 
@@ -127,7 +127,9 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
             _wait_until(lambda: ready(http), "the router was not ready")
         yield address, router.pid
     finally:
-        for process in _family(router.pid):  # Not SIGTERM, after which a router drains.
+        family = _family(router.pid)
+        router.terminate()
+        for process in psutil.wait_procs(family, timeout=5)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         router.wait()
