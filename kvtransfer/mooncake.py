@@ -89,7 +89,7 @@ def choose_transport(wanted: str, on_gpu: bool, ib_device: str | None) -> Transp
 class Mooncake:
     """This process's engine, with the KV pool of `size` bytes at address `base` registered.
 
-    Mooncake reads its settings from the environment once, so a process has only one.
+    Mooncake reads its settings from the environment, so a process has only one transport.
     """
 
     def __init__(
@@ -105,6 +105,7 @@ class Mooncake:
             ) from error
         self.pacing = PACING[transport]
         self.base = base
+        self._arguments = transport, host, base, size, ib_device
         self._engine = engine.TransferEngine()
         protocol = "rdma" if transport == "rdma" else "tcp"
         name = f"[{host}]" if ":" in host else host
@@ -116,6 +117,14 @@ class Mooncake:
                 "needs `ulimit -l unlimited`; ipc needs PyTorch's expandable_segments off"
             )
         self.segment = str(Address(host, self._engine.get_rpc_port()))
+
+    def for_one_peer(self) -> "Mooncake":
+        """The engine to read from a new peer with.
+
+        Over ipc an engine keeps a dead peer's pool mapped, and so allocated, for as long as it
+        lives itself. Each peer therefore gets an engine that can end with it.
+        """
+        return Mooncake(*self._arguments) if self._arguments[0] == "ipc" else self
 
     def answers(self, segment: str) -> bool:
         return bool(self._engine.send_probe(segment) == 0)

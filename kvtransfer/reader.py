@@ -18,8 +18,8 @@ from kvtransfer.ranges import Block, split_blocks
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 60.0
-"""A peer's thread ends after this long without work, since a restarted peer has a new name."""
+PROBE_SECONDS = 2.0
+"""How often an idle thread checks on its peer. It ends when the peer has gone."""
 
 
 @dataclass(eq=False)
@@ -57,77 +57,83 @@ class Reader:
 
     def _serve(self, segment: str) -> None:
         self._enter()
-        queue, reachable = self._queues[segment], False
+        mooncake, queue, reachable = self._mooncake.for_one_peer(), self._queues[segment], False
         while True:
             try:
-                work = queue.get(timeout=IDLE_SECONDS)
+                work = queue.get(timeout=PROBE_SECONDS)
             except Empty:
+                reachable = mooncake.answers(segment)
                 with self._lock:
-                    if queue.empty():
+                    if not reachable and queue.empty():
                         del self._queues[segment]
                         return
                 continue
             # A first read from a frozen peer holds a lock that stalls all peers; a probe does not.
-            reachable = reachable or (not work.read.cancelled and self._mooncake.answers(segment))
+            reachable = reachable or (not work.read.cancelled and mooncake.answers(segment))
             if reachable:
-                reachable = self._drain(deque([work]), queue)
+                reachable = _Flight(mooncake, self._report).carry_out(work, queue)
             else:
                 self._ended(work.read, False)
 
-    def _drain(self, waiting: deque[_Work], queue: SimpleQueue[_Work]) -> bool:
-        """Work until nothing is waiting or in flight. Returns whether every block arrived."""
-        pacing, all_well = self._mooncake.pacing, True
-        tickets: dict[int, _Work] = {}
-        while waiting or tickets:
-            while waiting and len(tickets) < pacing.reads_in_flight:
-                work = waiting[0]
-                if not self._begin_block(work, tickets):
-                    waiting.popleft()
-                    self._report_if_over(work)
+    def _report(self, work: _Work) -> None:
+        self._fence()
+        self._ended(work.read, not work.failed)
+
+
+class _Flight:
+    """Keeps a peer's blocks in flight until no work is left."""
+
+    def __init__(self, mooncake: Mooncake, report: Callable[[_Work], None]) -> None:
+        self._mooncake, self._report = mooncake, report
+        self._waiting: deque[_Work] = deque()
+        self._tickets: dict[int, _Work] = {}
+        self._all_arrived = True
+
+    def carry_out(self, first: _Work, queue: SimpleQueue[_Work]) -> bool:
+        """Returns whether every block arrived."""
+        waiting, pacing = self._waiting, self._mooncake.pacing
+        waiting.append(first)
+        while waiting or self._tickets:
+            while waiting and len(self._tickets) < pacing.reads_in_flight:
+                if not self._begin_block(waiting[0]):
+                    self._report_if_over(waiting.popleft())
             time.sleep(pacing.poll_seconds)
-            all_well &= self._poll(tickets, waiting)
+            self._poll()
             while not queue.empty():
                 waiting.append(queue.get())
-        return all_well
+        return self._all_arrived
 
-    def _begin_block(self, work: _Work, tickets: dict[int, _Work]) -> bool:
+    def _begin_block(self, work: _Work) -> bool:
         if not work.blocks:
             return False
         read, ticket = work.read, None
         if not work.failed and not read.cancelled:
-            source, destination, length = work.blocks.popleft()
-            ticket = self._mooncake.begin_read(
-                read.segment, read.base + source, destination, length
-            )
+            source, offset, length = work.blocks.popleft()
+            ticket = self._mooncake.begin_read(read.segment, read.base + source, offset, length)
         if ticket is None:
             work.failed = True
             return False
-        tickets[ticket] = work
+        self._tickets[ticket] = work
         work.in_flight += 1
         return True
 
-    def _poll(self, tickets: dict[int, _Work], waiting: deque[_Work]) -> bool:
-        all_well = True
-        for ticket, work in list(tickets.items()):
+    def _poll(self) -> None:
+        for ticket, work in list(self._tickets.items()):
             status = self._mooncake.status(ticket)
             if status == Status.PENDING:
                 continue
-            del tickets[ticket]
+            del self._tickets[ticket]
             if status == Status.DONE:
                 work.read.bytes_arrived = True
             else:
-                work.failed, all_well = True, False
+                work.failed, self._all_arrived = True, False
             if status == Status.ABANDONED:
-                log.error(
-                    "a read from %s may never end; its pages stay out of use", work.read.segment
-                )
+                log.error("a read from %s may never end: its pages are lost", work.read.segment)
                 continue
             work.in_flight -= 1
-            if not waiting or waiting[0] is not work:
+            if not self._waiting or self._waiting[0] is not work:
                 self._report_if_over(work)
-        return all_well
 
     def _report_if_over(self, work: _Work) -> None:
         if not work.in_flight:
-            self._fence()
-            self._ended(work.read, not work.failed)
+            self._report(work)

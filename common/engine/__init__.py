@@ -1,1 +1,1 @@
-"""Sequences, the steps made from them, and the runners that compute a step."""
+"""Sequences, and the steps made from them. Plain Python, without tensors or I/O."""

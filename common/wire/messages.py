@@ -40,6 +40,11 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     stop_token_ids: tuple[Count, ...] = ()
     """Includes the model's end tokens, unless the client ignores them."""
 
+    @property
+    def greedy(self) -> bool:
+        """Also for a temperature so low that dividing by it could overflow."""
+        return self.temperature < 1e-5
+
 
 class Job(msgspec.Struct, frozen=True):
     """All that a worker needs to continue a sequence."""

@@ -9,6 +9,14 @@ from typer import Option
 from common.telemetry.logs import LogLevel
 
 DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
+ROLE_FLAGS = {
+    "clip_max_new_tokens": "decode",
+    "reserved_decode_tokens": "decode",
+    "yield_to_prefill_ms": "decode",
+    "transfer_timeout": "decode",
+    "transfer_bands": "prefill",
+}
+"""The settings that matter to one role only."""
 
 
 @dataclass(frozen=True)

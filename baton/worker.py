@@ -1,0 +1,216 @@
+"""Puts a worker together from engine, policy and transfer, and runs it."""
+
+import gc
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass, fields
+from functools import partial
+from random import SystemRandom
+
+import torch
+
+from common.cache.pages import PagePool
+from common.engine.core import Engine
+from common.engine.roster import Roster
+from common.models.checkpoint import fetch, text_files
+from common.runners.load import Loaded, choose_device, load
+from common.telemetry.logs import configure_logging
+from common.wire.address import Address
+from common.wire.info import Compatibility, Role, WorkerInfo
+from common.wire.messages import PROTOCOL_VERSION
+from common.wire.secret import SECRET_VARIABLE, Secret
+from common.worker.device import Device
+from common.worker.http import Serving, WorkerHttp
+from common.worker.loop import Loop
+from common.worker.messenger import Messenger
+from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings
+from decode_node.admission import Estimates
+from decode_node.policy import DecodePolicy
+from kvtransfer.lease import LeaseSetup
+from kvtransfer.mooncake import Mooncake, Transport, choose_transport
+from kvtransfer.pull import PullSetup, Read
+from kvtransfer.ranges import PageLayout
+from kvtransfer.reader import Reader
+from prefill_node.policy import PrefillPolicy
+
+log = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 0.3
+"""For the last messages to leave."""
+
+
+@dataclass(frozen=True)
+class _Parts:
+    settings: WorkerSettings
+    loaded: Loaded
+    transport: Transport
+    mooncake: Mooncake
+    messenger: Messenger
+    loop: Loop
+    pool: PagePool
+    roster: Roster
+
+    @property
+    def layout(self) -> PageLayout:
+        page = self.loaded.runner.cache.pool[0]
+        return PageLayout(len(page), page[0].nbytes)
+
+    @property
+    def compatibility(self) -> Compatibility:
+        return Compatibility(
+            protocol=PROTOCOL_VERSION,
+            transport=self.transport,
+            checkpoint=self.loaded.checkpoint,
+            weight_version="0",
+            dtype=str(self.loaded.dtype).removeprefix("torch."),
+            kv_dtype=self.settings.kv_dtype,
+            quantization=self.settings.quantization,
+            page_size=self.pool.page_size,
+            page_bytes=self.layout.page_bytes,
+        )
+
+
+def run_worker(role: Role, settings: WorkerSettings) -> None:
+    configure_logging(role, settings.log_level)
+    _warn_of_other_roles_flags(role, settings)
+    secret = Secret.load(settings.secret_file)
+    host = _advertised_host(settings, secret)
+    address = Address(settings.host, settings.port or DEFAULT_PORTS[role])
+    http = WorkerHttp(secret, settings.profile_dir)
+    http.start(address)
+    messenger = Messenger(Address(_resolve(settings.host), settings.message_port), secret)
+
+    device = choose_device(settings)
+    transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
+    folder = fetch(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    loaded = load(settings, folder, device, decodes=role == "decode")
+    memory = loaded.runner.cache.pool
+    mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
+    pool, loop = PagePool(len(memory), loaded.runner.cache.page_size), Loop(messenger)
+    roster = Roster(messenger.reply)
+    parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
+
+    policy = _prefill_policy(parts) if role == "prefill" else _decode_policy(parts)
+    engine = Engine(
+        secrets.randbits(63), loaded.limits, pool, roster, policy, settings.step_timeout
+    )
+    threads = Device(loaded.runner, loop, engine)
+    for stop in signal.SIGTERM, signal.SIGINT:
+        signal.signal(
+            stop, lambda *_: loop.post(lambda t: engine.drain(t + settings.drain_timeout))
+        )
+    info = _describe(role, host, engine, parts)
+    _tune_interpreter()
+    http.serving = Serving(engine, loop, info, text_files(folder), threads.profile)
+    log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
+    _serve_and_exit(loop, engine, threads)
+
+
+def _prefill_policy(parts: _Parts) -> PrefillPolicy:
+    mooncake, layers = parts.mooncake, parts.layout.layers
+    bands = parts.settings.transfer_bands or (1 if parts.transport == "ipc" else 4)
+    ends = {layers * band // bands for band in range(1, bands)} - {0}
+    leases = LeaseSetup(
+        mooncake.segment,
+        mooncake.base,
+        parts.pool.total,
+        parts.compatibility.digest(),
+        parts.messenger.reply,
+        SystemRandom(),
+    )
+    return PrefillPolicy(parts.pool, parts.roster, leases, tuple(sorted(ends)))
+
+
+def _decode_policy(parts: _Parts) -> DecodePolicy:
+    settings, runner = parts.settings, parts.loaded.runner
+
+    def ended(read: Read, ok: bool) -> None:
+        parts.loop.post(partial(policy.puller.read_ended, read, ok))
+
+    def fence() -> None:
+        # Over TCP the last bytes reach the GPU by a copy on the default stream.
+        if parts.transport == "tcp" and runner.cache.pool.is_cuda:
+            torch.cuda.default_stream(runner.cache.pool.device).synchronize()
+
+    reader = Reader(parts.mooncake, ended, runner.enter_thread, fence)
+    digest, send = parts.compatibility.digest(), parts.messenger.send
+    policy = DecodePolicy(
+        parts.pool,
+        parts.roster,
+        parts.loaded.limits,
+        Estimates(settings.clip_max_new_tokens, settings.reserved_decode_tokens),
+        PullSetup(parts.layout, digest, settings.transfer_timeout, send, reader.start),
+        settings.yield_to_prefill_ms / 1000,
+    )
+    return policy
+
+
+def _describe(role: Role, host: str, engine: Engine, parts: _Parts) -> WorkerInfo:
+    return WorkerInfo(
+        role=role,
+        instance=engine.instance,
+        state=engine.state,
+        advertise_host=host,
+        message_port=parts.messenger.port,
+        served_model_name=parts.settings.served_model_name or parts.settings.model,
+        vocab_size=engine.limits.vocab_size,
+        max_model_len=engine.limits.max_model_len,
+        kv_tokens_total=parts.pool.tokens_total,
+        max_running_requests=engine.limits.max_rows,
+        compatibility=parts.compatibility,
+    )
+
+
+def _warn_of_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
+    for field in fields(settings):
+        owner = ROLE_FLAGS.get(field.name, role)
+        if owner != role and getattr(settings, field.name) != field.default:
+            log.warning("--%s affects only %s workers", field.name.replace("_", "-"), owner)
+
+
+def _resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ValueError(f"cannot resolve {host}: {error.strerror}") from None
+    return str(found[0][4][0])
+
+
+def _advertised_host(settings: WorkerSettings, secret: Secret | None) -> str:
+    listening = ipaddress.ip_address(_resolve(settings.host))
+    if not listening.is_loopback and not secret and not settings.insecure:
+        raise ValueError(
+            f"--host {settings.host} lets other machines command this worker: set a cluster "
+            f"secret (--secret-file or ${SECRET_VARIABLE}), or pass --insecure"
+        )
+    if settings.advertise_host or not listening.is_unspecified:
+        return _resolve(settings.advertise_host or settings.host)
+    host = _resolve(socket.gethostname())
+    log.info("telling other workers that this one is at %s; --advertise-host changes that", host)
+    return host
+
+
+def _tune_interpreter() -> None:
+    # A full collection would walk all of torch's objects in the middle of a step.
+    gc.collect()
+    gc.freeze()
+    # The engine loop must not wait 5 ms for a thread that is busy launching kernels.
+    sys.setswitchinterval(0.0005)
+
+
+def _serve_and_exit(loop: Loop, engine: Engine, threads: Device) -> None:
+    """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
+    try:
+        loop.run(engine, threads.launch)
+    except Exception:
+        log.exception("the engine loop failed")
+        os._exit(1)
+    log.info("drained")
+    time.sleep(FAREWELL_SECONDS)
+    os._exit(0)

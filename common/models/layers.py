@@ -1,0 +1,89 @@
+"""Layers that load their own shard of a checkpoint."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.kernels.interface import FP8, FP8_MAX, SCALE_GROUP, Linear, Norm
+from common.models.weights import Weights
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of `size` tensor-parallel ranks."""
+
+    rank: int = 0
+    size: int = 1
+
+    def part(self, units: int, width: int = 1) -> slice:
+        """This rank's features, of `units` indivisible ones. With too few, ranks share one."""
+        if units % self.size and self.size % units:
+            raise ValueError(f"{units} heads or features cannot be split among {self.size} ranks")
+        first = self.rank * units // self.size
+        return slice(first * width, (first + self.count(units)) * width)
+
+    def count(self, units: int) -> int:
+        return max(1, units // self.size)
+
+
+@dataclass(frozen=True)
+class Loader:
+    weights: Weights
+    device: torch.device
+    dtype: torch.dtype
+    quantize: bool = False
+    shard: Shard = Shard()  # noqa: RUF009 (frozen)
+
+    def tensor(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
+        return self.weights.read(name, shape, (part,)).to(self.device, self.dtype)
+
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", size), eps)
+
+    def column_linear(self, parts: dict[str, int], width: int, inputs: int, bias: bool) -> Linear:
+        """Layers with one input, fused, and split among ranks by output.
+
+        `parts` gives each one's outputs, in indivisible units of `width` features.
+        """
+        pieces = [
+            self._linear(name, (units * width, inputs), self.shard.part(units, width), ALL, bias)
+            for name, units in parts.items()
+        ]
+        if len({(piece.weight.dtype, piece.scale is None) for piece in pieces}) > 1:
+            raise ValueError(f"{', '.join(parts)} must be all FP8 or none")
+        return Linear(
+            torch.cat([piece.weight for piece in pieces]),
+            _join([piece.bias for piece in pieces]),
+            _join([piece.scale for piece in pieces]),
+        )
+
+    def row_linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+        """A layer split among ranks by input. Its outputs are the sum of theirs."""
+        first = self.shard.rank == 0
+        return self._linear(name, (outputs, inputs), ALL, self.shard.part(inputs), bias and first)
+
+    def _linear(
+        self, name: str, shape: tuple[int, int], rows: slice, columns: slice, bias: bool
+    ) -> Linear:
+        weight = self.weights.read(f"{name}.weight", shape, (rows, columns))
+        weight = weight.to(self.device).contiguous()
+        offset = self.tensor(f"{name}.bias", shape[0], part=rows) if bias else None
+        if weight.dtype == FP8:
+            scale = self.weights.scales(f"{name}.weight", shape)[rows]
+            if scale.shape[1] > 1 and columns != ALL:
+                scale = scale[:, columns.start // SCALE_GROUP : columns.stop // SCALE_GROUP]
+            return Linear(weight, offset, scale.to(self.device).contiguous())
+        if weight.dtype.itemsize == 1:
+            raise ValueError(f"{name} is stored as {weight.dtype}, which is not supported")
+        if self.quantize:
+            scale = weight.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+            return Linear((weight / scale).to(FP8), offset, scale)
+        return Linear(weight.to(self.dtype), offset)
+
+
+def _join(tensors: list[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.cat(present) if present else None

@@ -1,0 +1,71 @@
+"""Where a model's tensors come from: safetensors files, or a seeded random source."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from common.kernels.interface import SCALE_GROUP
+
+Shape = tuple[int, ...]
+
+
+class Weights(Protocol):
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        """A part of the tensor, which must have `shape`, in the type that it is stored in."""
+
+    def scales(self, name: str, shape: Shape) -> Tensor:
+        """An FP8 weight's scales, one for each output or for each of its groups of inputs."""
+
+
+class StoredWeights:
+    def __init__(self, files: list[Path]) -> None:
+        self._files = {}
+        for path in files:
+            try:
+                file = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged or incomplete: {error}") from None
+            self._files.update(dict.fromkeys(file.keys(), file))
+
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        if name not in self._files:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        stored = self._files[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            raise ValueError(f"{name} has shape {stored.get_shape()}; config.json implies {shape}")
+        tensor: Tensor = stored[part]
+        return tensor
+
+    def scales(self, name: str, shape: Shape) -> Tensor:
+        names = [n for n in (f"{name}_scale", f"{name}_scale_inv") if n in self._files]
+        if not names:
+            raise ValueError(f"{name} is stored as FP8 without a scale")
+        scale: Tensor = self._files[names[0]].get_tensor(names[0]).float()
+        outputs, inputs = shape
+        if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
+            return scale.reshape(-1, 1).expand(outputs, 1)
+        if scale.shape == (-(-outputs // SCALE_GROUP), inputs / SCALE_GROUP):
+            return scale.repeat_interleave(SCALE_GROUP, dim=0)[:outputs]
+        raise ValueError(
+            f"{names[0]} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
+            f"each output, or for blocks of {SCALE_GROUP} x {SCALE_GROUP}"
+        )
+
+
+class RandomWeights:
+    """The same in every process with the same kind of device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return tensor.normal_(float("norm" in name), 0.02, generator=generator)[part]
+
+    def scales(self, name: str, shape: Shape) -> Tensor:
+        raise ValueError("random weights are never FP8")

@@ -1,0 +1,63 @@
+"""Computes steps on the CPU."""
+
+import os
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from common.engine.step import Limits, Progress, Result, Step
+from common.kernels.cpu import CpuAttention, sample
+from common.models.dense import DenseModel
+from common.runners.runner import (
+    Outcome,
+    PoolPlan,
+    collect_logprobs,
+    keys_of,
+    score,
+    wants_logprobs,
+)
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+DEFAULT_POOL_SHARE = 0.25
+"""Of the worker's share of memory. The rest is for weights, activations and other programs."""
+
+
+class CpuRunner:
+    def __init__(self, model: DenseModel, limits: Limits, plan: PoolPlan) -> None:
+        self._model = model
+        spare = (
+            _memory_bytes() * plan.memory_fraction * (1 if plan.kv_tokens else DEFAULT_POOL_SHARE)
+        )
+        pages = plan.pages(model, limits, int(spare), "lower --kv-tokens")
+        self.cache = plan.allocate(model, limits, pages)
+        self._drawn: list[int] = []
+
+    def enter_thread(self) -> None:
+        """Any thread can compute."""
+
+    def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
+        def cached(layers: int) -> None:
+            if layers in step.bands:
+                expect(lambda: Progress(layers))
+
+        # A bad draw is negative, and its step is discarded.
+        tokens = [token if token >= 0 else max(0, self._drawn[~token]) for token in step.tokens]
+        ends = list(accumulate(step.counts))
+        keep = torch.tensor([ends[row] - 1 for row in step.draws], dtype=torch.long)
+        attend = CpuAttention(self.cache, step)
+        hidden = self._model.forward(self._model.embedding[tokens], attend, keep, cached)
+        logits = self._model.logits(hidden)
+        self._drawn = sample(logits, step.samplings, keys_of(step))
+        logprobs = {}
+        if wants_logprobs(step):
+            logprobs = collect_logprobs(step, score(logits, torch.tensor(self._drawn)))
+        result = Result(self._drawn, logprobs)
+        expect(lambda: result)
+
+
+def _memory_bytes() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return installed if limit == "max" else min(installed, int(limit))

@@ -1,0 +1,91 @@
+"""From a worker's settings to a warmed-up runner."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from common.engine.step import Limits
+from common.kernels.cpu import CpuKernels
+from common.kernels.interface import FP8
+from common.models.checkpoint import fingerprint, weight_files
+from common.models.dense import DenseModel
+from common.models.layers import Loader
+from common.models.spec import ModelSpec, read_spec
+from common.models.weights import RandomWeights, StoredWeights
+from common.runners.cpu import CpuRunner
+from common.runners.runner import PoolPlan, Runner
+from common.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    limits: Limits
+    checkpoint: str
+    dtype: torch.dtype
+
+
+def choose_device(settings: WorkerSettings) -> torch.device:
+    gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
+    if settings.device != "cuda" and not gpus and not settings.gpu:
+        return torch.device("cpu")
+    if settings.gpu >= gpus:
+        raise ValueError(f"GPU {settings.gpu} was asked for, and {gpus} can be used here")
+    return torch.device("cuda", settings.gpu)
+
+
+def load(settings: WorkerSettings, folder: Path, device: torch.device, decodes: bool) -> Loaded:
+    """`decodes` is whether steps will hold generated tokens, and not only prompts."""
+    if settings.tp_size != 1:
+        raise ValueError("tensor parallelism is not supported: --tp-size must be 1")
+    spec, on_gpu = read_spec(folder), device.type == "cuda"
+    dtype = _choose_dtype(settings, spec, on_gpu)
+    limits = Limits(
+        spec.vocab_size,
+        _choose_max_model_len(settings, spec),
+        settings.max_running_requests,
+        settings.chunk_tokens or (8192 if on_gpu else 512),
+    )
+    plan = PoolPlan(
+        settings.page_size or (64 if on_gpu else 16),
+        FP8 if settings.kv_dtype == "fp8" else dtype,
+        settings.kv_tokens,
+        settings.memory_fraction,
+    )
+    files = [] if settings.load_format == "dummy" else weight_files(folder)
+    weights = StoredWeights(files) if files else RandomWeights(device)
+    loader = Loader(weights, device, dtype, quantize=settings.quantization == "fp8")
+    log.info("loading %s as %s on %s", settings.model, dtype, device)
+    runner: Runner
+    if on_gpu:
+        from common.runners.cuda_start import start_cuda_runner
+
+        runner = start_cuda_runner(spec, loader, limits, plan, decodes)
+    else:
+        runner = CpuRunner(DenseModel(spec, loader, CpuKernels()), limits, plan)
+    checkpoint = fingerprint(folder, files) + ("" if files else f"-dummy-{device.type}")
+    return Loaded(runner, limits, checkpoint, dtype)
+
+
+def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> torch.dtype:
+    if settings.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, settings.dtype)
+        return dtype
+    if not on_gpu:
+        return torch.float32
+    return torch.float16 if spec.stored_dtype == torch.float16 else torch.bfloat16
+
+
+def _choose_max_model_len(settings: WorkerSettings, spec: ModelSpec) -> int:
+    most, reason = spec.max_positions, "the model's context"
+    if spec.sliding_window and spec.sliding_window < most:
+        # Within the window, full attention is the same as sliding attention.
+        most, reason = spec.sliding_window, "the model's sliding window, which cannot slide here"
+        log.warning("requests are limited to %d tokens: %s", most, reason)
+    if settings.max_model_len and settings.max_model_len > most:
+        raise ValueError(f"--max-model-len {settings.max_model_len} exceeds {most}, {reason}")
+    return settings.max_model_len or most

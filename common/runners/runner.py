@@ -1,0 +1,87 @@
+"""What the runners have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.engine.step import Limits, Progress, Result, Step
+from common.kernels.interface import KVCache
+from common.kernels.noise import draw_keys
+from common.models.dense import DenseModel
+from common.wire.messages import MAX_TOP_LOGPROBS, Logprobs
+
+Outcome = Callable[[], Progress | Result]
+"""Blocks until the device has got that far."""
+
+
+class Runner(Protocol):
+    cache: KVCache
+
+    def enter_thread(self) -> None:
+        """Prepare the calling thread to use the device."""
+
+    def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
+        """Start the step. `expect` is given an outcome for each of its bands, then the last."""
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    page_size: int
+    kv_dtype: torch.dtype
+    kv_tokens: int | None
+    """None takes what `memory_fraction` of the device's memory allows."""
+    memory_fraction: float
+
+    def page_bytes(self, model: DenseModel) -> int:
+        return int(np.prod(self._page_shape(model))) * self.kv_dtype.itemsize
+
+    def pages(self, model: DenseModel, limits: Limits, spare_bytes: int, remedy: str) -> int:
+        """The pool's size, given the memory that is left for it."""
+        fitting = max(0, spare_bytes // self.page_bytes(model))
+        useful = limits.max_rows * -(-limits.max_model_len // self.page_size)
+        pages = -(-self.kv_tokens // self.page_size) if self.kv_tokens else min(fitting, useful)
+        if not 0 < pages <= fitting:
+            raise ValueError(
+                f"memory is left for {fitting * self.page_size} tokens of KV cache, and "
+                f"{max(1, pages) * self.page_size} are needed: {remedy}"
+            )
+        return pages
+
+    def allocate(self, model: DenseModel, limits: Limits, pages: int) -> KVCache:
+        device = model.embedding.device
+        pool = torch.empty(pages, *self._page_shape(model), dtype=self.kv_dtype, device=device)
+        rope = model.spec.rope_table(limits.max_model_len).to(device)
+        return KVCache(pool, rope, model.query_heads)
+
+    def _page_shape(self, model: DenseModel) -> tuple[int, ...]:
+        return model.spec.layers, 2, self.page_size, model.kv_heads, model.spec.head_dim
+
+
+def keys_of(step: Step) -> NDArray[np.uint32]:
+    positions = [step.starts[row] + step.counts[row] for row in step.draws]
+    return draw_keys([sampling.seed for sampling in step.samplings], positions)
+
+
+def wants_logprobs(step: Step) -> bool:
+    return any(sampling.logprobs is not None for sampling in step.samplings)
+
+
+def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By draw: the logprob of its token, and the likeliest tokens with theirs."""
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    values, top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
+    return logprobs.gather(1, tokens.long().clamp(min=0)[:, None])[:, 0], top, values
+
+
+def collect_logprobs(step: Step, scores: tuple[Tensor, ...]) -> dict[int, Logprobs]:
+    chosen, top, values = (tensor.tolist() for tensor in scores)
+    return {
+        draw: Logprobs(chosen[draw], top[draw][:count], values[draw][:count])
+        for draw, sampling in enumerate(step.samplings)
+        if (count := sampling.logprobs) is not None
+    }

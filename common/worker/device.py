@@ -1,0 +1,68 @@
+"""Two threads between the engine loop and a runner: one launches steps, one waits for them."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from common.engine.core import Engine
+from common.engine.step import Step
+from common.runners.runner import Outcome, Runner
+from common.worker.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+class Device:
+    def __init__(self, runner: Runner, loop: Loop, engine: Engine) -> None:
+        self._runner, self._loop, self._engine = runner, loop, engine
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
+        for work in self._launch_next, self._await_next:
+            threading.Thread(target=self._repeat, args=[work], daemon=True).start()
+
+    def launch(self, step: Step) -> None:
+        self._calls.put(partial(self._runner.launch, step, self._outcomes.put))
+
+    def profile(self, seconds: float, path: Path) -> None:
+        """Write a Chrome trace of the coming seconds. Blocks the calling thread."""
+        profiler = torch.profiler.profile()
+        self._between_steps(profiler.start)
+        time.sleep(seconds)
+        self._between_steps(profiler.stop)
+        profiler.export_chrome_trace(str(path))
+
+    def _between_steps(self, call: Callable[[], None]) -> None:
+        """The profiler sees only the thread that started it."""
+        done: Future[None] = Future()
+
+        def attempt() -> None:
+            try:
+                done.set_result(call())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._calls.put(attempt)
+        done.result(self._engine.step_timeout)
+
+    def _launch_next(self) -> None:
+        self._calls.get()()
+
+    def _await_next(self) -> None:
+        self._loop.post(partial(self._engine.report, self._outcomes.get()()))
+
+    def _repeat(self, work: Callable[[], None]) -> None:
+        try:
+            self._runner.enter_thread()
+            while True:
+                work()
+        except Exception as error:
+            log.exception("the device failed")
+            fault = f"the device failed: {type(error).__name__}"
+            self._loop.post(lambda now: self._engine.break_down(fault))

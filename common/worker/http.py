@@ -1,0 +1,137 @@
+"""A worker's HTTP routes, served on a thread of their own from the first moment."""
+
+import hmac
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from common.engine.core import Engine
+from common.wire.address import Address
+from common.wire.info import ModelFiles, WorkerInfo
+from common.wire.secret import Secret
+from common.worker.loop import Loop
+
+GAUGES = {
+    "kv_tokens_total": "The KV pool's size",
+    "kv_tokens_used": "KV tokens in pages that are held, leased or quarantined",
+    "requests_active": "Requests held, waiting ones included",
+    "requests_waiting": "Requests that wait for pages",
+}
+COUNTERS = {
+    "prefill_tokens": "Prompt tokens computed here",
+    "generated_tokens": "Tokens drawn here",
+    "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
+    "handoffs": "Hand-offs completed",
+    "handoff_tail_seconds": "Time from the end of each prefill to its request being ready here",
+    "retractions": "Running requests that gave up their pages",
+    "evictions": "Unclaimed prompts that gave up their pages",
+    "steps": "Forward passes",
+    "step_seconds": "Time in forward passes",
+}
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What exists once the worker is warmed up."""
+
+    engine: Engine
+    loop: Loop
+    info: WorkerInfo
+    files: ModelFiles
+    profile: Callable[[float, Path], None]
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self.engine.stats().items():
+            kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
+            yield kind(f"baton_worker_{name}", (GAUGES | COUNTERS)[name], value)
+
+
+class WorkerHttp:
+    def __init__(self, secret: Secret | None, profile_dir: Path | None) -> None:
+        self.serving: Serving | None = None
+        self._secret, self._profile_dir = secret, profile_dir
+        self._profiling = threading.Lock()
+
+    def start(self, address: Address) -> None:
+        app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(self._authorize)])
+        for route in self.health, self.ready, self.metrics:
+            app.get(f"/{route.__name__}")(route)
+        for route in self.info, self.model, self.stats:
+            guarded.get(f"/{route.__name__}")(route)
+        guarded.post("/profile")(self.profile)
+        app.include_router(guarded)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            listener = socket.create_server(address, family=family)
+        except OSError as error:
+            raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+
+    async def health(self) -> Response:
+        if serving := self.serving:
+            fault = "the engine loop has stalled" if serving.loop.stalled else serving.engine.fault
+            if fault:
+                raise HTTPException(503, fault)
+        return _json({"status": "ok"})
+
+    async def ready(self) -> Response:
+        await self.health()
+        if (state := self._started().engine.state) != "ready":
+            raise HTTPException(503, state)
+        return _json({"status": state})
+
+    async def metrics(self) -> Response:
+        text = generate_latest(self.serving) if self.serving else b""
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def info(self) -> Response:
+        serving = self._started()
+        return _json(msgspec.structs.replace(serving.info, state=serving.engine.state))
+
+    async def model(self) -> Response:
+        body = msgspec.msgpack.encode(self._started().files)
+        return Response(body, media_type="application/msgpack")
+
+    async def stats(self) -> Response:
+        serving = self._started()
+        return _json({"role": serving.info.role} | serving.engine.stats())
+
+    def profile(self, seconds: Annotated[float, Query(gt=0, le=60)] = 1.0) -> Response:
+        serving = self._started()
+        if not self._profile_dir:
+            raise HTTPException(403, "start the worker with --profile-dir to take profiles")
+        if not self._profiling.acquire(blocking=False):
+            raise HTTPException(409, "a profile is being taken")
+        try:
+            self._profile_dir.mkdir(parents=True, exist_ok=True)
+            path = self._profile_dir / f"{serving.info.role}-{time.time_ns()}.json.gz"
+            serving.profile(seconds, path)
+        finally:
+            self._profiling.release()
+        return _json({"path": str(path)})
+
+    async def _authorize(self, authorization: Annotated[str, Header()] = "") -> None:
+        if self._secret:
+            wanted = f"Bearer {self._secret.http_token}"
+            if not hmac.compare_digest(authorization.encode(), wanted.encode()):
+                raise HTTPException(401, "this route needs the token of the cluster secret")
+
+    def _started(self) -> Serving:
+        if not self.serving:
+            raise HTTPException(503, "starting")
+        return self.serving
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

@@ -1,0 +1,84 @@
+"""A worker's ZeroMQ sockets, used by the engine loop's thread alone."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+import zmq
+
+from common.wire import sockets
+from common.wire.address import Address
+from common.wire.messages import Message, ToDecode, ToWorker
+from common.wire.secret import Secret
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 600.0
+"""A connection to a prefill worker is closed when nothing was sent on it for this long."""
+BURST = 512
+"""The most messages taken from a socket before the engine gets its turn."""
+
+
+class Messenger:
+    """Routers and decode workers connect to us, and are named by their connection's identity.
+    We connect to prefill workers, which are named by their address."""
+
+    def __init__(self, address: Address, secret: Secret | None) -> None:
+        self._context, self._secret = zmq.Context(), secret
+        try:
+            self._listener, self.port = sockets.listen(self._context, address, secret)
+        except zmq.ZMQError as error:
+            raise ValueError(f"cannot listen for messages on {address}: {error}") from None
+        self._dealers: dict[str, zmq.Socket] = {}
+        self._used_at: dict[str, float] = {}
+        self._poller = zmq.Poller()
+        self._poller.register(self._listener, zmq.POLLIN)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._orders = msgspec.msgpack.Decoder(ToWorker)
+        self._answers = msgspec.msgpack.Decoder(ToDecode)
+
+    def wake_on(self, descriptor: int) -> None:
+        self._poller.register(descriptor, zmq.POLLIN)
+
+    def reply(self, peer: bytes, message: Message) -> None:
+        self._listener.send_multipart([peer, self._encode(message)], zmq.NOBLOCK)
+
+    def send(self, address: str, message: Message) -> None:
+        self._used_at[address] = time.monotonic()
+        # A message that cannot be sent is lost, which the protocol notices by the silence.
+        with suppress(zmq.ZMQError):
+            dealer = self._dealers.get(address) or self._connect(address)
+            dealer.send(self._encode(message), zmq.NOBLOCK)
+
+    def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
+        """The messages that have come, after waiting up to `timeout` for one or for a wake-up."""
+        for socket, _ in self._poller.poll(int(timeout * 1000)):
+            if isinstance(socket, int):
+                continue
+            decoder = self._orders if socket is self._listener else self._answers
+            for _ in range(BURST):
+                try:
+                    frames = socket.recv_multipart(zmq.NOBLOCK)
+                    message = decoder.decode(frames[-1])
+                except zmq.Again:
+                    break
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                    log.warning("dropped a malformed message: %.200r", error)
+                else:
+                    yield frames[0], message
+
+    def close_idle(self, now: float) -> None:
+        for address in [a for a, at in self._used_at.items() if now - at > IDLE_SECONDS]:
+            del self._used_at[address]
+            if dealer := self._dealers.pop(address, None):
+                self._poller.unregister(dealer)
+                dealer.close()
+
+    def _connect(self, address: str) -> zmq.Socket:
+        dealer = sockets.dealer(self._context, Address.parse(address), self._secret)
+        self._dealers[address] = dealer
+        self._poller.register(dealer, zmq.POLLIN)
+        dealer.connect(f"tcp://{address}")
+        return dealer
