@@ -1,0 +1,1 @@
+"""The HTTP side: the OpenAI routes, probes and limits."""

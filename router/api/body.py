@@ -1,0 +1,90 @@
+"""Reads a request's JSON body in bounded time and memory."""
+
+import re
+from itertools import accumulate
+from typing import Self, TypeVar
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope
+
+from router.api.errors import ApiError, ClientLeft
+from router.core.admission import Admission
+
+MAX_NESTING = 64
+MAX_CONTAINERS = 100_000
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_FIELD_IN_ERROR = re.compile(r"required field `(?P<missing>\w+)`$|at `\$\.(?P<path>[^`]+)`$")
+
+Shape = TypeVar("Shape")
+
+
+class Place:
+    """One request's share of what the router may hold, for as long as the request is open."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        if not self._admission.enter():
+            raise _overloaded("--max-requests")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._admission.leave(self._size)
+
+    async def read_body(self, scope: Scope, receive: Receive, limit: int) -> bytes:
+        if int(Headers(scope=scope).get("content-length", 0)) > limit:
+            raise _too_large(limit)
+        parts = []
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeft
+            part = message["body"]
+            if self._size + len(part) > limit:
+                raise _too_large(limit)
+            if not self._admission.grow(len(part)):
+                raise _overloaded("--max-open-bytes")
+            self._size += len(part)
+            parts.append(part)
+            if not message["more_body"]:
+                return b"".join(parts)
+
+
+def check_structure(body: bytes) -> None:
+    """Refuse JSON that would take far more memory or stack than its size suggests."""
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    if marks.count(b'"') <= 2 * MAX_CONTAINERS:
+        brackets = b"".join(marks.split(b'"')[::2])
+        depths = accumulate(1 if mark in b"[{" else -1 for mark in brackets[: 2 * MAX_CONTAINERS])
+        if max(depths, default=0) > MAX_NESTING:
+            raise ApiError(400, f"the body is nested more than {MAX_NESTING} levels deep")
+        if len(brackets) <= 2 * MAX_CONTAINERS:
+            return
+    raise ApiError(400, f"the body has more than {MAX_CONTAINERS} objects and arrays")
+
+
+def decode(body: bytes, shape: type[Shape]) -> Shape:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError as error:
+        found = _FIELD_IN_ERROR.search(str(error))
+        param = (found["missing"] or found["path"]) if found else None
+        problem = str(error).partition(" - at `$")[0][:200]
+        raise ApiError(400, f"invalid {param or 'request'}: {problem}", param) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"the body exceeds {limit} bytes (the router's --max-body-bytes)")
+
+
+def _overloaded(flag: str) -> ApiError:
+    return ApiError(429, f"the router is full (its {flag}): retry shortly", code="overloaded")

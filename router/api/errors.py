@@ -1,0 +1,40 @@
+"""Errors in OpenAI's shape."""
+
+import msgspec
+from starlette.responses import Response
+
+from router.core.actions import AbortReason
+
+RETRY_AFTER_SECONDS = 1
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of_abort(cls, reason: AbortReason, detail: str) -> "ApiError":
+        # Clients retry a 5xx by themselves, which would set a poison request on the fleet again.
+        status = {"rejected": 400, "poison": 422, "unavailable": 503}[reason]
+        return cls(status, detail, code=reason)
+
+    def body(self) -> bytes:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
+    def response(self) -> Response:
+        headers = {}
+        if self.status in (429, 503):
+            headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        elif self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        return Response(self.body(), self.status, headers, "application/json")
+
+
+class ClientLeft(Exception):
+    """There is nobody to answer."""

@@ -1,0 +1,32 @@
+"""Who may use which routes."""
+
+from dataclasses import dataclass, field
+from hmac import compare_digest
+
+from starlette.types import Scope
+
+from router.api.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Keys:
+    api: str | None = field(repr=False)
+    admin: str | None = field(repr=False)
+
+    def check_client(self, scope: Scope) -> None:
+        if self.api is not None:
+            _check(scope, self.api, "API key")
+
+    def check_admin(self, scope: Scope) -> None:
+        if self.admin is not None:
+            _check(scope, self.admin, "admin key")
+        elif self.api is not None:
+            raise ApiError(403, "this route is closed: start the router with --admin-key")
+
+
+def _check(scope: Scope, key: str, name: str) -> None:
+    header = next((value for field, value in scope["headers"] if field == b"authorization"), b"")
+    scheme, _, token = header.partition(b" ")
+    if scheme.lower() != b"bearer" or not compare_digest(token.strip(), key.encode()):
+        message = f"the {name} is missing or wrong: send `Authorization: Bearer <key>`"
+        raise ApiError(401, message, code="invalid_api_key")

@@ -1,0 +1,1 @@
+"""The core's connection to real workers: finding them, and exchanging messages with them."""

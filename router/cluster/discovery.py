@@ -1,0 +1,166 @@
+"""Finds the workers behind the configured names, and brings each into the fleet when it is up."""
+
+import asyncio
+import logging
+import socket
+from dataclasses import dataclass
+
+import httpx
+import msgspec
+
+from common.wire.address import Address
+from common.wire.info import ModelFiles, Role, WorkerInfo
+from common.wire.messages import PROTOCOL_VERSION
+from common.wire.secret import Secret
+from router.cluster.driver import Driver
+from router.core.sequence import ModelKey
+from router.text.model import TextModel, import_transformers
+
+RESOLVE_SECONDS = 2.0
+POLL_SECONDS = 0.2
+RETRY_SECONDS = 2.0
+"""The pause after a fault that asking again will hardly cure."""
+INFO_TIMEOUT_SECONDS = 2.0
+MODEL_TIMEOUT_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Unusable(Exception):
+    """The worker answers, but cannot be used until somebody changes something."""
+
+
+@dataclass
+class Target:
+    """One address that a configured name resolves to, or did until lately."""
+
+    address: Address
+    role: Role
+    problem: str = "it has not answered yet"
+    """Why it is not in the fleet, whenever it is not."""
+
+
+class Discovery:
+    def __init__(
+        self, names: list[tuple[Role, Address]], secret: Secret | None, driver: Driver
+    ) -> None:
+        self.targets: dict[tuple[Role, Address], Target] = {}
+        self.models: dict[ModelKey, TextModel] = {}
+        self.model_names: set[str] = set()
+        """Every name served since the start. A request for one of them is worth a wait."""
+        self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
+        self._driver = driver
+        self._loading = asyncio.Lock()
+        self._http = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {secret.http_token}"} if secret else {},
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,  # A proxy from the environment is for the internet, not for workers.
+        )
+
+    async def run(self) -> None:
+        async with self._http, asyncio.TaskGroup() as tasks:
+            for role, name in self._resolved:
+                tasks.create_task(self._follow(role, name, tasks))
+            async with self._loading:
+                await asyncio.to_thread(import_transformers)
+
+    async def _follow(self, role: Role, name: Address, tasks: asyncio.TaskGroup) -> None:
+        failing = False
+        while True:
+            try:
+                self._resolved[role, name], failing = await resolve(name), False
+            except OSError as error:
+                if not failing:
+                    log.warning("cannot resolve --%s %s: %s", role, name, error)
+                failing = True
+                # A name server that is down says nothing about the workers.
+                if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+                    self._resolved[role, name] = []
+            for address in self._resolved[role, name]:
+                if (role, address) not in self.targets:
+                    target = self.targets[role, address] = Target(address, role)
+                    tasks.create_task(self._watch(target))
+            await asyncio.sleep(RESOLVE_SECONDS)
+
+    async def _watch(self, target: Target) -> None:
+        """Keep the worker at this address in the fleet, until the address is gone and idle."""
+        while True:
+            listed = any(
+                role == target.role and target.address in addresses
+                for (role, _), addresses in self._resolved.items()
+            )
+            worker = self._driver.fleet.workers.get(str(target.address))
+            if worker and worker.info.role == target.role:
+                self._driver.retire(target.address, not listed)
+            elif listed:
+                await self._try_to_join(target)
+            else:
+                del self.targets[target.role, target.address]
+                return
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _try_to_join(self, target: Target) -> None:
+        try:
+            body = await self._get(target.address, "/info", INFO_TIMEOUT_SECONDS)
+            info = msgspec.json.decode(body, type=WorkerInfo)
+            self._check(target, info)
+            await self._load_model(target.address, ModelKey.of(info))
+            self._check(target, info)  # Others may have joined while the model was loading.
+        except httpx.HTTPError as error:
+            target.problem = f"it is not up ({type(error).__name__})"
+        except (Unusable, ValueError, RecursionError) as error:
+            if target.problem != str(error):
+                log.error("cannot use %s worker %s: %s", target.role, target.address, error)
+            target.problem = str(error)
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            target.problem = f"the connection to its message port {info.message_port} was lost"
+            self.model_names.add(info.served_model_name)
+            self._driver.connect(target.address, info)
+            self._forget_unused_models()
+
+    def _check(self, target: Target, info: WorkerInfo) -> None:
+        if info.role != target.role:
+            raise Unusable(f"it is a {info.role} worker: list it under --{info.role}")
+        if info.compatibility.protocol != PROTOCOL_VERSION:
+            raise Unusable(
+                f"it speaks protocol {info.compatibility.protocol} and this router "
+                f"{PROTOCOL_VERSION}: run releases that match"
+            )
+        if not 0 < info.message_port < 65536:
+            raise Unusable(f"its message port is {info.message_port}")
+        for worker in self._driver.fleet.workers.values():
+            if worker.info.instance == info.instance or worker.address == str(target.address):
+                raise Unusable(f"it is in the fleet already, as {worker.address}")
+
+    async def _load_model(self, address: Address, key: ModelKey) -> None:
+        async with self._loading:
+            if key in self.models:
+                return
+            body = await self._get(address, "/model", MODEL_TIMEOUT_SECONDS)
+            try:
+                files = msgspec.msgpack.decode(body, type=ModelFiles)
+                model = self.models[key] = await asyncio.to_thread(TextModel.load, files)
+            except Exception as error:  # Tokenizers raises plain Exceptions.
+                raise Unusable(f"its tokenizer cannot be loaded: {error}") from error
+        for name in model.unsupported_defaults:
+            log.warning("%s sets a default %s, which Baton does not apply", key.name, name)
+
+    def _forget_unused_models(self) -> None:
+        used = {worker.model for worker in self._driver.fleet.workers.values()}
+        self.models = {key: model for key, model in self.models.items() if key in used}
+
+    async def _get(self, address: Address, path: str, timeout: float) -> bytes:
+        response = await self._http.get(f"http://{address}{path}", timeout=timeout)
+        if response.status_code in (401, 403):
+            raise Unusable("it wants another cluster secret: give both the same --secret-file")
+        if response.status_code == 404:
+            raise Unusable(f"it has no {path}: give the HTTP port of a Baton worker")
+        return response.raise_for_status().content
+
+
+async def resolve(name: Address) -> list[Address]:
+    """The name's IPv4 addresses, else its IPv6 ones: a host that has both is still one worker."""
+    found = await asyncio.to_thread(socket.getaddrinfo, *name, type=socket.SOCK_STREAM)
+    found = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return sorted({Address(str(entry[4][0]), name.port) for entry in found})

@@ -1,0 +1,152 @@
+"""Gives the core its events and the time, and carries out its actions."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from random import Random
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from common.wire.address import Address
+from common.wire.info import WorkerInfo
+from common.wire.messages import FinishReason, Logprobs, Pong, ToRouter
+from common.wire.secret import Secret
+from router.cluster.link import Link
+from router.core.actions import (
+    Abort,
+    AbortReason,
+    Action,
+    Disconnect,
+    Emit,
+    Incident,
+    Planned,
+    Replanned,
+    Send,
+)
+from router.core.dispatcher import Dispatcher, Policy
+from router.core.sequence import Sequence
+from router.metrics import Metrics
+
+TICK_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    def on_token(
+        self, token: int | None, logprobs: Logprobs | None, finish: FinishReason | None
+    ) -> bool:
+        """Take the next token without blocking, and tell whether more are wanted."""
+
+    def on_abort(self, reason: AbortReason, detail: str) -> None: ...
+
+
+class Driver:
+    def __init__(self, policy: Policy, secret: Secret | None, metrics: Metrics) -> None:
+        self._core = Dispatcher(policy, Random(), time.monotonic())
+        self.fleet = self._core.fleet
+        self._secret = secret
+        self._metrics = metrics
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, 16_384)  # A link takes three.
+        self._links: dict[str, Link] = {}
+        self._listeners: dict[Sequence, Listener] = {}
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(ToRouter).decode
+        self._garbled: set[str] = set()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._core.tick(time.monotonic())
+            self._act()
+            self._metrics.queued.set(len(self._core.queue))
+            for role in ("prefill", "decode"):
+                self._metrics.workers.labels(role).set(len(self.fleet.serving(role)))
+
+    def close(self) -> None:
+        while self._links:
+            self._links.popitem()[1].close()
+        self._context.term()
+
+    def submit(self, sequence: Sequence, listener: Listener) -> None:
+        self._listeners[sequence] = listener
+        self._core.submit(sequence)
+        self._act()
+
+    def cancel(self, sequence: Sequence) -> None:
+        if self._listeners.pop(sequence, None):
+            self._core.cancel(sequence)
+            self._act()
+
+    def connect(self, address: Address, info: WorkerInfo) -> None:
+        name = str(address)
+        self._links[name] = Link(
+            self._context,
+            Address(address.host, info.message_port),
+            self._secret,
+            on_frame=partial(self._on_frame, name),
+            on_disconnect=partial(self._on_disconnect, name),
+        )
+        self._core.join(name, info)
+        self._act()
+
+    def retire(self, address: Address, retired: bool) -> None:
+        self._core.retire(str(address), retired)
+
+    def _on_disconnect(self, address: str) -> None:
+        self._core.disconnected(address)
+        self._act()
+
+    def _on_frame(self, address: str, frame: bytes) -> None:
+        try:
+            message = self._decode(frame)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._metrics.incidents.labels("malformed_message").inc()
+            if address not in self._garbled:
+                self._garbled.add(address)
+                log.warning("worker %s sent a malformed message: %r", address, str(error)[:200])
+            return
+        if isinstance(message, Pong):
+            worker = self.fleet.workers[address]
+            if message.state not in (worker.state, "sick"):
+                log.info("%s worker %s is %s", worker.info.role, address, message.state)
+        self._core.receive(address, message)
+        self._act()
+
+    def _act(self) -> None:
+        listeners = self._listeners
+        tokens = 0
+        while actions := self._core.take_actions():
+            for action in actions:
+                if not isinstance(action, Emit):
+                    self._perform(action)
+                elif listener := listeners.get(action.sequence):
+                    tokens += action.token is not None
+                    if not listener.on_token(action.token, action.logprobs, action.finish):
+                        del listeners[action.sequence]
+                        self._core.cancel(action.sequence)
+        if tokens:
+            self._metrics.output_tokens.inc(tokens)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Send(address, message):
+                if link := self._links.get(address):
+                    link.send(self._encode(message))
+            case Planned(route):
+                self._metrics.attempts.labels(route).inc()
+            case Replanned(cause):
+                self._metrics.failovers.labels(cause).inc()
+            case Abort(sequence, reason, detail):
+                if listener := self._listeners.pop(sequence, None):
+                    listener.on_abort(reason, detail)
+            case Disconnect(address):
+                self._links.pop(address).close()
+                self._garbled.discard(address)
+            case Incident(kind, detail):
+                self._metrics.incidents.labels(kind).inc()
+                log.warning("%s", detail)

@@ -1,0 +1,70 @@
+"""What the core asks its surroundings to do."""
+
+from typing import Literal
+
+import msgspec
+
+from common.wire.messages import FinishReason, Logprobs, ToWorker
+from router.core.sequence import Sequence
+
+AbortReason = Literal["rejected", "unavailable", "poison"]
+IncidentKind = Literal[
+    "worker_died",
+    "worker_silent",
+    "worker_restarted",
+    "worker_sick",
+    "worker_slow",
+    "transfer_failed",
+    "malformed_message",
+    "poison_request",
+]
+ReplanCause = Literal[
+    "worker_lost", "draining", "sick", "slow", "lost", "transfer", "unlisted", "gap", "diverged"
+]
+Route = Literal["handoff", "prefill_only", "decode_only"]
+
+
+class Send(msgspec.Struct):
+    address: str
+    message: ToWorker
+
+
+class Disconnect(msgspec.Struct):
+    """The worker has left the fleet. Close its link; it may join again."""
+
+    address: str
+
+
+class Emit(msgspec.Struct, gc=False):
+    """The sequence's next token. It is None only when a sequence ends on the token before."""
+
+    sequence: Sequence
+    token: int | None
+    logprobs: Logprobs | None
+    finish: FinishReason | None
+
+
+class Abort(msgspec.Struct):
+    """The sequence has ended with an error."""
+
+    sequence: Sequence
+    reason: AbortReason
+    detail: str
+
+
+class Planned(msgspec.Struct):
+    route: Route
+
+
+class Replanned(msgspec.Struct):
+    cause: ReplanCause
+
+
+class Incident(msgspec.Struct):
+    """Something that an operator should read."""
+
+    kind: IncidentKind
+    detail: str
+
+
+Action = Send | Disconnect | Emit | Abort | Planned | Replanned | Incident

@@ -1,0 +1,340 @@
+"""Carries every sequence to its end, through whatever happens to the workers."""
+
+from dataclasses import dataclass
+from random import Random
+
+from common.wire.info import WorkerInfo
+from common.wire.messages import (
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    Cancel,
+    Cause,
+    Failed,
+    FinishReason,
+    Generate,
+    Logprobs,
+    Ping,
+    Pong,
+    Prefill,
+    Tokens,
+    ToRouter,
+)
+from router.core import blame
+from router.core.actions import (
+    Abort,
+    AbortReason,
+    Action,
+    Disconnect,
+    Emit,
+    Incident,
+    IncidentKind,
+    Planned,
+    ReplanCause,
+    Replanned,
+    Send,
+)
+from router.core.fleet import AVOID_PAIR_SECONDS, SLOW_WORKER_SECONDS, Fleet
+from router.core.pairing import Pairing, Plan
+from router.core.sequence import Sequence
+from router.core.worker import Attempt, Worker
+
+MAX_TICK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    worker_wait: float = 60.0
+    prefill_wait: float = 30.0
+    max_worker_deaths: int = 3
+
+
+class Dispatcher:
+    """Report events with the public methods, then carry out what `take_actions` returns.
+
+    Workers are named by their HTTP address. Call `tick` several times a heartbeat.
+    """
+
+    def __init__(self, policy: Policy, random: Random, now: float) -> None:
+        self.fleet = Fleet(policy.prefill_wait)
+        self.queue = Pairing(self.fleet, random)
+        self._policy = policy
+        self._random = random
+        self._attempts: dict[int, Attempt] = {}
+        self._actions: list[Action] = []
+        self._may_start = False
+        self._last_tick = now
+        self._clock = 0.0
+        """Seconds for which this router has been running. Time that it spent frozen is left out,
+        because it neither asked nor listened then."""
+        self._next_ping = 0.0
+
+    def take_actions(self) -> list[Action]:
+        if self._may_start:
+            self._may_start = False
+            for sequence, plan in self.queue.plans(self._clock):
+                self._start(sequence, plan)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def submit(self, sequence: Sequence) -> None:
+        self.queue.add(sequence)
+        self._may_start = True
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Nobody wants more of this sequence. It may have ended already."""
+        self._end(sequence)
+
+    def join(self, address: str, info: WorkerInfo) -> None:
+        """A link to this worker was opened. It gets work once it has answered over that link."""
+        assert address not in self.fleet.workers
+        worker = self.fleet.workers[address] = Worker(address, info, self._clock)
+        self._ping(worker)
+
+    def disconnected(self, address: str) -> None:
+        if worker := self.fleet.workers.get(address):
+            self._lose(worker, "worker_died", "closed its connection")
+
+    def retire(self, address: str, retired: bool = True) -> None:
+        """Give the worker nothing new, and let it go once its attempts have ended."""
+        if worker := self.fleet.workers.get(address):
+            worker.retired = retired
+
+    def receive(self, address: str, message: ToRouter) -> None:
+        worker = self.fleet.workers.get(address)
+        if worker is None:
+            return
+        worker.heard_at = self._clock
+        worker.unanswered.clear()
+        if isinstance(message, Tokens):
+            self._on_tokens(worker, message)
+        elif isinstance(message, Pong):
+            self._on_pong(worker, message)
+        else:
+            self._on_failed(worker, message)
+
+    def tick(self, now: float) -> None:
+        self._clock += min(now - self._last_tick, MAX_TICK_SECONDS)
+        self._last_tick = now
+        for worker in list(self.fleet.workers.values()):
+            if self._clock - worker.heard_at >= SILENCE_SECONDS:
+                self._lose(worker, "worker_silent", f"said nothing for {SILENCE_SECONDS:g} s")
+            elif worker.retired and not worker.attempts:
+                self._remove(worker)
+        self.fleet.update(self._clock)
+        if self._clock >= self._next_ping:
+            self._next_ping = self._clock + HEARTBEAT_SECONDS
+            for worker in self.fleet.workers.values():
+                self._ping(worker)
+            self._review_stranded()
+        self._may_start = True
+
+    def is_current(self, attempt: Attempt) -> bool:
+        """The attempt check: whatever arrives for an earlier plan is ignored."""
+        return attempt.id == attempt.sequence.current
+
+    # Messages from workers
+
+    def _on_tokens(self, worker: Worker, message: Tokens) -> None:
+        tokens, finished, logprobs = message.tokens, message.finished, message.logprobs
+        if not len(message.attempts) == len(message.positions) == len(tokens):
+            return self._report("malformed_message", worker, "sent columns of unequal length")
+        if tokens and max(tokens) >= worker.info.vocab_size:
+            return self._report("malformed_message", worker, "sent a token outside the vocabulary")
+        rows = zip(message.attempts, message.positions, tokens, strict=True)
+        for row, (attempt_id, position, token) in enumerate(rows):
+            attempt = self._attempts.get(attempt_id)
+            if attempt is None or not self.is_current(attempt):
+                continue
+            if worker is not attempt.decode and worker is not attempt.prefill:
+                continue
+            if attempt_id in worker.unproven:
+                self._on_early_token(worker, attempt, position)
+            # A prefill worker that hands off has no say in where the sequence ends.
+            finish = finished.get(row) if worker is (attempt.decode or worker) else None
+            if finish:
+                worker.release(attempt)
+            self._on_token(attempt, position, token, logprobs.get(row), finish)
+
+    def _on_early_token(self, worker: Worker, attempt: Attempt, position: int) -> None:
+        attempt.moved_at = self._clock
+        if worker is attempt.decode:
+            attempt.on_decode = True
+            if attempt.prefill:
+                attempt.prefill.release(attempt)
+            if position > attempt.start:
+                blame.clear(attempt.sequence)
+        if worker is attempt.prefill or position > attempt.start:
+            del worker.unproven[attempt.id]
+        self._may_start = True
+
+    def _on_token(
+        self,
+        attempt: Attempt,
+        position: int,
+        token: int,
+        logprobs: Logprobs | None,
+        finish: FinishReason | None,
+    ) -> None:
+        sequence = attempt.sequence
+        output = sequence.output
+        if position == len(output):
+            output.append(token)
+            if token in sequence.sampling.stop_token_ids:
+                finish = "stop"
+            elif position + 1 >= attempt.limit:
+                finish = "length"
+            self._actions.append(Emit(sequence, token, logprobs, finish))
+        elif position > len(output):
+            return self._replan(attempt, "gap")
+        elif output[position] != token:
+            return self._replan(attempt, "diverged")
+        elif finish:
+            self._actions.append(Emit(sequence, None, None, finish))
+        if finish:
+            self._end(sequence)
+
+    def _on_pong(self, worker: Worker, pong: Pong) -> None:
+        if pong.instance != worker.info.instance:
+            return self._lose(worker, "worker_restarted", "was restarted")
+        worker.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
+        if pong.state == "sick":
+            self._on_sick(worker, "reports that it is sick")
+        elif pong.state != worker.state:
+            worker.state = pong.state
+            self.fleet.update(self._clock)
+            self._review_stranded()
+        for attempt_id in worker.attempts.keys() & pong.attempts:
+            worker.attempts[attempt_id] = self._clock
+        for attempt_id, listed_at in list(worker.attempts.items()):
+            if self._clock - listed_at >= SILENCE_SECONDS:
+                self._replan(self._attempts[attempt_id], "unlisted")
+        measured = worker.pace.measure(pong, self._clock)
+        if measured and self.fleet.take_out_if_slow(worker, self._clock):
+            detail = f"is far slower than its peers, and is left out for {SLOW_WORKER_SECONDS:g} s"
+            self._report("worker_slow", worker, detail)
+            self._evacuate(worker, "slow")
+
+    def _on_failed(self, worker: Worker, failed: Failed) -> None:
+        attempt = self._attempts.get(failed.attempt)
+        if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
+            return
+        if failed.cause is Cause.SICK:
+            return self._on_sick(worker, f"is sick: {failed.detail!r}")
+        worker.release(attempt)
+        if failed.cause is Cause.REJECTED:
+            self._abort(attempt.sequence, "rejected", failed.detail)
+        elif failed.cause is Cause.DRAINING:
+            worker.state = "draining"
+            self._replan(attempt, "draining")
+        elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
+            self._avoid(attempt.prefill, attempt.decode, failed.detail)
+            self._replan(attempt, "transfer")
+        else:
+            attempt.sequence.failed_handoffs += 1
+            self._replan(attempt, "lost")
+
+    # Faults
+
+    def _avoid(self, prefill: Worker, decode: Worker, why: str) -> None:
+        if self.fleet.can_pair(prefill, decode):
+            detail = (
+                f"cannot pull KV pages from prefill worker {prefill.address}, which advertises "
+                f"{prefill.message_address}: {why!r}. The pair is avoided for "
+                f"{AVOID_PAIR_SECONDS:g} s; check the network and --advertise-host"
+            )
+            self._report("transfer_failed", decode, detail)
+            self.fleet.avoid(prefill, decode, self._clock)
+
+    def _on_sick(self, worker: Worker, detail: str) -> None:
+        if worker.state != "sick":
+            worker.state = "sick"
+            self._report("worker_sick", worker, detail)
+            blame.record_death(worker, self._held_by(worker), silent=False)
+        self._evacuate(worker, "sick")
+
+    def _lose(self, worker: Worker, kind: IncidentKind, detail: str) -> None:
+        if worker.state != "draining":
+            self._report(kind, worker, detail)
+            blame.record_death(worker, self._held_by(worker), silent=kind == "worker_silent")
+        self._evacuate(worker, "worker_lost")
+        self._remove(worker)
+
+    def _remove(self, worker: Worker) -> None:
+        del self.fleet.workers[worker.address]
+        self._actions.append(Disconnect(worker.address))
+
+    def _evacuate(self, worker: Worker, cause: ReplanCause) -> None:
+        # Each goes to the front of the queue, so the oldest has to go last.
+        for attempt in reversed(self._held_by(worker)):
+            self._replan(attempt, cause)
+
+    def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
+        sequence = attempt.sequence
+        if sequence.lone_deaths >= self._policy.max_worker_deaths:
+            detail = f"{sequence.deaths} workers in a row failed while computing this request"
+            self._actions.append(Incident("poison_request", f"gave up a request: {detail}"))
+            return self._abort(sequence, "poison", f"{detail}, so it is not tried again")
+        self._withdraw(sequence)
+        self._actions.append(Replanned(cause))
+        self.submit(sequence)
+
+    def _review_stranded(self) -> None:
+        wait = self._policy.worker_wait
+        for sequence in self.queue.review_stranded(since=self._clock - wait):
+            detail = f"no worker that can serve this request came within {wait:g} s"
+            self._abort(sequence, "unavailable", detail)
+        self._may_start = True
+
+    # The life of an attempt
+
+    def _start(self, sequence: Sequence, plan: Plan) -> None:
+        prefill, decode = plan
+        limit = sequence.max_new_tokens
+        if decode:
+            limit = min(limit, decode.info.kv_tokens_total - len(sequence.prompt))
+        job = sequence.job(self._random.getrandbits(63))
+        attempt = Attempt(job.attempt, sequence, *plan, len(job.output), limit, self._clock)
+        self._attempts[attempt.id] = attempt
+        sequence.attempts.append(attempt.id)
+        sequence.current = attempt.id
+        for worker in plan.workers:
+            if blame.is_suspect(sequence):
+                worker.trial = attempt.id
+                self._ping(worker)  # An answer shows that it was not frozen beforehand.
+            worker.hold(attempt, self._clock)
+        if prefill:
+            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
+        if decode:
+            source = prefill.message_address if prefill else None
+            self._actions.append(Send(decode.address, Generate(job, source)))
+        self._actions.append(
+            Planned("handoff" if all(plan) else "prefill_only" if prefill else "decode_only")
+        )
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        if sequence.current is None:
+            return self.queue.remove(sequence)
+        attempt = self._attempts[sequence.current]
+        sequence.current = None
+        for worker in attempt.workers:
+            if worker.release(attempt):
+                self._actions.append(Send(worker.address, Cancel(attempt.id)))
+        self._may_start = True
+
+    def _end(self, sequence: Sequence) -> None:
+        self._withdraw(sequence)
+        while sequence.attempts:
+            del self._attempts[sequence.attempts.pop()]
+
+    def _abort(self, sequence: Sequence, reason: AbortReason, detail: str) -> None:
+        self._end(sequence)
+        self._actions.append(Abort(sequence, reason, detail))
+
+    def _held_by(self, worker: Worker) -> list[Attempt]:
+        return [self._attempts[attempt_id] for attempt_id in worker.attempts]
+
+    def _ping(self, worker: Worker) -> None:
+        self._actions.append(Send(worker.address, Ping(list(worker.attempts))))
+
+    def _report(self, kind: IncidentKind, worker: Worker, detail: str) -> None:
+        self._actions.append(Incident(kind, f"{worker.info.role} worker {worker.address} {detail}"))

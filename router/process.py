@@ -1,0 +1,123 @@
+"""One router process: puts the parts together, serves, and drains."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from common.wire.address import Address
+from common.wire.info import Role
+from common.wire.secret import Secret
+from router.api.app import build_app
+from router.api.connection import Connection
+from router.api.generation import Service
+from router.cluster.discovery import Discovery
+from router.cluster.driver import TICK_SECONDS, Driver
+from router.core.dispatcher import Policy
+from router.metrics import Metrics
+from router.settings import RouterSettings
+
+BACKLOG = 4096
+FLUSH_SECONDS = 2
+"""How long the last bytes may take to reach slow clients before the process exits."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RouterProcess:
+    settings: RouterSettings
+    names: list[tuple[Role, Address]]
+    secret: Secret | None
+    metrics_folder: Path | None = None
+    parent: int | None = None
+    """The process that this one must not outlive."""
+
+    def run(self, listener: socket.socket) -> None:
+        uvloop.run(self._serve(listener))
+
+    async def _serve(self, listener: socket.socket) -> None:
+        settings = self.settings
+        metrics = Metrics(self.metrics_folder)
+        prefill_wait = settings.prefill_wait if settings.prefill else 0
+        policy = Policy(settings.worker_wait, prefill_wait, settings.max_worker_deaths)
+        driver = Driver(policy, self.secret, metrics)
+        discovery = Discovery(self.names, self.secret, driver)
+        service = Service(settings, driver, discovery, metrics)
+        server = _Server(self._configure(build_app(service, driver.fleet, discovery, metrics)))
+        with contextlib.closing(driver):
+            async with asyncio.TaskGroup() as tasks:
+                background = [tasks.create_task(part.run()) for part in (driver, discovery)]
+                serving = tasks.create_task(server.serve([listener]))
+                await self._until_drained(service)
+                service.stop()
+                server.should_exit = True
+                await serving
+                for task in background:
+                    task.cancel()
+
+    async def _until_drained(self, service: Service) -> None:
+        """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""
+        deadline = float("inf")
+
+        def drain(seconds: float) -> None:
+            nonlocal deadline
+            deadline = min(deadline, time.monotonic() + seconds)
+            if not service.draining:
+                log.info("shutting down, with %d requests open", service.admission.requests)
+            service.draining = True
+
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, drain, self.settings.drain_timeout)
+        loop.add_signal_handler(signal.SIGINT, drain, 0)
+        was_ready = False
+        while not service.draining or (service.admission.requests and time.monotonic() < deadline):
+            await asyncio.sleep(TICK_SECONDS)
+            if self.parent not in (None, os.getppid()):
+                drain(0)
+            if not was_ready and not service.not_ready():
+                was_ready = True
+                gc.freeze()  # Or every full collection walks all of transformers, between tokens.
+                log.info("ready")
+
+    def _configure(self, app: Any) -> uvicorn.Config:
+        settings = self.settings
+        connection: Any = partial(
+            Connection,
+            request_timeout=settings.client_timeout,
+            max_unread_bytes=settings.max_unread_bytes,
+        )
+        return uvicorn.Config(
+            app,
+            http=connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=max(1, round(settings.client_timeout)),
+            timeout_graceful_shutdown=FLUSH_SECONDS,
+            ssl_certfile=settings.tls_cert_file,
+            ssl_keyfile=settings.tls_key_file,
+        )
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn would close the port at once, and later die of the signal."""
+        yield

@@ -1,0 +1,133 @@
+"""Starts the router: checks its settings, takes its port, and runs one process or several."""
+
+import logging
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import socket
+import ssl
+import tempfile
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from common.telemetry.logs import configure_logging
+from common.wire.address import Address
+from common.wire.info import Role
+from common.wire.secret import Secret
+from router.process import BACKLOG, RouterProcess
+from router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
+
+
+def run_router(settings: RouterSettings) -> None:
+    """Serve the OpenAI API in front of running workers."""
+    configure_logging("router", settings.log_level)
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
+    try:
+        _check(settings)
+        process = RouterProcess(settings, _names(settings), Secret.load(settings.secret_file))
+        listeners = _listen(settings)
+    except ValueError as error:
+        raise SystemExit(f"error: {error}") from None
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    scheme = "https" if settings.tls_cert_file else "http"
+    log.info("listening on %s://%s", scheme, Address(settings.host, settings.port))
+    if len(listeners) == 1:
+        process.run(listeners[0])
+    else:
+        _run_several(process, listeners)
+
+
+def _check(settings: RouterSettings) -> None:
+    if not settings.decode:
+        raise ValueError("the router needs at least one --decode host:port")
+    for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
+        if key is not None and (not key or key != key.strip()):
+            raise ValueError(f"{flag} must not be empty, or begin or end with white space")
+    if settings.max_body_bytes > settings.max_open_bytes:
+        raise ValueError("--max-body-bytes must not exceed --max-open-bytes")
+    if settings.tls_key_file and not settings.tls_cert_file:
+        raise ValueError("--tls-key-file needs --tls-cert-file")
+    if settings.tls_cert_file:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password="")
+        except OSError as error:
+            raise ValueError(
+                f"--tls-cert-file and --tls-key-file must be a PEM chain and its unencrypted key "
+                f"({error})"
+            ) from None
+
+
+def _names(settings: RouterSettings) -> list[tuple[Role, Address]]:
+    flags: dict[Role, list[str] | None] = {"prefill": settings.prefill, "decode": settings.decode}
+    return [
+        (role, Address.parse(text))
+        for role, lists in flags.items()
+        for comma_list in lists or []
+        for text in comma_list.split(",")
+    ]
+
+
+def _listen(settings: RouterSettings) -> list[socket.socket]:
+    """A socket for each process. The kernel spreads connections evenly over them."""
+    address = Address(settings.host, settings.port)
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        # Bound alone first, or a second router would silently share the port with the first.
+        listeners = [socket.create_server(address, family=family, backlog=BACKLOG)]
+        if settings.processes > 1:
+            listeners.pop().close()
+            listeners = [
+                socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=True)
+                for _ in range(settings.processes)
+            ]
+    except OSError as error:
+        raise ValueError(f"cannot listen on {address} ({error}): change --host or --port") from None
+    for listener in listeners:
+        # Connections inherit both. The second drops a client that takes no bytes for so long.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        timeout_ms = min(int(settings.client_timeout * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    return listeners
+
+
+def _run_several(process: RouterProcess, listeners: list[socket.socket]) -> None:
+    """Fork a process for each socket, and pass signals on. When one ends, all drain and end."""
+    folder = Path(tempfile.mkdtemp(prefix="baton-metrics-"))
+    process = replace(process, metrics_folder=folder, parent=os.getpid())
+    context = multiprocessing.get_context("fork")
+    children = [context.Process(target=_child, args=(process, own, listeners)) for own in listeners]
+    for child, listener in zip(children, listeners, strict=True):
+        child.start()
+        listener.close()
+
+    def forward(number: int, frame: object = None) -> None:
+        for child in children:
+            if child.pid and child.is_alive():
+                os.kill(child.pid, number)
+
+    signal.signal(signal.SIGTERM, forward)
+    signal.signal(signal.SIGINT, forward)
+    wait([child.sentinel for child in children])
+    forward(signal.SIGTERM)
+    for child in children:
+        child.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    if failures := [child.exitcode for child in children if child.exitcode]:
+        raise SystemExit(f"error: a router process ended with status {failures[0]}")
+
+
+def _child(process: RouterProcess, own: socket.socket, listeners: list[socket.socket]) -> None:
+    for listener in listeners:
+        if listener is not own:
+            listener.close()
+    process.run(own)
+    if process.metrics_folder and os.getppid() != process.parent:
+        shutil.rmtree(process.metrics_folder, ignore_errors=True)

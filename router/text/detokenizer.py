@@ -1,0 +1,84 @@
+"""Turns tokens into text one at a time, at the cost of a dictionary look-up each."""
+
+import codecs
+import re
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_REPLACEMENT = "\ufffd"
+
+
+class Pieces(dict[int, str | bytes]):
+    """What each token adds to a text, worked out on first use.
+
+    A piece is bytes if it is not whole characters. Special tokens add nothing, and neither do the
+    ids with which a model pads its vocabulary.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Decoders treat a text's first token specially, so pieces are decoded after this one.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids[:1]
+        self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = {token for token, entry in added.items() if entry.special}
+        self._byte_of = _byte_level_alphabet()
+
+    def __missing__(self, token: int) -> str | bytes:
+        piece = self[token] = "" if token in self._special else self._decode(token)
+        return piece
+
+    def opening(self, token: int) -> str | bytes:
+        """The piece at the start of a text, where some tokenizers drop a space."""
+        piece = self[token]
+        return self._tokenizer.decode([token]) if piece and isinstance(piece, str) else piece
+
+    def raw(self, token: int) -> bytes:
+        """The token's own bytes, even if it is special."""
+        piece = self._decode(token) if token in self._special else self[token]
+        return piece if isinstance(piece, bytes) else piece.encode()
+
+    def _decode(self, token: int) -> str | bytes:
+        text = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
+        if _REPLACEMENT in text:
+            name = self._tokenizer.id_to_token(token) or ""
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if name and all(character in self._byte_of for character in name):
+                return bytes(self._byte_of[character] for character in name)
+        return text[self._anchor_length :]
+
+
+class Detokenizer:
+    """One sequence's text. A character is held until it is whole, and dropped if it never is."""
+
+    __slots__ = ("_opening", "_partial", "_pieces")
+
+    def __init__(self, pieces: Pieces, continues_prompt: bool) -> None:
+        self._pieces = pieces
+        self._opening = not continues_prompt
+        self._partial = b""
+
+    def push(self, token: int) -> str:
+        piece = self._pieces[token]
+        if self._opening and piece:
+            self._opening = False
+            piece = self._pieces.opening(token)
+        if isinstance(piece, str):
+            if not self._partial:
+                return piece
+            piece = piece.encode()
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
