@@ -56,6 +56,11 @@ class KVCache:
     def head_dim(self) -> int:
         return self.pool.shape[5]
 
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.query_heads // self.kv_heads
+
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Views of queries, keys and values, each [tokens, heads, dim]."""
         heads = [self.query_heads, self.kv_heads, self.kv_heads]

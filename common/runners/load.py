@@ -62,6 +62,8 @@ def load(settings: WorkerSettings, folder: Path, device: torch.device, decodes: 
     log.info("loading %s as %s on %s", settings.model, dtype, device)
     runner: Runner
     if on_gpu:
+        # The kernels are chosen for the current device when they are imported.
+        torch.cuda.set_device(device)
         from common.runners.cuda_start import start_cuda_runner
 
         runner = start_cuda_runner(spec, loader, limits, plan, decodes)

@@ -26,7 +26,7 @@ class Runner(Protocol):
         """Prepare the calling thread to use the device."""
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
-        """Start the step. `expect` is given an outcome for each of its bands, then the last."""
+        """Start the step. `expect` is given outcomes: for any of its bands, then for its end."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The kernel interface on an NVIDIA GPU."""

@@ -1,0 +1,135 @@
+"""A linear layer on a few tokens, where reading the weights is all the work.
+
+The weights are the left operand, so that a few tokens do not waste a tensor core's 64 rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from common.kernels.cuda.overlap import (
+    SUPPORTED,
+    arrives_last,
+    await_previous,
+    prefetch,
+    start_next,
+)
+from common.kernels.interface import SCALE_GROUP, Linear
+
+
+class GemmTile(NamedTuple):
+    tokens: int
+    rows: int
+    width: int
+    splits: int
+    """Programs that share a tile's inputs, where there are too few tiles to fill the GPU."""
+    warps: int
+    stages: int
+    ahead: int
+    """Bytes of each row to fetch while the previous kernel ends."""
+
+
+def gemm(
+    x: Tensor, linear: Linear, out: Tensor, add: bool, tile: GemmTile, counters: Tensor
+) -> None:
+    """With half as many outputs as the weight has rows, the first half gates the second.
+
+    `counters` are zeros, one for each tile, and are zeros again afterwards.
+    """
+    rows, inputs = linear.weight.shape
+    grid = triton.cdiv(len(x), tile.tokens), triton.cdiv(rows, tile.rows), tile.splits
+    partial = None
+    if tile.splits > 1:
+        partial = x.new_empty(*grid, tile.rows, tile.tokens, dtype=torch.float32)
+    grouped = linear.scale is not None and linear.scale.shape[1] > 1
+    _gemm[grid](
+        *(x, linear.weight, linear.scale, linear.bias, out, partial, counters, len(x)),
+        *(out.shape[1], inputs, tile.tokens, tile.rows, tile.width, tile.splits),
+        min(tile.ahead, inputs // tile.splits * linear.weight.itemsize // 16 * 16),
+        *(SCALE_GROUP if grouped else 0, rows != out.shape[1], add),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        launch_pdl=SUPPORTED,
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gemm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    counters: tl.tensor,
+    count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    tl.static_assert(SPLITS == 1 or INPUTS % (SPLITS * WIDTH) == 0)
+    tl.static_assert(GROUP % WIDTH == 0)
+    start_next()
+    HERE: tl.constexpr = ROWS // 2 if GATED else ROWS
+    SPAN: tl.constexpr = INPUTS // SPLITS
+    first, lanes, begin = tl.program_id(1) * HERE, tl.arange(0, ROWS), tl.program_id(2) * SPAN
+    rows = tl.minimum(first + lanes % HERE, OUTPUTS - 1) + lanes // HERE * OUTPUTS
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    columns = tl.arange(0, WIDTH)
+    row_starts = weight + rows.to(tl.int64) * INPUTS + begin
+    weights = row_starts[:, None] + columns[None, :]
+    values = x + tl.minimum(tokens, count - 1)[None, :] * INPUTS + begin + columns[:, None]
+    if AHEAD > 0:
+        prefetch(row_starts, AHEAD)
+    await_previous()
+
+    total = tl.zeros([ROWS, TOKENS], tl.float32)
+    for at in range(0, SPAN, WIDTH):
+        if SPAN % WIDTH == 0:
+            left = tl.load(weights + at, eviction_policy="evict_first")
+            right = tl.load(values + at)
+        else:
+            left = tl.load(weights + at, columns[None, :] < SPAN - at, 0.0)
+            right = tl.load(values + at, columns[:, None] < SPAN - at, 0.0)
+        if GROUP > 0:
+            scales = tl.load(scale + rows * (INPUTS // GROUP) + (begin + at) // GROUP)
+            total += tl.dot(left.to(right.dtype), right) * scales[:, None]
+        else:
+            total = tl.dot(left.to(right.dtype), right, total)
+
+    if SPLITS > 1:
+        tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        parts = partial + (tile * SPLITS * ROWS + lanes[:, None]) * TOKENS + tl.arange(0, TOKENS)
+        tl.store(parts + tl.program_id(2) * ROWS * TOKENS, total)
+        if not arrives_last(counters + tile, SPLITS):
+            return
+        # Always in the same order, so that the result does not depend on who came last.
+        total = tl.load(parts, cache_modifier=".cg")
+        for split in tl.static_range(1, SPLITS):
+            total += tl.load(parts + split * ROWS * TOKENS, cache_modifier=".cg")
+
+    if scale is not None and GROUP == 0:
+        total *= tl.load(scale + rows)[:, None]
+    if bias is not None:
+        total += tl.load(bias + rows).to(tl.float32)[:, None]
+    if GATED:
+        gate, up = tl.split(tl.permute(tl.reshape(total, [2, HERE, TOKENS]), [1, 2, 0]))
+        result = gate * tl.sigmoid(gate) * up
+    else:
+        result = total
+    outputs = first + tl.arange(0, HERE)[:, None]
+    places = out + tokens[None, :] * OUTPUTS + outputs
+    inside = (outputs < OUTPUTS) & (tokens[None, :] < count)
+    if ADD:
+        result += tl.load(places, inside).to(tl.float32)
+    tl.store(places, result, inside)

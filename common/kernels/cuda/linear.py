@@ -1,0 +1,59 @@
+"""The linear layers of the kernel interface, each by the kernel that suits its size."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.kernels.cuda.gemm import GemmTile, gemm
+from common.kernels.cuda.gemv import GemvTile, gemv
+from common.kernels.cuda.pointwise import gate, rms_norm
+from common.kernels.cuda.tiles import linear_tile
+from common.kernels.interface import FP8, Linear, Norm
+
+
+class CudaKernels:
+    def __init__(self, device: torch.device, processors: int) -> None:
+        self.processors = processors
+        # Inputs are split only while there are fewer tiles than this.
+        self._counters = torch.zeros(8 * processors, dtype=torch.int32, device=device)
+
+    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        if tile := linear_tile(len(x), linear, self.processors):
+            return self.fused(x, norm, linear, x.new_empty(len(x), len(linear.weight)), tile)
+        return library_product(rms_norm(x, norm), linear)
+
+    def norm_gated_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        if tile := linear_tile(len(x), linear, self.processors):
+            return self.fused(x, norm, linear, x.new_empty(len(x), len(linear.weight) // 2), tile)
+        return gate(library_product(rms_norm(x, norm), linear))
+
+    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        if tile := linear_tile(len(x), linear, self.processors):
+            self.fused(x, None, linear, residual, tile)
+        elif linear.scale is None and linear.bias is None:
+            residual.addmm_(x, linear.weight.T)
+        else:
+            residual += library_product(x, linear)
+
+    def fused(
+        self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, tile: GemvTile | GemmTile
+    ) -> Tensor:
+        """A layer without a norm adds to `out`."""
+        if isinstance(tile, GemvTile):
+            gemv(x, norm, linear, out, not norm, tile)
+        else:
+            gemm(rms_norm(x, norm) if norm else x, linear, out, not norm, tile, self._counters)
+        return out
+
+
+def library_product(x: Tensor, linear: Linear) -> Tensor:
+    if linear.scale is None:
+        return F.linear(x, linear.weight, linear.bias)
+    import sgl_kernel
+
+    # Many tokens are bound by arithmetic, which is twice as fast with FP8 on both sides.
+    quantized, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    sgl_kernel.sgl_per_token_quant_fp8(x, quantized, scales)
+    return sgl_kernel.fp8_scaled_mm(
+        quantized, linear.weight.T, scales, linear.scale, x.dtype, linear.bias
+    )

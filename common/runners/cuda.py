@@ -1,0 +1,142 @@
+"""Computes steps on a GPU. Launching a step never waits for the device."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import accumulate, cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.engine.core import STEPS_IN_FLIGHT
+from common.engine.step import Limits, Progress, Result, Step
+from common.kernels.cuda.attention import CudaAttention
+from common.kernels.cuda.flash import ChunkAttention, Flash
+from common.kernels.cuda.inputs import Shape, aligned, carve, fill, length
+from common.kernels.cuda.pointwise import embed
+from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
+from common.kernels.cuda.tiles import chunk_tile, spare_items
+from common.kernels.interface import KVCache
+from common.models.dense import DenseModel
+from common.runners.runner import Outcome, collect_logprobs, keys_of, score, wants_logprobs
+
+SHORT_STEP_TOKENS = 512
+"""Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
+
+
+class CudaRunner:
+    """`cache` may be replaced until the first graph is captured."""
+
+    def __init__(self, model: DenseModel, cache: KVCache, limits: Limits, processors: int) -> None:
+        self.cache, self._model, self._limits = cache, model, limits
+        self._device, dtype = model.embedding.device, model.embedding.dtype
+        # Not the default stream, on which Mooncake's copies would wait for whole steps.
+        self._stream = torch.cuda.Stream(self._device)
+        self._spare = spare_items(cache.kv_heads, processors)
+        self._item_tokens = chunk_tile(cache.group).queries // cache.group
+        self._flash = Flash(self._device, dtype, STEPS_IN_FLIGHT)
+
+        rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
+        largest = self._shape(tokens, rows, chunks=True)
+        pages = rows * -(-limits.max_model_len // cache.page_size)
+        size = length(largest, pages) + aligned(rows) * (1 + DRAW_FIELDS)
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
+        pinned = torch.zeros(STEPS_IN_FLIGHT, size, dtype=torch.int32, pin_memory=True)
+        self._staging = cycle(pinned)
+        self._drawn = self._inputs.new_zeros(rows)
+        self._counters = self._inputs.new_zeros(largest.decode_items * cache.kv_heads)
+        self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: dict[bool, list[tuple[Shape, torch.cuda.CUDAGraph]]] = {False: [], True: []}
+        """By whether they take chunks, smallest first."""
+        torch.cuda.synchronize(self._device)
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self._device)
+        torch.cuda.set_stream(self._stream)
+
+    def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
+        """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
+        shape, graph = self._shape(tokens, decodes, chunks), torch.cuda.CUDAGraph()
+        self._inputs.zero_()
+        carve(self._inputs, shape).token_pages.fill_(-1)
+        self._forward(shape)  # Compiles what the capture needs.
+        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+        self._forward(shape)
+        graph.capture_end()
+        graph.replay()  # The first replay uploads the graph.
+        self._graphs[chunks].append((shape, graph))
+        self._graphs[chunks].sort(key=lambda entry: entry[0].tokens)
+
+    def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
+        def cached(layers: int) -> None:
+            if layers in step.bands:
+                expect(self._when_done(lambda: Progress(layers)))
+
+        has_chunks = step.decodes < len(step.starts)
+        graphs = self._graphs[has_chunks]
+        fitting = bisect_left(graphs, len(step.tokens), key=lambda entry: entry[0].tokens)
+        if fitting < len(graphs):
+            shape, graph = graphs[fitting]
+            keep, draws = self._upload(step, shape)
+            graph.replay()
+            hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
+        else:
+            flash = self._flash.plan(self.cache, step)
+            shape = self._shape(len(step.tokens), step.decodes, has_chunks and not flash)
+            keep, draws = self._upload(step, shape)
+            hidden = self._forward(shape, flash, step.decodes, keep, cached)
+        expect(self._draw(step, hidden, draws))
+
+    def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
+        rows = min(tokens, self._limits.max_rows)
+        decode_items = decodes + self._spare if decodes else 0
+        return Shape(tokens, decode_items, tokens // self._item_tokens + rows if chunks else 0)
+
+    def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Returns the indices of the tokens after which to draw, and how to draw."""
+        staging, count = next(self._staging), len(step.draws)
+        host = staging.numpy()
+        fill(carve(host, shape), step, self.cache.page_size, self._spare, self._item_tokens)
+        keep_at = length(shape, len(step.pages))
+        draws_at = keep_at + aligned(count)
+        end = draws_at + count * DRAW_FIELDS
+        host[keep_at : keep_at + count] = np.array([*accumulate(step.counts)])[step.draws] - 1
+        draws = describe_draws(step.samplings, keys_of(step), self._limits.vocab_size)
+        host[draws_at:end] = draws.ravel()
+        inputs = self._inputs[:end].copy_(staging[:end], non_blocking=True)
+        return inputs[keep_at : keep_at + count], inputs[draws_at:].view(count, DRAW_FIELDS)
+
+    def _forward(
+        self,
+        shape: Shape,
+        flash: ChunkAttention | None = None,
+        decodes: int = 0,
+        keep: Tensor | None = None,
+        cached: Callable[[int], None] = lambda layers: None,
+    ) -> Tensor:
+        inputs, hidden = carve(self._inputs, shape), self._hidden[: shape.tokens]
+        embed(inputs.tokens, self._drawn, self._model.embedding, hidden)
+        attend = CudaAttention(self.cache, inputs, self._counters, flash, decodes)
+        return self._model.forward(hidden, attend, keep, cached)
+
+    def _draw(self, step: Step, hidden: Tensor, draws: Tensor) -> Outcome:
+        if not step.draws:
+            return self._when_done(lambda: Result([], {}))
+        logits, drawn = self._model.logits(hidden), self._drawn[: len(hidden)]
+        sample(logits, step.samplings, draws, drawn)
+        results = drawn, *(score(logits, drawn) if wants_logprobs(step) else ())
+        tokens, *scores = (tensor.to("cpu", non_blocking=True) for tensor in results)
+        return self._when_done(
+            lambda: Result(tokens.tolist(), collect_logprobs(step, tuple(scores)) if scores else {})
+        )
+
+    def _when_done(self, outcome: Outcome) -> Outcome:
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+
+        def wait() -> Progress | Result:
+            event.synchronize()
+            return outcome()
+
+        return wait

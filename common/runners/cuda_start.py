@@ -1,0 +1,157 @@
+"""Brings a GPU runner up: the pool's size, the graphs, and a run of every kernel.
+
+Afterwards no request waits for a compiler, and none can run out of memory: the pool gets only
+what is left after the largest step has really been run.
+"""
+
+import logging
+from itertools import product
+
+import torch
+
+from common.engine.step import Limits, Step
+from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.tiles import GEMM_TOKENS
+from common.kernels.interface import FP8
+from common.models.dense import DenseModel
+from common.models.layers import Loader
+from common.models.spec import ModelSpec
+from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
+from common.runners.runner import Outcome, PoolPlan
+from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+OUTSIDE_BYTES = 5 * GIB // 4
+"""What torch does not count: CUDA's context, kernels and graphs, and Mooncake."""
+STEP_MARGIN = 1.25
+"""Over the largest step's memory, for the graphs' own and for fragmentation."""
+COSTLIEST = Sampling(temperature=1.0, top_p=0.9, top_k=8, logprobs=MAX_TOP_LOGPROBS)
+REMEDY = (
+    "lower --kv-tokens or --chunk-tokens, raise --memory-fraction, or use --kv-dtype fp8 or "
+    "--quantization fp8. Over ipc, a dead prefill worker's memory is freed only when its decode "
+    "workers have noticed, within seconds unless they are frozen"
+)
+
+_pool_memory: list[torch.cuda.MemPool] = []
+
+
+def start_cuda_runner(
+    spec: ModelSpec, loader: Loader, limits: Limits, plan: PoolPlan, decodes: bool
+) -> CudaRunner:
+    _check_supported(spec, loader, plan)
+    device = loader.device
+    budget = _claim_memory(device, plan.memory_fraction)
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    try:
+        model = DenseModel(spec, loader, CudaKernels(device, processors))
+        runner = CudaRunner(model, plan.allocate(model, limits, 1), limits, processors)
+        runner.enter_thread()
+        spare = budget - _measure_need(runner, limits, decodes)
+        pages = plan.pages(model, limits, spare, REMEDY)
+        # An allocation of its own, since CUDA IPC shares whole allocations with the peer.
+        _pool_memory.append(torch.cuda.MemPool())
+        with torch.cuda.use_mem_pool(_pool_memory[-1]):
+            runner.cache = plan.allocate(model, limits, pages)
+        _capture_graphs(runner, limits, decodes)
+        _warm_up(runner, limits, decodes)
+    except torch.OutOfMemoryError:
+        raise ValueError(f"the model does not fit {budget / GIB:.1f} GiB: {REMEDY}") from None
+    return runner
+
+
+def _check_supported(spec: ModelSpec, loader: Loader, plan: PoolPlan) -> None:
+    if loader.dtype == torch.float32:
+        raise ValueError("--dtype float32 is for the CPU: use bfloat16 or float16 on a GPU")
+    for name, size in ("--page-size", plan.page_size), ("the model's head size", spec.head_dim):
+        if size < 16 or size.bit_count() != 1:
+            raise ValueError(f"on a GPU, {name} must be a power of two from 16 up, not {size}")
+    capability = torch.cuda.get_device_capability(loader.device)
+    if capability < (8, 0):
+        raise ValueError(f"the GPU has compute capability {capability}, and Baton needs 8.0")
+    if capability < (8, 9) and (loader.quantize or plan.kv_dtype == FP8):
+        raise ValueError(f"the GPU has compute capability {capability}, and FP8 needs 8.9")
+
+
+def _claim_memory(device: torch.device, fraction: float) -> int:
+    """The bytes that torch may take. It is held to them, so that a neighbour keeps its own."""
+    free, total = torch.cuda.mem_get_info(device)
+    share = int(total * fraction)
+    if free < share - OUTSIDE_BYTES:
+        log.warning("other processes leave only %.1f GiB of this GPU free", free / GIB)
+    budget = max(0, min(share, free) - OUTSIDE_BYTES)
+    torch.cuda.set_per_process_memory_fraction(budget / total, device)
+    return budget
+
+
+def _measure_need(runner: CudaRunner, limits: Limits, decodes: bool) -> int:
+    """The bytes for everything but the pool."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_reserved()
+    _run_largest(runner, limits, decodes)
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    return resting + int((peak - resting) * STEP_MARGIN) + GIB // 4
+
+
+def _run_largest(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+    """Steps with the most tokens and draws, of first chunks and of later ones."""
+    longest = min(limits.chunk_tokens, limits.max_model_len - 1)
+    long_rows = min(limits.max_rows, limits.chunk_tokens // longest + 1)
+    others = limits.max_rows - long_rows
+    ones = 0 if decodes else min(others, limits.chunk_tokens - 1)
+    left = limits.chunk_tokens - ones
+    chunks = [min(longest, left - at) for at in range(0, left, longest)][:long_rows] + [1] * ones
+    for start in 0, 1:
+        _run(runner, others if decodes else 0, chunks, COSTLIEST, start)
+
+
+def _capture_graphs(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+    """Largest first, so that the smaller ones fit into its memory."""
+    rows = limits.max_rows if decodes else 0
+    for tokens in reversed(_sizes(min(SHORT_STEP_TOKENS, rows + limits.chunk_tokens), 16)):
+        runner.capture(tokens, min(tokens, rows), chunks=True)
+    for tokens in reversed(_sizes(rows, 1)):
+        runner.capture(tokens, tokens, chunks=False)
+
+
+def _sizes(most: int, least: int) -> list[int]:
+    """Doubling up to 16, then in steps of 16, then four for each doubling."""
+    sizes, size = [], least
+    while size < most:
+        sizes.append(size)
+        size += max(min(size, 16), (1 << size.bit_length() - 1) // 4)
+    return [*sizes, most] if most else []
+
+
+def _warm_up(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+    """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
+    long_chunk = min(SHORT_STEP_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
+    counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
+    for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
+        if decodes:
+            _run(runner, rows, [], sampling)
+        ones = min(rows, limits.chunk_tokens) - 1
+        _run(runner, 0, [1] * ones + [min(long_chunk, limits.chunk_tokens - ones)], sampling)
+    _run_largest(runner, limits, decodes)
+
+
+def _run(
+    runner: CudaRunner, decodes: int, chunks: list[int], sampling: Sampling, start: int = 0
+) -> None:
+    """One step in which every page is page 0, so that it fits any pool."""
+    step = Step(decodes=decodes)
+    for row, count in enumerate([1] * decodes + chunks):
+        step.tokens += [0] * count
+        step.starts.append(start)
+        step.counts.append(count)
+        step.page_starts.append(len(step.pages))
+        step.pages += [0] * -(-(start + count) // runner.cache.page_size)
+        step.draws.append(row)
+        step.samplings.append(sampling)
+    runner.cache.pool[0].view(torch.uint8).zero_()
+    outcomes: list[Outcome] = []
+    runner.launch(step, outcomes.append)
+    outcomes[-1]()

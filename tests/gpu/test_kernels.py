@@ -1,0 +1,172 @@
+"""Each GPU kernel against its plain torch counterpart in float32, on poisoned memory."""
+
+import importlib
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from common.engine.step import BAD_TOKEN, Step
+from common.kernels import cpu
+from common.kernels.interface import FP8, FP8_MAX, SCALE_GROUP, KVCache, Linear, Norm
+from common.kernels.noise import draw_keys
+from common.wire.messages import Sampling
+
+pytestmark = pytest.mark.gpu
+
+DEVICE, DTYPE, PROCESSORS = "cuda", torch.bfloat16, 132
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    """The modules, which cannot be imported without Triton."""
+    names = "attention", "flash", "inputs", "linear", "sampling", "tiles"
+    return SimpleNamespace(
+        **{n: importlib.import_module(f"common.kernels.cuda.{n}") for n in names}
+    )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def noise(*shape):
+    return torch.randn(shape, device=DEVICE).to(DTYPE)
+
+
+def assert_close(got, expected, tolerance=8e-3):
+    """Row by row, so that one wrong row cannot hide among many."""
+    got, expected = got.float().cpu(), expected.float().cpu()
+    assert got.shape == expected.shape
+    error = (got - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert error.max() < tolerance
+
+
+def random_linear(rows, inputs, kind):
+    weight = noise(rows, inputs) / inputs**0.5
+    if kind in ("plain", "bias"):
+        return Linear(weight, noise(rows) if kind == "bias" else None)
+    grouped = weight.view(rows, inputs // SCALE_GROUP if kind == "fp8-blocks" else 1, -1).float()
+    scale = grouped.abs().amax(2) / FP8_MAX
+    return Linear((grouped / scale[:, :, None]).flatten(1).to(FP8), noise(rows), scale)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "kind"),
+    [(1040, 576, "bias"), (1024, 6144, "plain"), (1024, 2048, "fp8"), (1024, 2048, "fp8-blocks")],
+)
+def test_linear_layers(cuda, tokens, rows, inputs, kind):
+    kernels, plain = cuda.linear.CudaKernels(DEVICE, PROCESSORS), cpu.CpuKernels()
+    x, gain, linear = (
+        noise(tokens, inputs),
+        1 + noise(inputs) / 4,
+        random_linear(rows, inputs, kind),
+    )
+    bias = None if linear.bias is None else linear.bias.float()
+    exact = Linear(linear.dense(torch.float32).float(), bias)
+    ours, theirs = (x, Norm(gain, 1e-5), linear), (x.float(), Norm(gain.float(), 1e-5), exact)
+    quantizes_tokens = kind == "fp8" and not cuda.tiles.linear_tile(tokens, linear, PROCESSORS)
+    tolerance = 6e-2 if quantizes_tokens else 1e-2
+
+    assert_close(kernels.norm_linear(*ours), plain.norm_linear(*theirs), tolerance)
+    assert_close(kernels.norm_gated_linear(*ours), plain.norm_gated_linear(*theirs), tolerance)
+    residual = noise(tokens, rows)
+    expected = residual.float()
+    kernels.linear_add(x, linear, residual)
+    plain.linear_add(x.float(), exact, expected)
+    assert_close(residual, expected, tolerance)
+
+
+def scattered_step(rows, decodes, page_size):
+    """`rows` are (start, count). Their pages are in no order."""
+    step = Step(decodes=decodes)
+    for start, count in rows:
+        step.tokens += [0] * count
+        step.starts.append(start)
+        step.counts.append(count)
+        step.page_starts.append(len(step.pages))
+        step.pages += range(len(step.pages), len(step.pages) - (-(start + count) // page_size))
+    random.Random(0).shuffle(step.pages)
+    return step
+
+
+DECODES = [(0, 1), (63, 1), (64, 1), (200, 1), (1500, 1)]
+STEPS = {
+    "decode": (DECODES, []),
+    "first-chunks": ([], [(0, 1), (0, 130), (0, 64)]),
+    "mixed": (DECODES, [(0, 33), (100, 157), (64, 1)]),
+}
+
+
+@pytest.mark.parametrize("by_flashinfer", [False, True])
+@pytest.mark.parametrize("rows", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "page_size", "normed", "fp8"),
+    [(8, 2, 128, 64, True, False), (9, 3, 64, 16, False, False), (8, 2, 128, 64, True, True)],
+)
+def test_attention(cuda, heads, kv_heads, dim, page_size, normed, fp8, rows, by_flashinfer):
+    decodes, chunks = STEPS[rows]
+    step, layer = scattered_step(decodes + chunks, len(decodes), page_size), 1
+    pool = torch.full((len(step.pages), 2, 2, page_size, kv_heads, dim), torch.nan)
+    for start, table in zip(step.starts, step.page_starts, strict=True):
+        positions = torch.arange(start)
+        pages = torch.tensor(step.pages)[table + positions // page_size]
+        pool[pages, layer, :, positions % page_size] = torch.randn(start, 2, kv_heads, dim)
+    pool = pool.to(FP8 if fp8 else DTYPE)
+    angles = torch.rand(2048, dim // 2) * 7
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+    count, padding = len(step.tokens), 0 if by_flashinfer else 3
+    qkv = noise(count + padding, (heads + 2 * kv_heads) * dim)
+    gains = [1 + noise(dim) / 4 for _ in range(2 if normed else 0)]
+
+    exact = KVCache(pool.clone() if fp8 else pool.float(), rope, heads)
+    norms = tuple(Norm(gain.float().cpu(), 1e-6) for gain in gains) or None
+    expected = cpu.CpuAttention(exact, step)(layer, qkv[:count].float().cpu(), norms)
+
+    cache = KVCache(pool.to(DEVICE), rope.to(DEVICE), heads)
+    flash = cuda.flash.Flash(DEVICE, DTYPE, 1).plan(cache, step) if by_flashinfer else None
+    spare, item_tokens = 40, cuda.tiles.chunk_tile(cache.group).queries // cache.group
+    shape = cuda.inputs.Shape(count + padding, len(decodes) + spare, 0 if flash else 60)
+    array = torch.full((cuda.inputs.length(shape, len(step.pages)),), 10**9, dtype=torch.int32)
+    cuda.inputs.fill(cuda.inputs.carve(array.numpy(), shape), step, page_size, spare, item_tokens)
+    counters = torch.zeros(shape.decode_items * kv_heads, dtype=torch.int32, device=DEVICE)
+    inputs = cuda.inputs.carve(array.to(DEVICE), shape)
+    attend = cuda.attention.CudaAttention(cache, inputs, counters, flash, step.decodes)
+    got = attend(layer, qkv, tuple(Norm(gain, 1e-6) for gain in gains) or None)
+
+    assert_close(got[:count], expected, 6e-2 if fp8 else 1e-2)
+    written, should = cache.pool.cpu().float(), exact.pool.float()
+    assert torch.equal(written.isnan(), should.isnan())
+    assert_close(written.nan_to_num(1), should.nan_to_num(1), 6e-2 if fp8 else 8e-3)
+    assert not counters.any()
+
+
+def draw(cuda, logits, samplings):
+    keys = draw_keys([sampling.seed for sampling in samplings], [7] * len(samplings))
+    described = cuda.sampling.describe_draws(samplings, keys, logits.shape[1])
+    out = torch.full((len(samplings),), -7, dtype=torch.int32, device=DEVICE)
+    cuda.sampling.sample(logits, samplings, torch.from_numpy(described).to(DEVICE), out)
+    return out.tolist(), cpu.sample(logits.float().cpu(), samplings, keys)
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 40, "top_p": 0.8}])
+def test_the_gpu_draws_what_the_cpu_draws(cuda, filters):
+    logits = torch.randn(60, 9001, device=DEVICE) * 3
+    samplings = [
+        Sampling(temperature=[0, 0.7, 1.5][row % 3], seed=row, **(filters if row % 4 else {}))
+        for row in range(len(logits))
+    ]
+    got, expected = draw(cuda, logits, samplings)
+    assert got == expected
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 40, "top_p": 0.8}])
+def test_logits_that_are_not_numbers_draw_the_bad_token(cuda, filters):
+    logits = noise(8, 9001)
+    logits[0:2, 5000], logits[2:4, 9000], logits[4:6] = torch.nan, torch.inf, torch.nan
+    samplings = [Sampling(temperature=row % 2, **filters) for row in range(8)]
+    got, _ = draw(cuda, logits, samplings)
+    assert [token == BAD_TOKEN for token in got] == [True] * 6 + [False] * 2
