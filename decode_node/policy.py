@@ -10,9 +10,9 @@ from common.cache.pages import PagePool
 from common.engine.policy import Rejected
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
-from common.engine.step import Batch, Limits
+from common.engine.step import Batch, Draws, Limits
 from common.wire.address import Address
-from common.wire.messages import Cause, Confirm, Generate, Logprobs, Message, Prefill, ToDecode
+from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
 from decode_node.admission import Budget, Estimates
 from kvtransfer.pull import Puller, PullSetup
 
@@ -47,13 +47,16 @@ class DecodePolicy:
         self._sources: dict[int, str] = {}
         self._blocked: tuple[int, float] | None = None
         """The attempt at the head of the queue that does not fit, and since when."""
+        self._refused_at: int | None = None
+        """The pool's `returns` when admission last took nobody, until anything else changes."""
         self._launched_at = 0.0
+        self.resume_at: float | None = None
         self._retractions = 0
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         if not isinstance(order, Generate):
             raise Rejected("this is a decode worker")
-        sequence.limit = min(sequence.limit, self._pool.tokens_total - sequence.prompt_length)
+        sequence.max_length = min(sequence.max_length, self._pool.tokens_total)
         if sequence.generated >= sequence.limit:
             raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
         if order.source is not None:
@@ -62,6 +65,7 @@ class DecodePolicy:
             except ValueError as error:
                 raise Rejected(str(error)) from None
         self._waiting[sequence.attempt] = sequence
+        self._refused_at = None
 
     def remove(self, sequence: Sequence) -> None:
         attempt = sequence.attempt
@@ -74,6 +78,7 @@ class DecodePolicy:
         ):
             queue.pop(attempt, None)
         self._sources.pop(attempt, None)
+        self._refused_at = None
         self.puller.cancel(attempt)
         self._roster.end(sequence)
 
@@ -84,24 +89,26 @@ class DecodePolicy:
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         self._admit(now)
         # On a shared GPU a step takes time from the prompts that would make the batch larger.
-        if self.puller and now - self._launched_at < self._yield_seconds:
+        if self.puller and now < self._launched_at + self._yield_seconds:
+            self.resume_at = self._launched_at + self._yield_seconds if self._running else None
             return
-        rows = [s for s in self._running.values() if s.launched + 1 < s.prompt_length + s.limit]
+        self.resume_at = None
+        rows = [s for s in self._running.values() if s.launched + 1 < s.max_length]
         if not self._grow(rows, device_idle):
             return
-        for sequence in rows:
-            batch.add_decode(sequence)
+        batch.set_decodes(rows)
         for sequence in list(self._prefilling.values()):
             if not batch.full and batch.add_chunk(sequence):
                 self._running[sequence.attempt] = self._prefilling.pop(sequence.attempt)
         if batch.sequences or not self._running:
             self._launched_at = now
 
-    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
-        if self._roster.emit(sequence, token, logprobs):
-            self.remove(sequence)
-        else:
+    def drawn(self, draws: Draws) -> None:
+        ended = self._roster.emit(draws)
+        for sequence, token in zip(draws.sequences, draws.tokens, strict=True):
             sequence.tokens.append(token)
+        for sequence in ended:
+            self.remove(sequence)
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         """Nobody waits for a decode worker's pages."""
@@ -132,8 +139,8 @@ class DecodePolicy:
             return self.pull_failed(confirm.attempt, Cause.TRANSFER, "the first token is invalid")
         sequence.launched = len(sequence.tokens)
         self._running[sequence.attempt] = sequence
-        self.drawn(sequence, confirm.token, confirm.logprobs)
-        self._roster.flush()
+        self._refused_at = None
+        self.drawn(Draws.one(sequence, confirm.token, confirm.logprobs))
 
     def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None:
         sequence = self._admitted[attempt]
@@ -144,6 +151,10 @@ class DecodePolicy:
         room = self._limits.max_rows - len(self._admitted)
         if not room or not (self._retracted or self._waiting):
             return
+        # Generating never makes room, so a full pool is not counted again in every step.
+        if self._refused_at == self._pool.returns:
+            return
+        self._refused_at = self._pool.returns
         in_transfer = self.puller.pages_in_transfer()
         budget = Budget(self._pool, self._estimates, self._admitted.values(), in_transfer)
         queued = chain(self._retracted.values(), self._waiting.values())
@@ -159,14 +170,16 @@ class DecodePolicy:
                 at_head = False
 
     def _may_be_overtaken(self, sequence: Sequence, now: float) -> bool:
+        if sequence.attempt in self._retracted:
+            return False
         if not self._blocked or self._blocked[0] != sequence.attempt:
             self._blocked = sequence.attempt, now
-        retracted = sequence.attempt in self._retracted
-        return not retracted and now - self._blocked[1] < OVERTAKE_SECONDS
+        return now - self._blocked[1] < OVERTAKE_SECONDS
 
     def _allocate(self, sequence: Sequence, now: float) -> None:
-        attempt = sequence.attempt
-        self._admitted[attempt] = self._retracted.pop(attempt, None) or self._waiting.pop(attempt)
+        attempt, self._refused_at = sequence.attempt, None
+        queue = self._retracted if attempt in self._retracted else self._waiting
+        self._admitted[attempt] = queue.pop(attempt)
         sequence.hold = self._pool.take(self._pool.pages_for(len(sequence.tokens)))
         if source := self._sources.pop(attempt, None):
             self.puller.begin(attempt, source, sequence.hold, now)
@@ -179,7 +192,11 @@ class DecodePolicy:
         Returns False to wait for the running step, which may free pages and holds its own.
         """
         size = self._pool.page_size
-        full = [s for s in rows if s.hold and s.launched == len(s.hold.pages) * size]
+        full = [
+            s
+            for s in rows
+            if not s.launched % size and s.hold and s.launched == len(s.hold.pages) * size
+        ]
         if len(full) > self._pool.free:
             if not device_idle:
                 return False

@@ -43,6 +43,10 @@ class Handoff:
     heard_at: float = 0.0
     lease_id: int | None = None
 
+    @property
+    def whole(self) -> bool:
+        return self.source is not None and self.ready_pages == len(self.source.pages)
+
 
 class Outcomes(Protocol):
     def claimed(self, attempt: int) -> None: ...
@@ -77,10 +81,14 @@ class Lessor:
             self._claim(handoff, *early)
 
     def close(self, attempt: int) -> None:
-        """End the hand-off if it is open, and tell its claimant to stop waiting."""
-        if (handoff := self._forget(attempt)) and handoff.claimant:
-            refusal = Refuse(attempt, Cause.LOST, "the prefill worker dropped the request")
-            self._setup.send(handoff.claimant, refusal)
+        """End the hand-off if it is open.
+
+        Its claimant learns that from the router. If it were told directly, its report could reach
+        the router before this worker's own, which has the real cause.
+        """
+        handoff = self.handoffs.pop(attempt, None)
+        if handoff and handoff.source and handoff.lease_id is not None:
+            handoff.source.release()
 
     def offer(self, handoff: Handoff) -> None:
         """Tell the claimant, if there is one, all that is ready."""
@@ -124,17 +132,11 @@ class Lessor:
 
     def _release(self, release: Release, now: float) -> Confirm | Refuse:
         attempt, handoff = release.attempt, self.handoffs.get(release.attempt)
-        if handoff and handoff.lease_id == release.lease and handoff.first:
+        if handoff and handoff.lease_id == release.lease and handoff.first and handoff.whole:
             confirm = Confirm(attempt, release.lease, *handoff.first, now - handoff.computed_at)
             self._confirmed[attempt] = confirm, now
-            self._forget(attempt)
+            self.close(attempt)
             self._outcomes.delivered(attempt)
         if (kept := self._confirmed.get(attempt)) and kept[0].lease == release.lease:
             return kept[0]
         return Refuse(attempt, Cause.LOST, "the lease had ended before its pages were read")
-
-    def _forget(self, attempt: int) -> Handoff | None:
-        handoff = self.handoffs.pop(attempt, None)
-        if handoff and handoff.source and handoff.lease_id is not None:
-            handoff.source.release()
-        return handoff

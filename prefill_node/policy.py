@@ -9,8 +9,8 @@ from common.cache.pages import PagePool
 from common.engine.policy import Rejected
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
-from common.engine.step import Batch
-from common.wire.messages import Cause, Claim, Generate, Logprobs, Message, Prefill, Release
+from common.engine.step import Batch, Draws
+from common.wire.messages import Cause, Claim, Generate, Message, Prefill, Release
 from kvtransfer.lease import FirstToken, LeaseSetup, Lessor
 
 UNCLAIMED_SHARE = 0.5
@@ -28,10 +28,11 @@ class PrefillPolicy:
     ) -> None:
         self._pool, self._roster, self._bands = pool, roster, bands
         self.lessor = Lessor(leases, self)
+        self.resume_at: float | None = None
         self._urgent: Queue = {}
         """Waiting for pages, and claimed or in no need of a claim."""
         self._unclaimed: Queue = {}
-        """Waiting for pages. An evicted prompt is in no queue until it is claimed."""
+        """Waiting for pages. An evicted prompt or a suspect is in no queue until it is claimed."""
         self._computing: Queue = {}
         """With pages, and chunks still to launch."""
         self._evictable: Queue = {}
@@ -44,6 +45,10 @@ class PrefillPolicy:
         if order.handoff:
             self._unclaimed[sequence.attempt] = sequence
             self.lessor.open(sequence.attempt)
+            # A suspect waits for its claim. If the decode worker refuses it, the router moves on,
+            # and could not blame it for bringing this worker down.
+            if sequence.suspect:
+                self._unclaimed.pop(sequence.attempt, None)
         else:
             self._urgent[sequence.attempt] = sequence
 
@@ -68,14 +73,22 @@ class PrefillPolicy:
         if self._unclaimed and not batch.full:
             self._start_unclaimed(batch)
 
-    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
-        handoff = self.lessor.handoffs.get(sequence.attempt)
-        if not handoff:
-            self._roster.emit(sequence, token, logprobs)
-            self.remove(sequence)
-        elif not handoff.first:  # After an eviction, the token that was already sent stands.
-            handoff.first = FirstToken(token, logprobs)
-            self._roster.emit(sequence, token, logprobs)
+    def drawn(self, draws: Draws) -> None:
+        news, handoffs = Draws([], [], {}), self.lessor.handoffs
+        for row, sequence in enumerate(draws.sequences):
+            first = FirstToken(draws.tokens[row], draws.logprobs.get(row))
+            if handoff := handoffs.get(sequence.attempt):
+                if handoff.first:  # After an eviction, the token that was already sent stands.
+                    continue
+                handoff.first = first
+            if first.logprobs:
+                news.logprobs[len(news.tokens)] = first.logprobs
+            news.sequences.append(sequence)
+            news.tokens.append(first.token)
+        self._roster.emit(news)
+        for sequence in news.sequences:
+            if sequence.attempt not in handoffs:
+                self.remove(sequence)
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         for row, sequence in enumerate(batch.sequences):
@@ -103,7 +116,8 @@ class PrefillPolicy:
         return None
 
     def counters(self) -> dict[str, float]:
-        waiting = len(self._urgent) + len(self._unclaimed)
+        held = list(self._roster.sequences.values())  # The HTTP thread asks, so take a copy.
+        waiting = sum(not sequence.hold for sequence in held)
         return {"requests_waiting": waiting, "evictions": self._evictions}
 
     # What the lessor reports

@@ -25,6 +25,19 @@ class Hold:
             self._pool.give_back(self.pages)
 
 
+def retain_all(holds: list[Hold]) -> None:
+    for hold in holds:
+        hold.users += 1
+
+
+def release_all(holds: list[Hold]) -> None:
+    for hold in holds:
+        if hold.users > 1:
+            hold.users -= 1
+        else:
+            hold.release()
+
+
 class PagePool:
     """Keeps free pages as runs, since a run of neighbouring pages is transferred as one block."""
 
@@ -33,6 +46,8 @@ class PagePool:
         self.free = total
         self.runs = [(0, total)]
         """Each is (first page, one past the last). In order, and never touching."""
+        self.returns = 0
+        """How often pages have come back. While it stands still, what did not fit still won't."""
 
     @property
     def tokens_total(self) -> int:
@@ -49,12 +64,13 @@ class PagePool:
         """Pages for a prompt: the lowest run that is long enough, or else the longest runs."""
         self._spend(count)
         pages: list[int] = []
-        while missing := count - len(pages):
-            lengths = [min(end - start, missing) for start, end in self.runs]
-            index = lengths.index(max(lengths))
-            start, end = self.runs[index]
-            pages += range(start, start + lengths[index])
-            self._shrink(index, start + lengths[index], end)
+        whole = next((run for run in self.runs if run[1] - run[0] >= count), None)
+        for start, end in [whole] if whole else sorted(self.runs, key=lambda run: run[0] - run[1]):
+            stop = min(end, start + count - len(pages))
+            pages += range(start, stop)
+            self._shrink(bisect_left(self.runs, (start, end)), stop, end)
+            if len(pages) == count:
+                break
         return Hold(self, pages)
 
     def grow(self, hold: Hold) -> None:
@@ -66,6 +82,7 @@ class PagePool:
 
     def give_back(self, pages: list[int]) -> None:
         self.free += len(pages)
+        self.returns += 1
         ordered, first = sorted(pages), 0
         for index, page in enumerate(ordered, 1):
             if index == len(ordered) or ordered[index] != page + 1:

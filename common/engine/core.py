@@ -7,7 +7,7 @@ before, whose tokens it refers to without knowing them.
 import logging
 from collections import deque
 
-from common.cache.pages import PagePool
+from common.cache.pages import PagePool, release_all
 from common.engine.policy import Policy, Rejected
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
@@ -60,6 +60,13 @@ class Engine:
     def drained(self) -> bool:
         return self._drain_deadline is not None and not self.roster.sequences
 
+    def patience(self, now: float, longest: float) -> float:
+        """How long the loop may wait for an event before it schedules again."""
+        resume_at = self.policy.resume_at
+        if resume_at is None or resume_at < now:
+            return longest
+        return min(longest, resume_at - now)
+
     def stats(self) -> dict[str, float]:
         return {
             "kv_tokens_total": self.pool.tokens_total,
@@ -80,6 +87,8 @@ class Engine:
             case Cancel():
                 if sequence := self.roster.sequences.get(message.attempt):
                     self.policy.remove(sequence)
+                else:  # It may have overtaken the order.
+                    self.roster.bar(message.attempt)
             case Ping():
                 self._routers[peer] = now
                 for attempt in message.attempts:
@@ -113,14 +122,14 @@ class Engine:
             self.break_down("the model's logits are not numbers")
         else:
             self._settle(batch, event, now)
-        for hold in batch.holds:
-            hold.release()
+        release_all(batch.holds)
 
     def tick(self, now: float) -> None:
         cutoff = now - SILENCE_SECONDS
         self._routers = {peer: at for peer, at in self._routers.items() if at >= cutoff}
         for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
             self.policy.remove(sequence)
+        self.roster.tick(now)
         self.policy.tick(now)
         if self._drain_deadline is not None and now >= self._drain_deadline:
             self._hand_back(list(self.roster.sequences.values()))
@@ -144,16 +153,26 @@ class Engine:
             self._set_fault(fault)
 
     def _add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
-        if sequence.attempt in self.roster.sequences:
+        if self.roster.knows(sequence.attempt):
             return
         if self.state != "ready":
+            self.roster.bar(sequence.attempt)
             return self._report_unavailable(sequence)
+        if sequence.suspect and self._tries_suspect_of_another(sequence.router):
+            self.roster.bar(sequence.attempt)
+            return self.roster.report(sequence, Cause.BUSY, "another suspect is being tried")
         try:
             self._check(sequence)
             self.policy.add(sequence, order, now)
         except Rejected as rejection:
             return self.roster.report(sequence, Cause.REJECTED, str(rejection))
         self.roster.sequences[sequence.attempt] = sequence
+        if sequence.suspect:
+            self._pong(sequence.router)
+
+    def _tries_suspect_of_another(self, router: bytes) -> bool:
+        """Each router keeps its own suspects apart, but knows nothing of the others'."""
+        return any(s.suspect and s.router != router for s in self.roster.sequences.values())
 
     def _check(self, sequence: Sequence) -> None:
         limits, length = self.limits, len(sequence.tokens)
@@ -167,7 +186,7 @@ class Engine:
             raise Rejected(f"{length} tokens do not fit a KV pool of {self.pool.tokens_total}")
         if sequence.generated >= sequence.limit:
             raise Rejected("no token is left to generate")
-        sequence.limit = min(sequence.limit, limits.max_model_len - sequence.prompt_length)
+        sequence.max_length = min(sequence.max_length, limits.max_model_len)
 
     def _settle(self, batch: Batch, result: Result, now: float) -> None:
         self._steps += 1
@@ -175,14 +194,9 @@ class Engine:
         self._step_seconds += now - self._step_began
         self._step_began = now
         self._prefill_tokens += batch.prompt_tokens
-        for draw, (row, token) in enumerate(zip(batch.step.draws, result.tokens, strict=True)):
-            if batch.is_current(row):
-                sequence = batch.sequences[row]
-                if sequence.launched == len(sequence.tokens):
-                    sequence.drawing = None
-                self._generated_tokens += 1
-                self.policy.drawn(sequence, token, result.logprobs.get(draw))
-        self.roster.flush()
+        draws = batch.current_draws(result)
+        self._generated_tokens += len(draws.tokens)
+        self.policy.drawn(draws)
         self.policy.computed(batch, None, now)
 
     def _set_fault(self, fault: str | None) -> None:
@@ -210,6 +224,14 @@ class Engine:
     def _pong(self, router: bytes) -> None:
         held = self.roster.sequences
         attempts = [attempt for attempt, sequence in held.items() if sequence.router == router]
-        load = len(held), self.pool.tokens_used
-        speed = self._steps, self._step_tokens, self._step_seconds
-        self.roster.send(router, Pong(self.instance, self.state, attempts, *load, *speed))
+        pong = Pong(
+            self.instance,
+            self.state,
+            attempts,
+            requests_active=len(held),
+            kv_tokens_used=self.pool.tokens_used,
+            steps=self._steps,
+            step_tokens=self._step_tokens,
+            step_seconds=self._step_seconds,
+        )
+        self.roster.send(router, pong)

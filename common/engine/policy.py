@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from common.engine.sequence import Sequence
-from common.engine.step import Batch
-from common.wire.messages import Generate, Logprobs, Message, Prefill
+from common.engine.step import Batch, Draws
+from common.wire.messages import Generate, Message, Prefill
 
 
 class Rejected(Exception):
@@ -12,6 +12,9 @@ class Rejected(Exception):
 
 
 class Policy(Protocol):
+    resume_at: float | None
+    """When to schedule again even if nothing happens, after a step that was held back."""
+
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         """Queue a new attempt, or raise Rejected."""
 
@@ -24,8 +27,8 @@ class Policy(Protocol):
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         """Fill the next step, or leave it empty."""
 
-    def drawn(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
-        """Take the token that follows the sequence."""
+    def drawn(self, draws: Draws) -> None:
+        """Take a step's tokens."""
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         """The step has written the KV cache of so many layers; None when it has ended."""
@@ -38,4 +41,5 @@ class Policy(Protocol):
     def fault(self, now: float) -> str | None:
         """Why the worker should not be given requests at present."""
 
-    def counters(self) -> dict[str, float]: ...
+    def counters(self) -> dict[str, float]:
+        """Called from any thread."""

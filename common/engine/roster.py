@@ -1,44 +1,81 @@
 """The attempts that a worker holds, and what it tells their routers."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from common.engine.sequence import Sequence
-from common.wire.messages import Cause, Failed, FinishReason, Logprobs, Message, Tokens
+from common.engine.step import Draws
+from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
+
+REMEMBER_SECONDS = 60.0
+"""For at least this long, an order for an attempt that has ended is ignored.
+
+Were it obeyed, the router could not tell the second run's tokens from the first's, and the
+first run's confirmation would vouch for pages that were read after their lease had ended.
+"""
 
 
 class Roster:
     def __init__(self, send: Callable[[bytes, Message], None]) -> None:
         self.send = send
         self.sequences: dict[int, Sequence] = {}
-        self._tokens: dict[bytes, Tokens] = {}
+        self._ended: set[int] = set()
+        self._ended_earlier: set[int] = set()
+        self._forget_at = 0.0
 
-    def emit(
-        self, sequence: Sequence, token: int, logprobs: Logprobs | None
-    ) -> FinishReason | None:
-        """Queue the sequence's next token for its router. Returns why it is the last, if it is."""
-        message = self._tokens.get(sequence.router)
-        if message is None:
-            message = self._tokens[sequence.router] = Tokens([], [], [], {}, {})
-        if reason := sequence.ends_with(token):
-            message.finished[len(message.tokens)] = reason
-        if logprobs:
-            message.logprobs[len(message.tokens)] = logprobs
-        message.attempts.append(sequence.attempt)
-        message.positions.append(sequence.generated)
-        message.tokens.append(token)
-        return reason
+    def knows(self, attempt: int) -> bool:
+        return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
 
-    def flush(self) -> None:
-        """Send the queued tokens, in one message for each router."""
-        for router, message in self._tokens.items():
-            self.send(router, message)
-        self._tokens.clear()
+    def emit(self, draws: Draws) -> list[Sequence]:
+        """Send the tokens, in one message for each router. Returns the sequences that they end.
+
+        Each token must be the one that follows its sequence's `tokens`.
+        """
+        sequences, tokens, logprobs = draws
+        finished: dict[int, FinishReason] = {
+            row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
+            for row, s in enumerate(sequences)
+            if tokens[row] in s.sampling.stop_token_ids or len(s.tokens) + 1 >= s.max_length
+        }
+        attempts = [s.attempt for s in sequences]
+        positions = [len(s.tokens) - s.prompt_length for s in sequences]
+        whole = Tokens(attempts, positions, tokens, finished, logprobs)
+        routers = [s.router for s in sequences]
+        if routers and routers.count(routers[0]) == len(routers):
+            self.send(routers[0], whole)
+        else:
+            rows = defaultdict(list)
+            for row, router in enumerate(routers):
+                rows[router].append(row)
+            for router, own in rows.items():
+                self.send(router, _select(whole, own))
+        return [sequences[row] for row in finished]
 
     def end(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
+        self.bar(sequence.attempt)
         sequence.drop_pages()
+
+    def bar(self, attempt: int) -> None:
+        """Take no order for this attempt."""
+        self._ended.add(attempt)
 
     def report(self, sequence: Sequence, cause: Cause, detail: str) -> None:
         """Tell the router that this worker gives the attempt up."""
-        self.flush()
         self.send(sequence.router, Failed(sequence.attempt, cause, detail))
+
+    def tick(self, now: float) -> None:
+        if now >= self._forget_at:
+            self._forget_at = now + REMEMBER_SECONDS
+            self._ended_earlier, self._ended = self._ended, set()
+
+
+def _select(whole: Tokens, rows: list[int]) -> Tokens:
+    finished, scored = whole.finished, whole.logprobs
+    return Tokens(
+        [whole.attempts[row] for row in rows],
+        [whole.positions[row] for row in rows],
+        [whole.tokens[row] for row in rows],
+        {at: finished[row] for at, row in enumerate(rows) if row in finished} if finished else {},
+        {at: scored[row] for at, row in enumerate(rows) if row in scored} if scored else {},
+    )

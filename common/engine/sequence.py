@@ -1,7 +1,7 @@
 """One attempt, as a worker holds it."""
 
 from common.cache.pages import Hold
-from common.wire.messages import FinishReason, Job
+from common.wire.messages import Job
 
 
 class Sequence:
@@ -10,11 +10,12 @@ class Sequence:
         "drawing",
         "hold",
         "launched",
-        "limit",
         "listed_at",
+        "max_length",
         "prompt_length",
         "router",
         "sampling",
+        "suspect_below",
         "tokens",
     )
 
@@ -22,27 +23,32 @@ class Sequence:
         self.attempt, self.sampling = job.attempt, job.sampling
         self.tokens = job.prompt + job.output
         self.prompt_length = len(job.prompt)
-        self.limit = job.max_new_tokens
-        """The output ends with reason `length` at this many tokens."""
+        self.max_length = self.prompt_length + job.max_new_tokens
+        """It ends with reason `length` when it has this many tokens, the prompt included."""
+        self.suspect_below = len(self.tokens) + 2 if job.suspect else 0
+        """A suspect is cleared by its second token here, since the first may be a prefill's."""
         self.router, self.listed_at = router, now
         self.hold: Hold | None = None
         self.launched = 0
         """How many positions have their KV cache, once the launched steps have run."""
-        self.drawing: int | None = None
-        """Which draw of the newest step is its next token, while that step has not settled."""
+        self.drawing = 0
+        """Which draw of the newest step is its next token, while `launched` covers all tokens."""
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def ends_with(self, token: int) -> FinishReason | None:
-        """Why the output is over if `token` comes next, or None if it goes on."""
-        if token in self.sampling.stop_token_ids:
-            return "stop"
-        return "length" if self.generated + 1 >= self.limit else None
+    @property
+    def limit(self) -> int:
+        """The most tokens in its output."""
+        return self.max_length - self.prompt_length
+
+    @property
+    def suspect(self) -> bool:
+        return len(self.tokens) < self.suspect_below
 
     def drop_pages(self) -> None:
         """Steps that are still running keep the pages, and their results are ignored."""
         if self.hold:
             self.hold.release()
-        self.hold, self.launched, self.drawing = None, 0, None
+        self.hold, self.launched = None, 0

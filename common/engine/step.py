@@ -1,9 +1,10 @@
 """One forward pass as plain numbers, how it is filled, and what comes back from it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, cast
 
-from common.cache.pages import Hold
+from common.cache.pages import Hold, retain_all
 from common.engine.sequence import Sequence
 from common.wire.messages import Logprobs, Sampling
 
@@ -56,6 +57,18 @@ class Result(NamedTuple):
     logprobs: dict[int, Logprobs]
 
 
+class Draws(NamedTuple):
+    """The next token of each of some sequences, in columns."""
+
+    sequences: list[Sequence]
+    tokens: list[int]
+    logprobs: dict[int, Logprobs]
+
+    @classmethod
+    def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Draws":
+        return cls([sequence], [token], {0: logprobs} if logprobs else {})
+
+
 class Batch:
     """A step, and the sequences in it. It is a user of their pages until it has settled."""
 
@@ -71,13 +84,25 @@ class Batch:
         limits = self._limits
         return len(self.sequences) >= limits.max_rows or self.prompt_tokens >= limits.chunk_tokens
 
-    def add_decode(self, sequence: Sequence) -> None:
-        """Add the sequence's newest token. These rows are added before any chunk."""
-        self.step.tokens.append(
-            sequence.tokens[-1] if sequence.drawing is None else ~sequence.drawing
-        )
-        self.step.decodes += 1
-        self._add_row(sequence, 1, draw=True)
+    def set_decodes(self, sequences: list[Sequence]) -> None:
+        """Begin the step with each sequence's newest token, which must be in its last page."""
+        step, rows = self.step, len(sequences)
+        self.sequences = sequences
+        self.holds = holds = cast(list[Hold], [s.hold for s in sequences])
+        retain_all(holds)
+        step.decodes, step.counts, step.draws = rows, [1] * rows, list(range(rows))
+        step.tokens = [
+            ~s.drawing if s.launched == len(s.tokens) else s.tokens[-1] for s in sequences
+        ]
+        step.starts = [s.launched for s in sequences]
+        step.samplings = [s.sampling for s in sequences]
+        step.page_starts = list(accumulate([len(hold.pages) for hold in holds], initial=0))[:-1]
+        pages = step.pages
+        for hold in holds:
+            pages += hold.pages
+        for row, sequence in enumerate(sequences):
+            sequence.drawing = row
+            sequence.launched += 1
 
     def add_chunk(self, sequence: Sequence) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
@@ -92,6 +117,21 @@ class Batch:
     def is_current(self, row: int) -> bool:
         """False if the row's sequence has ended or lost its pages since it was added."""
         return self.sequences[row].hold is self.holds[row]
+
+    def current_draws(self, result: Result) -> Draws:
+        """The result, without the tokens of rows that are no longer current."""
+        sequences, holds, rows = self.sequences, self.holds, self.step.draws
+        if len(result.tokens) != len(rows):
+            raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
+        if len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
+            return Draws(sequences, *result)
+        kept = [draw for draw, row in enumerate(rows) if sequences[row].hold is holds[row]]
+        tokens, scored = result
+        return Draws(
+            [sequences[rows[draw]] for draw in kept],
+            [tokens[draw] for draw in kept],
+            {at: scored[draw] for at, draw in enumerate(kept) if draw in scored} if scored else {},
+        )
 
     def _add_row(self, sequence: Sequence, count: int, draw: bool) -> None:
         step, hold = self.step, sequence.hold

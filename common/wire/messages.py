@@ -56,6 +56,8 @@ class Job(msgspec.Struct, frozen=True):
     max_new_tokens: Count
     """The cap on the whole output, `output` included."""
     sampling: Sampling
+    suspect: bool = False
+    """Workers have died on this sequence. A worker that takes it says so at once, in a Pong."""
 
 
 class Logprobs(msgspec.Struct, frozen=True):
@@ -64,6 +66,10 @@ class Logprobs(msgspec.Struct, frozen=True):
     chosen: float
     top_tokens: list[Count]
     top_values: list[float]
+
+    def __post_init__(self) -> None:
+        if not len(self.top_tokens) == len(self.top_values) <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"alternatives need one value each, and be at most {MAX_TOP_LOGPROBS}")
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -103,7 +109,7 @@ class Ping(Message, frozen=True):
 
 
 class Pong(Message, frozen=True):
-    """Answers a Ping, and is sent unasked when the worker's state changes."""
+    """Answers a Ping, and is sent unasked when the worker changes state or takes a suspect."""
 
     instance: Id
     state: State
@@ -142,6 +148,8 @@ class Cause(StrEnum):
     """The prefill worker dropped the hand-off."""
     TRANSFER = "transfer"
     """This pair of workers cannot move KV pages at present."""
+    BUSY = "busy"
+    """The job is a suspect, and the worker is trying another router's."""
 
 
 class Failed(Message, frozen=True):
@@ -206,7 +214,7 @@ class Confirm(Message, frozen=True):
     lease: Id
     token: Count
     logprobs: Logprobs | None
-    held_seconds: float = 0.0
+    held_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     """From the end of the prefill to the release."""
 
 

@@ -8,6 +8,9 @@ from zmq.auth.thread import ThreadAuthenticator
 from common.wire.address import Address
 from common.wire.secret import Secret
 
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_QUEUED_MESSAGES = 20_000
 """Beyond this, messages to a peer that does not read are dropped, which the protocol survives."""
@@ -21,7 +24,7 @@ class _OnlyKey:
         return key == self.public_key
 
 
-def listen(context: zmq.Context, address: Address, secret: Secret | None) -> tuple[zmq.Socket, int]:
+def listen(context: Context, address: Address, secret: Secret | None) -> tuple[Socket, int]:
     """A ROUTER socket and its port. Port 0 takes a free one."""
     socket = _socket(context, zmq.ROUTER, address)
     if secret:
@@ -34,7 +37,7 @@ def listen(context: zmq.Context, address: Address, secret: Secret | None) -> tup
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def dealer(context: zmq.Context, address: Address, secret: Secret | None) -> zmq.Socket:
+def dealer(context: Context, address: Address, secret: Secret | None) -> Socket:
     """A DEALER socket for `address`, not yet connected, so that a monitor can be attached first.
 
     Send with `zmq.NOBLOCK`, and drop the message on `zmq.Again`.
@@ -46,7 +49,7 @@ def dealer(context: zmq.Context, address: Address, secret: Secret | None) -> zmq
     return socket
 
 
-def _socket(context: zmq.Context, kind: int, address: Address) -> zmq.Socket:
+def _socket(context: Context, kind: int, address: Address) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
     socket.ipv6 = ":" in address.host

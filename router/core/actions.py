@@ -19,7 +19,16 @@ IncidentKind = Literal[
     "poison_request",
 ]
 ReplanCause = Literal[
-    "worker_lost", "draining", "sick", "slow", "lost", "transfer", "unlisted", "gap", "diverged"
+    "worker_lost",
+    "draining",
+    "sick",
+    "slow",
+    "busy",
+    "lost",
+    "transfer",
+    "unlisted",
+    "gap",
+    "diverged",
 ]
 Route = Literal["handoff", "prefill_only", "decode_only"]
 

@@ -39,6 +39,8 @@ from router.core.sequence import Sequence
 from router.core.worker import Attempt, Worker
 
 MAX_TICK_SECONDS = 1.0
+BUSY_SECONDS = 0.5
+"""The longest pause after a worker has refused a suspect. Random, so that routers take turns."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,8 @@ class Dispatcher:
         tokens, finished, logprobs = message.tokens, message.finished, message.logprobs
         if not len(message.attempts) == len(message.positions) == len(tokens):
             return self._report("malformed_message", worker, "sent columns of unequal length")
-        if tokens and max(tokens) >= worker.info.vocab_size:
+        alternatives = [token for scored in logprobs.values() for token in scored.top_tokens]
+        if max(tokens + alternatives, default=0) >= worker.info.vocab_size:
             return self._report("malformed_message", worker, "sent a token outside the vocabulary")
         rows = zip(message.attempts, message.positions, tokens, strict=True)
         for row, (attempt_id, position, token) in enumerate(rows):
@@ -197,6 +200,8 @@ class Dispatcher:
         if pong.instance != worker.info.instance:
             return self._lose(worker, "worker_restarted", "was restarted")
         worker.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
+        if worker.on_trial and worker.trial in pong.attempts:
+            worker.trial_taken = True
         if pong.state == "sick":
             self._on_sick(worker, "reports that it is sick")
         elif pong.state != worker.state:
@@ -226,7 +231,11 @@ class Dispatcher:
         elif failed.cause is Cause.DRAINING:
             worker.state = "draining"
             self._replan(attempt, "draining")
+        elif failed.cause is Cause.BUSY:
+            worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
+            self._replan(attempt, "busy")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
+            attempt.sequence.failed_handoffs += 1
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
             self._replan(attempt, "transfer")
         else:
@@ -292,15 +301,14 @@ class Dispatcher:
         limit = sequence.max_new_tokens
         if decode:
             limit = min(limit, decode.info.kv_tokens_total - len(sequence.prompt))
-        job = sequence.job(self._random.getrandbits(63))
+        job = sequence.job(self._random.getrandbits(63), blame.is_suspect(sequence))
         attempt = Attempt(job.attempt, sequence, *plan, len(job.output), limit, self._clock)
         self._attempts[attempt.id] = attempt
         sequence.attempts.append(attempt.id)
         sequence.current = attempt.id
         for worker in plan.workers:
-            if blame.is_suspect(sequence):
-                worker.trial = attempt.id
-                self._ping(worker)  # An answer shows that it was not frozen beforehand.
+            if job.suspect:
+                worker.trial, worker.trial_taken = attempt.id, False
             worker.hold(attempt, self._clock)
         if prefill:
             self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))

@@ -24,7 +24,8 @@ class Fleet:
         self._decode_since: float | None = None
         self._waited = False
         self._paired_before = False
-        self._avoided: dict[tuple[str, str], float] = {}
+        self._avoided: dict[tuple[int, int], float] = {}
+        """By instance, since a read also fails when its source dies, and a successor may be fine."""
 
     def update(self, now: float) -> None:
         """Take note of the time, and of any change in the workers' states."""
@@ -50,10 +51,11 @@ class Fleet:
         return [w for w in ready if w.slow_until is None or w.model not in covered]
 
     def can_pair(self, prefill: Worker, decode: Worker) -> bool:
-        return prefill.matches(decode) and (prefill.address, decode.address) not in self._avoided
+        pair = prefill.info.instance, decode.info.instance
+        return prefill.matches(decode) and pair not in self._avoided
 
     def avoid(self, prefill: Worker, decode: Worker, now: float) -> None:
-        self._avoided[prefill.address, decode.address] = now + AVOID_PAIR_SECONDS
+        self._avoided[prefill.info.instance, decode.info.instance] = now + AVOID_PAIR_SECONDS
 
     def take_out_if_slow(self, worker: Worker, now: float) -> bool:
         """Judge the worker's latest rates against its peers'."""

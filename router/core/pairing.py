@@ -62,7 +62,7 @@ class Pairing:
         """
         reserved: list[Worker] = []
         for sequence in self._servable(self._suspects, now):
-            plan = self._choose(sequence, lambda worker: not worker.on_trial)
+            plan = self._choose(sequence, lambda w: not w.on_trial and w.busy_until <= now)
             if plan is None or any(worker.unproven for worker in plan.workers):
                 reserved = plan.workers if plan else []
                 break

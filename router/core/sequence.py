@@ -43,5 +43,6 @@ class Sequence:
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    def job(self, attempt: int) -> Job:
-        return Job(attempt, self.prompt, list(self.output), self.max_new_tokens, self.sampling)
+    def job(self, attempt: int, suspect: bool) -> Job:
+        output = list(self.output)
+        return Job(attempt, self.prompt, output, self.max_new_tokens, self.sampling, suspect)

@@ -50,6 +50,10 @@ class Worker:
         """Those sent since it was last heard."""
         self.trial: int | None = None
         """The last attempt of a suspect that it was given."""
+        self.trial_taken = False
+        """Whether it has listed that attempt, and so has neither refused it nor died before."""
+        self.busy_until = 0.0
+        """It gets no suspect before then, since it has refused one."""
         self.foreign_requests = 0
         """What it holds for other routers."""
 
