@@ -1,0 +1,40 @@
+"""Runs many schedules, and prints what happened in them."""
+
+import argparse
+import logging
+import sys
+import time
+import traceback
+from collections import Counter
+
+from tests.simulation.cluster import run_schedule
+
+PROGRESS_EVERY = 5000
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--schedules", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--trace", action="store_true", help="print every message and fault")
+    options = parser.parse_args()
+    logging.disable()
+    total, failed = Counter(), 0
+    for done, seed in enumerate(range(options.first, options.first + options.schedules), 1):
+        try:
+            total.update(run_schedule(seed, options.trace))
+        except Exception as error:
+            failed += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+            if options.trace:
+                traceback.print_exc()
+        if done % PROGRESS_EVERY == 0:
+            print(f"{done:,} schedules, {failed} failed", flush=True)
+    for what, count in sorted(total.items()):
+        print(f"{count:>14,}  {what}")
+    print(f"{options.schedules:,} schedules, {failed} failed, {time.process_time():.0f} s of CPU")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Checks what one request is sent."""
+
+from common.wire.messages import Sampling
+from router.core.sequence import ModelKey, Sequence
+from tests.simulation.model import END_TOKEN, continuations, logprobs_of
+from tests.simulation.timeline import Violation
+
+
+class Client:
+    def __init__(self, number, spec, scenario):
+        self.number, self.spec, self._scenario = number, spec, scenario
+        sampling = Sampling(
+            seed=number,
+            logprobs=1 if spec.logprobs else None,
+            stop_token_ids=(END_TOKEN,) if spec.stops else (),
+        )
+        model = ModelKey("hash", "hash")
+        self.sequence = Sequence(model, list(spec.prompt), spec.max_new_tokens, sampling)
+        self.tokens = []
+        self.outcome = None
+        """`stop`, `length`, `poison`, `cancelled` or `lost its router`."""
+
+    def on_token(self, token, logprobs, finish):
+        if self.outcome == "cancelled":
+            return
+        if self.outcome:
+            self._fail("got a token after its end")
+        if token is not None:
+            self.tokens.append(token)
+            if logprobs != (logprobs_of(token) if self.spec.logprobs else None):
+                self._fail(f"got the logprobs {logprobs} with token {token}")
+        self.outcome = finish
+
+    def on_abort(self, reason, detail):
+        if self.outcome or reason != "poison" or not self.spec.poison:
+            self._fail(f"failed: {detail}")
+        self.outcome = reason
+
+    def verify(self):
+        """Each token must follow from the ones before it, and the end must be where it belongs."""
+        spec, tokens = self.spec, self.tokens
+        following = continuations(spec.prompt + tokens, self.number)
+        for position, token in enumerate(tokens):
+            if token not in following(len(spec.prompt) + position)[: 1 + self._scenario.rounding]:
+                self._fail(f"got a wrong token at position {position}")
+        stops = [at for at, token in enumerate(tokens, 1) if spec.stops and token == END_TOKEN]
+        if stops != ([len(tokens)] if self.outcome == "stop" else []):
+            self._fail(f"ended with {self.outcome!r}, and has end tokens at {stops}")
+        pools = [w.tokens - len(spec.prompt) for w in self._scenario.workers if w.role == "decode"]
+        ends = {spec.max_new_tokens, *(pool for pool in pools if pool < spec.max_new_tokens)}
+        if len(tokens) > max(ends) or (self.outcome == "length" and len(tokens) not in ends):
+            self._fail(f"ended after {len(tokens)} tokens, and not after one of {ends}")
+
+    def _fail(self, what):
+        raise Violation(f"request {self.number} {what}")

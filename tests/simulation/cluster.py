@@ -1,0 +1,121 @@
+"""One simulated deployment, and the verdict on it."""
+
+from collections import Counter
+from random import Random
+
+from router.core.blame import SUSPECT_AFTER_DEATHS
+from router.core.dispatcher import Policy
+from tests.simulation.client import Client
+from tests.simulation.faults import DEADLY, Faults
+from tests.simulation.network import Network
+from tests.simulation.router import Router
+from tests.simulation.scenario import draw
+from tests.simulation.timeline import Timeline, Violation
+from tests.simulation.worker import Worker
+
+FINISH_SECONDS = 600.0
+CLEAN_SECONDS = 90.0
+"""After faults: long enough for a worker with a read that never ends to be restarted."""
+CALM_CLEAN_SECONDS = 1.5
+"""Without faults: too short for any timeout to have helped."""
+ENGINE_COUNTERS = "retractions", "evictions", "handoffs"
+
+
+class Cluster:
+    """`count_users=False` leaves out the audit of page counts, to see what follows without it."""
+
+    def __init__(self, scenario, random=None, trace=False, count_users=True):
+        self.scenario, self.random = scenario, random or Random(0)
+        self._trace, self.count_users = trace, count_users
+        self.timeline, self.tally = Timeline(), Counter()
+        self.network = Network(self.timeline, self.random, trace)
+        # A request that is alone at death after death cannot be told from the one that kills.
+        accidents = sum(fault.kind in DEADLY for fault in scenario.faults)
+        self.policy = Policy(max_worker_deaths=Policy.max_worker_deaths + accidents)
+        self.peers = {}
+        """By connection identity: the process at its far end, its handler and its name for it."""
+        self.workers = {}
+        for number, spec in enumerate(scenario.workers):
+            self._start_worker(f"{spec.role}{number}:1", spec)
+        self.routers = [Router(self, f"router{number}") for number in range(scenario.routers)]
+        self.faults = Faults(self)
+        self.clients, self.poisons = [], {}
+        for spec in scenario.requests:
+            self.request(spec)
+
+    def request(self, spec):
+        client = Client(len(self.clients), spec, self.scenario)
+        self.clients.append(client)
+        if spec.poison:
+            self.poisons[client.number] = spec.poison
+        self.timeline.after(spec.at, lambda: self.routers[spec.router].submit(client))
+        return client
+
+    def note(self, what, detail=""):
+        self.tally[what] += 1
+        if self._trace:
+            print(f"{self.timeline.now:9.4f} *** {what} {detail}")
+
+    def count(self, prefix):
+        return sum(count for what, count in self.tally.items() if what.startswith(prefix))
+
+    def worker_ended(self, worker, notice):
+        """Routers see its connections close after `notice` seconds, or never."""
+        self.note("workers ended", worker.name)
+        self._add_counters(worker)
+        for router in self.routers:
+            if notice is not None and (link := router.links.get(worker.name)):
+                delay = notice + self.network.latency(worker.name, router.name)
+                router.post(delay, router.disconnected, link)
+        delay = self.scenario.restart_seconds * (0.5 + self.random.random())
+        self.timeline.after(delay, self._start_worker, worker.name, worker.spec)
+
+    def restart_router(self, number):
+        self.routers[number].crash()
+        self.routers[number] = Router(self, self.routers[number].name)
+
+    def finish(self):
+        """Run to the end, and raise Violation unless every promise was kept."""
+        run_until, scenario = self.timeline.run_until, self.scenario
+        if not run_until(lambda: not self.faults.pending and not self._open(), FINISH_SECONDS):
+            raise Violation(f"requests {self._open()} never ended")
+        for client in self.clients:
+            client.verify()
+            self.tally[f"requests: {client.outcome}"] += 1
+        calm = not (scenario.faults or scenario.poisoned or self.tally["workers ended"])
+        if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
+            raise Violation(f"{self._dirty()} did not become clean")
+        for worker in self.workers.values():
+            if worker.alive:
+                self._add_counters(worker)
+        self.tally["events"] = self.timeline.events
+        return self.tally
+
+    def _start_worker(self, name, spec):
+        self.workers[name] = Worker(self, name, spec)
+
+    def _add_counters(self, worker):
+        stats = worker.engine.stats()
+        self.tally.update({name: stats.get(name, 0) for name in ENGINE_COUNTERS})
+
+    def _open(self):
+        return [client.number for client in self.clients if not client.outcome]
+
+    def _dirty(self):
+        return [p.name for p in (*self.routers, *self.workers.values()) if p.alive and not p.clean]
+
+
+def run_schedule(seed, trace=False, count_users=True):
+    """Of ten seeds, two have no fault, one a poison request, and one that and other faults."""
+    random, kind = Random(seed), seed % 10
+    scenario = draw(random, faults=kind > 2, poison=kind in (2, 3))
+    if trace:
+        print(*scenario.workers, *scenario.requests, *scenario.faults, sep="\n")
+    cluster = Cluster(scenario, random, trace, count_users)
+    tally = cluster.finish()
+    if kind < 2 and (cluster.count("retries") or cluster.count("incidents")):
+        raise Violation(f"there was no fault, and yet: {dict(tally)}")
+    most = SUSPECT_AFTER_DEATHS + cluster.policy.max_worker_deaths
+    if kind == 2 and tally["workers poisoned"] > most:
+        raise Violation(f"one request brought down {tally['workers poisoned']} workers")
+    return tally

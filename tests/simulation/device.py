@@ -1,0 +1,100 @@
+"""Runs a worker's steps one after another, some time after each was launched."""
+
+from collections import deque
+
+from common.engine.step import BAD_TOKEN, Progress, Result
+from tests.simulation.model import LAYERS, candidates, cell, logprobs_of
+from tests.simulation.timeline import Violation
+
+
+class Device:
+    def __init__(self, worker, cluster):
+        self._worker, self._cluster, self._memory = worker, cluster, worker.memory
+        self.step_seconds = worker.spec.step_seconds
+        self.nan = self.hung = False
+        self._steps = deque()
+        self._drawn = []
+
+    def launch(self, step):
+        limits = self._worker.engine.limits
+        if (
+            len(step.starts) > limits.max_rows
+            or sum(step.counts[step.decodes :]) > limits.chunk_tokens
+        ):
+            raise Violation(f"a step is beyond the worker's limits: {step}")
+        writers = [self._memory.owners[step.pages[first]] for first in step.page_starts]
+        self._steps.append((step, writers))
+        if len(self._steps) == 1:
+            self._compute(0)
+
+    def _compute(self, done):
+        """Go on with the oldest step, up to its next band."""
+        step = self._steps[0][0]
+        until = next((band for band in step.bands if band > done), LAYERS) if step.bands else LAYERS
+        seconds = self.step_seconds * (0.5 + self._cluster.random.random())
+        self._worker.post(seconds * (until - done) / LAYERS, self._computed, done, until)
+
+    def _computed(self, done, until):
+        worker, (step, writers) = self._worker, self._steps[0]
+        if self._cluster.poisons and not done:
+            self._meet_poison(step)
+        if self.hung or not worker.alive:
+            return
+        self._write(step, writers, range(done, until))
+        if until < LAYERS:
+            self._compute(until)
+            return worker.engine.report(Progress(until), worker.timeline.now)
+        result = self._draw(step)
+        self._steps.popleft()
+        if self._steps:
+            self._compute(0)
+        worker.engine.report(result, worker.timeline.now)
+
+    def _write(self, step, writers, layers):
+        memory, size, index = self._memory, self._memory.page_size, 0
+        for row, start in enumerate(step.starts):
+            for position in range(start, start + step.counts[row]):
+                token = step.tokens[index]
+                if token < 0:
+                    token = self._drawn[~token]
+                index += 1
+                page = step.pages[step.page_starts[row] + position // size]
+                if memory.owners[page] is not writers[row]:
+                    raise Violation(f"a step wrote to page {page}, which it no longer owned")
+                for layer in layers:
+                    at = (page * LAYERS + layer) * size + position % size
+                    memory.cells[at] = cell(token, position, layer)
+
+    def _draw(self, step):
+        cells, size, cluster = self._memory.cells, self._memory.page_size, self._cluster
+        tokens, logprobs = [], {}
+        for row, sampling in zip(step.draws, step.samplings, strict=True):
+            length, first = step.starts[row] + step.counts[row], step.page_starts[row]
+            pages, cache = step.pages[first : first - (-length // size)], []
+            for layer in range(LAYERS):
+                for page in pages:
+                    at = (page * LAYERS + layer) * size
+                    cache += cells[at : at + size]
+                del cache[(layer + 1) * length :]
+            rounded = cluster.scenario.rounding and cluster.random.random() < 0.4
+            token = candidates(cache, sampling.seed)[rounded]
+            if sampling.logprobs is not None:
+                logprobs[len(tokens)] = logprobs_of(token)
+            tokens.append(BAD_TOKEN if self.nan else token)
+        self._drawn = tokens
+        return Result(tokens, logprobs)
+
+    def _meet_poison(self, step):
+        sequences = self._worker.engine.running[0].sequences
+        for row, sampling in zip(step.draws, step.samplings, strict=True):
+            poison = self._cluster.poisons.get(sampling.seed)
+            if not poison or self.nan:
+                continue
+            ordered = self._worker.ordered_lengths[sequences[row].attempt]
+            if (step.starts[row] + step.counts[row] > ordered) != (poison.phase == "decode"):
+                continue
+            self._cluster.tally["workers poisoned"] += 1
+            self.nan, self.hung = poison.effect == "nan", poison.effect == "hang"
+            if poison.effect == "crash":
+                self._worker.crash()
+            return

@@ -1,0 +1,166 @@
+"""What a seed stands for: a fleet, its requests and its faults."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from tests.simulation.model import VOCABULARY
+
+MAX_MODEL_LEN = 4000
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    role: str
+    pages: int = 16
+    page_size: int = 4
+    max_rows: int = 4
+    chunk_tokens: int = 16
+    clip: int = 8
+    reserve: int = 4
+    bands: tuple[int, ...] = ()
+    step_seconds: float = 0.01
+    step_timeout: float = 5.0
+    yield_seconds: float = 0.0
+
+    @property
+    def tokens(self):
+        return self.pages * self.page_size
+
+
+@dataclass(frozen=True)
+class Poison:
+    phase: str
+    """`prompt` or `decode`: whether an attempt's first token does the harm, or its second."""
+    effect: str
+    """`crash`, `nan` or `hang`."""
+
+
+@dataclass(frozen=True)
+class RequestSpec:
+    prompt: list[int]
+    max_new_tokens: int
+    at: float = 0.1
+    router: int = 0
+    stops: bool = False
+    """Whether the end token ends it."""
+    logprobs: bool = False
+    cancel_after_seconds: float | None = None
+    cancel_after_tokens: int | None = None
+    poison: Poison | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    at: float
+    seconds: float
+    during_read: bool
+    """It waits for the next read of KV pages, and strikes one of that read's two workers."""
+
+
+@dataclass
+class Scenario:
+    workers: list[WorkerSpec]
+    requests: list[RequestSpec] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    routers: int = 1
+    read_seconds: float = 0.003
+    restart_seconds: float = 1.0
+    rounding: bool = False
+    """Whether a draw may give the runner-up, as in 16 bits. Two attempts then part ways."""
+
+    @property
+    def poisoned(self):
+        return any(request.poison for request in self.requests)
+
+
+FAULT_WEIGHTS = {
+    "crash": 6,
+    "vanish": 6,
+    "freeze": 6,
+    "drain": 5,
+    "nan": 3,
+    "hang": 1,
+    "cut": 4,
+    "storm": 12,
+    "fail_reads": 4,
+    "stall_reads": 6,
+    "lose_read": 0.15,
+    "crash_router": 2,
+    "freeze_router": 2,
+}
+
+
+def draw(random: Random, faults: bool, poison: bool) -> Scenario:
+    # A few fleets are so slow that queueing outlasts every timeout.
+    step_seconds = random.choices([0.002, 0.01, 0.04, 0.3], [6, 8, 4, 1])[0]
+    workers = _draw_workers(random, step_seconds)
+    routers, span = random.choice([1, 2, 2, 3]), random.choice([0.01, 0.3, 1.5])
+    longest = min(worker.tokens for worker in workers if worker.role == "decode") - 1
+    count = random.randint(3, 12)
+    bad = random.randrange(count) if poison else None
+    requests = [_draw_request(random, longest, span, routers, i == bad) for i in range(count)]
+    busy = span + 20 * step_seconds
+    return Scenario(
+        workers,
+        requests,
+        [_draw_fault(random, busy) for _ in range(random.randint(1, 5) if faults else 0)],
+        routers,
+        read_seconds=random.choice([0.001, 0.01, 0.06]),
+        restart_seconds=random.choice([0.01, 0.05, 0.3, 1.5]),
+        rounding=random.random() < 0.5,
+    )
+
+
+def _draw_workers(random, step_seconds):
+    page_size, pages = random.choice([1, 2, 4, 4, 8]), random.randint(3, 9)
+
+    def worker(role, page_size):
+        return WorkerSpec(
+            role,
+            pages=(pages + random.choice([0, 0, 1, 5])) * (3 if page_size == 1 else 1),
+            page_size=page_size,
+            max_rows=random.choice([1, 2, 4, 8]),
+            chunk_tokens=random.choice([3, 8, 16, 64]),
+            clip=random.choice([1, 2, 6, 4096]),
+            reserve=random.choice([0, 1, 4, 512]),
+            bands=random.choice([(), (1,), (1, 2)]),
+            step_seconds=step_seconds,
+            yield_seconds=random.choice([0, 0, 0, 0.02]),
+        )
+
+    roles = ["prefill"] * random.choice([0, 1, 1, 1, 2, 2, 2, 3])
+    roles += ["decode"] * random.choice([1, 2, 2, 3])
+    workers = [worker(role, page_size) for role in roles]
+    if random.random() < 0.15:  # No prefill worker matches it, so it does both phases.
+        workers.append(worker("decode", page_size + 1))
+    return workers
+
+
+def _draw_request(random, longest, span, routers, poison):
+    length = random.choice([1, longest, random.randint(1, longest), *[random.randint(1, 8)] * 3])
+    cancels = random.random()
+    harm = Poison(
+        random.choice(["prompt", "decode"]), random.choice(["crash", "nan"] * 3 + ["hang"])
+    )
+    return RequestSpec(
+        [random.randrange(1, VOCABULARY) for _ in range(min(length, longest))],
+        max_new_tokens=random.choice([1, 2, 3, 6, 6, 12, 12, 20, 3000]),
+        at=0.1 + random.random() * span,
+        router=random.randrange(routers),
+        stops=random.random() < 0.6,
+        logprobs=random.random() < 0.2,
+        cancel_after_seconds=random.random() ** 3 * 0.5 if cancels < 0.15 else None,
+        cancel_after_tokens=random.randint(1, 3) if cancels > 0.92 else None,
+        poison=harm if poison else None,
+    )
+
+
+def _draw_fault(random, busy):
+    return Fault(
+        random.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()))[0],
+        at=0.1 + random.random() ** 2 * busy,
+        # Some last about as long as the timeouts, so that one side gives up and the other not.
+        seconds=random.choice([0.05, 0.3, 1.0, 1.0, random.uniform(3.3, 4.7), 5.5]),
+        during_read=random.random() < 0.4,
+    )

@@ -1,0 +1,142 @@
+"""A worker process: the real engine and policy, driven as the engine loop drives them."""
+
+from common.engine.core import Engine
+from common.engine.roster import Roster
+from common.engine.step import Limits
+from common.wire.info import Compatibility, WorkerInfo
+from common.wire.messages import PROTOCOL_VERSION
+from decode_node.admission import Estimates
+from decode_node.policy import DecodePolicy
+from kvtransfer.lease import LeaseSetup
+from kvtransfer.pull import PullSetup
+from kvtransfer.ranges import PageLayout
+from prefill_node.policy import PrefillPolicy
+from tests.simulation.device import Device
+from tests.simulation.memory import Memory
+from tests.simulation.model import LAYERS, VOCABULARY
+from tests.simulation.scenario import MAX_MODEL_LEN
+from tests.simulation.timeline import Process
+from tests.simulation.transfers import Transfers
+
+TICK_SECONDS = 0.25
+TRANSFER_TIMEOUT = 3.0
+PROBE_SECONDS = 1.0
+"""How long the supervisor lets a worker be sick before it restarts it."""
+FAREWELL_SECONDS = 0.3
+
+
+class Worker(Process):
+    """Its name is its address, for HTTP, messages and transfers alike."""
+
+    def __init__(self, cluster, name, spec):
+        super().__init__(cluster.timeline, name)
+        self._cluster, self.spec = cluster, spec
+        self.vanished = False
+        """Dead without closing its connections, as when its host loses power."""
+        self.memory = Memory(spec.pages, spec.page_size)
+        self.device, self.transfers = Device(self, cluster), Transfers(self, cluster)
+        limits = Limits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
+        self.info = self._describe(cluster.random.getrandbits(63))
+        self._identity = self.info.instance.to_bytes(8)
+        cluster.peers[self._identity] = self, self.receive, b""
+        roster = Roster(self._reply)
+        self.policy = self._make_policy(roster, limits)
+        self.engine = Engine(
+            self.info.instance, limits, self.memory, roster, self.policy, spec.step_timeout
+        )
+        self._handoffs = self.policy.lessor.handoffs if spec.role == "prefill" else {}
+        self._probed = self._ticking = False
+        self._wake_at = 0.0
+        self.ordered_lengths = {}
+
+    @property
+    def clean(self):
+        stats = self.engine.stats()
+        pulls = len(self.policy.puller) if self.spec.role == "decode" else 0
+        held = stats["kv_tokens_used"], stats["requests_active"], stats["requests_waiting"]
+        return not (any(held) or pulls or self._handoffs)
+
+    def receive(self, peer, message):
+        if job := getattr(message, "job", None):
+            self.ordered_lengths[job.attempt] = len(job.prompt) + len(job.output)
+        self.engine.receive(peer, message, self.timeline.now)
+
+    def drain(self, seconds):
+        self.post(0, lambda: self.engine.drain(self.timeline.now + seconds))
+
+    def crash(self, vanish=False, notice=0.0):
+        if self.alive:
+            self.alive, self.vanished = False, vanish
+            self._cluster.worker_ended(self, None if vanish else notice)
+
+    def react(self):
+        engine = self.engine
+        if not engine.roster.sequences and not self._ticking and engine.state == "ready":
+            return self._audit()
+        while step := engine.schedule(self.timeline.now):
+            self.device.launch(step)
+        self._audit()
+        if (wait := engine.patience(self.timeline.now, TICK_SECONDS)) < TICK_SECONDS:
+            self._wake_after(wait)
+        if engine.drained:
+            self._cluster.tally["workers drained"] += 1
+            self.crash(notice=FAREWELL_SECONDS)
+        elif engine.fault and not self._probed:
+            self._probed = True
+            self.timeline.after(PROBE_SECONDS, self._probe)
+        if not self._ticking:
+            self._ticking = True
+            self.post(TICK_SECONDS * self._cluster.random.random(), self._tick)
+
+    def _tick(self):
+        """An idle worker is not ticked, which keeps a schedule cheap."""
+        self.engine.tick(self.timeline.now)
+        self._ticking = bool(self.engine.roster.sequences or self.memory.tokens_used)
+        if self._ticking:
+            self.post(TICK_SECONDS, self._tick)
+
+    def _wake_after(self, seconds):
+        if self._wake_at <= self.timeline.now:
+            self._wake_at = self.timeline.now + seconds + 1e-9
+            self.post(seconds + 2e-9, lambda: None)
+
+    def _probe(self):
+        self._probed = False
+        if self.engine.fault:
+            self.crash()
+
+    def _audit(self):
+        if not self._cluster.count_users:
+            return
+        users = [s.hold for s in self.engine.roster.sequences.values() if s.hold]
+        for batch in self.engine.running:
+            users += batch.holds
+        if self._handoffs:
+            users += [h.source for h in self._handoffs.values() if h.lease_id is not None]
+        users += self.transfers.open.values()
+        self.memory.audit(users)
+
+    def _reply(self, peer, message):
+        receiver, deliver, origin = self._cluster.peers[peer]
+        self._cluster.network.send(self, receiver, deliver, origin, message)
+
+    def _send(self, address, message):
+        peer = self._cluster.workers[address]
+        self._cluster.network.send(self, peer, peer.receive, self._identity, message)
+
+    def _make_policy(self, roster, limits):
+        spec, digest = self.spec, self.info.compatibility.digest()
+        if spec.role == "prefill":
+            leases = LeaseSetup(self.name, 0, spec.pages, digest, self._reply, self._cluster.random)
+            return PrefillPolicy(self.memory, roster, leases, spec.bands)
+        layout = PageLayout(LAYERS, spec.page_size)
+        pulls = PullSetup(layout, digest, TRANSFER_TIMEOUT, self._send, self.transfers.start)
+        estimates = Estimates(spec.clip, spec.reserve)
+        return DecodePolicy(self.memory, roster, limits, estimates, pulls, spec.yield_seconds)
+
+    def _describe(self, instance):
+        spec, (host, port) = self.spec, self.name.split(":")
+        layout = spec.page_size, self.memory.page_cells
+        same = Compatibility(PROTOCOL_VERSION, "tcp", "hash", "0", "int", "auto", "auto", *layout)
+        limits = VOCABULARY, MAX_MODEL_LEN, spec.tokens, spec.max_rows
+        return WorkerInfo(spec.role, instance, "ready", host, int(port), "hash", *limits, same)
