@@ -31,7 +31,7 @@ def run_router(settings: RouterSettings) -> None:
     try:
         _check(settings)
         process = RouterProcess(settings, _names(settings), Secret.load(settings.secret_file))
-        listeners = _listen(settings)
+        listeners = listen(settings)
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -50,6 +50,8 @@ def _check(settings: RouterSettings) -> None:
     for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
         if key is not None and (not key or key != key.strip()):
             raise ValueError(f"{flag} must not be empty, or begin or end with white space")
+    if settings.api_key and settings.api_key == settings.admin_key:
+        raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
     if settings.max_body_bytes > settings.max_open_bytes:
         raise ValueError("--max-body-bytes must not exceed --max-open-bytes")
     if settings.tls_key_file and not settings.tls_cert_file:
@@ -68,14 +70,23 @@ def _check(settings: RouterSettings) -> None:
 def _names(settings: RouterSettings) -> list[tuple[Role, Address]]:
     flags: dict[Role, list[str] | None] = {"prefill": settings.prefill, "decode": settings.decode}
     return [
-        (role, Address.parse(text))
+        (role, _name(text))
         for role, lists in flags.items()
         for comma_list in lists or []
         for text in comma_list.split(",")
     ]
 
 
-def _listen(settings: RouterSettings) -> list[socket.socket]:
+def _name(text: str) -> Address:
+    address = Address.parse(text)
+    try:
+        address.host.encode("idna")  # As the resolver will.
+    except UnicodeError:
+        raise ValueError(f"{address.host!r} is not a valid host name") from None
+    return address
+
+
+def listen(settings: RouterSettings) -> list[socket.socket]:
     """A socket for each process. The kernel spreads connections evenly over them."""
     address = Address(settings.host, settings.port)
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

@@ -15,7 +15,8 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_FIELD_IN_ERROR = re.compile(r"required field `(?P<missing>\w+)`$|at `\$\.(?P<path>[^`]+)`$")
+_MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
+_PATH_IN_ERROR = re.compile(r" - at `\$\.([^`]+)`$")
 
 Shape = TypeVar("Shape")
 
@@ -36,7 +37,11 @@ class Place:
         self._admission.leave(self._size)
 
     async def read_body(self, scope: Scope, receive: Receive, limit: int) -> bytes:
-        if int(Headers(scope=scope).get("content-length", 0)) > limit:
+        headers = Headers(scope=scope)
+        if "upgrade" in headers.get("connection", "").lower() and "upgrade" in headers:
+            # The parser takes such a request's body for the first bytes of the other protocol.
+            raise ApiError(400, "the Upgrade header is not supported: set the client to HTTP/1.1")
+        if int(headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         parts = []
         while True:
@@ -74,8 +79,8 @@ def decode(body: bytes, shape: type[Shape]) -> Shape:
     try:
         return msgspec.json.decode(body, type=shape)
     except msgspec.ValidationError as error:
-        found = _FIELD_IN_ERROR.search(str(error))
-        param = (found["missing"] or found["path"]) if found else None
+        parts = _PATH_IN_ERROR.search(str(error)), _MISSING_FIELD.match(str(error))
+        param = ".".join(part[1] for part in parts if part) or None
         problem = str(error).partition(" - at `$")[0][:200]
         raise ApiError(400, f"invalid {param or 'request'}: {problem}", param) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -36,5 +36,17 @@ class ApiError(Exception):
         return Response(self.body(), self.status, headers, "application/json")
 
 
+class ShuttingDown(ApiError):
+    def __init__(self) -> None:
+        message = "the router is shutting down: send the request again"
+        super().__init__(503, message, code="unavailable")
+
+    def response(self) -> Response:
+        response = super().response()
+        # Over a kept connection, the retry would come to this router again.
+        response.headers["Connection"] = "close"
+        return response
+
+
 class ClientLeft(Exception):
     """There is nobody to answer."""

@@ -9,7 +9,7 @@ from common.wire.messages import Logprobs
 from router.text.detokenizer import Pieces
 
 LOWEST_LOGPROB = -9999.0
-"""JSON has no infinity."""
+"""JSON has neither infinity nor NaN. As the first argument of `max`, this replaces both."""
 
 Json = dict[str, Any]
 
@@ -85,7 +85,7 @@ class ChatFormat(Format):
     def _entry(self, token: int, logprob: float) -> Json:
         return {
             "token": self._name(token),
-            "logprob": max(logprob, LOWEST_LOGPROB),
+            "logprob": max(LOWEST_LOGPROB, logprob),
             "bytes": list(self.pieces.raw(token)),
         }
 
@@ -104,7 +104,7 @@ class CompletionFormat(Format):
     def logprobs(self, scored: list[Scored]) -> Json:
         return {
             "tokens": [self._name(entry.token) for entry in scored],
-            "token_logprobs": [max(entry.logprobs.chosen, LOWEST_LOGPROB) for entry in scored],
+            "token_logprobs": [max(LOWEST_LOGPROB, entry.logprobs.chosen) for entry in scored],
             "top_logprobs": [self._alternatives(entry.logprobs) for entry in scored],
             "text_offset": [entry.offset for entry in scored],
         }
@@ -112,7 +112,7 @@ class CompletionFormat(Format):
     def _alternatives(self, logprobs: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, value in _top(logprobs):
-            named.setdefault(self._name(token), max(value, LOWEST_LOGPROB))
+            named.setdefault(self._name(token), max(LOWEST_LOGPROB, value))
         return named
 
 

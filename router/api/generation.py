@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from router.api.answers import Answer, StreamedAnswer, WholeAnswer
 from router.api.body import Place, check_structure, decode
 from router.api.connection import Connection
-from router.api.errors import ApiError, ClientLeft
+from router.api.errors import ApiError, ClientLeft, ShuttingDown
 from router.api.formats import Format
 from router.api.keys import Keys
 from router.api.prompts import AnyRequest, make_sequence
@@ -65,13 +65,13 @@ class Service:
         self.draining = self._stopped = True
         for sequence, answer in self._answers.items():
             self._driver.cancel(sequence)
-            answer.end(_shutting_down())
+            answer.end(ShuttingDown())
 
     async def handle(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self.keys.check_client(scope)
             if self.draining:
-                raise _shutting_down()
+                raise ShuttingDown()
             with Place(self.admission) as place, self._metrics.open.track_inprogress():
                 arrived = time.monotonic()
                 body = await place.read_body(scope, receive, self._settings.max_body_bytes)
@@ -104,7 +104,7 @@ class Service:
                 self._tokenizers, make_sequence, request, key, model, limits
             )
         if self._stopped:
-            raise _shutting_down()
+            raise ShuttingDown()
         format = endpoint.format(key.name, model.pieces)
         if request.stream:
             return sequence, StreamedAnswer(request, sequence, format, client)
@@ -131,7 +131,7 @@ class Service:
             if client.closed.done():
                 raise ClientLeft
             if self._stopped:
-                raise _shutting_down()
+                raise ShuttingDown()
 
     async def _generate(
         self, sequence: Sequence, answer: Answer, client: Connection
@@ -158,7 +158,3 @@ class Service:
             self._metrics.first_token.observe(answer.first_token_at - arrived)
         if answer.tokens > 1:
             self._metrics.token_gap.observe((now - answer.first_token_at) / (answer.tokens - 1))
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "the router is shutting down: send the request again", code="unavailable")

@@ -25,8 +25,12 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
     "repetition_penalty": (1,),
+    "length_penalty": (1,),
     "min_p": (0,),
+    "typical_p": (1,),
     "min_tokens": (0,),
+    "max_new_tokens": (),
+    "stop_regex": ([],),
     "logit_bias": ({},),
     "logits_processors": ([],),
     "custom_logit_processor": (),
@@ -34,7 +38,10 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "use_beam_search": (False,),
     "prompt_logprobs": (),
+    "prompt_embeds": (),
     "truncate_prompt_tokens": (),
+    "add_special_tokens": (),
+    "return_tokens_as_token_ids": (False,),
     "include_stop_str_in_output": (False,),
     "no_stop_trim": (False,),
     "skip_special_tokens": (True,),
@@ -54,6 +61,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     "documents": ([],),
     "reasoning_effort": (),
+    "verbosity": ("medium",),
     "modalities": (["text"],),
     "audio": (),
     "chat_template": (),
@@ -95,6 +103,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    top_logprobs: _Alternatives | None = None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -125,6 +134,9 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     logprobs: _Alternatives | None = None
 
     def alternatives(self) -> int | None:
+        if self.top_logprobs:
+            message = "top_logprobs is for chats: give the number as logprobs"
+            raise ApiError(400, message, "top_logprobs")
         return self.logprobs
 
     def is_tokenized(self) -> bool:
@@ -155,7 +167,6 @@ class ChatMessage(msgspec.Struct):
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     logprobs: bool | None = None
-    top_logprobs: _Alternatives | None = None
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

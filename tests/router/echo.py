@@ -1,0 +1,151 @@
+"""A worker on a thread of the test, whose answer is its prompt over and over.
+
+A test so chooses the output through the prompt, and reads what the router asked for in `jobs`.
+"""
+
+import random
+import socket
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import SimpleQueue
+
+import msgspec
+import zmq
+
+from common.wire import messages as wire
+from common.wire import sockets
+from common.wire.address import Address
+from common.wire.info import Compatibility, WorkerInfo
+from tests.router.vocabularies import byte_level, model_files
+from tests.support.client import MODEL_NAME
+
+TOKENIZER = byte_level()
+VOCAB_SIZE = 512
+MAX_MODEL_LEN = 2048
+
+
+def ids(text):
+    return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+
+class EchoWorker:
+    def __init__(self, role, host="127.0.0.1", port=0, files=None, secret=None, **info):
+        self.role = role
+        self.jobs = []
+        self.open = {}
+        """By attempt: its router, its job and its next position."""
+        self.pause_at = None
+        """No token of this position or a later one is sent for now."""
+        self.rejection = None
+        self._files = files or model_files(TOKENIZER)
+        self._routers, self._raw = set(), SimpleQueue()
+        self._stopping = threading.Event()
+        self._context = zmq.Context()
+        self._socket, message_port = sockets.listen(self._context, Address(host, 0), secret)
+        name = info.get("served_model_name", MODEL_NAME)
+        defaults = {
+            "state": "ready",
+            "served_model_name": name,
+            "vocab_size": VOCAB_SIZE,
+            "max_model_len": MAX_MODEL_LEN,
+            "kv_tokens_total": 1 << 24,
+            "max_running_requests": 256,
+            "compatibility": Compatibility(wire.PROTOCOL_VERSION, "", name, "", "", "", "", 16, 0),
+        }
+        self.info = WorkerInfo(
+            role=role,
+            instance=random.getrandbits(63),
+            advertise_host=host,
+            message_port=message_port,
+            **defaults | info,
+        )
+        self._http = self._listen(host, port)
+        self.port = self._http.server_address[1]
+        self.address = str(Address(host, self.port))
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def send_raw(self, *frames):
+        """One message of these frames, to every router."""
+        self._raw.put(frames)
+
+    def close(self):
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._http.shutdown()
+            self._http.server_close()
+            self._thread.join()
+            self._socket.close()
+            self._context.term()
+
+    def _listen(self, host, port):
+        pages = {
+            "/info": msgspec.json.encode(self.info),
+            "/model": msgspec.msgpack.encode(self._files),
+        }
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                with suppress(ConnectionError):
+                    self.send_response_only(200)
+                    self.end_headers()
+                    self.wfile.write(pages[self.path])
+
+        class Server(ThreadingHTTPServer):
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        server = Server((host, port), Handler)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        return server
+
+    def _run(self):
+        while not self._stopping.is_set():
+            while not self._raw.empty():
+                frames = self._raw.get()
+                for router in self._routers:
+                    self._socket.send_multipart([router, *frames])
+            wait_ms = 0 if self._step() else 10
+            while self._socket.poll(wait_ms):
+                router, frame = self._socket.recv_multipart()
+                self._receive(router, msgspec.msgpack.decode(frame, type=wire.ToWorker))
+                wait_ms = 0
+
+    def _receive(self, router, message):
+        self._routers.add(router)
+        match message:
+            case wire.Ping():
+                held = [attempt for attempt, entry in self.open.items() if entry[0] == router]
+                self._send(router, wire.Pong(self.info.instance, "ready", held, len(self.open)))
+            case wire.Cancel(attempt):
+                self.open.pop(attempt, None)
+            case wire.Prefill(job) | wire.Generate(job):
+                self.jobs.append(job)
+                if self.rejection:
+                    failed = wire.Failed(job.attempt, wire.Cause.REJECTED, self.rejection)
+                    self._send(router, failed)
+                else:
+                    self.open[job.attempt] = router, job, len(job.output)
+
+    def _step(self):
+        pause_at = self.pause_at
+        due = [entry for entry in self.open.values() if pause_at is None or entry[2] < pause_at]
+        for router, job, position in due:
+            token = job.prompt[position % len(job.prompt)]
+            message = wire.Tokens([job.attempt], [position], [token], {}, {})
+            if token in job.sampling.stop_token_ids:
+                message.finished[0] = "stop"
+            elif position + 1 == job.max_new_tokens:
+                message.finished[0] = "length"
+            if (count := job.sampling.logprobs) is not None:
+                values = [-(position + 1) / 4 - rank for rank in range(count)]
+                top = [token + rank for rank in range(count)]
+                message.logprobs[0] = wire.Logprobs(-(position + 1) / 4, top, values)
+            self.open[job.attempt] = router, job, position + 1
+            if message.finished or self.role == "prefill":
+                del self.open[job.attempt]
+            self._send(router, message)
+        return bool(due)
+
+    def _send(self, router, message):
+        self._socket.send_multipart([router, msgspec.msgpack.encode(message)])
