@@ -25,7 +25,7 @@ class Fleet:
         self._waited = False
         self._paired_before = False
         self._avoided: dict[tuple[int, int], float] = {}
-        """By instance, since a read also fails when its source dies, and a successor may be fine."""
+        """By instance: a read also fails when its source dies, and a successor may be fine."""
 
     def update(self, now: float) -> None:
         """Take note of the time, and of any change in the workers' states."""

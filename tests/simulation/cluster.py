@@ -74,15 +74,19 @@ class Cluster:
         self.routers[number].crash()
         self.routers[number] = Router(self, self.routers[number].name)
 
-    def finish(self):
-        """Run to the end, and raise Violation unless every promise was kept."""
-        run_until, scenario = self.timeline.run_until, self.scenario
+    def finish(self, calm=False):
+        """Run to the end, and raise Violation unless every promise was kept.
+
+        `calm` says that there was no fault, so that no retry and no timeout may have been needed.
+        """
+        run_until = self.timeline.run_until
         if not run_until(lambda: not self.faults.pending and not self._open(), FINISH_SECONDS):
             raise Violation(f"requests {self._open()} never ended")
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
-        calm = not (scenario.faults or scenario.poisoned or self.tally["workers ended"])
+        if calm and (self.count("retries") or self.count("incidents")):
+            raise Violation(f"there was no fault, and yet: {dict(self.tally)}")
         if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
             raise Violation(f"{self._dirty()} did not become clean")
         for worker in self.workers.values():
@@ -112,9 +116,7 @@ def run_schedule(seed, trace=False, count_users=True):
     if trace:
         print(*scenario.workers, *scenario.requests, *scenario.faults, sep="\n")
     cluster = Cluster(scenario, random, trace, count_users)
-    tally = cluster.finish()
-    if kind < 2 and (cluster.count("retries") or cluster.count("incidents")):
-        raise Violation(f"there was no fault, and yet: {dict(tally)}")
+    tally = cluster.finish(calm=kind < 2)
     most = SUSPECT_AFTER_DEATHS + cluster.policy.max_worker_deaths
     if kind == 2 and tally["workers poisoned"] > most:
         raise Violation(f"one request brought down {tally['workers poisoned']} workers")

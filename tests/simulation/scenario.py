@@ -69,10 +69,6 @@ class Scenario:
     rounding: bool = False
     """Whether a draw may give the runner-up, as in 16 bits. Two attempts then part ways."""
 
-    @property
-    def poisoned(self):
-        return any(request.poison for request in self.requests)
-
 
 FAULT_WEIGHTS = {
     "crash": 6,

@@ -36,7 +36,7 @@ class Worker(Process):
         self.memory = Memory(spec.pages, spec.page_size)
         self.device, self.transfers = Device(self, cluster), Transfers(self, cluster)
         limits = Limits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
-        self.info = self._describe(cluster.random.getrandbits(63))
+        self.info = describe(name, spec, cluster.random.getrandbits(63))
         self._identity = self.info.instance.to_bytes(8)
         cluster.peers[self._identity] = self, self.receive, b""
         roster = Roster(self._reply)
@@ -134,9 +134,10 @@ class Worker(Process):
         estimates = Estimates(spec.clip, spec.reserve)
         return DecodePolicy(self.memory, roster, limits, estimates, pulls, spec.yield_seconds)
 
-    def _describe(self, instance):
-        spec, (host, port) = self.spec, self.name.split(":")
-        layout = spec.page_size, self.memory.page_cells
-        same = Compatibility(PROTOCOL_VERSION, "tcp", "hash", "0", "int", "auto", "auto", *layout)
-        limits = VOCABULARY, MAX_MODEL_LEN, spec.tokens, spec.max_rows
-        return WorkerInfo(spec.role, instance, "ready", host, int(port), "hash", *limits, same)
+
+def describe(name, spec, instance):
+    host, port = name.split(":")
+    layout = spec.page_size, LAYERS * spec.page_size
+    same = Compatibility(PROTOCOL_VERSION, "tcp", "hash", "0", "int", "auto", "auto", *layout)
+    limits = VOCABULARY, MAX_MODEL_LEN, spec.tokens, spec.max_rows
+    return WorkerInfo(spec.role, instance, "ready", host, int(port), "hash", *limits, same)

@@ -1,0 +1,89 @@
+"""One engine with a hand-driven device, clock and peers."""
+
+from collections import deque
+from random import Random
+
+from common.cache.pages import PagePool
+from common.engine.core import Engine
+from common.engine.roster import Roster
+from common.engine.step import Limits, Result
+from common.wire.messages import Generate, Job, Lease, Offer, Prefill, Sampling, Tokens
+from decode_node.admission import Estimates
+from decode_node.policy import DecodePolicy
+from kvtransfer.lease import LeaseSetup
+from kvtransfer.pull import PullSetup
+from kvtransfer.ranges import PageLayout
+from prefill_node.policy import PrefillPolicy
+
+PAGE = 4
+LAYOUT = PageLayout(layers=2, layer_bytes=100)
+VOCABULARY = 1000
+ROUTER, PEER, SOURCE, DIGEST = b"router", b"decode", "prefill:1", "same"
+
+
+class Rig:
+    def __init__(self, role="decode", pages=16, rows=8, chunk=64, clip=4096, reserve=512, **more):
+        self.now = 0.0
+        self.sent, self.reads, self.launched = [], [], deque()
+        self.pool, roster = PagePool(pages, PAGE), Roster(self._send)
+        limits = Limits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
+        if role == "decode":
+            pulls = PullSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
+            estimates, pause = Estimates(clip, reserve), more.get("yield_seconds", 0.0)
+            self.policy = DecodePolicy(self.pool, roster, limits, estimates, pulls, pause)
+        else:
+            leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
+            self.policy = PrefillPolicy(self.pool, roster, leases, ())
+        self.engine = Engine(1, limits, self.pool, roster, self.policy, step_timeout=60.0)
+
+    def receive(self, message, peer=ROUTER):
+        self.engine.receive(peer, message, self.now)
+
+    def generate(self, attempt, prompt, new, source=None, router=ROUTER, **fields):
+        self.receive(Generate(job(attempt, prompt, new, **fields), source), router)
+
+    def prefill(self, attempt, prompt, **fields):
+        self.receive(Prefill(job(attempt, prompt, 100, **fields), handoff=True))
+
+    def offer(self, attempt, pages, ready=None, layers=0, lease=7):
+        ready = len(pages) if ready is None else ready
+        self.receive(Offer(attempt, Lease(lease, SOURCE, 0, 32, pages, ready, layers)), b"")
+
+    def schedule(self):
+        """Launch all that can be, and return it."""
+        steps = list(iter(lambda: self.engine.schedule(self.now), None))
+        self.launched += steps
+        return steps
+
+    def settle(self):
+        """End the oldest step. Each token drawn is its own position."""
+        step = self.launched.popleft()
+        tokens = [step.starts[row] + step.counts[row] for row in step.draws]
+        self.engine.report(Result(tokens, {}), self.now)
+        return step
+
+    def run(self, until=lambda: False):
+        """Run until there is no work or `until()` holds, and return the steps."""
+        steps = []
+        while (self.schedule() or self.launched) and not until():
+            steps.append(self.settle())
+        return steps
+
+    @property
+    def with_pages(self):
+        return {attempt for attempt, s in self.engine.roster.sequences.items() if s.hold}
+
+    def seen(self, kind):
+        return [message for _, message in self.sent if isinstance(message, kind)]
+
+    def output(self, attempt):
+        rows = [row for m in self.seen(Tokens) for row in zip(m.attempts, m.tokens, strict=True)]
+        return [token for owner, token in rows if owner == attempt]
+
+    def _send(self, peer, message):
+        self.sent.append((peer, message))
+
+
+def job(attempt, prompt, new, output=(), suspect=False):
+    """`prompt` is a length. Each token is its own position."""
+    return Job(attempt, list(range(prompt)), list(output), new, Sampling(), suspect)

@@ -1,0 +1,45 @@
+"""Each function takes one safeguard out of the product, through pytest's `monkeypatch`."""
+
+from common.wire.messages import Confirm
+from kvtransfer.lease import Lessor
+from kvtransfer.pull import Puller
+from router.core.dispatcher import Dispatcher
+
+
+def no_quarantine(monkeypatch):
+    """A read is no user of its destination, so a cancelled one's pages are reused at once."""
+
+    class Uncounted:
+        def __init__(self, hold):
+            self.pages = hold.pages
+            self.retain = self.release = lambda: None
+
+    def begin(self, attempt, source, destination, now):
+        real_begin(self, attempt, source, Uncounted(destination), now)
+
+    real_begin = Puller.begin
+    monkeypatch.setattr(Puller, "begin", begin)
+
+
+def no_confirmation(monkeypatch):
+    """Pages are used as soon as they are read, as if the first token came with the offer."""
+    first_tokens = {}
+
+    def offer(self, handoff):
+        real_offer(self, handoff)
+        first_tokens[handoff.lease_id] = handoff.first
+
+    def release_if_read(self, pull, now):
+        real_release(self, pull, now)
+        if pull.released_at is not None:
+            lease = pull.lease.id
+            self.receive(Confirm(pull.attempt, lease, *first_tokens[lease]), now)
+
+    real_offer, real_release = Lessor.offer, Puller._release_if_read
+    monkeypatch.setattr(Lessor, "offer", offer)
+    monkeypatch.setattr(Puller, "_release_if_read", release_if_read)
+
+
+def no_attempt_check(monkeypatch):
+    """The router takes the next position from any of a sequence's attempts."""
+    monkeypatch.setattr(Dispatcher, "is_current", lambda self, attempt: True)

@@ -1,0 +1,118 @@
+"""The router's core alone, given chosen messages."""
+
+from random import Random
+
+import pytest
+
+from common.wire.messages import Cause, Failed, Generate, Logprobs, Pong, Sampling, Tokens
+from router.core.actions import Abort, Emit, Incident, Replanned, Send
+from router.core.dispatcher import Dispatcher, Policy
+from router.core.sequence import ModelKey, Sequence
+from tests.simulation.model import VOCABULARY
+from tests.simulation.scenario import WorkerSpec
+from tests.simulation.worker import describe
+
+STOP = 9
+
+
+class Rig:
+    """A router with workers `p:1` and `d:1`, and one sequence that has been sent to both."""
+
+    def __init__(self):
+        self.core = Dispatcher(Policy(), Random(0), 0.0)
+        for instance, (name, role) in enumerate([("p:1", "prefill"), ("d:1", "decode")]):
+            self.core.join(name, describe(name, WorkerSpec(role), instance))
+            self.core.receive(name, Pong(instance, "ready", []))
+        self.core.submit(
+            Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(stop_token_ids=(STOP,)))
+        )
+        self.actions = []
+        self._act()
+
+    def receive(self, name, message):
+        self.core.receive(name, message)
+        self._act()
+
+    def token(self, name, position, token, finish=None):
+        finished = {0: finish} if finish else {}
+        self.receive(name, Tokens([self.attempt], [position], [token], finished))
+
+    def seen(self, kind):
+        return [action for action in self.actions if isinstance(action, kind)]
+
+    @property
+    def stream(self):
+        return [(emit.token, emit.finish) for emit in self.seen(Emit)]
+
+    def _act(self):
+        self.actions += self.core.take_actions()
+        orders = [send.message for send in self.seen(Send) if isinstance(send.message, Generate)]
+        self.attempt = orders[-1].job.attempt
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+def test_the_decode_workers_repeat_of_the_first_token_can_end_the_sequence(rig):
+    rig.token("p:1", 0, 5)
+    rig.token("d:1", 0, 5, "length")
+    assert rig.stream == [(5, None), (None, "length")]
+    assert not any(worker.attempts for worker in rig.core.fleet.workers.values())
+
+
+@pytest.mark.parametrize("order", [("p:1", "d:1"), ("d:1", "p:1"), ("d:1",)])
+def test_the_first_token_is_sent_once_whichever_copy_comes(rig, order):
+    for name in order:
+        rig.token(name, 0, 5)
+    rig.token("d:1", 1, 6)
+    assert rig.stream == [(5, None), (6, None)]
+
+
+@pytest.mark.parametrize("order", [("p:1", "d:1"), ("d:1", "p:1")])
+def test_a_stop_token_that_comes_first_ends_the_sequence_once(rig, order):
+    for name in order:
+        rig.token(name, 0, STOP, "stop")
+    assert rig.stream == [(STOP, "stop")]
+
+
+def test_a_prefill_worker_that_hands_off_cannot_end_the_sequence(rig):
+    rig.token("p:1", 0, 5, "length")
+    assert rig.stream == [(5, None)]
+
+
+@pytest.mark.parametrize(("position", "cause"), [(0, "diverged"), (2, "gap")])
+def test_a_token_out_of_line_starts_a_new_attempt_and_silences_the_old(rig, position, cause):
+    rig.token("p:1", 0, 5)
+    old = rig.attempt
+    rig.token("d:1", position, 6)
+    rig.receive("d:1", Tokens([old], [1], [7]))
+    assert rig.seen(Replanned) == [Replanned(cause)]
+    assert rig.stream == [(5, None)]
+
+
+def test_a_rejected_request_counts_against_no_worker(rig):
+    rig.receive("d:1", Failed(rig.attempt, Cause.REJECTED, "too long"))
+    assert [(abort.reason, abort.detail) for abort in rig.seen(Abort)] == [("rejected", "too long")]
+    assert not rig.seen(Incident)
+    assert all(worker.ready and not worker.attempts for worker in rig.core.fleet.workers.values())
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ([0, 1], [5]),
+        ([0], [VOCABULARY]),
+        ([0], [5], {}, {0: Logprobs(0.0, [VOCABULARY], [0.0])}),
+    ],
+)
+def test_malformed_tokens_are_reported_and_never_sent_on(rig, columns):
+    rig.receive("d:1", Tokens([rig.attempt], *columns))
+    assert [incident.kind for incident in rig.seen(Incident)] == ["malformed_message"]
+    assert rig.stream == []
+
+
+def test_a_router_that_was_frozen_blames_no_worker_for_the_silence(rig):
+    rig.core.tick(600.0)
+    assert len(rig.core.fleet.workers) == 2

@@ -1,0 +1,66 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulation import mutations
+from tests.simulation.cluster import run_schedule
+from tests.simulation.scenario import FAULT_WEIGHTS
+from tests.simulation.timeline import Violation
+
+SEEDS = range(800)
+
+
+def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
+    total = Counter()
+    for seed in SEEDS:
+        try:
+            total.update(run_schedule(seed))
+        except Exception as error:
+            error.add_note(
+                f"replay: python -m tests.simulation --first {seed} --schedules 1 --trace"
+            )
+            raise
+    retries = "worker_lost", "draining", "sick", "busy", "lost", "transfer", "unlisted", "gap"
+    expected = [
+        *(f"faults: {kind}" for kind in FAULT_WEIGHTS),
+        *(f"retries: {cause}" for cause in retries),
+        *(f"attempts: {route}" for route in ("handoff", "prefill_only", "decode_only")),
+        *(f"requests: {end}" for end in ("stop", "length", "cancelled", "poison")),
+        *(f"incidents: worker_{how}" for how in ("died", "silent", "restarted", "sick")),
+        "reads that wrote after their cancel",
+        "retractions",
+        "evictions",
+        "workers drained",
+    ]
+    assert [case for case in expected if not total[case]] == []
+
+
+def test_a_seed_always_gives_the_same_events(capsys):
+    traces = []
+    for _ in range(2):
+        for seed in range(10):
+            run_schedule(seed, trace=True)
+        traces.append(capsys.readouterr().out)
+    assert "Tokens" in traces[0]
+    assert traces[0] == traces[1]
+
+
+@pytest.mark.parametrize(
+    ("mutate", "count_users", "harm"),
+    [
+        (mutations.no_quarantine, True, "the counts do not add up"),
+        (mutations.no_quarantine, False, "written while another request owned it"),
+        (mutations.no_confirmation, True, "got a wrong token"),
+        (mutations.no_attempt_check, True, "got a wrong token"),
+    ],
+)
+def test_taking_out_a_safeguard_turns_it_red(monkeypatch, mutate, count_users, harm):
+    def violations():
+        for seed in SEEDS:
+            try:
+                run_schedule(seed, count_users=count_users)
+            except Violation as violation:
+                yield str(violation)
+
+    mutate(monkeypatch)
+    assert any(harm in violation for violation in violations())
