@@ -10,6 +10,7 @@ shows it with the test that failed.
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from functools import cached_property
@@ -20,9 +21,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.flags import to_arguments
-from baton.up.process import Process, baton_command, reserve_port
+from baton.up.process import Process, reserve_port
 from common.wire.secret import SECRET_VARIABLE, Secret
 from tests.support.client import MODEL_NAME, Client
+from tests.support.forks import Forked
 from tests.support.reference import Reference
 
 SECRET = Secret("a secret for tests alone")
@@ -64,9 +66,12 @@ class Node:
     def __init__(self, name, role, flags, env):
         self.name, self.role, self.flags, self.env = name, role, flags, env
         self._reservation = reserve_port()
-        self.port = self._reservation.getsockname()[1]
-        self.address = f"127.0.0.1:{self.port}"
+        self.port = flags.get("port") or self._reservation.getsockname()[1]
+        self.address = f"{flags.get('host', '127.0.0.1')}:{self.port}"
         self.url = f"http://{self.address}"
+        self.module = "baton"
+        self.launcher = []
+        """A command that runs the rest of its line, such as `nsenter`."""
         self.log = []
         self.process = None
         token = {} if role == "router" else {"Authorization": f"Bearer {SECRET.http_token}"}
@@ -78,8 +83,12 @@ class Node:
         """Returns at once, so that several can start in parallel: follow with `wait_ready`."""
         assert not self.alive, f"{self.name} is already running"
         command = "router" if self.role == "router" else f"{self.role}-node"
-        arguments = to_arguments({"port": self.port} | self.flags)
-        self.process = Process(baton_command(command, *arguments), self.env, self._on_line)
+        line = [self.module, command, *to_arguments({"port": self.port} | self.flags)]
+        if self.launcher or self.flags.get("device", "cpu") != "cpu":
+            line = [*self.launcher, sys.executable, "-m", *line]
+            self.process = Process(line, self.env, self._on_line)
+        else:
+            self.process = Forked(line, self.env, self._on_line)
         return self
 
     def wait_ready(self):

@@ -1,8 +1,10 @@
 """What transformers computes in float32 on the CPU: the definition of a right answer."""
 
+import codecs
 import hashlib
 import json
 import math
+import os
 import random
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,11 +63,13 @@ class Reference:
         import torch
 
         with torch.inference_mode():
-            tokens = torch.tensor([prompt + output[:-1]])
-            return self.model(tokens, logits_to_keep=len(output)).logits[0].log_softmax(-1)
+            tokens = torch.tensor([prompt + output[:-1]], device=self.model.device)
+            return self.model(tokens, logits_to_keep=len(output)).logits[0].log_softmax(-1).cpu()
 
     def text(self, tokens):
-        return self._decoder.decode(tokens, skip_special_tokens=True)
+        """Without special tokens, and without a last character whose bytes are not all there."""
+        data = b"".join(self._token_bytes[token] for token in tokens)
+        return codecs.getincrementaldecoder("utf-8")("replace").decode(data, final=False)
 
     def chat_prompt(self, messages):
         from transformers import AutoTokenizer
@@ -78,13 +82,20 @@ class Reference:
         import torch
         from transformers import AutoModelForCausalLM
 
+        # Threads that compete with a cluster for cores spend their time waiting for each other.
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
 
     @cached_property
-    def _decoder(self):
-        from tokenizers import Tokenizer
+    def _token_bytes(self):
+        """For byte-level BPE, which the tiny models and SmolLM2 use."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-        return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        tokenizer = json.loads((self.folder / "tokenizer.json").read_bytes())
+        vocabulary = tokenizer["model"]["vocab"]
+        pieces = {token: bytes(map(byte_of.get, piece)) for piece, token in vocabulary.items()}
+        return pieces | {added["id"]: b"" for added in tokenizer["added_tokens"]}
 
     def _greedy(self, prompts, max_tokens):
         """For each prompt, its tokens and the least margin by which one of them won."""
