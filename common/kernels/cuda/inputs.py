@@ -70,8 +70,8 @@ def fill(inputs: Inputs[Ints], step: Step, page_size: int, spare: int, item_toke
     if len(inputs.decode_items):
         _pad(inputs.decode_items, decode_items(starts[:decodes], tables[:decodes], spare), 0)
     if len(inputs.chunk_items):
-        chunks = (column[decodes:] for column in (firsts, starts, counts, tables))
-        _pad(inputs.chunk_items, chunk_items(*chunks, tokens=item_tokens), 0)
+        chunks = firsts[decodes:], starts[decodes:], counts[decodes:], tables[decodes:]
+        _pad(inputs.chunk_items, chunk_items(*chunks, item_tokens), 0)
 
 
 def _pad(section: Ints, values: Ints, padding: int) -> None:
