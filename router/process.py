@@ -102,6 +102,7 @@ class RouterProcess:
         return uvicorn.Config(
             app,
             http=connection,
+            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,

@@ -1,11 +1,13 @@
 """The routes."""
 
 import time
+from collections.abc import Awaitable
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.errors import ApiError
 from router.api.formats import ChatFormat, CompletionFormat, Json
@@ -16,14 +18,15 @@ from router.core.fleet import Fleet
 from router.metrics import Metrics
 
 
-def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Metrics) -> FastAPI:
+def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Metrics) -> ASGIApp:
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
     )
-    for path, endpoint in {
+    endpoints = {
         "/v1/chat/completions": Endpoint(service, ChatRequest, ChatFormat),
         "/v1/completions": Endpoint(service, CompletionRequest, CompletionFormat),
-    }.items():
+    }
+    for path, endpoint in endpoints.items():
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
     _add_models(app, service, fleet)
 
@@ -46,7 +49,12 @@ def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Met
         service.keys.check_admin(request.scope)
         return JSONResponse([_describe(target, fleet) for target in discovery.targets.values()])
 
-    return app
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Generating requests skip FastAPI's layers, which they do not use and would wait for."""
+        endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
+        return (endpoint or app)(scope, receive, send)
+
+    return route
 
 
 def _add_models(app: FastAPI, service: Service, fleet: Fleet) -> None:

@@ -4,7 +4,8 @@ from router.api.errors import ApiError
 from router.api.schema import ChatRequest, CompletionRequest
 from router.core.fleet import Limits
 from router.core.sequence import ModelKey, Sequence
-from router.text.model import PromptTooLong, TextModel
+from router.text.encoder import PromptTooLong
+from router.text.model import TextModel
 
 AnyRequest = ChatRequest | CompletionRequest
 
@@ -35,12 +36,12 @@ def make_sequence(request: AnyRequest, key: ModelKey, model: TextModel, limits: 
 def _tokens(request: AnyRequest, model: TextModel, limit: int) -> list[int]:
     if isinstance(request, CompletionRequest):
         prompt = request.single_prompt()
-        return model.encode(prompt, True, limit) if isinstance(prompt, str) else prompt
+        return model.encoder.encode(prompt, True, limit) if isinstance(prompt, str) else prompt
     try:
         text = model.render_chat(request.conversation())
     except ValueError as error:
         raise ApiError(400, str(error), "messages") from None
-    return model.encode(text, False, limit)  # The template writes the special tokens itself.
+    return model.encoder.encode(text, False, limit)  # The template writes the special tokens.
 
 
 def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: Limits) -> int:

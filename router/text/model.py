@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,15 +15,9 @@ from tokenizers import Tokenizer
 from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
 from router.text.detokenizer import Pieces
+from router.text.encoder import Encoder
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII)
-_SLICE_CHARACTERS = 1 << 16
-_SLICE_ERROR_TOKENS = 16
-"""Far more than a cut in the middle of a word adds to the count."""
-
-
-class PromptTooLong(Exception):
-    pass
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -39,8 +34,6 @@ def import_transformers() -> Any:
     # Transformers imports torch if it can find it, which would triple the time and the memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # One prompt is one task, and handing it to a pool of threads only adds latency.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from transformers import AutoTokenizer
 
     return AutoTokenizer
@@ -48,7 +41,7 @@ def import_transformers() -> Any:
 
 @dataclass(frozen=True)
 class TextModel:
-    tokenizer: Tokenizer
+    encoder: Encoder
     pieces: Pieces
     defaults: Sampling
     """Its `stop_token_ids` are the model's end tokens."""
@@ -73,7 +66,7 @@ class TextModel:
         unsupported = ["repetition_penalty"] if config.repetition_penalty not in (None, 1) else []
         unsupported += ["min_p"] if config.min_p else []
         model = cls(
-            tokenizer,
+            Encoder(tokenizer),
             Pieces(tokenizer),
             _defaults(config, loaded.eos_token_id),
             unsupported,
@@ -93,32 +86,11 @@ class TextModel:
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the model's chat template refused the messages: {error}") from None
 
-    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """The text's tokens. Other threads run meanwhile.
-
-        Tokenizing takes a hundred times the text's memory, so a text that is likely to exceed
-        `limit` tokens is counted in slices first, and PromptTooLong is raised once that is certain.
-        """
-        if len(text) > max(4 * limit, _SLICE_CHARACTERS):
-            count = 0
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                part = self._encode(text[start : start + _SLICE_CHARACTERS], False)
-                count += len(part) - _SLICE_ERROR_TOKENS
-                if count > limit:
-                    raise PromptTooLong
-        return self._encode(text, add_special_tokens)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL and computes no offsets.
-        batch = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return batch[0].ids
-
     def _warm_up(self) -> None:
-        """Compile the template now, and not on the first request, which reports any fault in it."""
-        try:
+        """Start the tokenizer's threads and compile the template ahead of the first request."""
+        self.encoder.encode("a " * 4096, False, 4096)
+        with suppress(ValueError):  # The first chat reports it, and completions still work.
             self.render_chat([{"role": "user", "content": "Hello"}])
-        except ValueError:
-            return
 
 
 def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:

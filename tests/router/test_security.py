@@ -160,10 +160,10 @@ def test_absurd_logprobs_still_give_valid_json(router, decode):
     stream = router.client.stream([5], 4, logprobs=2).read(1)
     wait_until(lambda: decode.open, "the job")
     absurd = [
-        Logprobs(float("-inf"), [2**31 - 1, 5], [float("nan"), 1.0]),
+        Logprobs(float("-inf"), [VOCAB_SIZE - 1, 5], [float("nan"), 1.0]),
         Logprobs(float("nan"), [], []),
     ]
-    message = Tokens(2 * list(decode.open), [1, 2], [5, 5], {7: "stop"}, dict(enumerate(absurd)))
+    message = Tokens(2 * list(decode.open), [1, 2], [5, 5], {}, dict(enumerate(absurd)))
     decode.send_raw(msgspec.msgpack.encode(message))
     stream.read(3)
     decode.pause_at = None

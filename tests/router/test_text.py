@@ -1,10 +1,12 @@
-"""The detokenizer and the stop matcher, against plain definitions, on seeded random texts."""
+"""Encoder, detokenizer and stop matcher against plain definitions, on seeded random texts."""
 
 import random
 
 import pytest
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
 from router.text.detokenizer import Detokenizer, Pieces
+from router.text.encoder import MAX_PARTS, MIN_PART_CHARACTERS, Encoder, PromptTooLong
 from router.text.stops import StopMatcher
 from tests.router.vocabularies import END, byte_fallback, byte_level, word_level
 
@@ -69,6 +71,63 @@ def test_special_tokens_and_ids_that_pad_the_vocabulary_add_nothing():
     pieces = Pieces(byte_level())
     assert pushed(pieces, [END, 100_000]) == ["", ""]
     assert pieces.raw(END) == b"</s>"
+
+
+def like_qwen():
+    words = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    tokenizer = byte_level()
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(words), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return tokenizer
+
+
+def with_added_tokens_around_spaces():
+    tokenizer = byte_level()
+    tokenizer.add_tokens(["one two", AddedToken("w7", rstrip=True), AddedToken("a", lstrip=True)])
+    both_ends = [("<s>", 0), ("</s>", END)]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", None, both_ends)
+    return tokenizer
+
+
+def with_a_prefix_for_each_text():
+    tokenizer = byte_level()
+    tokenizer.normalizer = normalizers.Prepend("!")
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("family", "is_cut"),
+    [
+        (byte_level, True),
+        (like_qwen, True),
+        (word_level, True),
+        (with_added_tokens_around_spaces, True),
+        (with_a_prefix_for_each_text, False),
+        (byte_fallback, False),
+    ],
+)
+def test_a_long_text_is_cut_only_where_its_tokens_stay_the_same(family, is_cut):
+    tokenizer, draw, parts = family(), random.Random(5), []
+    encoder, fragments = Encoder(tokenizer), [*FRAGMENTS, *4 * [" one", " two", " w7", "<s>"]]
+    for run in range(24):
+        text = "".join(draw.choices(fragments, k=run * MIN_PART_CHARACTERS // 6))
+        special = bool(run % 2)
+        expected = tokenizer.encode(text, add_special_tokens=special).ids
+        assert encoder.encode(text, special, limit=1 << 20) == expected
+        parts.append(len(encoder.parts(text)))
+    assert (1 < max(parts) <= MAX_PARTS) if is_cut else max(parts) == 1
+
+
+def test_only_a_text_that_is_certainly_too_long_is_refused_early():
+    encoder, text = Encoder(byte_level()), " assistant" * 20_000
+    assert len(encoder.encode(text, False, limit=20_000)) == 20_000
+    with pytest.raises(PromptTooLong):
+        encoder.encode(text, False, limit=19_000)
 
 
 def until_first_stop(text, stops):
