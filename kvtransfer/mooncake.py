@@ -38,10 +38,12 @@ class Pacing:
     """Longer blocks are split, so that progress shows and a cancelled transfer ends soon."""
     reads_in_flight: int
     poll_seconds: float
+    poll_seconds_per_read: float = 0.0
+    """Added for each further read in flight, where the copy needs the cores that polling takes."""
 
 
 PACING: dict[Transport, Pacing] = {
-    "tcp": Pacing(8 << 20, 16, 200e-6),
+    "tcp": Pacing(8 << 20, 16, 200e-6, 100e-6),
     "rdma": Pacing(64 << 20, 16, 50e-6),
     "ipc": Pacing(1 << 30, 64, 20e-6),
 }

@@ -97,7 +97,8 @@ class _Flight:
             while waiting and len(self._tickets) < pacing.reads_in_flight:
                 if not self._begin_block(waiting[0]):
                     self._report_if_over(waiting.popleft())
-            time.sleep(pacing.poll_seconds)
+            further = max(len(self._tickets) - 1, 0)
+            time.sleep(pacing.poll_seconds + further * pacing.poll_seconds_per_read)
             self._poll()
             while not queue.empty():
                 waiting.append(queue.get())
