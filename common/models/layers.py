@@ -35,7 +35,7 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     quantize: bool = False
-    shard: Shard = Shard()  # noqa: RUF009 (frozen)
+    shard: Shard = Shard()
 
     def tensor(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
         return self.weights.read(name, shape, (part,)).to(self.device, self.dtype)

@@ -38,7 +38,8 @@ class Loop:
     def run(self, engine: Engine, launch: Callable[[Step], None]) -> None:
         """Serve until the engine has drained."""
         while not engine.drained:
-            for peer, message in self._messenger.receive(TICK_SECONDS):
+            patience = engine.patience(time.monotonic(), TICK_SECONDS)
+            for peer, message in self._messenger.receive(patience):
                 engine.receive(peer, message, time.monotonic())
             with suppress(BlockingIOError):
                 os.eventfd_read(self._wakeup)

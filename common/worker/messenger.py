@@ -1,6 +1,7 @@
 """A worker's ZeroMQ sockets, used by the engine loop's thread alone."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,13 +32,14 @@ class Messenger:
             self._listener, self.port = sockets.listen(self._context, address, secret)
         except zmq.ZMQError as error:
             raise ValueError(f"cannot listen for messages on {address}: {error}") from None
-        self._dealers: dict[str, zmq.Socket] = {}
+        self._dealers: dict[str, sockets.Socket] = {}
         self._used_at: dict[str, float] = {}
         self._poller = zmq.Poller()
         self._poller.register(self._listener, zmq.POLLIN)
         self._encode = msgspec.msgpack.Encoder().encode
         self._orders = msgspec.msgpack.Decoder(ToWorker)
         self._answers = msgspec.msgpack.Decoder(ToDecode)
+        self._malformed = 0
 
     def wake_on(self, descriptor: int) -> None:
         self._poller.register(descriptor, zmq.POLLIN)
@@ -54,7 +56,7 @@ class Messenger:
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
         """The messages that have come, after waiting up to `timeout` for one or for a wake-up."""
-        for socket, _ in self._poller.poll(int(timeout * 1000)):
+        for socket, _ in self._poller.poll(math.ceil(timeout * 1000)):
             if isinstance(socket, int):
                 continue
             decoder = self._orders if socket is self._listener else self._answers
@@ -65,7 +67,7 @@ class Messenger:
                 except zmq.Again:
                     break
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                    log.warning("dropped a malformed message: %.200r", error)
+                    self._note_malformed(error)
                 else:
                     yield frames[0], message
 
@@ -76,7 +78,14 @@ class Messenger:
                 self._poller.unregister(dealer)
                 dealer.close()
 
-    def _connect(self, address: str) -> zmq.Socket:
+    def _note_malformed(self, error: Exception) -> None:
+        """Logs the 1st, 2nd, 4th and so on, so that a broken peer cannot fill the disk."""
+        self._malformed += 1
+        if self._malformed.bit_count() == 1:
+            # Not its repr, which for a UnicodeDecodeError quotes the message.
+            log.warning("dropped malformed message number %d: %.200r", self._malformed, str(error))
+
+    def _connect(self, address: str) -> sockets.Socket:
         dealer = sockets.dealer(self._context, Address.parse(address), self._secret)
         self._dealers[address] = dealer
         self._poller.register(dealer, zmq.POLLIN)

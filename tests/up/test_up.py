@@ -1,0 +1,133 @@
+"""`baton up` as a user runs it."""
+
+import shlex
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from baton.flags import to_arguments
+from baton.up.process import Process, baton_command, reserve_port
+from common.wire.secret import SECRET_VARIABLE
+from tests.support.client import Client
+from tests.support.cluster import SECRET, START_SECONDS, assert_all_end, environment, wait_until
+from tests.support.models import tiny_model
+from tests.support.reference import Reference
+
+
+class Up:
+    def __init__(self, port, flags, env):
+        self.log, self.url = [], f"http://127.0.0.1:{port}"
+        self.client = Client(self.url, model=str(tiny_model()))
+        flags = {"model": tiny_model(), "device": "cpu", "kv_tokens": 4096, "port": port} | flags
+        self.process = Process(baton_command("up", *to_arguments(flags)), env, self._on_line)
+
+    def wait_for(self, text, times=1):
+        def printed():
+            assert self.process.exit_code() is None, "baton up has ended"
+            return sum(text in line for line in self.log) >= times
+
+        wait_until(printed, f"baton up to print {text!r}", START_SECONDS)
+        return self
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def children(self, command):
+        return [child for child in self.family() if command in child.cmdline()]
+
+    def workers(self):
+        return httpx.get(f"{self.url}/workers", trust_env=False).json()
+
+    def _on_line(self, line):
+        self.log.append(line)
+        print(line)
+
+
+@pytest.fixture
+def up(monkeypatch):
+    monkeypatch.delenv(SECRET_VARIABLE, raising=False)
+    with ExitStack() as stack:
+
+        def start(env=None, **flags):
+            port = stack.enter_context(reserve_port()).getsockname()[1]
+            started = Up(port, flags, environment(**env or {}))
+            stack.callback(started.process.kill)
+            return started
+
+        yield start
+
+
+def status_of_stats(worker, **headers):
+    url = f"http://{worker['address']}/stats"
+    return httpx.get(url, headers=headers, trust_env=False).status_code
+
+
+def test_it_serves_restarts_what_dies_and_drains_on_sigterm(up):
+    cases = Reference(tiny_model()).cases([5, 50], 8)
+    cluster = up().wait_for("curl ")
+
+    assert any(f"{cluster.url}/v1" in line for line in cluster.log)
+    curl = shlex.split(next(line for line in cluster.log if "curl " in line))
+    assert b'"chat.completion"' in subprocess.check_output([*curl, "--noproxy", "*", "-sS"])
+    workers = cluster.workers()
+    assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
+    assert [status_of_stats(worker) for worker in workers] == [401, 401], "it made no secret"
+
+    for command in ("decode-node", "router"):
+        cluster.children(command)[0].kill()
+    cluster.wait_for("decode-0 is ready", times=2).wait_for("router is ready", times=2)
+    cluster.client.assert_right(cases)
+    assert {w["address"] for w in cluster.workers()} == {w["address"] for w in workers}
+
+    family, stream = cluster.family(), cluster.client.stream(cases[0].prompt, 300).read(2)
+    cluster.process.signal(signal.SIGTERM)
+    assert len(stream.finish().tokens) == 300
+    assert cluster.process.exit_code(wait=60) == 0
+    assert_all_end(family, seconds=0)
+
+
+def test_colocated_with_a_given_secret_until_ctrl_c(up):
+    cases = Reference(tiny_model()).cases([5, 50], 8)
+    cluster = up({SECRET_VARIABLE: SECRET.text}, colocated=True).wait_for("curl ")
+
+    cluster.client.assert_right(cases)
+    [worker] = cluster.workers()
+    assert worker["role"] == "decode"
+    assert status_of_stats(worker, authorization=f"Bearer {SECRET.http_token}") == 200
+
+    family = cluster.family()
+    cluster.process.signal(signal.SIGINT)
+    assert cluster.process.exit_code(wait=60) == 0
+    assert_all_end(family, seconds=0)
+    assert not any("Traceback" in line for line in cluster.log)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_stopping_it_while_it_starts_leaves_nothing(up, stop):
+    cluster = up(prefill=2, decode=3)
+    wait_until(lambda: cluster.children("router"), "the last child to be started", START_SECONDS)
+    family = cluster.family()
+    assert [len(cluster.children(f"{role}-node")) for role in ("prefill", "decode")] == [2, 3]
+
+    cluster.process.signal(stop)
+
+    assert cluster.process.exit_code(wait=30) is not None
+    assert_all_end(family)
+
+
+def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
+    cluster = up(tp_size=2)
+    wait_until(lambda: cluster.children("router"), "the last child to be started", START_SECONDS)
+    family = cluster.family()
+
+    assert cluster.process.exit_code(wait=START_SECONDS) == 1
+
+    cluster.process.kill()
+    assert cluster.log[-1].startswith("error: ")
+    assert "-0 could not start: " in cluster.log[-1]
+    assert "--tp-size" in cluster.log[-1]
+    assert_all_end(family, seconds=0)
