@@ -1,6 +1,7 @@
 """Streams through two prefill and two decode workers while a random one fails every few seconds.
 
-Prints the figures as JSON, and exits with 1 if a stream failed or was wrong, or anything leaked.
+Prints the figures as JSON, and exits with 1 if a stream failed or was wrong, if anything leaked,
+or if no fault touched a stream.
 The seed fixes the requests and the series of draws that picks faults; timing is the machine's.
 Further flags, written as --name=value, go to every worker.
 """
@@ -27,7 +28,7 @@ def parse():
     )
     for flag, kind, default, meaning in [
         ("--streams", int, 2000, "streams to run among faults"),
-        ("--seconds", float, math.inf, "begin no more rounds after this long"),
+        ("--seconds", float, math.inf, "begin no more streams after this long"),
         ("--round", int, 250, "streams between two counts of leaked pages"),
         ("--at-once", int, 32, "streams open at a time"),
         ("--distinct", int, 200, "different requests, each run undisturbed first"),
@@ -72,6 +73,8 @@ def main():
     with open(options.log, "w", buffering=1) as log, redirect_stdout(log):
         figures = run(options, model, flags)
     print(json.dumps(figures, indent=2))
+    if not figures["failovers"]:
+        sys.exit("error: no fault touched a stream: raise --round, or lower --interval")
     sys.exit(any(figures[name] for name in MUST_BE_ZERO))
 
 

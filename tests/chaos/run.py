@@ -1,5 +1,6 @@
 """One chaos run, from starting the cluster to the figures."""
 
+import math
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ def run(options, model, flags):
     with Cluster(model, **flags) as cluster:
         for add in [cluster.add_prefill, cluster.add_decode] * 2:
             network.add(add) if network else add()
+        _say("Starting the cluster")
         cluster.start()
         dtype = cluster.workers[0].get("/info")["compatibility"]["dtype"]
         lengths = options.longest_prompt, options.longest_output
@@ -41,20 +43,24 @@ def run(options, model, flags):
     return {"dtype": dtype} | _judge(cluster.reference, undisturbed, answers, tolerance) | figures
 
 
-def _ask_all(cluster, requests, at_once):
+def _ask_all(cluster, requests, at_once, deadline=math.inf):
+    def ask_in_time(request):
+        return ask(cluster.routers[0].address, request) if time.monotonic() < deadline else None
+
     with ThreadPoolExecutor(at_once) as clients:
-        return list(clients.map(partial(ask, cluster.routers[0].address), requests))
+        return list(filter(None, clients.map(ask_in_time, requests)))
 
 
 def _disturb(cluster, monkey, requests, options, random):
     """In rounds, counting leaks after each: a later restart would wipe out the evidence."""
     answers, began, pages, held = [], time.monotonic(), 0, 0
     page_size = cluster.workers[0].get("/info")["compatibility"]["page_size"]
-    while len(answers) < options.streams and time.monotonic() - began < options.seconds:
+    deadline = began + options.seconds
+    while len(answers) < options.streams and time.monotonic() < deadline:
         batch = random.choices(requests, k=min(options.round, options.streams - len(answers)))
         ended = threading.Event()
         with ThreadPoolExecutor(1) as background:
-            load = background.submit(_ask_all, cluster, batch, options.at_once)
+            load = background.submit(_ask_all, cluster, batch, options.at_once, deadline)
             load.add_done_callback(lambda _, ended=ended: ended.set())
             monkey.harm_until(ended)
         answers += load.result()

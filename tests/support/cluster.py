@@ -17,7 +17,6 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.flags import to_arguments
@@ -46,6 +45,7 @@ def wait_until(condition, what, seconds=30):
 
 def assert_all_end(processes, seconds=10):
     """For `psutil` processes. One that only waits to be reaped has ended."""
+    import psutil  # Here, so that a cluster can be run where it is not installed.
 
     def runs(process):
         with suppress(psutil.NoSuchProcess):
