@@ -62,3 +62,11 @@ def transfer(**flags: Any) -> None:
         from baton.bench.transfer import run_transfer_bench
 
         run_transfer_bench(settings)
+
+
+@app.command()
+def scheduler() -> None:
+    """Measure the engine's own time for a decode step, at two batch sizes."""
+    from baton.bench.scheduler import run_scheduler_bench
+
+    run_scheduler_bench()
