@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from common.wire.info import ModelFiles
 
@@ -36,6 +37,16 @@ def fetch(model: str, revision: str | None, weights: bool) -> Path:
         raise ValueError(f"{model} is no folder, and cannot be downloaded: {reason}") from error
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no {path.name}: it is not a model of transformers")
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or incomplete: {error}") from None
+    return content
+
+
 def text_files(folder: Path) -> ModelFiles:
     if not (folder / "tokenizer.json").is_file():
         raise ValueError(f"{folder} has no tokenizer.json: save its tokenizer with transformers")
@@ -44,8 +55,10 @@ def text_files(folder: Path) -> ModelFiles:
 
 def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX_FILE).is_file():
-        names = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
-        return [folder / name for name in sorted(set(names))]
+        names = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise ValueError(f"{folder} lacks {', '.join(missing)}, listed in {INDEX_FILE}")
+        return [folder / name for name in names]
     if files := sorted(folder.glob("*.safetensors")):
         return files
     raise ValueError(f"{folder} has no safetensors weights; --load-format dummy runs without any")
@@ -53,7 +66,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def fingerprint(folder: Path, weights: list[Path]) -> str:
     """Differs between checkpoints, without reading all of one: the weights are only sampled."""
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for path in weights:
         size = path.stat().st_size

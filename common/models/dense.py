@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, Kernels, Linear
 from common.models.layers import Loader
 from common.models.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Block:
@@ -33,15 +36,17 @@ class Block:
 
 class DenseModel:
     def __init__(self, spec: ModelSpec, load: Loader, kernels: Kernels) -> None:
+        if spec.query_heads % load.shard.size:
+            raise ValueError(
+                f"{spec.query_heads} query heads cannot be split among {load.shard.size} ranks"
+            )
         self.spec, self.kernels = spec, kernels
         self.query_heads = load.shard.count(spec.query_heads)
         self.kv_heads = load.shard.count(spec.kv_heads)
-        table = spec.vocab_size, spec.hidden_size
-        self.embedding = load.tensor("model.embed_tokens.weight", *table)
+        self.embedding, head = _load_tables(spec, load)
+        self.head = Linear(head)
         self.blocks = [Block(spec, load, f"model.layers.{i}") for i in range(spec.layers)]
         self.norm = load.norm("model.norm", spec.hidden_size, spec.norm_eps)
-        tied = spec.tied_embeddings
-        self.head = Linear(self.embedding if tied else load.tensor("lm_head.weight", *table))
 
     def forward(
         self,
@@ -71,3 +76,18 @@ class DenseModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.norm_linear(hidden, self.norm, self.head)
+
+
+def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
+    """The embedding and the head.
+
+    As in transformers, a tied table may be stored under either name, and two that differ are
+    kept apart whatever the configuration says.
+    """
+    names = [EMBEDDING, HEAD]
+    if spec.tied_embeddings:
+        names = [name for name in names if load.weights.stores(name)] or [EMBEDDING]
+    tables = [load.table(name, spec.vocab_size, spec.hidden_size) for name in names]
+    if spec.tied_embeddings and len(tables) == 2 and torch.equal(*tables):
+        tables.pop()
+    return tables[0], tables[-1]

@@ -40,6 +40,14 @@ class Loader:
     def tensor(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
         return self.weights.read(name, shape, (part,)).to(self.device, self.dtype)
 
+    def table(self, name: str, *shape: int) -> Tensor:
+        """A row for each token. The kernels take no FP8 here, so its scales are applied now."""
+        weight = self.weights.read(name, shape, (ALL,)).to(self.device)
+        if weight.dtype != FP8:
+            return weight.to(self.dtype)
+        scale = self.weights.scales(name, shape).to(self.device)
+        return Linear(weight, scale=scale).dense(self.dtype)
+
     def norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight", size), eps)
 
@@ -52,8 +60,8 @@ class Loader:
             self._linear(name, (units * width, inputs), self.shard.part(units, width), ALL, bias)
             for name, units in parts.items()
         ]
-        if len({(piece.weight.dtype, piece.scale is None) for piece in pieces}) > 1:
-            raise ValueError(f"{', '.join(parts)} must be all FP8 or none")
+        if len({None if piece.scale is None else piece.scale.shape[1] for piece in pieces}) > 1:
+            raise ValueError(f"{', '.join(parts)} are fused, and must be quantized alike")
         return Linear(
             torch.cat([piece.weight for piece in pieces]),
             _join([piece.bias for piece in pieces]),
@@ -74,10 +82,13 @@ class Loader:
         if weight.dtype == FP8:
             scale = self.weights.scales(f"{name}.weight", shape)[rows]
             if scale.shape[1] > 1 and columns != ALL:
+                if weight.shape[1] % SCALE_GROUP:
+                    raise ValueError(
+                        f"{name} cannot be split among {self.shard.size} ranks: each needs whole "
+                        f"groups of {SCALE_GROUP} inputs, which share an FP8 scale"
+                    )
                 scale = scale[:, columns.start // SCALE_GROUP : columns.stop // SCALE_GROUP]
             return Linear(weight, offset, scale.to(self.device).contiguous())
-        if weight.dtype.itemsize == 1:
-            raise ValueError(f"{name} is stored as {weight.dtype}, which is not supported")
         if self.quantize:
             scale = weight.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
             return Linear((weight / scale).to(FP8), offset, scale)

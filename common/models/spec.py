@@ -1,6 +1,5 @@
 """A model's shape, read from its configuration. What Baton cannot run is refused here."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.models.checkpoint import read_json
+from common.models.quantization import check_quantization
+
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-QUANTIZATION_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ModelSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    _check_supported(json.loads((folder / "config.json").read_bytes()))
+    _check_supported(read_json(folder / "config.json"))
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -79,11 +80,7 @@ def _check_supported(config: dict[str, Any]) -> None:
     if config.get("hidden_act", "silu") != "silu":
         raise ValueError(f"the activation {config['hidden_act']} is not supported, only silu")
     if quantization := config.get("quantization_config"):
-        method, kind = quantization.get("quant_method"), quantization.get("format")
-        if method not in QUANTIZATION_METHODS or kind not in (None, "float-quantized"):
-            raise ValueError(
-                f"{kind or method} checkpoints are not supported: use 16-bit or FP8 weights"
-            )
+        check_quantization(quantization)
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

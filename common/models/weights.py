@@ -8,12 +8,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from common.kernels.interface import SCALE_GROUP
+from common.kernels.interface import FP8, SCALE_GROUP
 
 Shape = tuple[int, ...]
+STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)
 
 
 class Weights(Protocol):
+    def stores(self, name: str) -> bool:
+        """Whether a file holds the tensor."""
+
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
         """A part of the tensor, which must have `shape`, in the type that it is stored in."""
 
@@ -31,6 +35,9 @@ class StoredWeights:
                 raise ValueError(f"{path} is damaged or incomplete: {error}") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
+    def stores(self, name: str) -> bool:
+        return name in self._files
+
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
         if name not in self._files:
             raise ValueError(f"the checkpoint has no tensor {name}")
@@ -38,21 +45,27 @@ class StoredWeights:
         if tuple(stored.get_shape()) != shape:
             raise ValueError(f"{name} has shape {stored.get_shape()}; config.json implies {shape}")
         tensor: Tensor = stored[part]
+        if tensor.dtype not in STORED_TYPES:
+            raise ValueError(f"{name} is stored as {tensor.dtype}: use 16-bit or FP8 (e4m3fn)")
         return tensor
 
     def scales(self, name: str, shape: Shape) -> Tensor:
         names = [n for n in (f"{name}_scale", f"{name}_scale_inv") if n in self._files]
         if not names:
             raise ValueError(f"{name} is stored as FP8 without a scale")
-        scale: Tensor = self._files[names[0]].get_tensor(names[0]).float()
-        outputs, inputs = shape
+        scale: Tensor = self._files[names[0]].get_tensor(names[0])
+        if not scale.is_floating_point():
+            raise ValueError(f"{names[0]} is stored as {scale.dtype}, and scales must be floats")
+        scale, (outputs, inputs) = scale.float(), shape
         if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
             return scale.reshape(-1, 1).expand(outputs, 1)
+        if scale.shape == (outputs, inputs / SCALE_GROUP):
+            return scale
         if scale.shape == (-(-outputs // SCALE_GROUP), inputs / SCALE_GROUP):
             return scale.repeat_interleave(SCALE_GROUP, dim=0)[:outputs]
         raise ValueError(
             f"{names[0]} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
-            f"each output, or for blocks of {SCALE_GROUP} x {SCALE_GROUP}"
+            f"each output, or for whole groups of {SCALE_GROUP} inputs in 1 or {SCALE_GROUP} rows"
         )
 
 
@@ -61,6 +74,9 @@ class RandomWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+
+    def stores(self, name: str) -> bool:
+        return False
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))

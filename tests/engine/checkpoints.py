@@ -1,0 +1,75 @@
+"""Edited copies of the tiny models, and a way to run them in this process."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from common.engine.step import Step
+from common.kernels.cpu import CpuAttention
+from common.runners.load import load
+from common.worker.settings import WorkerSettings
+
+CPU = torch.device("cpu")
+PAGE = 16
+
+
+def tensors_of(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def save(folder, source, tensors=None, **config):
+    """A model in one file, like `source` but for these tensors and entries of config.json."""
+    folder.mkdir(exist_ok=True)
+    config = json.loads((source / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors or tensors_of(source), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def to_fp8(weight, rows, columns):
+    """FP8 values, a scale for each block of that size, and the weight that the two stand for."""
+    rows, columns = rows or len(weight), columns or weight.shape[1]
+    largest = torch.max_pool2d(weight.float().abs()[None], (rows, columns), ceil_mode=True)[0]
+    scale = (largest / 448).bfloat16()
+    spread = scale.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    spread = spread[: len(weight), : weight.shape[1]]
+    values = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, scale, values.float() * spread
+
+
+def quantize(source, block, suffix="_scale", names=("_proj.weight",)):
+    """The tensors of an FP8 checkpoint, and those of a float32 one with the same meaning."""
+    stored, meant = tensors_of(source), tensors_of(source)
+    for name in [name for name in stored if name.endswith(names)]:
+        stored[name], stored[name + suffix], meant[name] = to_fp8(stored[name], *block)
+    return stored, meant
+
+
+def start(folder, **flags):
+    settings = WorkerSettings(model=str(folder), kv_tokens=1024, max_model_len=256, **flags)
+    return load(settings, folder, CPU, decodes=True)
+
+
+def step_of(prompts, samplings=None, skip=0):
+    """Each prompt from position `skip`, in pages of its own. With `samplings`, each draws."""
+    step = Step(draws=list(range(len(samplings or ()))), samplings=samplings or [])
+    for row, prompt in enumerate(prompts):
+        step.tokens += prompt[skip:]
+        step.starts.append(skip)
+        step.counts.append(len(prompt) - skip)
+        step.page_starts.append(len(step.pages))
+        step.pages += range(8 * row, 8 * row + -(-len(prompt) // PAGE))
+    return step
+
+
+def run(runner, step):
+    outcomes = []
+    runner.launch(step, outcomes.append)
+    return outcomes[-1]()
+
+
+def logprobs(loaded, prompt):
+    """[len(prompt), vocabulary]: what follows each token."""
+    model, attend = loaded.runner._model, CpuAttention(loaded.runner.cache, step_of([prompt]))
+    return model.logits(model.forward(model.embedding[prompt], attend)).float().log_softmax(1)
