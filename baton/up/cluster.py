@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from baton.flags import to_arguments
@@ -26,6 +27,13 @@ from router.settings import RouterSettings
 
 EXIT_SECONDS = 5.0
 """What a process gets for exiting, beyond its --drain-timeout."""
+
+MOONCAKE_CHATTER = (
+    "Logging before InitGoogleLogging()",
+    "] Using default malloc/free for protocol",
+    "] Local segment descriptor not found",
+)
+"""What Mooncake prints on every good start. Its log level cannot hide these and keep its errors."""
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +59,8 @@ def run_cluster(settings: UpSettings) -> None:
         )
         workers = _workers(roles, ports, settings.worker, env)
 
-        supervisor = stack.enter_context(Supervisor([*workers, router], _show, Timing()))
+        show = partial(_show, () if worker.log_level == "debug" else MOONCAKE_CHATTER)
+        supervisor = stack.enter_context(Supervisor([*workers, router], show, Timing()))
         supervisor.wait_until_ready()
         with suppress(KeyboardInterrupt):
             print(_welcome(router_settings, worker.served_model_name or worker.model), flush=True)
@@ -127,10 +136,12 @@ def _welcome(router: RouterSettings, model: str) -> str:
         f"\nBaton is serving {model} at {url}/v1\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {shlex.quote(json.dumps(body))}\n\n"
+        "Mooncake's ports are open to this machine's network: see docs/security.md.\n"
         "Press Ctrl-C to stop."
     )
 
 
-def _show(line: str) -> None:
-    # One write, so that lines from different processes do not mix.
-    sys.stderr.write(f"{line}\n")
+def _show(hidden: Sequence[str], line: str) -> None:
+    if not any(text in line for text in hidden):
+        # One write, so that lines from different processes do not mix.
+        sys.stderr.write(f"{line}\n")

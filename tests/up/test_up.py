@@ -1,5 +1,6 @@
 """`baton up` as a user runs it."""
 
+import re
 import shlex
 import signal
 import subprocess
@@ -71,6 +72,7 @@ def test_it_serves_restarts_what_dies_and_drains_on_sigterm(up):
     cluster = up().wait_for("curl ")
 
     assert any(f"{cluster.url}/v1" in line for line in cluster.log)
+    assert [line for line in cluster.log if re.search(r"\.cpp:\d+\]|GoogleLogging", line)] == []
     curl = shlex.split(next(line for line in cluster.log if "curl " in line))
     assert b'"chat.completion"' in subprocess.check_output([*curl, "--noproxy", "*", "-sS"])
     workers = cluster.workers()
