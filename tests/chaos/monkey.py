@@ -1,5 +1,6 @@
 """Harms a random worker every few seconds, and brings each back."""
 
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ class Monkey:
         self._interval, self._random = interval, random
         self._pool, self._outages = ThreadPoolExecutor(), {}
         self.faults = Counter()
+        self.noticed_after = []
+        """Kinds of fault, each with the seconds for which the router went on trusting a victim."""
 
     def harm_until(self, ended):
         """Returns once the event `ended` is set and every worker is back."""
@@ -54,6 +57,8 @@ class Monkey:
         assert all(victim.alive for victim in victims), f"{worker.name} has ended by itself"
         match kind:
             case "kill":
+                worker.process.signal(signal.SIGKILL)
+                self._time_notice(kind, worker, OUTAGE_SECONDS[1])
                 worker.restart()
             case "drain":
                 worker.drain()
@@ -61,18 +66,32 @@ class Monkey:
                 worker.restart()
             case "freeze":
                 worker.freeze()
-                time.sleep(seconds)
+                self._watch_for(seconds, kind, worker)
                 worker.thaw()
             case "cut_off":
                 self._network.connect(worker, False)
-                time.sleep(seconds)
+                self._watch_for(seconds, kind, worker)
                 self._network.connect(worker, True)
             case "split":
                 self._network.isolate(victims, True)
                 time.sleep(seconds)
                 self._network.isolate(victims, False)
-        wait_until(lambda: self._has_rejoined(worker), f"{worker.name} to rejoin", START_SECONDS)
+        wait_until(lambda: self._is_ready(worker), f"{worker.name} to rejoin", START_SECONDS)
 
-    def _has_rejoined(self, worker):
+    def _watch_for(self, seconds, kind, worker):
+        time.sleep(max(0, seconds - self._time_notice(kind, worker, seconds)))
+
+    def _time_notice(self, kind, worker, patience):
+        """Wait until the router gives the worker up, and return how long that took."""
+        began = time.monotonic()
+        while self._is_ready(worker) and time.monotonic() - began < patience:
+            time.sleep(0.05)
+        seconds = time.monotonic() - began
+        # An outage that ended unnoticed counts too, if it was long enough to be noticed.
+        if seconds < patience or seconds > SILENCE_SECONDS:
+            self.noticed_after.append((kind, seconds))
+        return seconds
+
+    def _is_ready(self, worker):
         listed = self._cluster.routers[0].get("/workers")
         return any(entry["address"] == worker.address and entry["ready"] for entry in listed)

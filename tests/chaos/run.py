@@ -79,6 +79,7 @@ def _disturb(cluster, monkey, requests, options, random):
         "requests_leaked": held,
         "faults": dict(monkey.faults),
         "failovers": {cause: int(count) for cause, count in moved.items() if count},
+        "slowest_notice_seconds": {kind: round(s, 2) for kind, s in sorted(monkey.noticed_after)},
         "seconds": round(seconds),
     }
 

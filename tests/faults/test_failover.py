@@ -92,6 +92,23 @@ def test_drained(fleet, role, stage):
     fleet.wait_idle()
 
 
+def test_a_draining_prefill_worker_delivers_its_leased_pages(fleet):
+    computed = fleet.total("prefill", "generated_tokens") + len(fleet.streams)
+    leaving = bring_to(fleet, "prefill", "in transfer")
+    wait_until(lambda: fleet.total("prefill", "generated_tokens") == computed, "every prefill")
+    moved, handoffs = fleet.failovers(), fleet.total("decode", "handoffs")
+
+    leaving.drain()
+    wait_until(lambda: not fleet.is_ready(leaving), "it to turn unready")
+    assert leaving.stats()["kv_tokens_used"] >= PROMPT
+    fleet.let_go()
+
+    fleet.streams.assert_undisturbed()
+    assert leaving.wait_for_exit() == 0
+    assert fleet.failovers() == moved
+    assert fleet.total("decode", "handoffs") - handoffs == len(fleet.streams)
+
+
 def test_sigterm_to_a_decode_and_then_a_prefill_worker(fleet):
     decode = bring_to(fleet, "decode", "in transfer")
     prefill = max(fleet.prefills, key=lambda worker: worker.stats()["requests_active"])

@@ -1,5 +1,7 @@
 """The cluster secret, malformed messages, and what stays out of the logs."""
 
+import json
+import shutil
 from contextlib import contextmanager
 from random import Random
 
@@ -30,7 +32,9 @@ from common.wire.messages import (
 )
 from common.wire.secret import SECRET_VARIABLE, Secret
 from tests.faults.fleet import Fleet
-from tests.support.cluster import SECRET, START_SECONDS, wait_until
+from tests.support.cluster import SECRET, START_SECONDS, Cluster, wait_until
+from tests.support.models import tiny_model
+from tests.support.reference import Reference
 
 OTHER_SECRET = Secret("the secret of another cluster")
 encode = msgspec.msgpack.encode
@@ -121,6 +125,22 @@ def test_listening_beyond_loopback_without_a_secret_needs_a_flag():
         assert "cannot listen on 192.0.2.1" in allowed.wait_for_error()
 
 
+def test_code_that_comes_with_a_model_is_never_run(tmp_path):
+    folder, proof = shutil.copytree(tiny_model(), tmp_path / "model"), tmp_path / "it-ran"
+    (folder / "own.py").write_text(f"open({str(proof)!r}, 'w').close()")
+    for name, classes in {
+        "config.json": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+        "tokenizer_config.json": {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]},
+    }.items():
+        settings = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps(settings | {"auto_map": classes}))
+
+    with Cluster(folder).start() as cluster:
+        cluster.client.assert_right(Reference(tiny_model()).cases([30], 4))
+
+    assert not proof.exists()
+
+
 def malformed_frames():
     random = Random(0)
     valid = [Ping([1]), Cancel(1), Claim(1, "x"), Release(1, 2), Prefill(job(2), True)]
@@ -177,20 +197,19 @@ def test_impossible_jobs_are_rejected(fleet, order):
 def test_page_numbers_from_a_peer_are_checked(fleet, pages):
     [decode] = fleet.decodes
     decode.switches.clear()
-    with zmq.Context() as context, connect(decode) as router:
-        with context.socket(zmq.ROUTER) as prefill:
-            prefill.linger = 0
-            prefill.curve_publickey, prefill.curve_secretkey = SECRET.curve_keys("server")
-            prefill.curve_server = True
-            port = prefill.bind_to_random_port("tcp://127.0.0.1")
-            router.send(encode(Generate(job(20), f"127.0.0.1:{port}")))
-            _, [peer, _] = receive(prefill, Claim, ToWorker)
+    with zmq.Context() as context, connect(decode) as router, context.socket(zmq.ROUTER) as prefill:
+        prefill.linger = 0
+        prefill.curve_publickey, prefill.curve_secretkey = SECRET.curve_keys("server")
+        prefill.curve_server = True
+        port = prefill.bind_to_random_port("tcp://127.0.0.1")
+        router.send(encode(Generate(job(20), f"127.0.0.1:{port}")))
+        _, [peer, _] = receive(prefill, Claim, ToWorker)
 
-            prefill.send_multipart([peer, b"\xc1"])
-            lease = Lease(1, f"127.0.0.1:{port}", 0, 8, pages, len(pages), 0)
-            prefill.send_multipart([peer, encode(Offer(20, lease))])
+        prefill.send_multipart([peer, b"\xc1"])
+        lease = Lease(1, f"127.0.0.1:{port}", 0, 8, pages, len(pages), 0)
+        prefill.send_multipart([peer, encode(Offer(20, lease))])
 
-            assert "impossible pages" in receive(router, Failed)[0].detail
+        assert "impossible pages" in receive(router, Failed)[0].detail
     assert not decode.switches.marked("reading")
     fleet.wait_idle()
 
