@@ -54,7 +54,7 @@ def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool) -> Tensor:
     """Lower what is filtered out to minus infinity. A NaN stays, so that it is noticed."""
     temperatures, shares = draws.view(torch.float32)[:, :2].unbind(1)
     # FlashInfer searches for its thresholds in loops that expect numbers.
-    scores = logits.float().nan_to_num_(0, 1e4, -1e4)
+    scores = logits.nan_to_num(0, 1e4, -1e4).float()
     scores /= temperatures.where(temperatures > 0, 1)[:, None]
     if top_k:
         scores = flashinfer.top_k_mask_logits(scores, draws[:, 2].contiguous())
