@@ -208,11 +208,14 @@ class Dispatcher:
             worker.state = pong.state
             self.fleet.update(self._clock)
             self._review_stranded()
-        for attempt_id in worker.attempts.keys() & pong.attempts:
+        listed = worker.attempts.keys() & pong.attempts
+        for attempt_id in listed:
             worker.attempts[attempt_id] = self._clock
-        for attempt_id, listed_at in list(worker.attempts.items()):
-            if self._clock - listed_at >= SILENCE_SECONDS:
-                self._replan(self._attempts[attempt_id], "unlisted")
+        for attempt in [a for a in self._held_by(worker) if a.id not in listed]:
+            if attempt.transfer_failed:
+                self._replan(attempt, "transfer")
+            elif self._clock - worker.attempts[attempt.id] >= SILENCE_SECONDS:
+                self._replan(attempt, "unlisted")
         measured = worker.pace.measure(pong, self._clock)
         if measured and self.fleet.take_out_if_slow(worker, self._clock):
             detail = f"is far slower than its peers, and is left out for {SLOW_WORKER_SECONDS:g} s"
@@ -235,14 +238,23 @@ class Dispatcher:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
             self._replan(attempt, "busy")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
-            attempt.sequence.failed_handoffs += 1
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
-            self._replan(attempt, "transfer")
+            self._on_transfer_failed(attempt, attempt.prefill)
         else:
             attempt.sequence.failed_handoffs += 1
             self._replan(attempt, "lost")
 
     # Faults
+
+    def _on_transfer_failed(self, attempt: Attempt, prefill: Worker) -> None:
+        attempt.sequence.failed_handoffs += 1
+        if attempt.id not in prefill.unproven:
+            return self._replan(attempt, "transfer")
+        # This prompt may just have killed the prefill worker, whose loss is noticed a moment later.
+        # To be blamed for that, the attempt stays until the worker shows that it has outlived it.
+        attempt.transfer_failed = True
+        self._actions.append(Send(prefill.address, Cancel(attempt.id)))
+        self._ping(prefill)
 
     def _avoid(self, prefill: Worker, decode: Worker, why: str) -> None:
         if self.fleet.can_pair(prefill, decode):

@@ -24,6 +24,8 @@ class Attempt:
     """When it was sent, or when its first token came."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
+    transfer_failed: bool = False
+    """It is over, and waits only for the prefill worker to let it go or to be found dead."""
 
     @property
     def workers(self) -> list["Worker"]:

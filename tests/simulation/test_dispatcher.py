@@ -23,9 +23,8 @@ class Rig:
         for instance, (name, role) in enumerate([("p:1", "prefill"), ("d:1", "decode")]):
             self.core.join(name, describe(name, WorkerSpec(role), instance))
             self.core.receive(name, Pong(instance, "ready", []))
-        self.core.submit(
-            Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(stop_token_ids=(STOP,)))
-        )
+        self.sequence = Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(stop_token_ids=(STOP,)))
+        self.core.submit(self.sequence)
         self.actions = []
         self._act()
 
@@ -90,6 +89,20 @@ def test_a_token_out_of_line_starts_a_new_attempt_and_silences_the_old(rig, posi
     rig.receive("d:1", Tokens([old], [1], [7]))
     assert rig.seen(Replanned) == [Replanned(cause)]
     assert rig.stream == [(5, None)]
+
+
+@pytest.mark.parametrize(("dies", "cause"), [(True, "worker_lost"), (False, "transfer")])
+def test_a_failed_transfer_does_not_hide_that_the_prompt_killed_prefill(rig, dies, cause):
+    rig.receive("d:1", Failed(rig.attempt, Cause.TRANSFER, "cannot read"))
+    rig.receive("p:1", Pong(0, "ready", [rig.attempt]))  # It may have been sent before a death.
+    assert not rig.seen(Replanned)
+
+    if dies:
+        rig.core.disconnected("p:1")
+    rig.receive("p:1", Pong(0, "ready", []))
+
+    assert rig.seen(Replanned) == [Replanned(cause)]
+    assert rig.sequence.deaths == dies
 
 
 def test_a_rejected_request_counts_against_no_worker(rig):
