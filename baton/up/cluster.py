@@ -32,8 +32,11 @@ MOONCAKE_CHATTER = (
     "Logging before InitGoogleLogging()",
     "] Using default malloc/free for protocol",
     "] Local segment descriptor not found",
+    "] SocketHandShakePlugin: connect()",
+    " is now invalid",
 )
-"""What Mooncake prints on every good start. Its log level cannot hide these and keep its errors."""
+"""What Mooncake prints on every good start, and each second for every peer that it has ever lost.
+Its log level cannot hide these and keep its errors."""
 
 log = logging.getLogger(__name__)
 
