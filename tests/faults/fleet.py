@@ -46,6 +46,16 @@ class Fleet(Cluster):
     def wait_active_on(self, worker, count):
         wait_until(lambda: worker.stats()["requests_active"] == count, f"{count} on {worker.name}")
 
+    def hand_off_once(self, seconds=30):
+        """Sooner or later, and with every answer right meanwhile."""
+        cases, before = self.reference.cases([40], 4), self.total("decode", "handoffs")
+
+        def handed_off():
+            self.client.assert_right(cases)
+            return self.total("decode", "handoffs") > before
+
+        wait_until(handed_off, "a hand-off", seconds)
+
     def send_and_stay(self, prompt, max_tokens):
         """A request whose client can leave, by `close`, even before the response has begun."""
         connection = HTTPConnection(self.routers[0].address)

@@ -24,6 +24,7 @@ def shared():
 def small(shared):
     yield shared
     shared.let_go()
+    shared.prefills[0].thaw()
     shared.start()
 
 
@@ -89,6 +90,7 @@ def test_two_live_requests_with_one_client_given_id(small):
 def cancel_with_a_read_in_flight(fleet):
     """Leaves the prefill worker frozen, with a read from it open that nobody wants any more."""
     [prefill], [decode] = fleet.prefills, fleet.decodes
+    fleet.hand_off_once()  # A first read would wait for the frozen worker's handshake instead.
     fleet.hold([decode], "hold_read")
     with closing(fleet.send_and_stay(fleet.reference.random_prompt(POOL - 20, "A"), 8)):
         fleet.wait_holding([decode])

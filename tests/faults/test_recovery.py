@@ -8,17 +8,6 @@ from tests.faults.fleet import OUTPUT, PROMPT, Fleet, Streams
 from tests.support.cluster import wait_until
 
 
-def assert_hands_off(fleet, seconds=30):
-    """Sooner or later, and with every answer right meanwhile."""
-    cases, before = fleet.reference.cases([40], 4), fleet.total("decode", "handoffs")
-
-    def handed_off():
-        fleet.client.assert_right(cases)
-        return fleet.total("decode", "handoffs") > before
-
-    wait_until(handed_off, "a hand-off", seconds)
-
-
 def test_prefill_is_killed_and_restarted_10_times_under_load():
     with Fleet().start() as fleet:
         [prefill], [decode], enough = fleet.prefills, fleet.decodes, threading.Event()
@@ -32,7 +21,7 @@ def test_prefill_is_killed_and_restarted_10_times_under_load():
         try:
             for _ in range(10):
                 prefill.restart()
-                assert_hands_off(fleet)
+                fleet.hand_off_once()
         finally:
             enough.set()
 
@@ -57,7 +46,7 @@ def test_a_pair_recovers_from_a_cut_transfer_without_a_restart():
 
         streams.assert_undisturbed()
         assert fleet.failovers() > 0
-        assert_hands_off(fleet, seconds=60)
+        fleet.hand_off_once(seconds=60)
         fleet.assert_clean()
 
 
