@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, cycle
 
 import numpy as np
@@ -32,12 +33,12 @@ class CudaRunner:
         self._device, dtype = model.embedding.device, model.embedding.dtype
         # Not the default stream, on which Mooncake's copies would wait for whole steps.
         self._stream = torch.cuda.Stream(self._device)
-        self._spare = spare_items(cache.kv_heads, processors)
+        self._spare = partial(spare_items, cache.kv_heads, processors=processors)
         self._item_tokens = chunk_tile(cache.group).queries // cache.group
         self._flash = Flash(self._device, dtype, STEPS_IN_FLIGHT)
 
         rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
-        largest = self._shape(tokens, rows, chunks=True)
+        largest = self._shape(tokens, rows, True)._replace(decode_items=rows + self._spare(1))
         pages = rows * -(-limits.max_model_len // cache.page_size)
         size = length(largest, pages) + aligned(rows) * (1 + DRAW_FIELDS)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
@@ -90,14 +91,14 @@ class CudaRunner:
 
     def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
         rows = min(tokens, self._limits.max_rows)
-        decode_items = decodes + self._spare if decodes else 0
+        decode_items = decodes + self._spare(tokens) if decodes else 0
         return Shape(tokens, decode_items, tokens // self._item_tokens + rows if chunks else 0)
 
     def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
         """Returns the indices of the tokens after which to draw, and how to draw."""
         staging, count = next(self._staging), len(step.draws)
-        host = staging.numpy()
-        fill(carve(host, shape), step, self.cache.page_size, self._spare, self._item_tokens)
+        host, spare = staging.numpy(), self._spare(shape.tokens)
+        fill(carve(host, shape), step, self.cache.page_size, spare, self._item_tokens)
         keep_at = length(shape, len(step.pages))
         draws_at = keep_at + aligned(count)
         end = draws_at + count * DRAW_FIELDS

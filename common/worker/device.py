@@ -44,7 +44,8 @@ class Device:
 
         def attempt() -> None:
             try:
-                done.set_result(call())
+                call()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 

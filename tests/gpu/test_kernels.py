@@ -56,7 +56,14 @@ def random_linear(rows, inputs, kind):
 @pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300])
 @pytest.mark.parametrize(
     ("rows", "inputs", "kind"),
-    [(1040, 576, "bias"), (1024, 6144, "plain"), (1024, 2048, "fp8"), (1024, 2048, "fp8-blocks")],
+    [
+        (1040, 576, "bias"),
+        (1024, 6144, "plain"),
+        (17424, 2048, "plain"),
+        (512, 12288, "plain"),
+        (1024, 2048, "fp8"),
+        (1024, 2048, "fp8-blocks"),
+    ],
 )
 def test_linear_layers(cuda, tokens, rows, inputs, kind):
     kernels, plain = cuda.linear.CudaKernels(DEVICE, PROCESSORS), cpu.CpuKernels()

@@ -26,7 +26,7 @@ class CudaAttention:
         rotate_and_cache(cache, layer, qkv, qk_norms, inputs.positions, inputs.token_pages)
         out = qkv.new_empty(len(qkv), cache.query_heads, cache.head_dim)
         if len(items := inputs.decode_items):
-            tile = decode_tile(cache.group)
+            tile = decode_tile(cache, len(qkv))
             attend(cache, layer, qkv, items, inputs.pages, out, tile, self.counters)
         if len(items := inputs.chunk_items):
             attend(cache, layer, qkv, items, inputs.pages, out, chunk_tile(cache.group))

@@ -1,45 +1,69 @@
 """Which kernel, and in which tiles, for each size of work.
 
-The rules come from `scripts/sweep_kernels.py` on an H100. They are fixed rather than tuned at
-start-up, so that a worker starts quickly and all workers round alike.
+The rules come from `scripts/sweep_kernels.py` and from timing whole steps, on an H100. They are
+fixed rather than tuned at start-up, so that a worker starts quickly and all workers round alike.
 """
 
+import torch
 import triton
 
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.paged import PagedTile
-from common.kernels.interface import Linear
+from common.kernels.interface import KVCache, Linear
 
-GEMM_TOKENS = (16, 32, 64)
+GEMM_TOKENS = (16, 32, 64, 128)
 """The sizes that `gemm` is compiled for. With more tokens the libraries are faster."""
+ROOMY = (
+    torch.cuda.is_available()
+    and torch.cuda.get_device_properties().shared_memory_per_multiprocessor > 200 << 10
+)
+"""Whether a program has the shared memory to keep twice as many loads in flight."""
 
 
 def linear_tile(tokens: int, linear: Linear, processors: int) -> GemvTile | GemmTile | None:
     """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights."""
     rows, inputs = linear.weight.shape
-    if linear.scale is not None and linear.scale.shape[1] > 1:
-        if tokens > GEMM_TOKENS[-1]:
+    grouped = linear.scale is not None and linear.scale.shape[1] > 1
+    if tokens == 1 and not grouped:
+        return _gemv_tile(rows, inputs, processors)
+    tiles = triton.cdiv(rows, 64)
+    plenty = tiles > 2 * processors
+    if tokens > 64:
+        if grouped:
             return GemmTile(128, 128, 128, 1, 8, 3, 0)
-    elif tokens == 1:
-        return GemvTile(4, min(2048, triton.next_power_of_2(inputs)), 4)
-    elif tokens > GEMM_TOKENS[-1]:
-        return None
-    splits = 1
-    while rows // 64 * splits < processors and inputs % (splits * 2 * 512) == 0:
-        splits *= 2
+        worthwhile = tokens <= 128 and plenty and linear.scale is None
+        return GemmTile(128, 64, 64, 1, 4, 3, 256) if worthwhile else None
     size = next(size for size in GEMM_TOKENS if size >= tokens)
-    return GemmTile(size, 64, 128, splits, 4, 4, 512)
+    if plenty:
+        return GemmTile(size, 64, 128, 1, 4, *((4, 0) if size == 64 else (3, 256)))
+    splits = 1
+    while tiles * splits * 2 <= processors and inputs % (splits * 2 * 512) == 0:
+        splits *= 2
+    if size < 64 and ROOMY and not grouped:
+        return GemmTile(size, 64, 256, splits, 4, 3, 1024)
+    return GemmTile(size, 64, 128, splits, 4, 4, 1024)
 
 
-def decode_tile(group: int) -> PagedTile:
-    return PagedTile(max(16, triton.next_power_of_2(group)), 64, 4, 3)
+def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
+    if inputs > 8192:
+        return GemvTile(4, 4096, 8)
+    width = min(2048, triton.next_power_of_2(inputs))
+    # Four programs of eight rows fit a processor, and a second wave should not be half empty.
+    waves = rows / (32 * processors)
+    return GemvTile(4, width, 4) if 1 < waves < 2 or width < 2048 else GemvTile(8, width, 8)
+
+
+def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
+    """A few rows get one program a processor, which then has to hide memory's latency alone."""
+    deep = 1 < tokens <= 16 and ROOMY and cache.head_dim <= 128
+    return PagedTile(max(16, triton.next_power_of_2(cache.group)), 64, 2, 5 if deep else 3)
 
 
 def chunk_tile(group: int) -> PagedTile:
     return PagedTile(max(64, triton.next_power_of_2(group)), 64, 4, 3)
 
 
-def spare_items(kv_heads: int, processors: int) -> int:
+def spare_items(kv_heads: int, tokens: int, processors: int) -> int:
     """How many more items than rows a decode step may be split into."""
-    return max(1, 2 * processors // kv_heads)
+    return max(1, (2 if tokens == 1 else 1) * processors // kv_heads)
