@@ -193,8 +193,10 @@ def test_impossible_jobs_are_rejected(fleet, order):
     assert (failed.attempt, failed.cause) == (order.job.attempt, Cause.REJECTED)
 
 
-@pytest.mark.parametrize("pages", [[8], [], [0, 1]], ids=["beyond", "none", "too many"])
-def test_page_numbers_from_a_peer_are_checked(fleet, pages):
+@pytest.mark.parametrize(
+    ("attempt", "pages"), [(20, [8]), (21, []), (22, [0, 1])], ids=["beyond", "none", "too many"]
+)
+def test_page_numbers_from_a_peer_are_checked(fleet, attempt, pages):
     [decode] = fleet.decodes
     decode.switches.clear()
     with zmq.Context() as context, connect(decode) as router, context.socket(zmq.ROUTER) as prefill:
@@ -202,12 +204,12 @@ def test_page_numbers_from_a_peer_are_checked(fleet, pages):
         prefill.curve_publickey, prefill.curve_secretkey = SECRET.curve_keys("server")
         prefill.curve_server = True
         port = prefill.bind_to_random_port("tcp://127.0.0.1")
-        router.send(encode(Generate(job(20), f"127.0.0.1:{port}")))
+        router.send(encode(Generate(job(attempt), f"127.0.0.1:{port}")))
         _, [peer, _] = receive(prefill, Claim, ToWorker)
 
         prefill.send_multipart([peer, b"\xc1"])
         lease = Lease(1, f"127.0.0.1:{port}", 0, 8, pages, len(pages), 0)
-        prefill.send_multipart([peer, encode(Offer(20, lease))])
+        prefill.send_multipart([peer, encode(Offer(attempt, lease))])
 
         assert "impossible pages" in receive(router, Failed)[0].detail
     assert not decode.switches.marked("reading")
