@@ -4,7 +4,7 @@ import re
 import shlex
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import psutil
@@ -38,7 +38,11 @@ class Up:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def children(self, command):
-        return [child for child in self.family() if command in child.cmdline()]
+        def runs_it(child):
+            with suppress(psutil.NoSuchProcess):
+                return command in child.cmdline()
+
+        return list(filter(runs_it, self.family()))
 
     def workers(self):
         return httpx.get(f"{self.url}/workers", trust_env=False).json()
