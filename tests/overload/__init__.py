@@ -1,0 +1,1 @@
+"""Far more requests than a cluster can serve. Run with `python -m tests.overload`."""
