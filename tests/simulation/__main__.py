@@ -7,9 +7,17 @@ import time
 import traceback
 from collections import Counter
 
+import pytest
+
+from tests.simulation import mutations
 from tests.simulation.cluster import run_schedule
 
 PROGRESS_EVERY = 5000
+SAFEGUARDS = {
+    "quarantine": mutations.no_quarantine,
+    "confirmation": mutations.no_confirmation,
+    "attempt-check": mutations.no_attempt_check,
+}
 
 
 def main():
@@ -17,7 +25,12 @@ def main():
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--trace", action="store_true", help="print every message and fault")
+    parser.add_argument(
+        "--without", choices=SAFEGUARDS, help="take out a safeguard, to see it fail"
+    )
     options = parser.parse_args()
+    if options.without:
+        SAFEGUARDS[options.without](pytest.MonkeyPatch())
     logging.disable()
     total, failed = Counter(), 0
     for done, seed in enumerate(range(options.first, options.first + options.schedules), 1):
