@@ -49,6 +49,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     kv_tokens_total: int
     max_running_requests: int
     compatibility: Compatibility
+    logits_processors: tuple[str, ...] = ()
 
 
 ModelFiles = dict[str, bytes]

@@ -20,6 +20,9 @@ SILENCE_SECONDS = 4.0
 """How long a peer may say nothing, or leave an attempt unlisted, before it is given up."""
 
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
+MAX_PROMPT_SCORES = 2_000_000
+"""Of a scored prompt's tokens times (3 + alternatives), so that its logprobs fit a message."""
 
 Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -27,8 +30,16 @@ FinishReason = Literal["stop", "length"]
 State = Literal["ready", "draining", "sick"]
 
 
+class Processor(msgspec.Struct, frozen=True):
+    """A logits processor that the operator has registered under this name."""
+
+    name: str
+    arguments: str = "{}"
+    """A JSON object."""
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How tokens are drawn. The draw at a position depends on the seed and that position alone."""
+    """How tokens are drawn. A draw depends on these and on the tokens so far alone."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -39,6 +50,19 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many alternatives to report beside each token's own logprob; None reports nothing."""
     stop_token_ids: tuple[Count, ...] = ()
     """Includes the model's end tokens, unless the client ignores them."""
+    score_prompt: bool = False
+    """With `logprobs`, report the prompt's too, in those of the output's first token."""
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    """Counts the prompt's tokens too, unlike the two above."""
+    logit_bias: tuple[tuple[Count, Annotated[float, Meta(ge=-100, le=100)]], ...] = ()
+    min_tokens: Count = 0
+    """No stop token is drawn in an output shorter than this, unless nothing else is allowed."""
+    grammar: str | None = None
+    """In llguidance's form. Where it is satisfied, the stop tokens are allowed too."""
+    processors: tuple[Processor, ...] = ()
 
     @property
     def greedy(self) -> bool:
@@ -60,16 +84,25 @@ class Job(msgspec.Struct, frozen=True):
     """Workers have died on this sequence. A worker that takes it says so at once, in a Pong."""
 
 
-class Logprobs(msgspec.Struct, frozen=True):
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     """Log-probabilities under the model's own distribution, before temperature and filters."""
 
     chosen: float
     top_tokens: list[Count]
     top_values: list[float]
+    prompt: "list[Logprobs] | None" = None
+    """For each of the prompt's tokens but the first. See `Sampling.score_prompt`."""
 
     def __post_init__(self) -> None:
         if not len(self.top_tokens) == len(self.top_values) <= MAX_TOP_LOGPROBS:
             raise ValueError(f"alternatives need one value each, and be at most {MAX_TOP_LOGPROBS}")
+
+
+class Fork(msgspec.Struct, frozen=True):
+    """Another choice of the same request, which shares the KV pages of the job's prompt."""
+
+    attempt: Id
+    seed: Id
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -93,6 +126,8 @@ class Generate(Message, frozen=True):
     job: Job
     source: str | None
     """`host:message_port` of the prefill worker to pull from, or None to prefill here."""
+    forks: Annotated[list[Fork], Meta(max_length=MAX_CHOICES - 1)] = []
+    """Only for a job with no output yet."""
 
 
 class Cancel(Message, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 from random import Random
 from typing import Protocol
@@ -77,8 +78,13 @@ class Driver:
         self._context.term()
 
     def submit(self, sequence: Sequence, listener: Listener) -> None:
-        self._listeners[sequence] = listener
-        self._core.submit(sequence)
+        self.submit_all({sequence: listener})
+
+    def submit_all(self, listeners: Mapping[Sequence, Listener]) -> None:
+        """Choices that are submitted together share one prefill."""
+        self._listeners.update(listeners)
+        for sequence in listeners:
+            self._core.submit(sequence)
         self._act()
 
     def cancel(self, sequence: Sequence) -> None:

@@ -15,6 +15,8 @@ class Limits(NamedTuple):
     pool_tokens: int
     """A prompt must be shorter than this."""
     vocab_size: int
+    logits_processors: frozenset[str] = frozenset()
+    """The names that every worker has."""
 
 
 class Fleet:
@@ -108,6 +110,9 @@ class Fleet:
             max_model_len=min(info.max_model_len for role in roles for info in role),
             pool_tokens=min(max(info.kv_tokens_total for info in role) for role in roles),
             vocab_size=decoders[0].info.vocab_size,
+            logits_processors=frozenset(decoders[0].info.logits_processors).intersection(
+                *(info.logits_processors for role in roles for info in role)
+            ),
         )
 
     def _has_match(self, decode: Worker) -> bool:

@@ -1,7 +1,10 @@
 """What the router holds of a request, which is enough for any worker to continue it."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from common.wire.info import WorkerInfo
 from common.wire.messages import Job, Sampling
@@ -27,6 +30,8 @@ class Sequence:
     max_new_tokens: int
     sampling: Sampling
     output: list[int] = field(default_factory=list)
+    siblings: "list[Sequence]" = field(default_factory=list, repr=False)
+    """All the choices for its prompt, if there are several and it has not ended."""
 
     attempts: list[int] = field(default_factory=list)
     """Every attempt so far, until the sequence ends."""
@@ -42,6 +47,18 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    def choices(self, count: int) -> "list[Sequence]":
+        """This sequence, and others that differ in their seeds. Only this one scores the prompt."""
+        choices = [self]
+        for index in range(1, count):
+            digest = hashlib.blake2b(f"{self.sampling.seed}/{index}".encode(), digest_size=8)
+            seed = int.from_bytes(digest.digest()) >> 1
+            sampling = replace(self.sampling, seed=seed, score_prompt=False)
+            choices.append(Sequence(self.model, self.prompt, self.max_new_tokens, sampling))
+        for choice in choices if count > 1 else ():
+            choice.siblings = choices
+        return choices
 
     def job(self, attempt: int, suspect: bool) -> Job:
         output = list(self.output)
