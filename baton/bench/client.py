@@ -26,7 +26,10 @@ class Exchange:
     error: str | None = None
 
 
-def completion_request(model: str, prompt: str | list[int], output_tokens: int) -> bytes:
+def completion_request(
+    model: str, prompt: str | list[int], output_tokens: int, schema: object = None
+) -> bytes:
+    format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     return msgspec.json.encode(
         {
             "model": model,
@@ -37,6 +40,7 @@ def completion_request(model: str, prompt: str | list[int], output_tokens: int) 
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        | ({} if schema is None else {"response_format": format})
     )
 
 

@@ -5,7 +5,9 @@ import importlib.util
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
+import msgspec
 import uvloop
 from tokenizers import Tokenizer
 
@@ -43,6 +45,7 @@ class Generator:
     model: str
     prompts: IdPrompts | TextPrompts
     tokenizer: Tokenizer | None
+    schema: object
 
     async def measure(self, workload: Workload) -> Result:
         """The workload's runs, unless its warm-up fails."""
@@ -60,7 +63,7 @@ class Generator:
     async def run(self, workload: Workload, label: str) -> tuple[Figures, Counter[str]]:
         prompts = (self.prompts.make(workload.input_tokens) for _ in range(workload.requests))
         exchanges = [
-            Exchange(completion_request(self.model, prompt, workload.output_tokens))
+            Exchange(completion_request(self.model, prompt, workload.output_tokens, self.schema))
             for prompt in prompts
         ]
         progress = Progress(label, workload.requests)
@@ -115,9 +118,17 @@ def _check(settings: LoadSettings) -> None:
         raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
+def _read_schema(path: Path) -> object:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict)
+    except (OSError, ValueError) as error:
+        raise BenchError(f"--json-schema takes a file with a JSON object ({error})") from None
+
+
 async def _measure_all(
     settings: LoadSettings, workloads: list[Workload]
 ) -> tuple[str, list[Result]]:
+    schema = _read_schema(settings.json_schema) if settings.json_schema else None
     tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     max_token_id = settings.max_token_id or DEFAULT_MAX_TOKEN_ID
     prompts = TextPrompts(tokenizer) if tokenizer else IdPrompts(max_token_id)
@@ -127,7 +138,7 @@ async def _measure_all(
         settings.url, settings.api_key, settings.timeout, settings.keep_alive
     ) as client:
         model = settings.model or await client.first_model()
-        generator = Generator(settings, client, model, prompts, tokenizer)
+        generator = Generator(settings, client, model, prompts, tokenizer, schema)
         for workload in workloads:
             results.append(await generator.measure(workload))
             # After each workload, so that an interrupted benchmark keeps what it has measured.
@@ -140,6 +151,7 @@ def _report(settings: LoadSettings, model: str, results: list[Result]) -> dict[s
         "url": settings.url,
         "model": model,
         "keep_alive": settings.keep_alive,
+        "json_schema": settings.json_schema and str(settings.json_schema),
         "ttft_target_ms": settings.ttft_target_ms,
         "gap_target_ms": settings.gap_target_ms,
         "results": [

@@ -54,6 +54,10 @@ class LoadSettings:
         int | None, Option(min=1, help="Requests a run. Default: the workload's, or 16.")
     ] = None
     runs: Annotated[int, Option(min=1, help="Report each figure's median over so many runs.")] = 1
+    json_schema: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="Bind every answer to this JSON schema."),
+    ] = None
 
     ttft_target_ms: Annotated[
         float, Option(min=0, help="Goodput: the longest acceptable time to the first token.")

@@ -1,5 +1,6 @@
 """The load generator as a process, against a server that is not Baton."""
 
+import json
 import statistics
 
 import pytest
@@ -72,6 +73,18 @@ def test_a_workload_whose_warm_up_fails_is_skipped_and_the_next_runs(bench, serv
     done, report = bench("--url", server.url, "--workload", "handoff,single")
     assert done.returncode == 1
     assert [(r["failed"], len(r["runs"])) for r in report["results"]] == [(1, 0), (0, 1)]
+
+
+def test_a_json_schema_goes_with_every_request(bench, server, tmp_path):
+    schema, path = {"type": "array", "minItems": 1000}, tmp_path / "schema.json"
+    path.write_text(json.dumps(schema))
+    done, report = bench("--url", server.url, "--requests", 3, "--json-schema", path)
+    assert (done.returncode, report["json_schema"]) == (0, str(path))
+    format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    assert len(server.requests) > 3 and all(r["response_format"] == format for r in server.requests)
+    path.write_text("[")
+    done, _ = bench("--url", server.url, "--json-schema", path)
+    assert done.returncode == 1 and "--json-schema" in done.stderr
 
 
 def test_api_key(bench, server):
