@@ -19,7 +19,10 @@ from common.cache.pages import PagePool
 from common.engine.core import Engine
 from common.engine.roster import Roster
 from common.models.checkpoint import fetch, text_files
+from common.models.spec import read_spec
 from common.runners.load import Loaded, choose_device, load
+from common.steering.processors import Processors
+from common.steering.workshop import Workshop
 from common.telemetry.logs import configure_logging
 from common.wire.address import Address
 from common.wire.info import Compatibility, Role, WorkerInfo
@@ -86,9 +89,11 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     http.start(address)
     messenger = Messenger(Address(_resolve(settings.host), settings.message_port), secret)
 
+    processors = Processors(settings.logits_processor or [])
     device = choose_device(settings)
     transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
     folder = fetch(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    workshop = Workshop(folder / "tokenizer.json", read_spec(folder).vocab_size, processors)
     loaded = load(settings, folder, device, decodes=role == "decode")
     memory = loaded.runner.cache.pool
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
@@ -97,15 +102,17 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
     policy = _prefill_policy(parts) if role == "prefill" else _decode_policy(parts)
+    equip = partial(workshop.equip, loop.post)
     engine = Engine(
-        secrets.randbits(63), loaded.limits, pool, roster, policy, settings.step_timeout
+        secrets.randbits(63), loaded.limits, pool, roster, policy, settings.step_timeout, equip
     )
     threads = Device(loaded.runner, loop, engine)
     for stop in signal.SIGTERM, signal.SIGINT:
         signal.signal(
             stop, lambda *_: loop.post(lambda t: engine.drain(t + settings.drain_timeout))
         )
-    info = _describe(role, host, engine, parts)
+    info = _describe(role, host, engine, parts, processors)
+    workshop.wait_until_ready()
     _tune_interpreter()
     http.serving = Serving(engine, loop, info, text_files(folder), threads.profile)
     log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
@@ -151,7 +158,9 @@ def _decode_policy(parts: _Parts) -> DecodePolicy:
     return policy
 
 
-def _describe(role: Role, host: str, engine: Engine, parts: _Parts) -> WorkerInfo:
+def _describe(
+    role: Role, host: str, engine: Engine, parts: _Parts, processors: Processors
+) -> WorkerInfo:
     return WorkerInfo(
         role=role,
         instance=engine.instance,
@@ -164,6 +173,7 @@ def _describe(role: Role, host: str, engine: Engine, parts: _Parts) -> WorkerInf
         kv_tokens_total=parts.pool.tokens_total,
         max_running_requests=engine.limits.max_rows,
         compatibility=parts.compatibility,
+        logits_processors=processors.names,
     )
 
 

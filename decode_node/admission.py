@@ -25,6 +25,18 @@ class Estimates:
         return min(self.output(sequence), self.reserve, sequence.limit - sequence.generated)
 
 
+def shared_pages(pool: PagePool, sequence: Sequence) -> int:
+    """Those that forks share. Each computes the prompt's last token again, to draw after it."""
+    return (len(sequence.tokens) - 1) // pool.page_size
+
+
+def largest_family(pool: PagePool, estimates: Estimates, sequence: Sequence) -> int:
+    """How many choices of this prompt an empty pool admits together."""
+    shared = shared_pages(pool, sequence)
+    each = pool.pages_for(len(sequence.tokens) + estimates.headroom(sequence)) - shared
+    return (pool.total - shared) // each
+
+
 class Budget:
     """What the pool can still promise, in pages, during one round of admission."""
 
@@ -37,8 +49,9 @@ class Budget:
         """What one request could have if all running ones were retracted."""
 
     def admit(self, sequence: Sequence, by_transfer: bool) -> bool:
-        """Set aside what the sequence needs, if it is there."""
+        """Set aside what the sequence and its forks need, if it is there."""
         pool, needed = self._pool, self._pages_to_come(sequence)
+        needed += (len(sequence.family) - 1) * (needed - shared_pages(pool, sequence))
         expected = pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
         if needed > self._spare or expected > self._reachable:
             return False

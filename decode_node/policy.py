@@ -2,6 +2,8 @@
 
 waiting -> pulling (or prefilling, when no prefill worker is named) -> running
 running -> retracted -> prefilling -> running
+
+The forks of a request are admitted with it, and start running when it does.
 """
 
 from itertools import chain, islice
@@ -13,7 +15,7 @@ from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
 from common.wire.address import Address
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
-from decode_node.admission import Budget, Estimates
+from decode_node.admission import Budget, Estimates, largest_family, shared_pages
 from kvtransfer.pull import Puller, PullSetup
 
 OVERTAKE_SECONDS = 2.0
@@ -44,6 +46,8 @@ class DecodePolicy:
         """With pages: pulling, prefilling or running."""
         self._prefilling: Queue = {}
         self._running: Queue = {}
+        self._forked: list[Sequence] = []
+        """Running, and yet to copy the last page of their prompt."""
         self._sources: dict[int, str] = {}
         self._blocked: tuple[int, float] | None = None
         """The attempt at the head of the queue that does not fit, and since when."""
@@ -56,7 +60,9 @@ class DecodePolicy:
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         if not isinstance(order, Generate):
             raise Rejected("this is a decode worker")
-        sequence.max_length = min(sequence.max_length, self._pool.tokens_total)
+        family = sequence.family
+        for member in family:
+            member.max_length = min(member.max_length, self._pool.tokens_total)
         if sequence.generated >= sequence.limit:
             raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
         if order.source is not None:
@@ -64,7 +70,11 @@ class DecodePolicy:
                 self._sources[sequence.attempt] = str(Address.parse(order.source))
             except ValueError as error:
                 raise Rejected(str(error)) from None
-        self._waiting[sequence.attempt] = sequence
+        # Choices that could never run together form further families, which prefill here.
+        most = min(self._limits.max_rows, largest_family(self._pool, self._estimates, sequence))
+        for at in range(0, len(family), most):
+            first = self._waiting[family[at].attempt] = family[at]
+            first.forks = family[at + 1 : at + most]
         self._refused_at = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -81,6 +91,9 @@ class DecodePolicy:
         self._refused_at = None
         self.puller.cancel(attempt)
         self._roster.end(sequence)
+        for fork in sequence.family:
+            self._roster.report(fork, Cause.LOST, "the choice whose prompt it shares has gone")
+            self.remove(fork)
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, ToDecode):
@@ -97,9 +110,12 @@ class DecodePolicy:
         if not self._grow(rows, device_idle):
             return
         batch.set_decodes(rows)
+        while self._forked:
+            if (hold := self._forked.pop().hold) and hold.base:
+                batch.step.copies.append((hold.base.pages[hold.shared], hold.pages[hold.shared]))
         for sequence in list(self._prefilling.values()):
             if not batch.full and batch.add_chunk(sequence):
-                self._running[sequence.attempt] = self._prefilling.pop(sequence.attempt)
+                self._run(self._prefilling.pop(sequence.attempt))
         if batch.sequences or not self._running:
             self._launched_at = now
 
@@ -138,7 +154,7 @@ class DecodePolicy:
         if confirm.token >= self._limits.vocab_size:
             return self.pull_failed(confirm.attempt, Cause.TRANSFER, "the first token is invalid")
         sequence.launched = len(sequence.tokens)
-        self._running[sequence.attempt] = sequence
+        self._run(sequence)
         self._refused_at = None
         self.drawn(Draws.one(sequence, confirm.token, confirm.logprobs))
 
@@ -146,6 +162,15 @@ class DecodePolicy:
         sequence = self._admitted[attempt]
         self._roster.report(sequence, cause, detail)
         self.remove(sequence)
+
+    def _run(self, sequence: Sequence) -> None:
+        """Its prompt's KV cache is there for the next step, and so for its forks."""
+        self._running[sequence.attempt] = sequence
+        for fork in sequence.family[1:]:
+            fork.launched = len(fork.tokens) - 1
+            self._running[fork.attempt] = fork
+            self._forked.append(fork)
+        sequence.forks = []
 
     def _admit(self, now: float) -> None:
         room = self._limits.max_rows - len(self._admitted)
@@ -160,7 +185,8 @@ class DecodePolicy:
         queued = chain(self._retracted.values(), self._waiting.values())
         at_head = True
         for sequence in list(islice(queued, room + OVERTAKERS)):
-            if budget.admit(sequence, by_transfer=sequence.attempt in self._sources):
+            has_rows = len(self._admitted) + len(sequence.family) <= self._limits.max_rows
+            if has_rows and budget.admit(sequence, by_transfer=sequence.attempt in self._sources):
                 self._allocate(sequence, now)
                 if len(self._admitted) == self._limits.max_rows:
                     return
@@ -181,6 +207,9 @@ class DecodePolicy:
         queue = self._retracted if attempt in self._retracted else self._waiting
         self._admitted[attempt] = queue.pop(attempt)
         sequence.hold = self._pool.take(self._pool.pages_for(len(sequence.tokens)))
+        for fork in sequence.family[1:]:
+            fork.hold = self._pool.branch(sequence.hold, shared_pages(self._pool, sequence))
+            self._admitted[fork.attempt] = fork
         if source := self._sources.pop(attempt, None):
             self.puller.begin(attempt, source, sequence.hold, now)
         else:

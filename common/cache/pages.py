@@ -9,12 +9,16 @@ class Hold:
     The users are the sequence itself, each launched step that includes it, a lease, and each
     unfinished read. They are counted for the hold and not for each page, so that a step costs
     the same however long its sequences are.
+
+    The first `shared` pages belong to `base`, a hold of a prompt's pages whose users are holds.
     """
 
-    __slots__ = ("_pool", "pages", "users")
+    __slots__ = ("_pool", "base", "pages", "shared", "users")
 
     def __init__(self, pool: "PagePool", pages: list[int]) -> None:
         self._pool, self.pages, self.users = pool, pages, 1
+        self.base: Hold | None = None
+        self.shared = 0
 
     def retain(self) -> None:
         self.users += 1
@@ -22,7 +26,10 @@ class Hold:
     def release(self) -> None:
         self.users -= 1
         if not self.users:
-            self._pool.give_back(self.pages)
+            if own := self.pages[self.shared :]:
+                self._pool.give_back(own)
+            if self.base:
+                self.base.release()
 
 
 def retain_all(holds: list[Hold]) -> None:
@@ -72,6 +79,19 @@ class PagePool:
             if len(pages) == count:
                 break
         return Hold(self, pages)
+
+    def branch(self, hold: Hold, shared: int) -> Hold:
+        """A hold that shares the first pages of a prompt's, and has a new one after them.
+
+        The prompt's pages all stay until its last branch has gone, so that one can be copied.
+        """
+        if not hold.base:
+            hold.base, hold.shared = Hold(self, list(hold.pages)), len(hold.pages)
+        branch = Hold(self, hold.pages[:shared])
+        branch.base, branch.shared = hold.base, shared
+        hold.base.retain()
+        self.grow(branch)
+        return branch
 
     def grow(self, hold: Hold) -> None:
         """Add one page. It is the highest, so that single pages do not break up the low runs."""

@@ -6,6 +6,8 @@ before, whose tokens it refers to without knowing them.
 
 import logging
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 from common.cache.pages import PagePool, release_all
 from common.engine.policy import Policy, Rejected
@@ -28,6 +30,10 @@ log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2
 
+Equip = Callable[[list[Sequence], Callable[[str | None, float], None]], None]
+"""Gives sequences their guides, and later calls back with what went wrong, if anything, and the
+time."""
+
 
 class Engine:
     def __init__(
@@ -38,7 +44,9 @@ class Engine:
         roster: Roster,
         policy: Policy,
         step_timeout: float,
+        equip: Equip | None = None,
     ) -> None:
+        self._equip = equip
         self.instance, self.limits, self.step_timeout = instance, limits, step_timeout
         self.pool, self.roster, self.policy = pool, roster, policy
         self.running: deque[Batch] = deque()
@@ -83,7 +91,7 @@ class Engine:
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         match message:
             case Prefill() | Generate():
-                self._add(Sequence(message.job, peer, now), message, now)
+                self._add(message, peer, now)
             case Cancel():
                 if sequence := self.roster.sequences.get(message.attempt):
                     self.policy.remove(sequence)
@@ -128,7 +136,8 @@ class Engine:
         cutoff = now - SILENCE_SECONDS
         self._routers = {peer: at for peer, at in self._routers.items() if at >= cutoff}
         for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
-            self.policy.remove(sequence)
+            if not sequence.ended:  # A fork ends with the sequence that it waits for.
+                self.policy.remove(sequence)
         self.roster.tick(now)
         self.policy.tick(now)
         if self._drain_deadline is not None and now >= self._drain_deadline:
@@ -152,23 +161,50 @@ class Engine:
             self._broken = True
             self._set_fault(fault)
 
-    def _add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
-        if self.roster.knows(sequence.attempt):
+    def _add(self, order: Prefill | Generate, router: bytes, now: float) -> None:
+        roster = self.roster
+        if roster.knows(order.job.attempt):
             return
+        sequence = Sequence(order.job, router, now)
+        busy = sequence.suspect and self._tries_suspect_of_another(router)
+        roster.sequences[sequence.attempt] = sequence
+        for fork in order.forks if isinstance(order, Generate) else ():
+            if not roster.knows(fork.attempt):
+                sequence.add_fork(order.job, fork)
+                roster.sequences[fork.attempt] = sequence.forks[-1]
         if self.state != "ready":
-            self.roster.bar(sequence.attempt)
-            return self._report_unavailable(sequence)
-        if sequence.suspect and self._tries_suspect_of_another(sequence.router):
-            self.roster.bar(sequence.attempt)
-            return self.roster.report(sequence, Cause.BUSY, "another suspect is being tried")
+            return self._refuse(sequence, *self._unavailable())
+        if busy:
+            return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
-            self._check(sequence)
+            for member in sequence.family:
+                self._check(member)
+        except Rejected as rejection:
+            return self._refuse(sequence, Cause.REJECTED, str(rejection))
+        if self._equip and sequence.sampling.steers:
+            self._equip(sequence.family, partial(self._queue, sequence, order))
+        else:
+            self._queue(sequence, order, None, now)
+        if sequence.suspect and not sequence.ended:
+            self._pong(router)
+
+    def _queue(
+        self, sequence: Sequence, order: Prefill | Generate, problem: str | None, now: float
+    ) -> None:
+        if sequence.ended:
+            return
+        if problem is not None:
+            return self._refuse(sequence, Cause.REJECTED, problem)
+        try:
             self.policy.add(sequence, order, now)
         except Rejected as rejection:
-            return self.roster.report(sequence, Cause.REJECTED, str(rejection))
-        self.roster.sequences[sequence.attempt] = sequence
-        if sequence.suspect:
-            self._pong(sequence.router)
+            self._refuse(sequence, Cause.REJECTED, str(rejection))
+
+    def _refuse(self, sequence: Sequence, cause: Cause, detail: str) -> None:
+        """End a sequence that the policy has not taken, and its forks."""
+        for member in sequence.family:
+            self.roster.report(member, cause, detail)
+            self.roster.end(member)
 
     def _tries_suspect_of_another(self, router: bytes) -> bool:
         """Each router keeps its own suspects apart, but knows nothing of the others'."""
@@ -176,10 +212,15 @@ class Engine:
 
     def _check(self, sequence: Sequence) -> None:
         limits, length = self.limits, len(sequence.tokens)
-        if max(sequence.tokens) >= limits.vocab_size:
-            raise Rejected(
-                f"the prompt has a token id beyond the vocabulary of {limits.vocab_size}"
-            )
+        biased = [token for token, _ in sequence.sampling.logit_bias]
+        for field, tokens in ("the prompt", sequence.tokens), ("logit_bias", biased):
+            if max(tokens, default=0) >= limits.vocab_size:
+                size = limits.vocab_size
+                raise Rejected(f"{field} has a token id beyond the vocabulary of {size}")
+        if sequence.sampling.steers and not self._equip:
+            raise Rejected("this engine applies no penalties, biases or grammars")
+        if sequence.forks and sequence.generated:
+            raise Rejected("only a prompt can be forked")
         if length >= limits.max_model_len:
             raise Rejected(f"{length} tokens leave no room within {limits.max_model_len}")
         if length > self.pool.tokens_total:
@@ -194,6 +235,11 @@ class Engine:
         self._step_seconds += now - self._step_began
         self._step_began = now
         self._prefill_tokens += batch.prompt_tokens
+        for draw, failure in result.failures.items():
+            if batch.is_current(row := batch.step.draws[draw]):
+                self.roster.report(batch.sequences[row], Cause.REJECTED, failure)
+                self.policy.remove(batch.sequences[row])
+        batch.keep_prompt_scores(result)
         draws = batch.current_draws(result)
         self._generated_tokens += len(draws.tokens)
         self.policy.drawn(draws)
@@ -210,12 +256,13 @@ class Engine:
 
     def _hand_back(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._report_unavailable(sequence)
-            self.policy.remove(sequence)
+            for member in reversed(sequence.family):
+                self.roster.report(member, *self._unavailable())
+                self.policy.remove(member)
 
-    def _report_unavailable(self, sequence: Sequence) -> None:
+    def _unavailable(self) -> tuple[Cause, str]:
         cause = Cause.SICK if self.fault else Cause.DRAINING
-        self.roster.report(sequence, cause, self.fault or "the worker is shutting down")
+        return cause, self.fault or "the worker is shutting down"
 
     def _announce(self) -> None:
         for router in self._routers:

@@ -54,6 +54,7 @@ class Roster:
     def end(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
         self.bar(sequence.attempt)
+        sequence.ended = True
         sequence.drop_pages()
 
     def bar(self, attempt: int) -> None:

@@ -1,18 +1,25 @@
 """One attempt, as a worker holds it."""
 
+from msgspec.structs import replace
+
 from common.cache.pages import Hold
-from common.wire.messages import Job
+from common.steering.guide import Guide
+from common.wire.messages import Fork, Job, Logprobs
 
 
 class Sequence:
     __slots__ = (
         "attempt",
         "drawing",
+        "ended",
+        "forks",
+        "guide",
         "hold",
         "launched",
         "listed_at",
         "max_length",
         "prompt_length",
+        "prompt_scores",
         "router",
         "sampling",
         "suspect_below",
@@ -33,6 +40,21 @@ class Sequence:
         """How many positions have their KV cache, once the launched steps have run."""
         self.drawing = 0
         """Which draw of the newest step is its next token, while `launched` covers all tokens."""
+        self.guide: Guide | None = None
+        self.prompt_scores: list[Logprobs] = []
+        self.forks: list[Sequence] = []
+        """Other choices that wait to share its prompt's pages."""
+        self.ended = False
+
+    def add_fork(self, job: Job, fork: Fork) -> None:
+        sampling = replace(job.sampling, seed=fork.seed, score_prompt=False)
+        job = replace(job, attempt=fork.attempt, sampling=sampling)
+        self.forks.append(Sequence(job, self.router, self.listed_at))
+
+    @property
+    def family(self) -> "list[Sequence]":
+        """Itself and its forks, without those that have ended."""
+        return [sequence for sequence in (self, *self.forks) if not sequence.ended]
 
     @property
     def generated(self) -> int:

@@ -1,11 +1,15 @@
 """One forward pass as plain numbers, how it is filled, and what comes back from it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, cast
 
+from msgspec.structs import replace
+
 from common.cache.pages import Hold, retain_all
 from common.engine.sequence import Sequence
+from common.steering.guide import Guide
 from common.wire.messages import Logprobs, Sampling
 
 BAD_TOKEN = -1
@@ -19,6 +23,14 @@ class Limits:
     max_rows: int
     chunk_tokens: int
     """The most prompt tokens in one step."""
+
+
+class Scored(NamedTuple):
+    """A chunk of a prompt whose logprobs are wanted."""
+
+    targets: list[int]
+    """The token after each of the chunk's, as far as the prompt goes."""
+    alternatives: int
 
 
 @dataclass(eq=False)
@@ -40,6 +52,12 @@ class Step:
     """The rows after which a token is drawn."""
     samplings: list[Sampling] = field(default_factory=list)
     """By draw."""
+    guides: dict[int, Guide] = field(default_factory=dict)
+    """By draw."""
+    scored: dict[int, Scored] = field(default_factory=dict)
+    """By row."""
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """Pages to copy beforehand, each from the first to the second."""
     bands: tuple[int, ...] = ()
     """Report when this many layers are done."""
 
@@ -51,10 +69,14 @@ class Progress(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The oldest running step has ended. Both fields are by draw."""
+    """The oldest running step has ended. The fields are by draw."""
 
     tokens: list[int]
     logprobs: dict[int, Logprobs]
+    prompt_scores: Mapping[int, list[Logprobs]] = {}
+    """By row, unlike the others."""
+    failures: Mapping[int, str] = {}
+    """Why a sequence cannot go on. Its token means nothing."""
 
 
 class Draws(NamedTuple):
@@ -96,6 +118,7 @@ class Batch:
         ]
         step.starts = [s.launched for s in sequences]
         step.samplings = [s.sampling for s in sequences]
+        step.guides = {row: s.guide for row, s in enumerate(sequences) if s.guide}
         step.page_starts = list(accumulate([len(hold.pages) for hold in holds], initial=0))[:-1]
         pages = step.pages
         for hold in holds:
@@ -109,6 +132,10 @@ class Batch:
         start, room = sequence.launched, self._limits.chunk_tokens - self.prompt_tokens
         chunk = sequence.tokens[start : start + room]
         last = start + len(chunk) == len(sequence.tokens)
+        sampling = sequence.sampling
+        if sampling.score_prompt and sampling.logprobs is not None and not sequence.generated:
+            targets = sequence.tokens[start + 1 : start + 1 + len(chunk)]
+            self.step.scored[len(self.sequences)] = Scored(targets, sampling.logprobs)
         self.step.tokens += chunk
         self.prompt_tokens += len(chunk)
         self._add_row(sequence, len(chunk), draw=last)
@@ -118,15 +145,27 @@ class Batch:
         """False if the row's sequence has ended or lost its pages since it was added."""
         return self.sequences[row].hold is self.holds[row]
 
+    def keep_prompt_scores(self, result: Result) -> None:
+        """Gather them chunk by chunk, and put them all into the first token's logprobs."""
+        for row, scores in result.prompt_scores.items():
+            if not self.is_current(row):
+                continue
+            sequence = self.sequences[row]
+            sequence.prompt_scores[self.step.starts[row] :] = scores
+            if row in self.step.draws:
+                draw, whole = self.step.draws.index(row), sequence.prompt_scores
+                result.logprobs[draw] = replace(result.logprobs[draw], prompt=whole)
+                sequence.prompt_scores = []
+
     def current_draws(self, result: Result) -> Draws:
         """The result, without the tokens of rows that are no longer current."""
         sequences, holds, rows = self.sequences, self.holds, self.step.draws
         if len(result.tokens) != len(rows):
             raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
         if len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
-            return Draws(sequences, *result)
+            return Draws(sequences, result.tokens, result.logprobs)
         kept = [draw for draw, row in enumerate(rows) if sequences[row].hold is holds[row]]
-        tokens, scored = result
+        tokens, scored = result.tokens, result.logprobs
         return Draws(
             [sequences[rows[draw]] for draw in kept],
             [tokens[draw] for draw in kept],
@@ -138,6 +177,8 @@ class Batch:
         assert hold is not None
         if draw:
             sequence.drawing = len(step.draws)
+            if sequence.guide:
+                step.guides[sequence.drawing] = sequence.guide
             step.draws.append(len(step.starts))
             step.samplings.append(sequence.sampling)
         step.starts.append(sequence.launched)

@@ -1,5 +1,6 @@
 """The kernel interface in plain torch."""
 
+import math
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -126,4 +127,6 @@ def _filter(scores: Tensor, sampling: Sampling) -> Tensor:
         ordered = scores.sort(descending=True).values
         kept = int((ordered.softmax(0).cumsum(0)[:-1] < sampling.top_p).sum())
         scores = scores.where(scores >= ordered[kept], -torch.inf)
+    if sampling.min_p:
+        scores = scores.where(scores - scores.max() >= math.log(sampling.min_p), -torch.inf)
     return scores

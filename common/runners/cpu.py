@@ -10,14 +10,9 @@ import torch
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.cpu import CpuAttention, sample
 from common.models.dense import DenseModel
-from common.runners.runner import (
-    Outcome,
-    PoolPlan,
-    collect_logprobs,
-    keys_of,
-    score,
-    wants_logprobs,
-)
+from common.runners.runner import Outcome, PoolPlan, copy_pages, keys_of
+from common.runners.scores import collect_draws, collect_prompts, score_draws, score_prompts
+from common.steering.logits import steer
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 DEFAULT_POOL_SHARE = 0.25
@@ -26,7 +21,7 @@ DEFAULT_POOL_SHARE = 0.25
 
 class CpuRunner:
     def __init__(self, model: DenseModel, limits: Limits, plan: PoolPlan) -> None:
-        self._model = model
+        self._model, self._limits = model, limits
         spare = (
             _memory_bytes() * plan.memory_fraction * (1 if plan.kv_tokens else DEFAULT_POOL_SHARE)
         )
@@ -46,14 +41,16 @@ class CpuRunner:
         tokens = [token if token >= 0 else max(0, self._drawn[~token]) for token in step.tokens]
         ends = list(accumulate(step.counts))
         keep = torch.tensor([ends[row] - 1 for row in step.draws], dtype=torch.long)
-        attend = CpuAttention(self.cache, step)
-        hidden = self._model.forward(self._model.embedding[tokens], attend, keep, cached)
-        logits = self._model.logits(hidden)
-        self._drawn = sample(logits, step.samplings, keys_of(step))
-        logprobs = {}
-        if wants_logprobs(step):
-            logprobs = collect_logprobs(step, score(logits, torch.tensor(self._drawn)))
-        result = Result(self._drawn, logprobs)
+        copy_pages(step, self.cache)
+        model, attend = self._model, CpuAttention(self.cache, step)
+        embedded = model.embedding[tokens]
+        hidden = model.forward(embedded, attend, None if step.scored else keep, cached)
+        prompts = score_prompts(step, hidden, model.logits, self._limits.max_rows)
+        logits = model.logits(hidden[keep] if step.scored else hidden)
+        steered, failures = steer(logits, step, lambda: self._drawn)
+        self._drawn = sample(steered, step.samplings, keys_of(step))
+        logprobs = collect_draws(step, score_draws(step, logits, torch.tensor(self._drawn)))
+        result = Result(self._drawn, logprobs, collect_prompts(step, prompts), failures)
         expect(lambda: result)
 
 

@@ -1,9 +1,10 @@
-"""Computes steps on a GPU. Launching a step never waits for the device."""
+"""Computes steps on a GPU. Launching a step never leaves the device waiting."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, cycle
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,11 @@ from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
 from common.kernels.cuda.tiles import chunk_tile, spare_items
 from common.kernels.interface import KVCache
 from common.models.dense import DenseModel
-from common.runners.runner import Outcome, collect_logprobs, keys_of, score, wants_logprobs
+from common.runners.runner import Outcome, copy_pages, keys_of
+from common.runners.scores import Scores, collect_draws, collect_prompts, score_draws, score_prompts
+from common.steering.logits import steer
+
+Value = TypeVar("Value")
 
 SHORT_STEP_TOKENS = 512
 """Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
@@ -45,6 +50,7 @@ class CudaRunner:
         pinned = torch.zeros(STEPS_IN_FLIGHT, size, dtype=torch.int32, pin_memory=True)
         self._staging = cycle(pinned)
         self._drawn = self._inputs.new_zeros(rows)
+        self._drawn_before: Callable[[], list[int]] = list
         self._counters = self._inputs.new_zeros(largest.decode_items * cache.kv_heads)
         self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
         self._graph_memory = torch.cuda.graph_pool_handle()
@@ -74,6 +80,7 @@ class CudaRunner:
             if layers in step.bands:
                 expect(self._when_done(lambda: Progress(layers)))
 
+        copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
         graphs = self._graphs[has_chunks]
         fitting = bisect_left(graphs, len(step.tokens), key=lambda entry: entry[0].tokens)
@@ -86,8 +93,12 @@ class CudaRunner:
             flash = self._flash.plan(self.cache, step)
             shape = self._shape(len(step.tokens), step.decodes, has_chunks and not flash)
             keep, draws = self._upload(step, shape)
-            hidden = self._forward(shape, flash, step.decodes, keep, cached)
-        expect(self._draw(step, hidden, draws))
+            if step.scored:
+                hidden = self._forward(shape, flash, step.decodes, None, cached)[keep]
+            else:
+                hidden = self._forward(shape, flash, step.decodes, keep, cached)
+        prompts = score_prompts(step, self._hidden, self._model.logits, self._limits.max_rows)
+        expect(self._draw(step, hidden, draws, _download(prompts)))
 
     def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
         rows = min(tokens, self._limits.max_rows)
@@ -121,23 +132,30 @@ class CudaRunner:
         attend = CudaAttention(self.cache, inputs, self._counters, flash, decodes)
         return self._model.forward(hidden, attend, keep, cached)
 
-    def _draw(self, step: Step, hidden: Tensor, draws: Tensor) -> Outcome:
+    def _draw(self, step: Step, hidden: Tensor, draws: Tensor, prompts: Scores) -> Outcome:
         if not step.draws:
-            return self._when_done(lambda: Result([], {}))
+            return self._when_done(lambda: Result([], {}, collect_prompts(step, prompts)))
         logits, drawn = self._model.logits(hidden), self._drawn[: len(hidden)]
-        sample(logits, step.samplings, draws, drawn)
-        results = drawn, *(score(logits, drawn) if wants_logprobs(step) else ())
-        tokens, *scores = (tensor.to("cpu", non_blocking=True) for tensor in results)
-        return self._when_done(
-            lambda: Result(tokens.tolist(), collect_logprobs(step, tuple(scores)) if scores else {})
+        steered, failures = steer(logits, step, self._drawn_before)
+        sample(steered, step.samplings, draws, drawn)
+        del steered
+        tokens, scores = _download((drawn,))[0], _download(score_draws(step, logits, drawn))
+        self._drawn_before = await_tokens = self._when_done(tokens.tolist)
+        return lambda: Result(
+            await_tokens(), collect_draws(step, scores), collect_prompts(step, prompts), failures
         )
 
-    def _when_done(self, outcome: Outcome) -> Outcome:
+    def _when_done(self, read: Callable[[], Value]) -> Callable[[], Value]:
         event = torch.cuda.Event(blocking=True)
         event.record()
 
-        def wait() -> Progress | Result:
+        def wait() -> Value:
             event.synchronize()
-            return outcome()
+            return read()
 
         return wait
+
+
+def _download(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """They are valid once the device has got this far."""
+    return tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)

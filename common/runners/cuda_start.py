@@ -18,6 +18,7 @@ from common.models.layers import Loader
 from common.models.spec import ModelSpec
 from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
 from common.runners.runner import Outcome, PoolPlan
+from common.steering.guide import Guide
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,15 @@ OUTSIDE_BYTES = 5 * GIB // 4
 """What torch does not count: CUDA's context, kernels and graphs, and Mooncake."""
 STEP_MARGIN = 1.25
 """Over the largest step's memory, for the graphs' own and for fragmentation."""
-COSTLIEST = Sampling(temperature=1.0, top_p=0.9, top_k=8, logprobs=MAX_TOP_LOGPROBS)
+COSTLIEST = Sampling(
+    temperature=1.0,
+    top_p=0.9,
+    top_k=8,
+    min_p=0.1,
+    logprobs=MAX_TOP_LOGPROBS,
+    repetition_penalty=1.1,
+    min_tokens=1,
+)
 REMEDY = (
     "lower --kv-tokens or --chunk-tokens, raise --memory-fraction, or use --kv-dtype fp8 or "
     "--quantization fp8. Over ipc, a dead prefill worker's memory is freed only when its decode "
@@ -151,6 +160,8 @@ def _run(
         step.pages += [0] * -(-(start + count) // runner.cache.page_size)
         step.draws.append(row)
         step.samplings.append(sampling)
+        if sampling.steers:
+            step.guides[row] = Guide(sampling, [0] * (start + count), [])
     runner.cache.pool[0].view(torch.uint8).zero_()
     outcomes: list[Outcome] = []
     runner.launch(step, outcomes.append)

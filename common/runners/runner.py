@@ -7,13 +7,11 @@ from typing import Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.interface import KVCache
 from common.kernels.noise import draw_keys
 from common.models.dense import DenseModel
-from common.wire.messages import MAX_TOP_LOGPROBS, Logprobs
 
 Outcome = Callable[[], Progress | Result]
 """Blocks until the device has got that far."""
@@ -62,26 +60,11 @@ class PoolPlan:
         return model.spec.layers, 2, self.page_size, model.kv_heads, model.spec.head_dim
 
 
+def copy_pages(step: Step, cache: KVCache) -> None:
+    for source, destination in step.copies:
+        cache.pool[destination].copy_(cache.pool[source])
+
+
 def keys_of(step: Step) -> NDArray[np.uint32]:
     positions = [step.starts[row] + step.counts[row] for row in step.draws]
     return draw_keys([sampling.seed for sampling in step.samplings], positions)
-
-
-def wants_logprobs(step: Step) -> bool:
-    return any(sampling.logprobs is not None for sampling in step.samplings)
-
-
-def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """By draw: the logprob of its token, and the likeliest tokens with theirs."""
-    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-    values, top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-    return logprobs.gather(1, tokens.long().clamp(min=0)[:, None])[:, 0], top, values
-
-
-def collect_logprobs(step: Step, scores: tuple[Tensor, ...]) -> dict[int, Logprobs]:
-    chosen, top, values = (tensor.tolist() for tensor in scores)
-    return {
-        draw: Logprobs(chosen[draw], top[draw][:count], values[draw][:count])
-        for draw, sampling in enumerate(step.samplings)
-        if (count := sampling.logprobs) is not None
-    }

@@ -69,6 +69,16 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
         """Also for a temperature so low that dividing by it could overflow."""
         return self.temperature < 1e-5
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def steers(self) -> bool:
+        """Whether the logits are changed before temperature and filters."""
+        changes = self.logit_bias or self.min_tokens or self.processors
+        return self.penalizes or bool(changes) or self.grammar is not None
+
 
 class Job(msgspec.Struct, frozen=True):
     """All that a worker needs to continue a sequence."""

@@ -76,6 +76,10 @@ class WorkerSettings:
             "there, wait up to this long between steps.",
         ),
     ] = 0.0
+    logits_processor: Annotated[
+        list[str] | None,
+        Option(help="name=module:factory, which requests may then choose by name. Repeats."),
+    ] = None
 
     transport: Annotated[
         Literal["auto", "rdma", "ipc", "tcp"],

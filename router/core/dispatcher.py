@@ -11,6 +11,7 @@ from common.wire.messages import (
     Cause,
     Failed,
     FinishReason,
+    Fork,
     Generate,
     Logprobs,
     Ping,
@@ -140,7 +141,8 @@ class Dispatcher:
         tokens, finished, logprobs = message.tokens, message.finished, message.logprobs
         if not len(message.attempts) == len(message.positions) == len(tokens):
             return self._report("malformed_message", worker, "sent columns of unequal length")
-        alternatives = [token for scored in logprobs.values() for token in scored.top_tokens]
+        scores = [each for scored in logprobs.values() for each in (scored, *(scored.prompt or ()))]
+        alternatives = [token for scored in scores for token in scored.top_tokens]
         if max(tokens + alternatives, default=0) >= worker.info.vocab_size:
             return self._report("malformed_message", worker, "sent a token outside the vocabulary")
         rows = zip(message.attempts, message.positions, tokens, strict=True)
@@ -152,6 +154,8 @@ class Dispatcher:
                 continue
             if attempt_id in worker.unproven:
                 self._on_early_token(worker, attempt, position)
+            if attempt.forked and worker is attempt.prefill:
+                continue
             # A prefill worker that hands off has no say in where the sequence ends.
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
             if finish:
@@ -310,26 +314,37 @@ class Dispatcher:
 
     def _start(self, sequence: Sequence, plan: Plan) -> None:
         prefill, decode = plan
-        limit = sequence.max_new_tokens
+        attempt = self._open(sequence, plan)
+        job = sequence.job(attempt.id, blame.is_suspect(sequence))
+        if job.suspect:
+            for worker in plan.workers:
+                worker.trial, worker.trial_taken = attempt.id, False
+        if prefill:
+            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
         if decode:
-            limit = min(limit, decode.info.kv_tokens_total - len(sequence.prompt))
-        job = sequence.job(self._random.getrandbits(63), blame.is_suspect(sequence))
-        attempt = Attempt(job.attempt, sequence, *plan, len(job.output), limit, self._clock)
+            forks = [
+                Fork(self._open(fork, Plan(None, decode)).id, fork.sampling.seed)
+                for fork in self.queue.take_forks(sequence)
+            ]
+            attempt.forked = bool(forks)
+            source = prefill.message_address if prefill else None
+            self._actions.append(Send(decode.address, Generate(job, source, forks)))
+        self._actions.append(
+            Planned("handoff" if all(plan) else "prefill_only" if prefill else "decode_only")
+        )
+
+    def _open(self, sequence: Sequence, plan: Plan) -> Attempt:
+        limit = sequence.max_new_tokens
+        if plan.decode:
+            limit = min(limit, plan.decode.info.kv_tokens_total - len(sequence.prompt))
+        number = self._random.getrandbits(63)
+        attempt = Attempt(number, sequence, *plan, len(sequence.output), limit, self._clock)
         self._attempts[attempt.id] = attempt
         sequence.attempts.append(attempt.id)
         sequence.current = attempt.id
         for worker in plan.workers:
-            if job.suspect:
-                worker.trial, worker.trial_taken = attempt.id, False
             worker.hold(attempt, self._clock)
-        if prefill:
-            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
-        if decode:
-            source = prefill.message_address if prefill else None
-            self._actions.append(Send(decode.address, Generate(job, source)))
-        self._actions.append(
-            Planned("handoff" if all(plan) else "prefill_only" if prefill else "decode_only")
-        )
+        return attempt
 
     def _withdraw(self, sequence: Sequence) -> None:
         if sequence.current is None:
@@ -343,6 +358,7 @@ class Dispatcher:
 
     def _end(self, sequence: Sequence) -> None:
         self._withdraw(sequence)
+        sequence.siblings = []
         while sequence.attempts:
             del self._attempts[sequence.attempts.pop()]
 

@@ -75,6 +75,19 @@ class Pairing:
             del self._ordinary[sequence]
             yield sequence, plan
 
+    def take_forks(self, sequence: Sequence) -> list[Sequence]:
+        """Take out the choices that can share this one's prefill on its decode worker."""
+        forks = self._forks(sequence)
+        for fork in forks:
+            del self._ordinary[fork]
+        return forks
+
+    def _forks(self, sequence: Sequence) -> list[Sequence]:
+        if not sequence.siblings or sequence.output or is_suspect(sequence):
+            return []
+        queued = [s for s in sequence.siblings if s is not sequence and s in self._ordinary]
+        return [s for s in queued if not s.output and not s.sampling.score_prompt]
+
     def _servable(self, queue: OrderedDict[Sequence, None], now: float) -> Iterator[Sequence]:
         """The head of the queue, again and again, after setting aside what nobody can serve."""
         while queue:
@@ -92,7 +105,8 @@ class Pairing:
         decoders = [w for w in fleet.serving("decode", sequence.model) if w.fits(sequence)]
         if sequence.failed_handoffs >= MAX_FAILED_HANDOFFS and decoders:
             return [], decoders
-        if prefillers and len(sequence.output) + 1 == sequence.max_new_tokens:
+        last_token = len(sequence.output) + 1 == sequence.max_new_tokens
+        if prefillers and last_token and not (decoders and self._forks(sequence)):
             return prefillers, []
         paired = [d for d in decoders if any(fleet.can_pair(p, d) for p in prefillers)]
         return (prefillers, paired) if paired else ([], decoders)

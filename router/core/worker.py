@@ -22,6 +22,8 @@ class Attempt:
     """The length of output at which it ends."""
     moved_at: float
     """When it was sent, or when its first token came."""
+    forked: bool = False
+    """Other choices wait for its hand-off, so the prefill worker's token must not end it."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
     transfer_failed: bool = False

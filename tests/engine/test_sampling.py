@@ -150,7 +150,8 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(runner):
     [expected] = Reference(tiny_model()).logprobs(PROMPT, [0])
 
     assert list(result.logprobs) == [1]
-    chosen, top, values = msgspec.structs.astuple(result.logprobs[1])
+    chosen, top, values, prompt = msgspec.structs.astuple(result.logprobs[1])
+    assert prompt is None
     assert chosen == pytest.approx(float(expected[result.tokens[1]]), abs=1e-3)
     assert top == expected.topk(5).indices.tolist()
     assert values == pytest.approx(expected.topk(5).values.tolist(), abs=1e-3)

@@ -16,6 +16,8 @@ class Client:
         )
         model = ModelKey("hash", "hash")
         self.sequence = Sequence(model, list(spec.prompt), spec.max_new_tokens, sampling)
+        self.choices = [self]
+        """The clients of all the request's choices."""
         self.tokens = []
         self.outcome = None
         """`stop`, `length`, `poison`, `cancelled` or `lost its router`."""
@@ -32,7 +34,7 @@ class Client:
         self.outcome = finish
 
     def on_abort(self, reason, detail):
-        if self.outcome or reason != "poison" or not self.spec.poison:
+        if self.outcome or reason != "poison" or not self.spec.poison or self is not self.choices[0]:
             self._fail(f"failed: {detail}")
         self.outcome = reason
 

@@ -44,8 +44,14 @@ class Cluster:
             self.request(spec)
 
     def request(self, spec):
-        client = Client(len(self.clients), spec, self.scenario)
-        self.clients.append(client)
+        """Returns the first choice's client. Only that one is poison."""
+        count = len(self.clients)
+        choices = [Client(count + index, spec, self.scenario) for index in range(spec.choices)]
+        for client in choices:
+            client.choices = choices
+            client.sequence.siblings = [c.sequence for c in choices] if spec.choices > 1 else []
+        self.clients += choices
+        client = choices[0]
         if spec.poison:
             self.poisons[client.number] = spec.poison
         self.timeline.after(spec.at, lambda: self.routers[spec.router].submit(client))

@@ -22,7 +22,7 @@ class Device:
             or sum(step.counts[step.decodes :]) > limits.chunk_tokens
         ):
             raise Violation(f"a step is beyond the worker's limits: {step}")
-        writers = [self._memory.owners[step.pages[first]] for first in step.page_starts]
+        writers = self._worker.engine.running[-1].holds
         self._steps.append((step, writers))
         if len(self._steps) == 1:
             self._compute(0)
@@ -40,6 +40,8 @@ class Device:
             self._meet_poison(step)
         if self.hung or not worker.alive:
             return
+        if not done:
+            self._copy(step, writers)
         self._write(step, writers, range(done, until))
         if until < LAYERS:
             self._compute(until)
@@ -50,6 +52,14 @@ class Device:
             self._compute(0)
         worker.engine.report(result, worker.timeline.now)
 
+    def _copy(self, step, writers):
+        memory, size = self._memory, self._memory.page_cells
+        for source, destination in step.copies:
+            if memory.owners[source] is None or memory.owners[destination] not in writers:
+                raise Violation(f"a step copied page {source} to {destination} without owning both")
+            cells = memory.cells[source * size : (source + 1) * size]
+            memory.cells[destination * size : (destination + 1) * size] = cells
+
     def _write(self, step, writers, layers):
         memory, size, index = self._memory, self._memory.page_size, 0
         for row, start in enumerate(step.starts):
@@ -59,7 +69,7 @@ class Device:
                     token = self._drawn[~token]
                 index += 1
                 page = step.pages[step.page_starts[row] + position // size]
-                if memory.owners[page] is not writers[row]:
+                if memory.writer_of(page) is not writers[row]:
                     raise Violation(f"a step wrote to page {page}, which it no longer owned")
                 for layer in layers:
                     at = (page * LAYERS + layer) * size + position % size

@@ -14,6 +14,7 @@ class Memory(PagePool):
         self.cells = [GARBAGE] * (total * self.page_cells)
         self.owners = [None] * total
         self._holds = set()
+        self._founders = {}
         self._moved = False
 
     def take(self, count):
@@ -22,15 +23,29 @@ class Memory(PagePool):
         self._own(hold.pages, hold)
         return hold
 
+    def branch(self, hold, shared):
+        branch = super().branch(hold, shared)
+        self._holds |= {branch, hold.base}
+        for page in hold.base.pages:
+            self.owners[page] = hold.base
+        self._founders[hold.base] = hold
+        return branch
+
+    def writer_of(self, page):
+        """Of a prompt's shared pages, only the sequence that first had them may write any."""
+        owner = self.owners[page]
+        return self._founders.get(owner, owner)
+
     def grow(self, hold):
         super().grow(hold)
         self._own(hold.pages[-1:], hold)
 
     def give_back(self, pages):
         hold = self.owners[pages[0]]
-        if hold is None or hold.pages != pages:
+        if hold is None or hold.pages[hold.shared :] != pages:
             raise Violation(f"pages {pages} were given back by someone who did not hold them")
         self._holds.remove(hold)
+        self._founders.pop(hold, None)
         for page in pages:
             self.owners[page] = None
         self._moved = True
@@ -40,12 +55,15 @@ class Memory(PagePool):
         """`writer` is the hold that the write was begun for."""
         size = self.page_cells
         for page in range(start // size, (start + len(values) - 1) // size + 1):
-            if self.owners[page] not in (writer, None):
+            if self.writer_of(page) not in (writer, None):
                 raise Violation(f"page {page} was written while another request owned it")
         self.cells[start : start + len(values)] = values
 
     def audit(self, users):
         """`users` names a hold once for each sequence, step, lease and read that uses it."""
+        users = users + [hold.base for hold in set(users) if hold.base]
+        # One whose pages are all shared gives none back.
+        self._holds -= {h for h in self._holds if not h.users and h.shared == len(h.pages)}
         counted = 0
         for hold in self._holds:
             counted += hold.users

@@ -30,7 +30,7 @@ class Router(Process):
         return not len(self.core.queue) and not any(w.attempts or w.unproven for w in workers)
 
     def submit(self, client):
-        self._clients[client.sequence] = client
+        self._clients |= {choice.sequence: choice for choice in client.choices}
         self.post(0, self._submit, client)
 
     def cancel(self, client):
@@ -53,9 +53,10 @@ class Router(Process):
                 self._perform(action)
 
     def _submit(self, client):
-        self.core.submit(client.sequence)
+        for choice in client.choices:
+            self.core.submit(choice.sequence)
         if (seconds := client.spec.cancel_after_seconds) is not None:
-            self.post(seconds, self.cancel, client)
+            self.post(seconds, lambda: [self.cancel(choice) for choice in client.choices])
 
     def _tick(self):
         self.core.tick(self.timeline.now)

@@ -47,6 +47,7 @@ class RequestSpec:
     cancel_after_seconds: float | None = None
     cancel_after_tokens: int | None = None
     poison: Poison | None = None
+    choices: int = 1
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,7 @@ def _draw_request(random, longest, span, routers, poison):
         cancel_after_seconds=random.random() ** 3 * 0.5 if cancels < 0.15 else None,
         cancel_after_tokens=random.randint(1, 3) if cancels > 0.92 else None,
         poison=harm if poison else None,
+        choices=random.choice([1, 1, 1, 1, 1, 2, 3, 6]),
     )
 
 

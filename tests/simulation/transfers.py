@@ -23,7 +23,7 @@ class Transfers:
 
     def start(self, read):
         memory = self._worker.memory
-        self.open[read] = memory.owners[read.blocks[0].destination // memory.page_cells]
+        self.open[read] = memory.writer_of(read.blocks[0].destination // memory.page_cells)
         self._cluster.faults.read_started(self._worker, self._cluster.workers[read.segment])
         if self.lose_next:
             self.lose_next = False

@@ -58,7 +58,8 @@ class Worker(Process):
 
     def receive(self, peer, message):
         if job := getattr(message, "job", None):
-            self.ordered_lengths[job.attempt] = len(job.prompt) + len(job.output)
+            for ordered in job, *getattr(message, "forks", ()):
+                self.ordered_lengths[ordered.attempt] = len(job.prompt) + len(job.output)
         self.engine.receive(peer, message, self.timeline.now)
 
     def drain(self, seconds):

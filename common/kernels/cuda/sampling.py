@@ -13,8 +13,8 @@ from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
 from common.kernels.noise import MIX_A, MIX_B
 from common.wire.messages import Sampling
 
-DRAW_FIELDS = 5
-"""Temperature (0 is greedy) and top-p as float32 bits, top-k, and the two words of the key."""
+DRAW_FIELDS = 6
+"""Temperature (0 is greedy), top-p, top-k, the two words of the key, and min-p."""
 BLOCK = 4096
 
 _FIELDS, _BAD_TOKEN = tl.constexpr(DRAW_FIELDS), tl.constexpr(BAD_TOKEN)
@@ -28,7 +28,8 @@ def describe_draws(
     draws.view(np.float32)[:, 0] = [0 if s.greedy else s.temperature for s in samplings]
     draws.view(np.float32)[:, 1] = [s.top_p for s in samplings]
     draws[:, 2] = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in samplings]
-    draws[:, 3:] = keys.view(np.int32)
+    draws[:, 3:5] = keys.view(np.int32)
+    draws.view(np.float32)[:, 5] = [s.min_p for s in samplings]
     return draws
 
 
@@ -36,8 +37,9 @@ def sample(logits: Tensor, samplings: list[Sampling], draws: Tensor, out: Tensor
     """`draws` is what `describe_draws` made of `samplings`, on the device."""
     if random := [sampling for sampling in samplings if not sampling.greedy]:
         top_k, top_p = any(s.top_k > 0 for s in random), any(s.top_p < 1 for s in random)
-        if top_k or top_p:
-            logits = _filter(logits, draws, top_k, top_p)
+        min_p = any(s.min_p for s in random)
+        if top_k or top_p or min_p:
+            logits = _filter(logits, draws, top_k, top_p, min_p)
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, BLOCK)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
@@ -50,12 +52,13 @@ def sample(logits: Tensor, samplings: list[Sampling], draws: Tensor, out: Tensor
     )
 
 
-def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool) -> Tensor:
+def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool, min_p: bool) -> Tensor:
     """Lower what is filtered out to minus infinity. A NaN stays, so that it is noticed."""
     temperatures, shares = draws.view(torch.float32)[:, :2].unbind(1)
     # FlashInfer searches for its thresholds in loops that expect numbers.
-    scores = logits.nan_to_num(0, 1e4, -1e4).float()
+    scores = logits.to(torch.float32, copy=True).nan_to_num_(0, 1e30, -1e30)
     scores /= temperatures.where(temperatures > 0, 1)[:, None]
+    scores.sub_(scores.amax(1, keepdim=True)).clamp_(min=-1e4)
     if top_k:
         scores = flashinfer.top_k_mask_logits(scores, draws[:, 2].contiguous())
     dropped = scores == -torch.inf
@@ -64,6 +67,8 @@ def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool) -> Tensor:
             scores.softmax(1), shares.contiguous(), is_deterministic=True
         )
         dropped |= (kept == 0) & (shares < 1)[:, None]
+    if min_p:
+        dropped |= scores < draws.view(torch.float32)[:, 5:].log()
     return torch.where(dropped, logits - torch.inf, logits)
 
 

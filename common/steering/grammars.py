@@ -1,0 +1,48 @@
+"""Grammars, by llguidance: compiling them, and the tokens that each allows next."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+END = "<|end of grammar|>"
+"""A token of our own tells where a grammar is satisfied, since stop tokens differ by request."""
+MASK_THREADS = 4
+CACHED_GRAMMARS = 16
+
+
+class Grammars:
+    def __init__(self, tokenizer_file: Path, vocab_size: int) -> None:
+        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        tokenizer.add_special_tokens([END])
+        self.end: int = tokenizer.get_vocab()[END]
+        self.mask_bits = max(vocab_size, self.end + 1)
+        self._tokenizer = LLTokenizer(tokenizer.to_str(), self.mask_bits, self.end)
+        self._executor = LLExecutor(min(MASK_THREADS, len(os.sched_getaffinity(0))))
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: str, output: list[int]) -> LLMatcher:
+        """At the end of `output`. This may take a second, without the GIL."""
+        matcher = self._compiled(grammar).deep_copy()
+        if matcher.is_error() or (output and not matcher.consume_tokens(output)):
+            raise ValueError(describe_error(matcher))
+        return matcher
+
+    def fill(self, matchers: list[tuple[LLMatcher, int]], masks: NDArray[np.uint8]) -> None:
+        """Write a bit for each allowed token into each matcher's row."""
+        fill_next_token_bitmask_par(self._executor, matchers, masks.view(np.int32))
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        # The default limits bound the work for one token, which the whole step waits for.
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    reason = matcher.get_error().strip().partition("\n")[0]
+    return f"the grammar cannot be followed: {reason[:300]}"
