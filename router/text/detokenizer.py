@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
@@ -12,22 +13,34 @@ _REPLACEMENT = "\ufffd"
 class Pieces(dict[int, str | bytes]):
     """What each token adds to a text, worked out on first use.
 
-    A piece is bytes if it is not whole characters. Special tokens add nothing, and neither do the
-    ids with which a model pads its vocabulary.
+    A piece is bytes if it is not whole characters. Special tokens add nothing, except for the
+    `markers` that a parser needs, and neither do the ids with which a model pads its vocabulary.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str] = ()) -> None:
         self._tokenizer = tokenizer
         # Decoders treat a text's first token specially, so pieces are decoded after this one.
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids[:1]
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
         added = tokenizer.get_added_tokens_decoder()
-        self._special = {token for token, entry in added.items() if entry.special}
+        self.special_texts = frozenset(entry.content for entry in added.values() if entry.special)
+        self._special = {
+            token
+            for token, entry in added.items()
+            if entry.special and entry.content not in markers
+        }
         self._byte_of = _byte_level_alphabet()
+        self._variants = {frozenset(markers): self}
 
     def __missing__(self, token: int) -> str | bytes:
         piece = self[token] = "" if token in self._special else self._decode(token)
         return piece
+
+    def showing(self, markers: frozenset[str]) -> "Pieces":
+        """The same pieces, but with the text of these special tokens."""
+        if markers not in self._variants:
+            self._variants[markers] = Pieces(self._tokenizer, markers)
+        return self._variants[markers]
 
     def opening(self, token: int) -> str | bytes:
         """The piece at the start of a text, where some tokenizers drop a space."""

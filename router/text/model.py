@@ -3,19 +3,26 @@
 import os
 import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from tokenizers import Tokenizer
 
 from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
+from router.text.chat import Chat, Constraint
+from router.text.checker import GrammarChecker
+from router.text.compiler import Grammar
 from router.text.detokenizer import Pieces
 from router.text.encoder import Encoder
+from router.text.grammar import GrammarWriter
+from router.text.planner import ChatPlanner, ReasoningParser
+from router.text.template import ChatTemplate
+
+ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII)
 
@@ -29,6 +36,16 @@ class _GenerationConfig(msgspec.Struct):
     min_p: float | None = None
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Vocabulary(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
 def import_transformers() -> Any:
     """Transformers' `AutoTokenizer`. This takes seconds, so it is done while workers start."""
     # Transformers imports torch if it can find it, which would triple the time and the memory.
@@ -40,16 +57,29 @@ def import_transformers() -> Any:
 
 
 @dataclass(frozen=True)
+class TextOptions:
+    """What an operator may decide in place of the model's files."""
+
+    chat_template: str | None = None
+    """Its Jinja source."""
+    tool_parser: ToolParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+
+
+@dataclass(frozen=True)
 class TextModel:
     encoder: Encoder
     pieces: Pieces
     defaults: Sampling
     """Its `stop_token_ids` are the model's end tokens."""
-    unsupported_defaults: list[str]
-    _templates: Any
+    chats: ChatPlanner
+    grammars: GrammarChecker
+    _writer: GrammarWriter
+    unsupported_defaults: tuple[str, ...] = ()
 
     @classmethod
-    def load(cls, files: ModelFiles) -> "TextModel":
+    def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
+        options = options or TextOptions()
         with TemporaryDirectory(prefix="baton-tokenizer-") as folder:
             for name, content in files.items():
                 if not _FILE_NAME.fullmatch(name):
@@ -63,34 +93,40 @@ class TextModel:
         tokenizer.no_padding()
         source = files.get("generation_config.json") or files.get("config.json") or b"{}"
         config = msgspec.json.decode(source, type=_GenerationConfig)
-        unsupported = ["repetition_penalty"] if config.repetition_penalty not in (None, 1) else []
-        unsupported += ["min_p"] if config.min_p else []
+        defaults = _defaults(config, loaded.eos_token_id)
+        template = ChatTemplate(loaded, options.chat_template, options.tool_parser)
+        if options.chat_template is not None:
+            template.check()
+        # Workers read this file as it is, without what Transformers may add to it.
+        vocabulary = files.get("tokenizer.json") or tokenizer.to_str().encode()
+        writer, pieces = GrammarWriter(_marker_tokens(vocabulary)), Pieces(tokenizer)
         model = cls(
             Encoder(tokenizer),
-            Pieces(tokenizer),
-            _defaults(config, loaded.eos_token_id),
-            unsupported,
-            loaded,
+            pieces,
+            defaults,
+            ChatPlanner(template, options.reasoning_parser, pieces, writer),
+            GrammarChecker(vocabulary, defaults.stop_token_ids),
+            writer,
+            ("repetition_penalty",) if defaults.repetition_penalty != 1 else (),
         )
-        model._warm_up()
+        model.encoder.encode("a " * 4096, False, 4096)  # Starts the tokenizer's threads.
         return model
 
     def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        """The conversation as a prompt. Transformers runs the template in Jinja's sandbox."""
-        if not self._templates.chat_template:
-            raise ValueError("this model has no chat template: use /v1/completions")
-        try:
-            return self._templates.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise ValueError(f"the model's chat template refused the messages: {error}") from None
+        return self.chats.plan(Chat(messages)).prompt
 
-    def _warm_up(self) -> None:
-        """Start the tokenizer's threads and compile the template ahead of the first request."""
-        self.encoder.encode("a " * 4096, False, 4096)
-        with suppress(ValueError):  # The first chat reports it, and completions still work.
-            self.render_chat([{"role": "user", "content": "Hello"}])
+    def grammar(self, constraint: Constraint) -> Grammar:
+        """For a completion, which has neither thinking nor calls."""
+        return self._writer.write(constraint)
+
+
+def _marker_tokens(tokenizer_json: bytes) -> dict[str, int]:
+    """The tokens that no text in a grammar matches, by llguidance's rule."""
+    return {
+        token.content: token.id
+        for token in msgspec.json.decode(tokenizer_json, type=_Vocabulary).added_tokens
+        if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+    }
 
 
 def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:
@@ -99,6 +135,8 @@ def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:
         "temperature": 1.0 if config.temperature is None else config.temperature,
         "top_p": config.top_p or 1.0,
         "top_k": max(config.top_k or 0, 0),
+        "min_p": config.min_p or 0.0,
+        "repetition_penalty": config.repetition_penalty or 1.0,
         "stop_token_ids": sorted({end for end in [*ends, tokenizer_end] if end is not None}),
     }
     return msgspec.convert(fields, Sampling)

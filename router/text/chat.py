@@ -1,0 +1,55 @@
+"""What a client asks of a model's text, whichever route it came by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+class BadField(ValueError):
+    """The request cannot be served, because of the field that it calls `field`."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """The form that an answer must have."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    value: Any
+    """A schema or its JSON, a pattern, a list of texts, or a grammar in Lark or GBNF."""
+    field: str
+
+    @classmethod
+    def json_object(cls, field: str) -> "Constraint":
+        return cls("json_schema", {"type": "object"}, field)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    """Whether the arguments must follow `parameters`, even if no call is required."""
+    field: str = "tools"
+    """Where the request has these four, such as `tools[0].function`."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+    """Each has a `role` and a text as `content`. It may have a `name`, `reasoning_content`,
+    `tool_call_id`, or `tool_calls` in OpenAI's form, with the arguments as JSON text."""
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    tool_name: str | None = None
+    """The one tool that must be called, once."""
+    parallel_tool_calls: bool = True
+    constraint: Constraint | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False

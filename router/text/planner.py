@@ -1,0 +1,143 @@
+"""Turns a chat into its prompt, its grammar and the way to read its output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from router.text.chat import BadField, Chat, Tool
+from router.text.compiler import Grammar
+from router.text.detokenizer import Detokenizer, Pieces
+from router.text.dialects import DIALECTS, TOOL_NAME
+from router.text.grammar import Calls, GrammarWriter
+from router.text.parser import AFTER_THINKING, END_THINK, THINK, Layout, Parser, Thinking
+from router.text.template import ChatTemplate
+
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
+
+MAX_TOOLS = 512
+
+
+@dataclass(frozen=True)
+class ChatPlan:
+    prompt: str
+    """With its special tokens written out."""
+    grammar: Grammar | None
+    layout: Layout
+    _pieces: Pieces
+    _keeps_first_space: bool
+
+    def detokenizer(self, skip_special_tokens: bool = True) -> Detokenizer:
+        """For one choice. It always shows the special tokens that the parser needs."""
+        markers = self.layout.markers if skip_special_tokens else self._pieces.special_texts
+        return Detokenizer(self._pieces.showing(markers), self._keeps_first_space)
+
+    def parser(self) -> Parser | None:
+        """For one choice, or None if all of its text is content."""
+        return Parser(self.layout) if self.layout.markers else None
+
+
+class ChatPlanner:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        reasoning: ReasoningParser,
+        pieces: Pieces,
+        writer: GrammarWriter,
+    ) -> None:
+        if reasoning == "auto":
+            thinks = THINK in template.source or END_THINK in template.source
+            reasoning = "qwen3" if thinks else "none"
+        self._template = template
+        self._reasoning = reasoning
+        self._pieces = pieces
+        self._writer = writer
+
+    def plan(self, chat: Chat) -> ChatPlan:
+        """Raises BadField. May run on any thread."""
+        tools = _offered(chat)
+        variables = self._variables(chat)
+        prompt = self._template.render(chat, tools, variables)
+        calls = self._calls(chat, tools)
+        thinking = self._thinking(chat, prompt)
+        unwanted = variables.get("enable_thinking") is False and not chat.continue_final_message
+        if thinking == "begun" and unwanted:
+            # A template without this switch has left the block open, so it is closed here.
+            opening = "" if prompt.rstrip().endswith(THINK) else f"{THINK}\n"
+            prompt, thinking = f"{prompt}{opening}\n{END_THINK}{AFTER_THINKING}", "no"
+        strict = calls and (calls.required or not calls.parallel or any(t.strict for t in tools))
+        grammar = None
+        if strict or chat.constraint:
+            grammar = self._writer.write(chat.constraint, calls, thinking)
+        layout = Layout(
+            thinking,
+            calls.dialect if calls else None,
+            {tool.name for tool in tools},
+            constrained=chat.constraint is not None,
+        )
+        exact = chat.constraint is not None or chat.continue_final_message
+        return ChatPlan(prompt, grammar, layout, self._pieces, exact)
+
+    def _calls(self, chat: Chat, tools: Sequence[Tool]) -> Calls | None:
+        if not tools:
+            return None
+        if not (dialect := self._template.dialect):
+            message = (
+                "this model's tool calls are in none of the formats that the router reads "
+                f"({', '.join(DIALECTS)}): if they are, name it with --tool-call-parser"
+            )
+            raise BadField("tools", message)
+        if chat.tool_name is not None:
+            return Calls(dialect, [t for t in tools if t.name == chat.tool_name], True, False)
+        return Calls(dialect, tools, chat.tool_choice == "required", chat.parallel_tool_calls)
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        variables, effort = dict(chat.template_kwargs), chat.reasoning_effort
+        if not isinstance(variables.get("enable_thinking", False), bool):
+            message = "enable_thinking in chat_template_kwargs must be true or false"
+            raise BadField("chat_template_kwargs", message)
+        if effort is None:
+            return variables
+        if not self._template.reads("reasoning_effort"):
+            levels = ["none"] if self._reasoning == "none" else ["none", "medium"]
+            if effort not in levels:
+                message = f"this model has no such reasoning effort: use {' or '.join(levels)}"
+                raise BadField("reasoning_effort", message)
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if any(variables.get(name, value) != value for name, value in implied.items()):
+            message = "the reasoning effort contradicts chat_template_kwargs: give only one"
+            raise BadField("reasoning_effort", message)
+        return variables | implied
+
+    def _thinking(self, chat: Chat, prompt: str) -> Thinking:
+        if self._reasoning == "none":
+            return "no"
+        if chat.continue_final_message:
+            said = chat.messages[-1]["content"]
+            return "begun" if said.rfind(THINK) > said.rfind(END_THINK) else "no"
+        end = prompt[-256:].rstrip()
+        if end.endswith(END_THINK):
+            return "no"
+        return "begun" if end.endswith(THINK) or self._reasoning == "deepseek-r1" else "may"
+
+
+def _offered(chat: Chat) -> Sequence[Tool]:
+    """The tools that the model is told of."""
+    if len(chat.tools) > MAX_TOOLS:
+        raise BadField("tools", f"tools may have at most {MAX_TOOLS} entries")
+    names = set()
+    for tool in chat.tools:
+        field = f"{tool.field}.name"
+        if not TOOL_NAME.fullmatch(tool.name):
+            raise BadField(field, f"{field} must be 1 to 128 letters, digits or any of _-.:/")
+        if tool.name in names:
+            raise BadField(field, f"two tools are named {tool.name}")
+        names.add(tool.name)
+        if tool.parameters and tool.parameters.get("type", "object") != "object":
+            field = f"{tool.field}.parameters"
+            raise BadField(field, f"{field} must be a schema of the type object")
+    if chat.tool_name is not None and chat.tool_name not in names:
+        message = f"tool_choice names {chat.tool_name[:128]!r}, which is not among the tools"
+        raise BadField("tool_choice", message)
+    if chat.tool_choice == "required" and not names:
+        raise BadField("tool_choice", "tool_choice requires a call, but there are no tools")
+    return () if chat.tool_choice == "none" and chat.tool_name is None else chat.tools
