@@ -89,10 +89,13 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     http.start(address)
     messenger = Messenger(Address(_resolve(settings.host), settings.message_port), secret)
 
+    if settings.tp_size != 1:
+        raise ValueError("tensor parallelism is not supported: --tp-size must be 1")
     processors = Processors(settings.logits_processor or [])
     device = choose_device(settings)
     transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
     folder = fetch(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    files = text_files(folder)
     workshop = Workshop(folder / "tokenizer.json", read_spec(folder).vocab_size, processors)
     loaded = load(settings, folder, device, decodes=role == "decode")
     memory = loaded.runner.cache.pool
@@ -111,10 +114,10 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
         signal.signal(
             stop, lambda *_: loop.post(lambda t: engine.drain(t + settings.drain_timeout))
         )
-    info = _describe(role, host, engine, parts, processors)
+    info = _describe(role, host, engine, parts, processors, secret is not None)
     workshop.wait_until_ready()
     _tune_interpreter()
-    http.serving = Serving(engine, loop, info, text_files(folder), threads.profile)
+    http.serving = Serving(engine, loop, info, files, threads.profile)
     log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
     _serve_and_exit(loop, engine, threads)
 
@@ -159,7 +162,7 @@ def _decode_policy(parts: _Parts) -> DecodePolicy:
 
 
 def _describe(
-    role: Role, host: str, engine: Engine, parts: _Parts, processors: Processors
+    role: Role, host: str, engine: Engine, parts: _Parts, processors: Processors, has_secret: bool
 ) -> WorkerInfo:
     return WorkerInfo(
         role=role,
@@ -174,6 +177,7 @@ def _describe(
         max_running_requests=engine.limits.max_rows,
         compatibility=parts.compatibility,
         logits_processors=processors.names,
+        has_secret=has_secret,
     )
 
 

@@ -58,6 +58,7 @@ class _Pull:
     destination: Pages
     heard_at: float
     sent_at: float = 0.0
+    answered: bool = False
     lease: Lease | None = None
     pages_asked: int = 0
     """Reads were started for the first so many pages, and for `layers_asked` of the others."""
@@ -115,7 +116,7 @@ class Puller:
             return
         match message:
             case Offer(lease=lease):
-                pull.heard_at = now
+                pull.heard_at, pull.answered = now, True
                 if lease:
                     self._offered(pull, lease, now)
             case Confirm():
@@ -141,7 +142,10 @@ class Puller:
         self._note_progress(now)
         for pull in list(self._pulls.values()):
             segment = pull.lease.segment if pull.lease and pull.reads else None
-            if now - pull.heard_at > SILENCE_SECONDS:
+            silent = now - pull.heard_at > SILENCE_SECONDS
+            if silent and not pull.answered:
+                self._fail(pull, Cause.TRANSFER, f"{pull.source} does not answer claims")
+            elif silent:
                 self._fail(pull, Cause.LOST, f"{pull.source} no longer answers for this request")
             elif segment and now - self._progress_at[segment] > self._setup.progress_timeout:
                 self._fail(pull, Cause.TRANSFER, f"reading KV pages from {segment} has stalled")

@@ -56,8 +56,17 @@ class Reader:
             self._queues[read.segment].put(work)
 
     def _serve(self, segment: str) -> None:
-        self._enter()
-        mooncake, queue, reachable = self._mooncake.for_one_peer(), self._queues[segment], False
+        queue, reachable = self._queues[segment], False
+        try:
+            self._enter()
+            mooncake = self._mooncake.for_one_peer()
+        except Exception:
+            log.exception("cannot prepare to read from %s", segment)
+            with self._lock:
+                del self._queues[segment]
+            while not queue.empty():
+                self._ended(queue.get().read, False)
+            return
         while True:
             try:
                 work = queue.get(timeout=PROBE_SECONDS)

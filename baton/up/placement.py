@@ -12,7 +12,7 @@ from common.wire.info import Role
 from common.worker.settings import ROLE_FLAGS
 
 YIELD_TO_PREFILL_MS = 200.0
-"""For a decode worker that shares its GPU with a prefill worker."""
+"""For a decode worker that shares its GPU with all the prefill workers."""
 
 _CUDA_STUB_LIBRARY, _CUDA_NO_DEVICE = 34, 100
 
@@ -56,7 +56,7 @@ def place(roles: Sequence[Role], gpus: int, given: Mapping[str, Any]) -> list[di
     for role, card in zip(roles, cards, strict=True):
         sharing = [other for other, its in zip(roles, cards, strict=True) if its == card]
         flags = {"gpu": card, "memory_fraction": 1 / len(sharing)}
-        if role == "decode" and "prefill" in sharing:
+        if role == "decode" and 0 < sharing.count("prefill") == roles.count("prefill"):
             flags["yield_to_prefill_ms"] = YIELD_TO_PREFILL_MS
         flags |= _given_to(role, roles, given) | {"device": "cuda"}
         if flags.get("transport", "auto") == "auto" and "ib_device" not in flags:

@@ -58,7 +58,7 @@ class Engine:
         self._routers: dict[bytes, float] = {}
         self._step_began = 0.0
         self._steps = self._step_tokens = self._prefill_tokens = self._generated_tokens = 0
-        self._step_seconds = 0.0
+        self._step_seconds, self._step_context = 0.0, 0
 
     @property
     def state(self) -> State:
@@ -232,6 +232,7 @@ class Engine:
     def _settle(self, batch: Batch, result: Result, now: float) -> None:
         self._steps += 1
         self._step_tokens += len(batch.step.tokens)
+        self._step_context += batch.step.context
         self._step_seconds += now - self._step_began
         self._step_began = now
         self._prefill_tokens += batch.prompt_tokens
@@ -280,5 +281,6 @@ class Engine:
             steps=self._steps,
             step_tokens=self._step_tokens,
             step_seconds=self._step_seconds,
+            step_context=self._step_context,
         )
         self.roster.send(router, pong)

@@ -61,6 +61,14 @@ class Step:
     bands: tuple[int, ...] = ()
     """Report when this many layers are done."""
 
+    @property
+    def context(self) -> int:
+        """For each token, the tokens that it attends to."""
+        decodes = self.decodes
+        chunks = zip(self.starts[decodes:], self.counts[decodes:], strict=True)
+        in_chunks = sum(count * start + count * (count + 1) // 2 for start, count in chunks)
+        return sum(self.starts[:decodes]) + decodes + in_chunks
+
 
 class Progress(NamedTuple):
     """The oldest running step has written the KV cache of its first `layers` layers."""

@@ -8,8 +8,6 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-SCALE_GROUP = 128
-"""Input features that share a scale, in weights that have more than one scale a row."""
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from common.models.quantization import check_quantization
 from common.wire.info import ModelFiles
 
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
@@ -26,15 +28,36 @@ def fetch(model: str, revision: str | None, weights: bool) -> Path:
         if revision:
             raise ValueError(f"--revision applies to models on the hub, and {model} is a folder")
         return Path(model)
+    folder = _download(model, revision, list(TEXT_FILES))
+    # A refusal should not have to wait for the weights.
+    check_supported(folder)
+    text_files(folder)
+    weight_patterns = [INDEX_FILE, "model*.safetensors"]
+    return _download(model, folder.name, weight_patterns) if weights else folder
 
+
+def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
+    """The folder's name is the commit."""
     from huggingface_hub import snapshot_download
 
-    wanted = [*TEXT_FILES, *([INDEX_FILE, "model*.safetensors"] if weights else [])]
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
     except Exception as error:  # The hub's client raises many unrelated kinds.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{model} is no folder, and cannot be downloaded: {reason}") from error
+
+
+def check_supported(folder: Path) -> None:
+    config = read_json(folder / "config.json")
+    names = config.get("architectures") or [config.get("model_type")]
+    if names[0] not in ARCHITECTURES:
+        raise ValueError(
+            f"the architecture {names[0]} is not supported: Baton runs {', '.join(ARCHITECTURES)}"
+        )
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"the activation {config['hidden_act']} is not supported, only silu")
+    if quantization := config.get("quantization_config"):
+        check_quantization(quantization)
 
 
 def read_json(path: Path) -> dict[str, Any]:

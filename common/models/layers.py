@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from common.kernels.interface import FP8, FP8_MAX, SCALE_GROUP, Linear, Norm
+from common.kernels.interface import FP8, FP8_MAX, Linear, Norm
+from common.kernels.scales import SCALE_GROUP
 from common.models.weights import Weights
 
 ALL = slice(None)

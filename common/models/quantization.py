@@ -6,7 +6,7 @@ keeps in 16 bits or scales as it goes, so the weights mean the same without them
 
 from typing import Any
 
-from common.kernels.interface import SCALE_GROUP
+from common.kernels.scales import SCALE_GROUP
 
 REMEDY = "use 16-bit or FP8 weights"
 BLOCK = [SCALE_GROUP, SCALE_GROUP]

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.models.checkpoint import read_json
-from common.models.quantization import check_quantization
+from common.models.checkpoint import check_supported
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -42,7 +40,7 @@ class ModelSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    _check_supported(read_json(folder / "config.json"))
+    check_supported(folder)
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -69,18 +67,6 @@ def read_spec(folder: Path) -> ModelSpec:
         frequencies=frequencies,
         rope_scale=rope_scale,
     )
-
-
-def _check_supported(config: dict[str, Any]) -> None:
-    names = config.get("architectures") or [config.get("model_type")]
-    if names[0] not in ARCHITECTURES:
-        raise ValueError(
-            f"the architecture {names[0]} is not supported: Baton runs {', '.join(ARCHITECTURES)}"
-        )
-    if config.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"the activation {config['hidden_act']} is not supported, only silu")
-    if quantization := config.get("quantization_config"):
-        check_quantization(quantization)
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

@@ -8,7 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from common.kernels.interface import FP8, SCALE_GROUP
+from common.kernels.interface import FP8
+from common.kernels.scales import SCALE_GROUP
 
 Shape = tuple[int, ...]
 STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)

@@ -40,8 +40,6 @@ def choose_device(settings: WorkerSettings) -> torch.device:
 
 def load(settings: WorkerSettings, folder: Path, device: torch.device, decodes: bool) -> Loaded:
     """`decodes` is whether steps will hold generated tokens, and not only prompts."""
-    if settings.tp_size != 1:
-        raise ValueError("tensor parallelism is not supported: --tp-size must be 1")
     spec, on_gpu = read_spec(folder), device.type == "cuda"
     dtype = _choose_dtype(settings, spec, on_gpu)
     limits = Limits(

@@ -50,6 +50,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     max_running_requests: int
     compatibility: Compatibility
     logits_processors: tuple[str, ...] = ()
+    has_secret: bool | None = None
 
 
 ModelFiles = dict[str, bytes]

@@ -167,6 +167,8 @@ class Pong(Message, frozen=True):
     """Steps finished since the start, with the tokens they computed and the time they took."""
     step_tokens: int = 0
     step_seconds: float = 0.0
+    step_context: int = 0
+    """For each of those tokens, the tokens that it attended to."""
 
 
 class Tokens(Message, frozen=True, omit_defaults=True):

@@ -60,7 +60,7 @@ class Driver:
         self._garbled: set[str] = set()
 
     async def run(self) -> None:
-        mismatch = None
+        concerns: set[str] = set()
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._core.tick(time.monotonic())
@@ -68,9 +68,9 @@ class Driver:
             self._metrics.queued.set(len(self._core.queue))
             for role in ("prefill", "decode"):
                 self._metrics.workers.labels(role).set(len(self.fleet.serving(role)))
-            reported, mismatch = mismatch, self.fleet.mismatch()
-            if mismatch and mismatch != reported:
-                log.error("%s", mismatch)
+            reported, concerns = concerns, self.fleet.concerns()
+            for concern in sorted(concerns - reported):
+                log.error("%s", concern)
 
     def close(self) -> None:
         while self._links:

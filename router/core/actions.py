@@ -29,6 +29,7 @@ ReplanCause = Literal[
     "unlisted",
     "gap",
     "diverged",
+    "outgrown",
 ]
 Route = Literal["handoff", "prefill_only", "decode_only"]
 

@@ -20,6 +20,11 @@ def is_suspect(sequence: Sequence) -> bool:
     return sequence.deaths >= SUSPECT_AFTER_DEATHS
 
 
+def lone_deaths(sequence: Sequence) -> int:
+    """Of all the choices for its prompt, or each would get its own share of workers to kill."""
+    return sum(choice.lone_deaths for choice in sequence.siblings or [sequence])
+
+
 def record_death(worker: Worker, attempts: list[Attempt], silent: bool) -> None:
     """Count the worker's death against those of its attempts that may have caused it."""
     exposed = [attempt for attempt in attempts if _may_have_caused(worker, attempt, silent)]

@@ -58,7 +58,7 @@ class Dispatcher:
     """
 
     def __init__(self, policy: Policy, random: Random, now: float) -> None:
-        self.fleet = Fleet(policy.prefill_wait)
+        self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait))
         self.queue = Pairing(self.fleet, random)
         self._policy = policy
         self._random = random
@@ -190,6 +190,9 @@ class Dispatcher:
                 finish = "stop"
             elif position + 1 >= attempt.limit:
                 finish = "length"
+            if finish == "length" and self._fits_elsewhere(sequence, attempt):
+                self._actions.append(Emit(sequence, token, logprobs, None))
+                return self._replan(attempt, "outgrown")
             self._actions.append(Emit(sequence, token, logprobs, finish))
         elif position > len(output):
             return self._replan(attempt, "gap")
@@ -199,6 +202,12 @@ class Dispatcher:
             self._actions.append(Emit(sequence, None, None, finish))
         if finish:
             self._end(sequence)
+
+    def _fits_elsewhere(self, sequence: Sequence, attempt: Attempt) -> bool:
+        """Whether it has filled its worker's pool, and another worker's is larger."""
+        return attempt.limit <= len(sequence.output) < sequence.max_new_tokens and any(
+            worker.fits(sequence) for worker in self.fleet.serving("decode", sequence.model)
+        )
 
     def _on_pong(self, worker: Worker, pong: Pong) -> None:
         if pong.instance != worker.info.instance:
@@ -295,7 +304,7 @@ class Dispatcher:
 
     def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
         sequence = attempt.sequence
-        if sequence.lone_deaths >= self._policy.max_worker_deaths:
+        if blame.lone_deaths(sequence) >= self._policy.max_worker_deaths:
             detail = f"{sequence.deaths} workers in a row failed while computing this request"
             self._actions.append(Incident("poison_request", f"gave up a request: {detail}"))
             return self._abort(sequence, "poison", f"{detail}, so it is not tried again")

@@ -78,12 +78,30 @@ class Fleet:
         prefillers, decoders = self.serving("prefill"), self.serving("decode")
         if not prefillers or not decoders:
             return None
-        prefill, decode = prefillers[0], decoders[0]
-        differences = prefill.info.compatibility.differences(decode.info.compatibility)
-        return (
-            f"prefill worker {prefill.address} and decode worker {decode.address} cannot be "
-            f"paired: {', '.join(differences)}. Start both with the same model and settings"
-        )
+        return _describe_mismatch(prefillers[0], decoders[0])
+
+    def unpaired(self) -> dict[str, str]:
+        """By address, why a worker matches none of the other role's, if there are any."""
+        prefillers, decoders = self.serving("prefill"), self.serving("decode")
+        if not prefillers or not decoders:
+            return {}
+        lone_prefillers = [p for p in prefillers if not any(map(p.matches, decoders))]
+        lone_decoders = [d for d in decoders if not any(map(d.matches, prefillers))]
+        return {p.address: _describe_mismatch(p, decoders[0]) for p in lone_prefillers} | {
+            d.address: _describe_mismatch(prefillers[0], d) for d in lone_decoders
+        }
+
+    def concerns(self) -> set[str]:
+        """What keeps workers from being paired, for the log."""
+        concerns = set(self.unpaired().values())
+        if (
+            self._prefill_wait
+            and self._waited
+            and self.serving("decode")
+            and not self.serving("prefill")
+        ):
+            concerns.add("no prefill worker is ready, so decode workers compute the prompts")
+        return concerns
 
     def not_ready(self) -> str | None:
         """Why new requests cannot start, or None if they can."""
@@ -117,3 +135,14 @@ class Fleet:
 
     def _has_match(self, decode: Worker) -> bool:
         return any(map(decode.matches, self.serving("prefill")))
+
+
+def _describe_mismatch(prefill: Worker, decode: Worker) -> str:
+    differences = prefill.info.compatibility.differences(decode.info.compatibility)
+    if prefill.model.name != decode.model.name:
+        names = f"{prefill.model.name!r} and {decode.model.name!r}"
+        differences.append(f"--served-model-name is {names}")
+    return (
+        f"prefill worker {prefill.address} and decode worker {decode.address} cannot be "
+        f"paired: {', '.join(differences)}. Start both with the same model and settings"
+    )

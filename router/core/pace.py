@@ -13,6 +13,7 @@ SLOW_WINDOWS = 3
 class Rates(NamedTuple):
     seconds_per_step: float
     seconds_per_token: float
+    seconds_per_context: float
 
 
 class Pace:
@@ -35,13 +36,15 @@ class Pace:
         seconds = pong.step_seconds - first.step_seconds
         if not (steps > 0 and tokens > 0 and seconds > 0):
             return False
-        self.rates = Rates(seconds / steps, seconds / tokens)
+        context = max(pong.step_context - first.step_context, tokens)
+        self.rates = Rates(seconds / steps, seconds / tokens, seconds / context)
         return True
 
     def stays_behind(self, peers: list[Rates]) -> bool:
         """Judge the latest window, and tell whether enough in a row were slow.
 
-        A large batch makes steps long and a small one makes tokens dear. Only a fault does both.
+        A large batch makes steps long, a small one makes tokens dear, and a long context does
+        both. Only a fault also makes each attended token dear.
         """
         slow = (
             self.rates is not None

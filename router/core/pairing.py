@@ -103,6 +103,8 @@ class Pairing:
         fleet = self._fleet
         prefillers = [w for w in fleet.serving("prefill", sequence.model) if w.fits(sequence)]
         decoders = [w for w in fleet.serving("decode", sequence.model) if w.fits(sequence)]
+        if decoders:  # One that matches none may round differently, or be a mistake.
+            prefillers = [p for p in prefillers if any(map(p.matches, decoders))]
         if sequence.failed_handoffs >= MAX_FAILED_HANDOFFS and decoders:
             return [], decoders
         last_token = len(sequence.output) + 1 == sequence.max_new_tokens

@@ -75,7 +75,7 @@ class Worker:
         return str(Address(self.info.advertise_host, self.info.message_port))
 
     def matches(self, other: "Worker") -> bool:
-        return self.info.compatibility == other.info.compatibility
+        return self.info.compatibility == other.info.compatibility and self.model == other.model
 
     def fits(self, sequence: Sequence) -> bool:
         return (

@@ -4,7 +4,12 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from common.engine.step import BAD_TOKEN
 from common.kernels.cpu import sample
@@ -24,7 +29,8 @@ def distribution(logits, sampling):
     scores = TemperatureLogitsWarper(sampling.temperature)(None, logits[None])
     if sampling.top_k:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-    return TopPLogitsWarper(sampling.top_p)(None, scores)[0].double().softmax(0)
+    scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    return MinPLogitsWarper(sampling.min_p)(None, scores)[0].double().softmax(0)
 
 
 def draw(sampling, seeds, positions, logits=LOGITS):
@@ -48,6 +54,8 @@ def p_value(tokens, probabilities):
 @pytest.mark.parametrize(
     "sampling",
     [
+        Sampling(temperature=0.8, min_p=0.1),
+        Sampling(temperature=2.0, top_p=0.9, min_p=0.2),
         Sampling(temperature=1.0),
         Sampling(temperature=0.4),
         Sampling(temperature=2.5),

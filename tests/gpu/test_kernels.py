@@ -9,8 +9,9 @@ import torch
 
 from common.engine.step import BAD_TOKEN, Step
 from common.kernels import cpu
-from common.kernels.interface import FP8, FP8_MAX, SCALE_GROUP, KVCache, Linear, Norm
+from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm
 from common.kernels.noise import draw_keys
+from common.kernels.scales import SCALE_GROUP
 from common.wire.messages import Sampling
 
 pytestmark = pytest.mark.gpu
@@ -159,9 +160,15 @@ def draw(cuda, logits, samplings):
     return out.tolist(), cpu.sample(logits.float().cpu(), samplings, keys)
 
 
-@pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 40, "top_p": 0.8}])
-def test_the_gpu_draws_what_the_cpu_draws(cuda, filters):
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 40, "top_p": 0.8}]
+)
+def test_the_gpu_draws_what_the_cpu_draws(cuda, filters, masked):
     logits = torch.randn(60, 9001, device=DEVICE) * 3
+    if masked:  # As by a grammar, which leaves some rows fewer tokens than top-k keeps.
+        for row in range(len(logits)):
+            logits[row, 1 + row :] = -torch.inf
     samplings = [
         Sampling(temperature=[0, 0.7, 1.5][row % 3], seed=row, **(filters if row % 4 else {}))
         for row in range(len(logits))

@@ -34,7 +34,7 @@ class Client:
         self.outcome = finish
 
     def on_abort(self, reason, detail):
-        if self.outcome or reason != "poison" or not self.spec.poison or self is not self.choices[0]:
+        if self.outcome or reason != "poison" or not self.spec.poison:
             self._fail(f"failed: {detail}")
         self.outcome = reason
 

@@ -91,7 +91,9 @@ class Cluster:
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
-        if calm and (self.count("retries") or self.count("incidents")):
+        if calm and (
+            self.count("retries") > self.count("retries: outgrown") or self.count("incidents")
+        ):
             raise Violation(f"there was no fault, and yet: {dict(self.tally)}")
         if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
             raise Violation(f"{self._dirty()} did not become clean")

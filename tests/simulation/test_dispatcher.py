@@ -3,10 +3,12 @@
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from common.wire.messages import Cause, Failed, Generate, Logprobs, Pong, Sampling, Tokens
 from router.core.actions import Abort, Emit, Incident, Replanned, Send
 from router.core.dispatcher import Dispatcher, Policy
+from router.core.pace import SLOW_WINDOWS, WINDOW_SECONDS, Pace
 from router.core.sequence import ModelKey, Sequence
 from tests.simulation.model import VOCABULARY
 from tests.simulation.scenario import WorkerSpec
@@ -129,3 +131,34 @@ def test_malformed_tokens_are_reported_and_never_sent_on(rig, columns):
 def test_a_router_that_was_frozen_blames_no_worker_for_the_silence(rig):
     rig.core.tick(600.0)
     assert len(rig.core.fleet.workers) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"page_size": 8}, "page_size is 8 and 4"), ({}, "--served-model-name is 'other' and 'hash'")],
+)
+def test_a_worker_with_no_partner_is_named_and_given_nothing(rig, change, named):
+    info = describe("p:2", WorkerSpec("prefill", **change), 2)
+    rig.core.join("p:2", info if change else replace(info, served_model_name="other"))
+    rig.receive("p:2", Pong(2, "ready", []))
+    rig.core.submit(Sequence(rig.sequence.model, [1], 1, Sampling()))
+    rig.core.take_actions()
+
+    [concern] = rig.core.fleet.concerns()
+    assert named in concern
+    assert rig.core.fleet.unpaired() == {"p:2": concern}
+    assert not rig.core.fleet.workers["p:2"].attempts
+
+
+@pytest.mark.parametrize(("context", "slow"), [(100, True), (4000, False)])
+def test_long_steps_are_no_fault_where_the_context_is_as_long(context, slow):
+    def verdicts(steps, context, peers):
+        for window in range(SLOW_WINDOWS + 1):
+            count, now = window * steps, window * WINDOW_SECONDS
+            if pace.measure(Pong(0, "ready", [], 0, 0, count, count, now, count * context), now):
+                yield pace.stays_behind(peers)
+
+    pace = Pace()
+    assert not any(list(verdicts(500, 100, [])))
+    peer, pace = pace.rates, Pace()
+    assert any(verdicts(25, context, [peer])) == slow

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from common.wire.messages import Confirm, Generate, Offer, Prefill, Tokens
+from common.wire.messages import Claim, Confirm, Generate, Offer, Prefill, Tokens
 from router.core.fleet import SLOW_WORKER_SECONDS
 from tests.simulation.cluster import Cluster
 from tests.simulation.scenario import Poison, RequestSpec, Scenario, WorkerSpec
@@ -217,3 +217,41 @@ def test_one_token_needs_no_decode_worker():
     ask(cluster, tokens=1)
     assert cluster.finish()["requests: length"] == 1
     assert [type(m) for *_, m in sent if isinstance(m, Prefill | Generate)] == [Prefill]
+
+
+def test_a_prefill_worker_that_decode_cannot_reach_is_reported_and_avoided():
+    cluster = start(P, D)
+    spy(cluster, lose=lambda message: isinstance(message, Claim))
+    [first] = ask(cluster)
+    assert cluster.timeline.run_until(lambda: first.outcome, 6)
+    [second] = ask(cluster)
+    assert cluster.timeline.run_until(lambda: second.outcome, 1)
+    assert cluster.finish()["incidents: transfer_failed"] == 1
+
+
+def test_an_answer_that_fills_a_small_pool_goes_on_in_a_larger_one():
+    cluster = start(P, replace(D, pages=5), D)
+    clients = ask(cluster, tokens=50, count=4)
+    assert cluster.finish(calm=True)["retries: outgrown"] == 2
+    assert [len(client.tokens) for client in clients] == [50] * 4
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("workers", [(P, D), (D,)])
+def test_choices_share_one_prefill_and_its_pages(workers, tokens):
+    cluster = start(*[replace(spec, step_seconds=1) for spec in workers])
+    [first] = ask(cluster, tokens=tokens, choices=4)
+    decode = busiest(cluster, "decode")
+    cluster.timeline.run(0.3)
+    assert decode.memory.tokens_used == (3 + 3) * D.page_size  # The prompt, and a page a fork.
+
+    assert cluster.finish(calm=True)["handoffs"] == len(workers) - 1
+    stats = [worker.engine.stats() for worker in cluster.workers.values()]
+    assert sum(each["prefill_tokens"] for each in stats) == len(PROMPT)
+    assert len({choice.tokens[0] for choice in first.choices}) == 4
+
+
+def test_more_choices_than_a_worker_runs_at_once_all_finish():
+    cluster = start(P, replace(D, pages=8, max_rows=3))
+    ask(cluster, choices=10)
+    assert cluster.finish(calm=True)["requests: length"] == 10

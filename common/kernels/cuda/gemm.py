@@ -17,7 +17,8 @@ from common.kernels.cuda.overlap import (
     prefetch,
     start_next,
 )
-from common.kernels.interface import SCALE_GROUP, Linear
+from common.kernels.interface import Linear
+from common.kernels.scales import SCALE_GROUP
 
 
 class GemmTile(NamedTuple):
