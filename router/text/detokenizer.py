@@ -24,13 +24,11 @@ class Pieces(dict[int, str | bytes]):
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
         added = tokenizer.get_added_tokens_decoder()
         self.special_texts = frozenset(entry.content for entry in added.values() if entry.special)
-        self._special = {
-            token
-            for token, entry in added.items()
-            if entry.special and entry.content not in markers
-        }
+        self._special = {token for token, entry in added.items() if entry.special}
+        self._markers = {token: e.content for token, e in added.items() if e.content in markers}
         self._byte_of = _byte_level_alphabet()
         self._variants = {frozenset(markers): self}
+        self.update(self._markers)
 
     def __missing__(self, token: int) -> str | bytes:
         piece = self[token] = "" if token in self._special else self._decode(token)
@@ -45,7 +43,9 @@ class Pieces(dict[int, str | bytes]):
     def opening(self, token: int) -> str | bytes:
         """The piece at the start of a text, where some tokenizers drop a space."""
         piece = self[token]
-        return self._tokenizer.decode([token]) if piece and isinstance(piece, str) else piece
+        if token in self._markers or not (piece and isinstance(piece, str)):
+            return piece
+        return self._tokenizer.decode([token])
 
     def raw(self, token: int) -> bytes:
         """The token's own bytes, even if it is special."""
