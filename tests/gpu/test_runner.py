@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from common.engine.step import Step
+from common.engine.step import Scored, Step
 from common.runners.load import load
+from common.steering.guide import Guide
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 from tests.support.models import tiny_model
@@ -19,6 +20,8 @@ SAMPLINGS = [
     Sampling(temperature=1, logprobs=2),
     Sampling(temperature=0.5, top_p=0.9),
     Sampling(temperature=0.5, top_k=9),
+    Sampling(temperature=0.5, min_p=0.1, repetition_penalty=1.2, min_tokens=3),
+    Sampling(logit_bias=((7, 2.0),)),
 ]
 
 
@@ -36,6 +39,11 @@ def random_step(draw, page_size):
         if row < decodes or draw.random() < 0.7:
             step.draws.append(row)
             step.samplings.append(sampling)
+            if sampling.steers:
+                step.guides[len(step.draws) - 1] = Guide(sampling, [5] * (start + count), [])
+        if row >= decodes and draw.random() < 0.2:
+            step.scored[row] = Scored([5] * count, 2)
+    step.copies = [(1, 2)] * draw.randrange(2)
     return step
 
 
