@@ -23,11 +23,13 @@ from common.wire.secret import Secret
 from router.api.app import build_app
 from router.api.connection import Connection
 from router.api.generation import Service
+from router.api.headers import with_cors
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.dispatcher import Policy
 from router.metrics import Metrics
 from router.settings import RouterSettings
+from router.text.model import TextOptions
 
 BACKLOG = 4096
 FLUSH_SECONDS = 2
@@ -41,6 +43,7 @@ class RouterProcess:
     settings: RouterSettings
     names: list[tuple[Role, Address]]
     secret: Secret | None
+    text_options: TextOptions
     metrics_folder: Path | None = None
     parent: int | None = None
     """The process that this one must not outlive."""
@@ -54,9 +57,10 @@ class RouterProcess:
         prefill_wait = settings.prefill_wait if settings.prefill else 0
         policy = Policy(settings.worker_wait, prefill_wait, settings.max_worker_deaths)
         driver = Driver(policy, self.secret, metrics)
-        discovery = Discovery(self.names, self.secret, driver)
+        discovery = Discovery(self.names, self.secret, driver, self.text_options)
         service = Service(settings, driver, discovery, metrics)
-        server = _Server(self._configure(build_app(service, driver.fleet, discovery, metrics)))
+        app = with_cors(build_app(service, driver.fleet, discovery, metrics), settings.cors_origin)
+        server = _Server(self._configure(app))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(part.run()) for part in (driver, discovery)]

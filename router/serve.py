@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import shutil
 import signal
@@ -19,6 +20,7 @@ from common.wire.info import Role
 from common.wire.secret import Secret
 from router.process import BACKLOG, RouterProcess
 from router.settings import RouterSettings
+from router.text.model import TextOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,8 @@ def run_router(settings: RouterSettings) -> None:
         signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
     try:
         _check(settings)
-        process = RouterProcess(settings, _names(settings), Secret.load(settings.secret_file))
+        secret = Secret.load(settings.secret_file)
+        process = RouterProcess(settings, _names(settings), secret, _text_options(settings))
         listeners = listen(settings)
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
@@ -54,6 +57,9 @@ def _check(settings: RouterSettings) -> None:
         raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
     if settings.max_body_bytes > settings.max_open_bytes:
         raise ValueError("--max-body-bytes must not exceed --max-open-bytes")
+    for origin in settings.cors_origin or []:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,A-Z]+", origin):
+            raise ValueError(f"--cors-origin takes * or scheme://host[:port], not {origin!r}")
     if settings.tls_key_file and not settings.tls_cert_file:
         raise ValueError("--tls-key-file needs --tls-cert-file")
     if settings.tls_cert_file:
@@ -65,6 +71,14 @@ def _check(settings: RouterSettings) -> None:
                 f"--tls-cert-file and --tls-key-file must be a PEM chain and its unencrypted key "
                 f"({error})"
             ) from None
+
+
+def _text_options(settings: RouterSettings) -> TextOptions:
+    try:
+        template = settings.chat_template.read_text("utf-8") if settings.chat_template else None
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"cannot read --chat-template: {error}") from None
+    return TextOptions(template, settings.tool_parser, settings.reasoning_parser)
 
 
 def _names(settings: RouterSettings) -> list[tuple[Role, Address]]:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
 from common.telemetry.logs import LogLevel
+
+ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 
 _ADDRESSES = "Repeat it, or give a comma list. A name means every address that it resolves to."
 
@@ -24,12 +27,28 @@ class RouterSettings:
     port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000
     processes: Annotated[int, Option(min=1, help="Router processes that share the port.")] = 1
 
+    chat_template: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="A Jinja file to use in place of the model's."),
+    ] = None
+    tool_parser: Annotated[
+        ToolParser,
+        Option("--tool-parser", "--tool-call-parser", help="The format of the model's tool calls."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        ReasoningParser, Option(help="How the model marks its thinking.")
+    ] = "auto"
+
     api_key: Annotated[
         str | None, Option(envvar="BATON_API_KEY", help="The bearer token that /v1 requires.")
     ] = None
     admin_key: Annotated[
         str | None,
         Option(envvar="BATON_ADMIN_KEY", help="The bearer token that /workers requires."),
+    ] = None
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(help="Let pages of this origin, or * for all, call the API. It may be repeated."),
     ] = None
     tls_cert_file: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="Serve HTTPS with this PEM chain.")
@@ -43,7 +62,7 @@ class RouterSettings:
     ] = None
 
     max_requests: Annotated[
-        int, Option(min=1, help="Most open requests in one router process. More get a 429.")
+        int, Option(min=1, help="Most open requests in one process; a choice counts as one.")
     ] = 4096
     max_open_bytes: Annotated[
         int, Option(min=1, help="Most bytes in the bodies of those requests. More get a 429.")

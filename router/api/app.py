@@ -9,9 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from router.api.calls import openai_reader
 from router.api.errors import ApiError
-from router.api.formats import ChatFormat, CompletionFormat, Json
+from router.api.formats import Json
 from router.api.generation import Endpoint, Service
+from router.api.headers import with_request_ids
 from router.api.schema import ChatRequest, CompletionRequest
 from router.cluster.discovery import Discovery, Target
 from router.core.fleet import Fleet
@@ -23,8 +25,8 @@ def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Met
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
     )
     endpoints = {
-        "/v1/chat/completions": Endpoint(service, ChatRequest, ChatFormat),
-        "/v1/completions": Endpoint(service, CompletionRequest, CompletionFormat),
+        "/v1/chat/completions": Endpoint(service, openai_reader(ChatRequest)),
+        "/v1/completions": Endpoint(service, openai_reader(CompletionRequest)),
     }
     for path, endpoint in endpoints.items():
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
@@ -54,7 +56,7 @@ def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Met
         endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
         return (endpoint or app)(scope, receive, send)
 
-    return route
+    return with_request_ids(route)
 
 
 def _add_models(app: FastAPI, service: Service, fleet: Fleet) -> None:

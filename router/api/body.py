@@ -13,10 +13,12 @@ from router.core.admission import Admission
 
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
+MAX_BODY_CHOICES = 1024
+MAX_COPIED_BYTES = 32 << 20
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
-_PATH_IN_ERROR = re.compile(r" - at `\$\.([^`]+)`$")
+_PATH_IN_ERROR = re.compile(r" - at (?:`key` in )?`\$\.([^`]+?)(?:\[\.\.\.\])?`$")
 
 Shape = TypeVar("Shape")
 
@@ -27,6 +29,7 @@ class Place:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._size = 0
+        self._further_choices = 0
 
     def __enter__(self) -> Self:
         if not self._admission.enter():
@@ -35,6 +38,28 @@ class Place:
 
     def __exit__(self, *exception: object) -> None:
         self._admission.leave(self._size)
+        for _ in range(self._further_choices):
+            self._admission.leave(0)
+
+    def hold_choices(self, count: int, field: str) -> None:
+        """Each choice counts as a request."""
+        if count > (most := min(MAX_BODY_CHOICES, self._admission.max_requests)):
+            message = f"{field} asks for {count} choices over all prompts, and the most is {most}"
+            raise ApiError(400, message, field)
+        while self._further_choices < count - 1:
+            if not self._admission.enter():
+                raise _overloaded("--max-requests")
+            self._further_choices += 1
+
+    def hold_copies(self, size: int) -> None:
+        """What the body has once and each choice repeats counts like the body itself."""
+        if size > (most := min(MAX_COPIED_BYTES, self._admission.max_bytes - self._size)):
+            message = (
+                f"the grammar, biases and echoed prompts of all choices come to {size} bytes, and "
+                f"the most is {most}: lower n, or send fewer prompts"
+            )
+            raise ApiError(400, message, "n")
+        self._grow(size)
 
     async def read_body(self, scope: Scope, receive: Receive, limit: int) -> bytes:
         headers = Headers(scope=scope)
@@ -51,12 +76,15 @@ class Place:
             part = message["body"]
             if self._size + len(part) > limit:
                 raise _too_large(limit)
-            if not self._admission.grow(len(part)):
-                raise _overloaded("--max-open-bytes")
-            self._size += len(part)
+            self._grow(len(part))
             parts.append(part)
             if not message["more_body"]:
                 return b"".join(parts)
+
+    def _grow(self, size: int) -> None:
+        if not self._admission.grow(size):
+            raise _overloaded("--max-open-bytes")
+        self._size += size
 
 
 def check_structure(body: bytes) -> None:
@@ -81,7 +109,7 @@ def decode(body: bytes, shape: type[Shape]) -> Shape:
     except msgspec.ValidationError as error:
         parts = _PATH_IN_ERROR.search(str(error)), _MISSING_FIELD.match(str(error))
         param = ".".join(part[1] for part in parts if part) or None
-        problem = str(error).partition(" - at `$")[0][:200]
+        problem = str(error).partition(" - at `")[0][:200]
         raise ApiError(400, f"invalid {param or 'request'}: {problem}", param) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None

@@ -19,7 +19,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**uvicorn)
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self._request_timeout = request_timeout
-        self._max_unread_bytes = max_unread_bytes
+        self._max_unread_bytes = self._usual_unread_bytes = max_unread_bytes
         self._request_timer: asyncio.TimerHandle | None = None
         self._head_bytes: int | None = None
 
@@ -37,6 +37,15 @@ class Connection(HttpToolsProtocol):
             return False
         transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
+
+    def write_large_chunk(self, data: bytes) -> bool:
+        """For a chunk of bounded size that no client could take in as fast as it comes."""
+        self._max_unread_bytes += len(data)
+        return self.write_chunk(data)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.transport.is_closing() or self.transport.get_write_buffer_size() > 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -58,6 +67,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         cast(Scope, self.scope)[_SCOPE_KEY] = self
         self._head_bytes = 0
+        self._max_unread_bytes = self._usual_unread_bytes
         self._start_timer()
 
     def on_headers_complete(self) -> None:

@@ -1,5 +1,8 @@
 """Errors in OpenAI's shape."""
 
+import re
+from collections.abc import Mapping
+
 import msgspec
 from starlette.responses import Response
 
@@ -20,6 +23,14 @@ class ApiError(Exception):
         # Clients retry a 5xx by themselves, which would set a poison request on the fleet again.
         status = {"rejected": 400, "poison": 422, "unavailable": 503}[reason]
         return cls(status, detail, code=reason)
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """For a client that knows the field at fault by another name."""
+        field = re.split(r"[.\[]", self.param or "")[0]
+        if self.param is None or field not in names:
+            return self
+        message = re.sub(rf"^(invalid )?{field}\b", rf"\g<1>{names[field]}", str(self))
+        return ApiError(self.status, message, names[field] + self.param[len(field) :], self.code)
 
     def body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -3,10 +3,12 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from common.wire.messages import Logprobs
+from router.api.answers import Scored
 from router.text.detokenizer import Pieces
+from router.text.events import Arguments, CallBegun, Content, Event
 
 LOWEST_LOGPROB = -9999.0
 """JSON has neither infinity nor NaN. As the first argument of `max`, this replaces both."""
@@ -14,19 +16,10 @@ LOWEST_LOGPROB = -9999.0
 Json = dict[str, Any]
 
 
-class Scored(NamedTuple):
-    token: int
-    logprobs: Logprobs
-    offset: int
-    """Where the token starts in the choice's text."""
-
-
 class Format(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    continues_prompt: ClassVar[bool]
-    """Whether the text is read as the prompt's continuation, and not as a text of its own."""
 
     def __init__(self, model: str, pieces: Pieces) -> None:
         self.pieces = pieces
@@ -34,7 +27,7 @@ class Format(ABC):
         self._created = int(time.time())
         self._model = model
 
-    def envelope(self, choices: list[Json], streamed: bool) -> Json:
+    def envelope(self, choices: list[Any], streamed: bool) -> Json:
         return {
             "id": self._id,
             "object": self.chunk_object if streamed else self.whole_object,
@@ -54,7 +47,7 @@ class Format(ABC):
     @abstractmethod
     def logprobs(self, scored: list[Scored]) -> Json: ...
 
-    def _name(self, token: int) -> str:
+    def name(self, token: int) -> str:
         raw = self.pieces.raw(token)
         try:
             return raw.decode()
@@ -66,7 +59,6 @@ class ChatFormat(Format):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    continues_prompt = False
 
     def whole(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text}}
@@ -84,7 +76,7 @@ class ChatFormat(Format):
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._name(token),
+            "token": self.name(token),
             "logprob": max(LOWEST_LOGPROB, logprob),
             "bytes": list(self.pieces.raw(token)),
         }
@@ -93,7 +85,6 @@ class ChatFormat(Format):
 class CompletionFormat(Format):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-    continues_prompt = True
 
     def whole(self, text: str) -> Json:
         return {"text": text}
@@ -102,18 +93,59 @@ class CompletionFormat(Format):
         return {"text": text}
 
     def logprobs(self, scored: list[Scored]) -> Json:
+        tokens, offsets = [entry.token for entry in scored], [entry.offset for entry in scored]
+        return self.columns(tokens, [entry.logprobs for entry in scored], offsets)
+
+    def columns(self, tokens: list[int], scores: list[Logprobs | None], offsets: list[int]) -> Json:
+        """The first token of a prompt has None for a score."""
         return {
-            "tokens": [self._name(entry.token) for entry in scored],
-            "token_logprobs": [max(LOWEST_LOGPROB, entry.logprobs.chosen) for entry in scored],
-            "top_logprobs": [self._alternatives(entry.logprobs) for entry in scored],
-            "text_offset": [entry.offset for entry in scored],
+            "tokens": [self.name(token) for token in tokens],
+            "token_logprobs": [score and max(LOWEST_LOGPROB, score.chosen) for score in scores],
+            "top_logprobs": [score and self._alternatives(score) for score in scores],
+            "text_offset": offsets,
         }
 
     def _alternatives(self, logprobs: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, value in _top(logprobs):
-            named.setdefault(self._name(token), max(LOWEST_LOGPROB, value))
+            named.setdefault(self.name(token), max(LOWEST_LOGPROB, value))
         return named
+
+
+def parsed_message(events: list[Event]) -> Json:
+    """In place of `ChatFormat.whole`, for a text that has been parsed."""
+    message: Json = {"role": "assistant", "content": ""} | _gather(events)
+    if calls := message.get("tool_calls"):
+        for call in calls:
+            del call["index"]
+        message["content"] = message["content"] or None
+    return {"message": message}
+
+
+def parsed_delta(events: list[Event], first: bool) -> Json:
+    """In place of `ChatFormat.delta`."""
+    return {"delta": {"role": "assistant", **_gather(events)} if first else _gather(events)}
+
+
+def _gather(events: list[Event]) -> Json:
+    texts: dict[str, list[str]] = {}
+    calls: dict[int, Json] = {}
+    arguments: dict[int, list[str]] = {}
+    for event in events:
+        if isinstance(event, CallBegun):
+            function = {"name": event.name, "arguments": ""}
+            calls[event.index] = {"id": event.id, "type": "function", "function": function}
+        elif isinstance(event, Arguments):
+            arguments.setdefault(event.index, []).append(event.text)
+        else:
+            name = "content" if isinstance(event, Content) else "reasoning_content"
+            texts.setdefault(name, []).append(event.text)
+    for index, parts in arguments.items():
+        calls.setdefault(index, {"function": {}})["function"]["arguments"] = "".join(parts)
+    fields: Json = {name: "".join(parts) for name, parts in texts.items()}
+    if calls:
+        fields["tool_calls"] = [{"index": index, **calls[index]} for index in sorted(calls)]
+    return fields
 
 
 def _top(logprobs: Logprobs) -> list[tuple[int, float]]:

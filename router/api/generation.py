@@ -1,32 +1,43 @@
-"""The life of a generating request, from its first byte to its last."""
+"""The life of a request that needs a model, from its first byte to its last."""
 
 import asyncio
+import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
+import msgspec
 from starlette.types import Receive, Scope, Send
 
-from router.api.answers import Answer, StreamedAnswer, WholeAnswer
-from router.api.body import Place, check_structure, decode
+from router.api.answers import Answer
+from router.api.body import Place, check_structure
+from router.api.calls import Reader
 from router.api.connection import Connection
 from router.api.errors import ApiError, ClientLeft, ShuttingDown
-from router.api.formats import Format
+from router.api.headers import request_id
 from router.api.keys import Keys
-from router.api.prompts import AnyRequest, make_sequence
-from router.api.schema import refuse_unsupported
+from router.api.preparation import Preparer
+from router.api.prompts import Prompt, ServedModel
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.admission import Admission
-from router.core.sequence import ModelKey, Sequence
 from router.metrics import Metrics
 from router.settings import RouterSettings
 
-INLINE_BYTES = 4096
-"""Up to this size, tokenizing delays other streams less than a thread would delay this one."""
-TOKENIZER_THREADS = 4
 CLIENT_LEFT = 499
+
+log = logging.getLogger(__name__)
+
+
+class Query(Protocol):
+    """A request that a model's tokenizer answers, with no worker."""
+
+    model: str | None
+
+    def run(self, model: ServedModel) -> object:
+        """The answer's JSON. May run on any thread."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +45,10 @@ class Endpoint:
     """One generating route, as an ASGI application."""
 
     service: "Service"
-    request: type[AnyRequest]
-    format: type[Format]
+    read: Reader
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.service.handle(self, scope, receive, send)
+        await self.service.handle(self.read, scope, receive, send)
 
 
 class Service:
@@ -54,8 +64,8 @@ class Service:
         self._driver = driver
         self._discovery = discovery
         self._metrics = metrics
-        self._answers: dict[Sequence, Answer] = {}
-        self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+        self._answers: set[Answer] = set()
+        self._preparer = Preparer()
 
     def not_ready(self) -> str | None:
         return "the router is shutting down" if self.draining else self._driver.fleet.not_ready()
@@ -63,61 +73,77 @@ class Service:
     def stop(self) -> None:
         """End every open request with an error."""
         self.draining = self._stopped = True
-        for sequence, answer in self._answers.items():
-            self._driver.cancel(sequence)
+        for answer in self._answers:
             answer.end(ShuttingDown())
+            self._cancel(answer)
 
-    async def handle(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self.keys.check_client(scope)
-            if self.draining:
-                raise ShuttingDown()
-            with Place(self.admission) as place, self._metrics.open.track_inprogress():
+            with self._admit(scope) as place, self._metrics.open.track_inprogress():
                 arrived = time.monotonic()
-                body = await place.read_body(scope, receive, self._settings.max_body_bytes)
-                client = Connection.of(scope)
-                sequence, answer = await self._prepare(endpoint, body, client)
-                await answer.begin(send)
-                error = await self._generate(sequence, answer, client)
-                await answer.conclude(scope, receive, send)
+                body = await self._read_body(place, scope, receive)
+                answer = await self._prepare(read, body, place, Connection.of(scope))
+                try:
+                    await answer.begin(send)
+                    error = await self._generate(answer)
+                    await answer.conclude(scope, receive, send)
+                    self._observe(answer, arrived)
+                finally:
+                    answer.choices.clear()  # A cycle would wait for the garbage collector.
                 status = error.status if error else 200
-                self._observe(answer, arrived)
         except ApiError as refusal:
             status = refusal.status
             await refusal.response()(scope, receive, send)
         except ClientLeft:
             status = CLIENT_LEFT
         self._metrics.requests.labels(status).inc()
+        log.debug("request %r to %s ended with %d", request_id(scope), scope["path"], status)
 
-    async def _prepare(
-        self, endpoint: Endpoint, body: bytes, client: Connection
-    ) -> tuple[Sequence, Answer]:
+    async def query(self, read: Callable[[bytes], Query], scope: Scope, receive: Receive) -> bytes:
+        with self._admit(scope) as place:
+            body = await self._read_body(place, scope, receive)
+            query, client = read(body), Connection.of(scope)
+            model = await self._wait_for_model(query.model, client)
+            result = await self._preparer.tokenize(partial(query.run, model), len(body), client)
+            return msgspec.json.encode(result)
+
+    def _admit(self, scope: Scope) -> Place:
+        self.keys.check_client(scope)
+        if self.draining:
+            raise ShuttingDown()
+        return Place(self.admission)
+
+    async def _read_body(self, place: Place, scope: Scope, receive: Receive) -> bytes:
+        body = await place.read_body(scope, receive, self._settings.max_body_bytes)
         check_structure(body)
-        request = decode(body, endpoint.request)
-        refuse_unsupported(body)
-        key = await self._wait_for_model(request.model, client)
-        model, limits = self._discovery.models[key], self._driver.fleet.limits(key)
-        if len(body) <= INLINE_BYTES or request.is_tokenized():
-            sequence = make_sequence(request, key, model, limits)
-        else:
-            sequence = await asyncio.get_running_loop().run_in_executor(
-                self._tokenizers, make_sequence, request, key, model, limits
+        return body
+
+    async def _prepare(self, read: Reader, body: bytes, place: Place, client: Connection) -> Answer:
+        call = read(body)
+        try:
+            count = sum(request.prompt_count() * (request.n or 1) for request in call.requests)
+            place.hold_choices(
+                count, "n" if any((r.n or 1) > 1 for r in call.requests) else "prompt"
             )
+            model = await self._wait_for_model(call.requests[0].model, client)
+            prompts = await self._preparer.prepare(call.requests, len(body), model, client)
+            if count > 1:
+                place.hold_copies(sum(map(Prompt.copied_bytes, prompts)))
+        except ApiError as error:
+            raise error.renamed(call.names) from None
         if self._stopped:
             raise ShuttingDown()
-        format = endpoint.format(key.name, model.pieces)
-        if request.stream:
-            return sequence, StreamedAnswer(request, sequence, format, client)
-        return sequence, WholeAnswer(request, sequence, format)
+        return call.answer(model, prompts, client)
 
-    async def _wait_for_model(self, name: str | None, client: Connection) -> ModelKey:
+    async def _wait_for_model(self, name: str | None, client: Connection) -> ServedModel:
         fleet, wait = self._driver.fleet, self._settings.worker_wait
         deadline = time.monotonic() + wait
         while True:
-            problem = fleet.not_ready()
-            if not problem:
+            problem, overdue = fleet.not_ready(), time.monotonic() >= deadline
+            # Rather than fail for want of a prefill worker, do without one.
+            if not problem or (overdue and fleet.serving("decode") and not fleet.mismatch()):
                 if key := fleet.choose_model(name):
-                    return key
+                    return ServedModel(key, self._discovery.models[key], fleet.limits(key))
                 if name not in self._discovery.model_names:
                     known = ", ".join(sorted(self._discovery.model_names))
                     message = f"the model {name!r} is not served here: use {known}"
@@ -125,7 +151,7 @@ class Service:
                 problem = f"no decode worker for {name} is ready"
             if fleet.mismatch():
                 raise ApiError(503, problem, code="unavailable")
-            if time.monotonic() >= deadline:
+            if overdue:
                 raise ApiError(503, f"{problem}, after a wait of {wait:g} s", code="unavailable")
             await asyncio.sleep(TICK_SECONDS)
             if client.closed.done():
@@ -133,28 +159,32 @@ class Service:
             if self._stopped:
                 raise ShuttingDown()
 
-    async def _generate(
-        self, sequence: Sequence, answer: Answer, client: Connection
-    ) -> ApiError | None:
-        if client.closed.done():
+    async def _generate(self, answer: Answer) -> ApiError | None:
+        if answer.client.closed.done():
             raise ClientLeft
-        self._answers[sequence] = answer
+        self._answers.add(answer)
         try:
-            self._driver.submit(sequence, answer)
-            self._metrics.prompt_tokens.inc(len(sequence.prompt))
-            endings: list[asyncio.Future[Any]] = [answer.ended, client.closed]
+            self._driver.submit_all({choice.sequence: choice for choice in answer.choices})
+            self._metrics.prompt_tokens.inc(answer.prompt_tokens)
+            endings: list[asyncio.Future[Any]] = [answer.ended, answer.client.closed]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            del self._answers[sequence]
-            self._driver.cancel(sequence)
+            self._answers.remove(answer)
+            self._cancel(answer)
         if not answer.ended.done():
             raise ClientLeft
         return answer.ended.result()
 
+    def _cancel(self, answer: Answer) -> None:
+        # From the last, or each cancellation would make room for the next choice to start.
+        for choice in reversed(answer.choices):
+            self._driver.cancel(choice.sequence)
+
     def _observe(self, answer: Answer, arrived: float) -> None:
         now = time.monotonic()
         self._metrics.duration.observe(now - arrived)
-        if answer.tokens:
+        tokens = max(choice.tokens for choice in answer.choices)
+        if tokens:
             self._metrics.first_token.observe(answer.first_token_at - arrived)
-        if answer.tokens > 1:
-            self._metrics.token_gap.observe((now - answer.first_token_at) / (answer.tokens - 1))
+        if tokens > 1:
+            self._metrics.token_gap.observe((now - answer.first_token_at) / (tokens - 1))

@@ -1,52 +1,143 @@
-"""Turns a checked request into a sequence that the fleet can serve, or refuses it."""
+"""Turns checked requests into sequences that the fleet can serve, or refuses them."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from msgspec.structs import replace
+
+from common.wire.messages import MAX_PROMPT_SCORES, Logprobs
+from router.api.constraints import constraint_of
+from router.api.conversation import chat_of
 from router.api.errors import ApiError
-from router.api.schema import ChatRequest, CompletionRequest
+from router.api.sampling import check_ids, draw_seed, make_sampling
+from router.api.schema import AnyRequest, CompletionRequest
 from router.core.fleet import Limits
 from router.core.sequence import ModelKey, Sequence
+from router.text.compiler import Grammar
+from router.text.detokenizer import Detokenizer, Pieces
 from router.text.encoder import PromptTooLong
 from router.text.model import TextModel
+from router.text.planner import ChatPlan
 
-AnyRequest = ChatRequest | CompletionRequest
+MAX_BATCH_TOKENS = 1 << 20
+"""In all the prompts of a body that has several."""
 
 
-def make_sequence(request: AnyRequest, key: ModelKey, model: TextModel, limits: Limits) -> Sequence:
-    """May run on any thread."""
-    sampling = request.sampling(model.defaults)
-    _check_ids(request.stop_token_ids or [], "stop_token_ids", limits)
-    field = "messages" if isinstance(request, ChatRequest) else "prompt"
-    try:
-        prompt = _tokens(request, model, limits.max_model_len)
-    except PromptTooLong:
-        raise _too_long(f"more than {limits.max_model_len}", field, limits) from None
-    if not prompt:
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    key: ModelKey
+    text: TextModel
+    limits: Limits
+
+
+@dataclass(eq=False, slots=True)
+class Prompt:
+    """One prompt of a request."""
+
+    request: AnyRequest
+    sequence: Sequence
+    """That of its first choice."""
+    text: str | None
+    """What was tokenized, unless the client sent ids."""
+    grammar: Grammar | None
+    plan: ChatPlan | None
+    """For a chat."""
+    scores: list[Logprobs] | None = None
+    """Of each token but the first, once they have come."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.prompt
+
+    @property
+    def choice_count(self) -> int:
+        return self.request.n or 1
+
+    def constrain(self, grammar: str, end_tokens: tuple[int, ...]) -> None:
+        sampling = replace(self.sequence.sampling, grammar=grammar)
+        if self.request.ignore_eos:
+            # A grammar may leave nothing but an end token, which is then put off while it can be.
+            stops = (*end_tokens, *sampling.stop_token_ids)
+            least = self.sequence.max_new_tokens
+            sampling = replace(sampling, stop_token_ids=stops, min_tokens=least)
+        self.sequence.sampling = sampling
+
+    def detokenizer(self, pieces: Pieces) -> Detokenizer:
+        """For one of its choices."""
+        skips = self.request.skip_special_tokens is not False
+        if self.plan:
+            return self.plan.detokenizer(skips)
+        return Detokenizer(pieces if skips else pieces.showing(pieces.special_texts), True)
+
+    def copied_bytes(self) -> int:
+        """Roughly, what its choices each carry to a worker, and repeat in the answer."""
+        sampling = self.sequence.sampling
+        size = len(sampling.grammar or "") + 16 * len(sampling.logit_bias)
+        size += sum(len(processor.arguments) for processor in sampling.processors)
+        if self.request.echoes:
+            size += 8 * len(self.tokens) if self.text is None else len(self.text)
+        return size * self.choice_count
+
+
+def make_prompts(requests: list[AnyRequest], model: ServedModel) -> list[Prompt]:
+    """May run on any thread. The sequences still lack their grammars."""
+    prompts: list[Prompt] = []
+    total = 0
+    for prompt in chain.from_iterable(_prompts_of(request, model) for request in requests):
+        total += len(prompt.tokens)
+        if prompts and total > MAX_BATCH_TOKENS:
+            message = f"the prompts have more than {MAX_BATCH_TOKENS} tokens: send fewer"
+            raise ApiError(400, message, "prompt")
+        prompts.append(prompt)
+    _check_scores(prompts)
+    return prompts
+
+
+def _prompts_of(request: AnyRequest, model: ServedModel) -> Iterator[Prompt]:
+    sampling = make_sampling(request, model.text.defaults, model.limits)
+    if isinstance(request, CompletionRequest):
+        plan, constraint = None, constraint_of(request)
+        grammar = model.text.grammar(constraint) if constraint else None
+        field, sources = "prompt", request.prompts()
+        special = request.add_special_tokens is not False
+    else:
+        plan = model.text.chats.plan(chat_of(request))
+        grammar, field, sources = plan.grammar, "messages", [plan.prompt]
+        special = False  # The template writes them.
+    for source in sources:
+        tokens = _tokenize(source, special, field, model)
+        limit = _max_new_tokens(request, len(tokens), model.limits)
+        seeded = replace(sampling, seed=draw_seed(request))
+        # Scores come with the first token, so that one is drawn even if it is not wanted.
+        sequence = Sequence(model.key, tokens, max(limit, 1), seeded)
+        yield Prompt(request, sequence, source if isinstance(source, str) else None, grammar, plan)
+
+
+def _tokenize(source: str | list[int], special: bool, field: str, model: ServedModel) -> list[int]:
+    limits = model.limits
+    if isinstance(source, str):
+        try:
+            source = model.text.encoder.encode(source, special, limits.max_model_len)
+        except PromptTooLong:
+            raise _too_long(f"more than {limits.max_model_len}", field, limits) from None
+    if not source:
         raise ApiError(400, f"{field} must have at least one token", field)
-    if len(prompt) >= limits.max_model_len:
-        raise _too_long(str(len(prompt)), field, limits)
-    if len(prompt) >= limits.pool_tokens:
+    if len(source) >= limits.max_model_len:
+        raise _too_long(str(len(source)), field, limits)
+    if len(source) >= limits.pool_tokens:
         message = (
-            f"the prompt has {len(prompt)} tokens, and the workers' KV pools fit at most "
+            f"the prompt has {len(source)} tokens, and the workers' KV pools fit at most "
             f"{limits.pool_tokens - 1}: shorten it, or raise --kv-tokens"
         )
         raise ApiError(400, message, field, "context_length_exceeded")
-    _check_ids(prompt, field, limits)
-    return Sequence(key, prompt, _max_new_tokens(request, len(prompt), limits), sampling)
-
-
-def _tokens(request: AnyRequest, model: TextModel, limit: int) -> list[int]:
-    if isinstance(request, CompletionRequest):
-        prompt = request.single_prompt()
-        return model.encoder.encode(prompt, True, limit) if isinstance(prompt, str) else prompt
-    try:
-        text = model.render_chat(request.conversation())
-    except ValueError as error:
-        raise ApiError(400, str(error), "messages") from None
-    return model.encoder.encode(text, False, limit)  # The template writes the special tokens.
+    check_ids(source, field, limits)
+    return source
 
 
 def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: Limits) -> int:
     room = limits.max_model_len - prompt_tokens
-    wanted = request.max_completion_tokens or request.max_tokens or room
+    wanted = room if request.token_limit is None else request.token_limit
     if wanted > room:
         field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         message = (
@@ -54,13 +145,25 @@ def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: Limits) -> 
             f"model's maximum context length of {limits.max_model_len}"
         )
         raise ApiError(400, message, field, "context_length_exceeded")
+    if (request.min_tokens or 0) > wanted:
+        message = f"min_tokens is {request.min_tokens}, but at most {wanted} can be generated"
+        raise ApiError(400, message, "min_tokens")
     return wanted
 
 
-def _check_ids(tokens: list[int], field: str, limits: Limits) -> None:
-    if (largest := max(tokens, default=0)) >= limits.vocab_size:
-        message = f"{field} has token id {largest}, but the vocabulary has {limits.vocab_size} ids"
-        raise ApiError(400, message, field)
+def _check_scores(prompts: list[Prompt]) -> None:
+    """The answer repeats a prompt's scores in each of its choices."""
+    count = sum(
+        len(prompt.tokens) * prompt.choice_count * (3 + (prompt.sequence.sampling.logprobs or 0))
+        for prompt in prompts
+        if prompt.sequence.sampling.score_prompt
+    )
+    if count > MAX_PROMPT_SCORES:
+        message = (
+            f"echo would report {count} numbers for the prompts' tokens, and the most is "
+            f"{MAX_PROMPT_SCORES}: ask for fewer prompts, choices or alternatives"
+        )
+        raise ApiError(400, message, "echo")
 
 
 def _too_long(count: str, field: str, limits: Limits) -> ApiError:

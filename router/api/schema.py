@@ -1,137 +1,131 @@
-"""The fields that the generating routes take, and those that they refuse. Null means absent."""
+"""The bodies that the chat and completion routes take. Null means absent."""
 
-import secrets
 from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta, Raw
+from msgspec import Meta, Struct
 
-from common.wire.messages import MAX_TOP_LOGPROBS, Count, Sampling
-from router.api.body import decode
+from common.wire.messages import MAX_CHOICES, MAX_TOP_LOGPROBS, Count
 from router.api.errors import ApiError
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_PROCESSORS = 8
 
+JsonObject = dict[str, Any]
+Name = Annotated[str, Meta(max_length=1024)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 _TokenCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-_Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "length_penalty": (1,),
-    "min_p": (0,),
-    "typical_p": (1,),
-    "min_tokens": (0,),
-    "max_new_tokens": (),
-    "stop_regex": ([],),
-    "logit_bias": ({},),
-    "logits_processors": ([],),
-    "custom_logit_processor": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "use_beam_search": (False,),
-    "prompt_logprobs": (),
-    "prompt_embeds": (),
-    "truncate_prompt_tokens": (),
-    "add_special_tokens": (),
-    "return_tokens_as_token_ids": (False,),
-    "include_stop_str_in_output": (False,),
-    "no_stop_trim": (False,),
-    "skip_special_tokens": (True,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "json_schema": (),
-    "regex": (),
-    "ebnf": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "web_search_options": (),
-    "documents": ([],),
-    "reasoning_effort": (),
-    "verbosity": ("medium",),
-    "modalities": (["text"],),
-    "audio": (),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "lora_path": (),
-}
-"""Fields that would change the answer and are not supported, with the values that would not."""
-
-_Unsupported = msgspec.defstruct("_Unsupported", [(name, Raw, None) for name in NEUTRAL_VALUES])
-_LONGEST_NEUTRAL_VALUE = 256
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_REFUSED = Meta(extra_json_schema={"type": "null"})
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
-def refuse_unsupported(body: bytes) -> None:
-    values = msgspec.structs.astuple(decode(body, _Unsupported))
-    for (name, neutral), raw in zip(NEUTRAL_VALUES.items(), values, strict=True):
-        if raw is not None and (
-            len(raw) > _LONGEST_NEUTRAL_VALUE or decode(raw, object) not in (None, *neutral)
-        ):
-            raise _unsupported(name)
-
-
-class StreamOptions(msgspec.Struct):
+class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True):
-    model: Annotated[str, Meta(max_length=1024)] | None = None
-    max_tokens: _TokenCount | None = None
-    max_completion_tokens: _TokenCount | None = None
+class ProcessorCall(Struct):
+    """A logits processor that the operator has registered."""
+
+    name: Name
+    arguments: JsonObject | None = None
+
+
+class NamedSchema(Struct):
+    schema: JsonObject | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: JsonObject | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: JsonObject | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class SamplingFields(Struct, kw_only=True):
+    """What OpenAI's routes and SGLang's `sampling_params` spell alike."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    seed: int | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[dict[Count, _Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    logits_processors: (
+        Annotated[list[Name | ProcessorCall], Meta(max_length=MAX_PROCESSORS)] | None
+    ) = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[Count], Meta(max_length=64)] | None = None
     ignore_eos: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool | None = None
-    top_logprobs: _Alternatives | None = None
+    skip_special_tokens: bool | None = None
+    json_schema: JsonObject | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
     @property
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [stop for stop in stops if stop]
 
+
+class GenerationRequest(SamplingFields, kw_only=True):
+    model: Name | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    top_logprobs: Alternatives | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
     def alternatives(self) -> int | None:
         """How many top logprobs to report, or None for no logprobs at all."""
         raise NotImplementedError
 
+    def prompt_count(self) -> int:
+        return 1
+
     def is_tokenized(self) -> bool:
         return False
-
-    def sampling(self, defaults: Sampling) -> Sampling:
-        ends = () if self.ignore_eos else defaults.stop_token_ids
-        return Sampling(
-            temperature=defaults.temperature if self.temperature is None else self.temperature,
-            top_p=defaults.top_p if self.top_p is None else self.top_p,
-            top_k=defaults.top_k if self.top_k is None else max(self.top_k, 0),
-            seed=secrets.randbits(63) if self.seed is None else self.seed % 2**63,
-            logprobs=self.alternatives(),
-            stop_token_ids=(*ends, *(self.stop_token_ids or ())),
-        )
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[Count | str | list[Count]]
-    logprobs: _Alternatives | None = None
+    add_special_tokens: bool | None = None
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+    @property
+    def echoes(self) -> bool:
+        return bool(self.echo)
 
     def alternatives(self) -> int | None:
         if self.top_logprobs:
@@ -139,63 +133,89 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             raise ApiError(400, message, "top_logprobs")
         return self.logprobs
 
+    def prompt_count(self) -> int:
+        return len(self.prompt) if self._is_batch() else 1
+
     def is_tokenized(self) -> bool:
-        return isinstance(self.prompt, list) and not any(type(p) is str for p in self.prompt[:1])
+        return isinstance(self.prompt, list) and not self._is_batch()
 
-    def single_prompt(self) -> str | list[int]:
+    def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
-        if isinstance(prompt, str) or set(map(type, prompt)) <= {int}:
-            return prompt
-        if len(prompt) > 1:
-            raise ApiError(400, "prompt must be one text or one list of token ids", "prompt")
-        return prompt[0]
+        if isinstance(prompt, list) and int in (kinds := set(map(type, prompt))) and len(kinds) > 1:
+            raise ApiError(400, "prompt must be token ids or a list of prompts, not both", "prompt")
+        return prompt if self._is_batch() else [prompt]
+
+    def _is_batch(self) -> bool:
+        return isinstance(self.prompt, list) and any(type(p) is not int for p in self.prompt[:1])
 
 
-class ContentPart(msgspec.Struct):
+class ContentPart(Struct):
     type: Annotated[str, Meta(max_length=64)]
     text: str | None = None
+    refusal: str | None = None
 
 
-class ChatMessage(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
+class CalledFunction(Struct):
+    name: Name
+    arguments: str | JsonObject | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: Name | None = None
+    type: Literal["function"] | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[Raw] | None = None
-    function_call: dict[str, Raw] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: Name | None = None
+    function_call: Annotated[Any, _REFUSED] = None
+    audio: Annotated[Any, _REFUSED] = None
+
+
+class Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class ToolDefinition(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class ChosenFunction(Struct):
+    name: Name
+
+
+class NamedToolChoice(Struct):
+    type: Literal["function"]
+    function: ChosenFunction
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_tokens: _TokenCount | None = None
+    max_completion_tokens: _TokenCount | None = None
     logprobs: bool | None = None
+    tools: list[ToolDefinition] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return (self.top_logprobs or 0) if self.logprobs else None
 
-    def conversation(self) -> list[dict[str, Any]]:
-        """The messages as chat templates expect them."""
-        return [_plain(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
 
-
-def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
-    for name in ("tool_calls", "function_call"):
-        if getattr(message, name):
-            raise _unsupported(f"{path}.{name}")
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise ApiError(400, f"{path}.content is required", f"{path}.content")
-    if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.type != "text" or part.text is None:
-                param = f"{path}.content[{index}]"
-                raise ApiError(400, f"{param} is a {part.type!r} part without text", param)
-        content = "\n".join(part.text or "" for part in content)
-    role = "system" if message.role == "developer" else message.role
-    named = {"name": message.name} if message.name else {}
-    return {"role": role, "content": content or "", **named}
-
-
-def _unsupported(name: str) -> ApiError:
-    message = f"{name} is not supported with this value: leave it out"
-    return ApiError(400, message, name, "unsupported_parameter")
+AnyRequest = ChatRequest | CompletionRequest

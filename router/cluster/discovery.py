@@ -14,7 +14,8 @@ from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
 from router.cluster.driver import Driver
 from router.core.sequence import ModelKey
-from router.text.model import TextModel, import_transformers
+from router.text.chat import BadField
+from router.text.model import TextModel, TextOptions, import_transformers
 
 RESOLVE_SECONDS = 2.0
 POLL_SECONDS = 0.2
@@ -42,7 +43,11 @@ class Target:
 
 class Discovery:
     def __init__(
-        self, names: list[tuple[Role, Address]], secret: Secret | None, driver: Driver
+        self,
+        names: list[tuple[Role, Address]],
+        secret: Secret | None,
+        driver: Driver,
+        options: TextOptions,
     ) -> None:
         self.targets: dict[tuple[Role, Address], Target] = {}
         self.models: dict[ModelKey, TextModel] = {}
@@ -50,6 +55,8 @@ class Discovery:
         """Every name served since the start. A request for one of them is worth a wait."""
         self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
         self._driver = driver
+        self._options = options
+        self._has_secret = secret is not None
         self._loading = asyncio.Lock()
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {secret.http_token}"} if secret else {},
@@ -127,6 +134,10 @@ class Discovery:
                 f"it speaks protocol {info.compatibility.protocol} and this router "
                 f"{PROTOCOL_VERSION}: run releases that match"
             )
+        if self._has_secret and info.has_secret is False:
+            raise Unusable(
+                "it has no cluster secret, unlike this router: give both a --secret-file"
+            )
         if not 0 < info.message_port < 65536:
             raise Unusable(f"its message port is {info.message_port}")
         for worker in self._driver.fleet.workers.values():
@@ -140,11 +151,11 @@ class Discovery:
             body = await self._get(address, "/model", MODEL_TIMEOUT_SECONDS)
             try:
                 files = msgspec.msgpack.decode(body, type=ModelFiles)
-                model = self.models[key] = await asyncio.to_thread(TextModel.load, files)
+                self.models[key] = await asyncio.to_thread(TextModel.load, files, self._options)
+            except BadField as error:
+                raise Unusable(f"its model cannot use --chat-template: {error}") from error
             except Exception as error:  # Tokenizers raises plain Exceptions.
                 raise Unusable(f"its tokenizer cannot be loaded: {error}") from error
-        for name in model.unsupported_defaults:
-            log.warning("%s sets a default %s, which Baton does not apply", key.name, name)
 
     def _forget_unused_models(self) -> None:
         used = {worker.model for worker in self._driver.fleet.workers.values()}

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from common.wire import messages as wire
 from common.wire import sockets
@@ -27,6 +28,12 @@ MAX_MODEL_LEN = 2048
 
 def ids(text):
     return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+
+def _score(token, value, alternatives):
+    ranks = range(alternatives)
+    top = [(token + rank) % VOCAB_SIZE for rank in ranks]
+    return wire.Logprobs(float(value), top, [float(value - rank) for rank in ranks])
 
 
 class EchoWorker:
@@ -126,6 +133,10 @@ class EchoWorker:
                     self._send(router, failed)
                 else:
                     self.open[job.attempt] = router, job, len(job.output)
+                    for fork in getattr(message, "forks", ()):
+                        sampling = replace(job.sampling, seed=fork.seed, score_prompt=False)
+                        self.jobs.append(replace(job, attempt=fork.attempt, sampling=sampling))
+                        self.open[fork.attempt] = router, self.jobs[-1], 0
 
     def _step(self):
         pause_at = self.pause_at
@@ -138,9 +149,11 @@ class EchoWorker:
             elif position + 1 == job.max_new_tokens:
                 message.finished[0] = "length"
             if (count := job.sampling.logprobs) is not None:
-                values = [-(position + 1) / 4 - rank for rank in range(count)]
-                top = [token + rank for rank in range(count)]
-                message.logprobs[0] = wire.Logprobs(-(position + 1) / 4, top, values)
+                scores = None
+                if job.sampling.score_prompt and position == 0:
+                    scores = [_score(t, -at, count) for at, t in enumerate(job.prompt[1:], 1)]
+                scored = _score(token, -(position + 1) / 4, count)
+                message.logprobs[0] = replace(scored, prompt=scores)
             self.open[job.attempt] = router, job, position + 1
             if message.finished or self.role == "prefill":
                 del self.open[job.attempt]

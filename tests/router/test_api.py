@@ -220,16 +220,18 @@ def test_the_metrics_count_tokens(router):
 
 def test_the_models_generation_defaults_apply_unless_overridden(rig):
     defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "eos_token_id": [TURN]}
-    worker = rig.worker(files=model_files(TOKENIZER, **defaults, repetition_penalty=1.1))
+    worker = rig.worker(files=model_files(TOKENIZER, **defaults, repetition_penalty=1.1, min_p=0.2))
     router = rig.router(worker)
     (choice,) = chat(router, seed=1).choices
     assert (choice.message.content, choice.finish_reason) == ("user: one two", "stop")
-    chat(router, seed=1, temperature=0, top_p=1, extra_body={"top_k": -1})
+    neutral = {"repetition_penalty": 1, "min_p": 0}
+    chat(router, seed=1, temperature=0, top_p=1, extra_body={"top_k": -1, **neutral})
     assert [job.sampling for job in worker.jobs] == [
-        Sampling(0.6, 0.9, 20, seed=1, stop_token_ids=(END, TURN)),
+        Sampling(
+            0.6, 0.9, 20, seed=1, stop_token_ids=(END, TURN), repetition_penalty=1.1, min_p=0.2
+        ),
         Sampling(0, 1, 0, seed=1, stop_token_ids=(END, TURN)),
     ]
-    assert any("repetition_penalty, which Baton does not apply" in line for line in router.log)
 
 
 def test_a_second_model_with_a_word_level_tokenizer_and_no_torch(rig):

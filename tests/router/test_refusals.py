@@ -5,8 +5,10 @@ import json
 import openai
 import pytest
 
+from common.wire.messages import MAX_CHOICES
 from router.api.body import MAX_CONTAINERS, MAX_NESTING
-from router.api.schema import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, NEUTRAL_VALUES
+from router.api.schema import MAX_LOGIT_BIASES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from router.api.unsupported import NEUTRAL_VALUES
 from tests.router import raw
 from tests.router.echo import MAX_MODEL_LEN, VOCAB_SIZE
 
@@ -37,8 +39,8 @@ def refusal(router, decode):
 @pytest.mark.parametrize(
     ("field", "values"),
     [
-        ("max_tokens", [0, -1, 1.5, "3", 2**70, MAX_MODEL_LEN]),
-        ("max_completion_tokens", [0, MAX_MODEL_LEN]),
+        ("max_tokens", [-1, 1.5, "3", 2**70, MAX_MODEL_LEN]),
+        ("max_completion_tokens", [-1, MAX_MODEL_LEN]),
         ("temperature", [-0.1, "hot", 1e300]),
         ("top_p", [0, 1.1]),
         ("top_k", [-2, 2**40]),
@@ -49,6 +51,20 @@ def refusal(router, decode):
         ("stream_options", [True]),
         ("ignore_eos", [1]),
         ("logprobs", [21, -1]),
+        ("n", [0, MAX_CHOICES + 1, 1.5]),
+        ("min_p", [-0.1, 1.1]),
+        ("presence_penalty", [-2.1, 2.1]),
+        ("frequency_penalty", [-2.1, 2.1]),
+        ("repetition_penalty", [0, 101]),
+        ("min_tokens", [-1, 3]),
+        ("logit_bias", [[], {"a": 1}, {"-1": 1}, {"5": 101}, {"5": "a"}, {VOCAB_SIZE: 1}]),
+        ("logit_bias", [dict.fromkeys(range(MAX_LOGIT_BIASES + 1), 1)]),
+        ("logits_processors", [["unknown"], [{"name": "os:system"}], "a", ["a"] * 9]),
+        ("guided_regex", ["(", "", 7]),
+        ("guided_choice", [[], "a"]),
+        ("guided_grammar", ["start: missing"]),
+        ("guided_json", ["{", {"type": "colour"}, {"const": "a" * (1 << 20)}]),
+        ("structured_outputs", [{}, {"regex": "a", "whitespace_pattern": " "}]),
         ("model", [7, "m" * 2000]),
     ],
 )
@@ -58,8 +74,13 @@ def test_a_bad_value(refusal, path, field, values):
         assert error["param"] == field and field in error["message"], value
 
 
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_a_chat_needs_at_least_one_token(refusal, field):
+    assert refusal(CHAT, {field: 0})["param"] == field
+
+
 def test_a_bad_prompt(refusal):
-    for prompt in ([], [[]], None, 7, [VOCAB_SIZE], ["a", "b"], [[5], [6]], [5, "a"]):
+    for prompt in ([], [[]], None, 7, [VOCAB_SIZE], [[5], []], [5, "a"], ["a", 5], [[5]] * 1025):
         assert refusal(COMPLETIONS, {"prompt": prompt})["param"] == "prompt", prompt
     assert refusal(COMPLETIONS, {"prompt": [5, -1]})["param"] == "prompt[1]"
     assert refusal(COMPLETIONS, b"{}")["param"] == "prompt"
@@ -71,11 +92,12 @@ def test_a_bad_prompt(refusal):
         ([], "messages"),
         ("hello", "messages"),
         ([{"content": "a"}], "messages[0].role"),
-        ([{"role": "tool", "content": "a"}], "messages[0].role"),
+        ([{"role": "function", "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": 7}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
+        ([{"role": "assistant", "function_call": {"name": "f"}}], "messages[0].function_call"),
     ],
 )
 def test_bad_messages(refusal, messages, param):
@@ -90,24 +112,22 @@ def test_top_logprobs_is_not_ignored_where_it_has_no_effect(refusal, path):
 @pytest.mark.parametrize("path", GOOD)
 def test_a_field_that_would_change_the_answer_is_not_ignored(refusal, path):
     fields = {
-        "n": 2,
         "best_of": 10**9,
-        "echo": True,
         "suffix": "end",
-        "presence_penalty": 0.5,
-        "frequency_penalty": -1,
-        "repetition_penalty": 1.1,
         "length_penalty": 2,
-        "min_p": 0.1,
-        "min_tokens": 5,
-        "logit_bias": {str(token): 1 for token in range(500)},
-        "response_format": {"type": "json_object"},
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-        "tool_choice": "required",
+        "bad_words": ["word"] * 500,
+        "functions": [{"name": "f"}],
         "chat_template": "{{ 1 }}",
-        "chat_template_kwargs": {"enable_thinking": False},
-        "add_special_tokens": False,
+        "structural_tag": "{}",
     }
+    fields |= {
+        CHAT: {"echo": True, "add_special_tokens": False},
+        COMPLETIONS: {
+            "tools": [{"type": "function", "function": {"name": "f"}}],
+            "tool_choice": "required",
+            "chat_template_kwargs": {"enable_thinking": False},
+        },
+    }[path]
     for field, value in fields.items():
         error = refusal(path, {field: value})
         assert (error["param"], error["code"]) == (field, "unsupported_parameter")
@@ -123,7 +143,7 @@ def test_fields_that_change_nothing_are_accepted(router, path):
 
 def test_the_openai_client_raises_its_own_errors(router):
     with pytest.raises(openai.BadRequestError) as raised:
-        router.client.complete("one", 2, stream=True, n=3)
+        router.client.complete("one", 2, stream=True, n=0)
     assert raised.value.param == "n"
     with pytest.raises(openai.NotFoundError, match="use test-model") as raised:
         router.client.openai.completions.create(model="other", prompt="one")

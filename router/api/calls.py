@@ -1,0 +1,36 @@
+"""What a generating route makes of a body. Everything else is the same for all such routes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from router.api.answers import Answer
+from router.api.body import decode
+from router.api.connection import Connection
+from router.api.openai_answers import answer_for
+from router.api.prompts import Prompt, ServedModel
+from router.api.schema import AnyRequest
+from router.api.unsupported import Unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    requests: list[AnyRequest]
+    """The body, in the terms of the chat or completion route. All name the same model."""
+    answer: Callable[[ServedModel, list[Prompt], Connection], Answer]
+    names: Mapping[str, str] = field(default_factory=dict)
+    """For errors: what the client calls a field of `requests`, where that differs."""
+
+
+Reader = Callable[[bytes], Call]
+"""Raises ApiError. The body's nesting has been checked."""
+
+
+def openai_reader(shape: type[AnyRequest]) -> Reader:
+    unsupported = Unsupported(shape)
+
+    def read(body: bytes) -> Call:
+        request: AnyRequest = decode(body, shape)
+        unsupported.refuse(body)
+        return Call([request], answer_for(request))
+
+    return read

@@ -1,0 +1,74 @@
+"""Refuses the fields that would change the answer, and that a route does not support."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from router.api.body import decode
+from router.api.errors import ApiError
+
+_LONGEST_NEUTRAL_VALUE = 256
+
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "max_new_tokens": (),
+    "stop_regex": ([],),
+    "custom_logit_processor": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "use_beam_search": (False,),
+    "prompt_logprobs": (),
+    "prompt_embeds": (),
+    "truncate_prompt_tokens": (),
+    "add_special_tokens": (),
+    "return_tokens_as_token_ids": (False,),
+    "include_stop_str_in_output": (False,),
+    "no_stop_trim": (False,),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "web_search_options": (),
+    "documents": ([],),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    "modalities": (["text"],),
+    "audio": (),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "lora_path": (),
+}
+"""With the values that would change nothing. A route may support some of them."""
+
+
+class Unsupported:
+    """The fields of `neutral` that `shape`, a route's request, does not have."""
+
+    def __init__(
+        self, shape: type[msgspec.Struct], neutral: Mapping[str, tuple[Any, ...]] = NEUTRAL_VALUES
+    ) -> None:
+        self.neutral = {k: v for k, v in neutral.items() if k not in shape.__struct_fields__}
+        self._shape = msgspec.defstruct("Unsupported", [(k, Raw, None) for k in self.neutral])
+
+    def refuse(self, body: bytes) -> None:
+        values = msgspec.structs.astuple(decode(body, self._shape))
+        for (name, neutral), raw in zip(self.neutral.items(), values, strict=True):
+            if raw is not None and (
+                len(raw) > _LONGEST_NEUTRAL_VALUE or decode(raw, object) not in (None, *neutral)
+            ):
+                raise unsupported(name)
+
+
+def unsupported(name: str) -> ApiError:
+    message = f"{name} is not supported with this value: leave it out"
+    return ApiError(400, message, name, "unsupported_parameter")
