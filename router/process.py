@@ -21,6 +21,7 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
 from router.api.app import build_app
+from router.api.catalog import Catalog
 from router.api.connection import Connection
 from router.api.generation import Service
 from router.api.headers import with_cors
@@ -59,20 +60,21 @@ class RouterProcess:
         driver = Driver(policy, self.secret, metrics)
         discovery = Discovery(self.names, self.secret, driver, self.text_options)
         service = Service(settings, driver, discovery, metrics)
-        app = with_cors(build_app(service, driver.fleet, discovery, metrics), settings.cors_origin)
-        server = _Server(self._configure(app))
+        catalog = Catalog(driver.fleet)
+        app = build_app(service, catalog, driver.fleet, discovery, metrics)
+        server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(part.run()) for part in (driver, discovery)]
                 serving = tasks.create_task(server.serve([listener]))
-                await self._until_drained(service)
+                await self._until_drained(service, catalog)
                 service.stop()
                 server.should_exit = True
                 await serving
                 for task in background:
                     task.cancel()
 
-    async def _until_drained(self, service: Service) -> None:
+    async def _until_drained(self, service: Service, catalog: Catalog) -> None:
         """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""
         deadline = float("inf")
 
@@ -89,6 +91,7 @@ class RouterProcess:
         was_ready = False
         while not service.draining or (service.admission.requests and time.monotonic() < deadline):
             await asyncio.sleep(TICK_SECONDS)
+            catalog.refresh()
             if self.parent not in (None, os.getppid()):
                 drain(0)
             if not was_ready and not service.not_ready():

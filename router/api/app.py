@@ -1,36 +1,55 @@
-"""The routes."""
+"""The HTTP application."""
 
-import time
 from collections.abc import Awaitable
+from dataclasses import dataclass
+from functools import partial
 
+import msgspec
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from router.api.calls import openai_reader
+from router.api import openapi
+from router.api.answers import json_response
+from router.api.catalog import Catalog
 from router.api.errors import ApiError
 from router.api.formats import Json
-from router.api.generation import Endpoint, Service
+from router.api.generation import Service
 from router.api.headers import with_request_ids
-from router.api.schema import ChatRequest, CompletionRequest
+from router.api.routes import GENERATING, QUERIES
 from router.cluster.discovery import Discovery, Target
 from router.core.fleet import Fleet
 from router.metrics import Metrics
 
 
-def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Metrics) -> ASGIApp:
+@dataclass(frozen=True)
+class _Endpoint:
+    """An ASGI application. Starlette would take a function for a handler of `Request`s."""
+
+    serve: ASGIApp
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self.serve(scope, receive, send)
+
+
+def build_app(
+    service: Service, catalog: Catalog, fleet: Fleet, discovery: Discovery, metrics: Metrics
+) -> ASGIApp:
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
     )
-    endpoints = {
-        "/v1/chat/completions": Endpoint(service, openai_reader(ChatRequest)),
-        "/v1/completions": Endpoint(service, openai_reader(CompletionRequest)),
-    }
+    endpoints = {path: partial(service.generate, route.read) for path, route in GENERATING.items()}
+    endpoints |= {path: partial(service.query, route.read) for path, route in QUERIES.items()}
     for path, endpoint in endpoints.items():
-        app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
-    _add_models(app, service, fleet)
+        app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
+    _add_models(app, service, catalog)
+    document = openapi.document()
+
+    @app.get("/openapi.json")
+    async def describe_api() -> Response:
+        return json_response(document)
 
     @app.get("/health")
     async def health() -> Response:
@@ -49,51 +68,48 @@ def build_app(service: Service, fleet: Fleet, discovery: Discovery, metrics: Met
     @app.get("/workers")
     async def workers(request: Request) -> Response:
         service.keys.check_admin(request.scope)
-        return JSONResponse([_describe(target, fleet) for target in discovery.targets.values()])
+        unpaired = fleet.unpaired()
+        return JSONResponse([_describe(t, fleet, unpaired) for t in discovery.targets.values()])
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """Generating requests skip FastAPI's layers, which they do not use and would wait for."""
+        """Requests with a body skip FastAPI's layers, which they do not use and would wait for."""
         endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
         return (endpoint or app)(scope, receive, send)
 
     return with_request_ids(route)
 
 
-def _add_models(app: FastAPI, service: Service, fleet: Fleet) -> None:
-    created = int(time.time())
-
-    def cards() -> dict[str, Json]:
-        return {
-            key.name: {
-                "id": key.name,
-                "object": "model",
-                "created": created,
-                "owned_by": "baton",
-                "max_model_len": fleet.limits(key).max_model_len,
-            }
-            for key in sorted({worker.model for worker in fleet.serving("decode")})
-        }
-
+def _add_models(app: FastAPI, service: Service, catalog: Catalog) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.keys.check_client(request.scope)
-        if problem := fleet.not_ready():
-            raise ApiError(503, problem, code="unavailable")
-        return JSONResponse({"object": "list", "data": list(cards().values())})
+        return json_response(msgspec.json.encode(catalog.models()))
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         service.keys.check_client(request.scope)
-        if card := cards().get(name):
-            return JSONResponse(card)
-        raise ApiError(404, f"the model {name!r} is not served here", "model", "model_not_found")
+        return json_response(msgspec.json.encode(catalog.model(name)))
+
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info(request: Request) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.model_info()))
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info(request: Request) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.server_info()))
 
 
-def _describe(target: Target, fleet: Fleet) -> Json:
+def _describe(target: Target, fleet: Fleet, unpaired: dict[str, str]) -> Json:
     entry = {"address": str(target.address), "role": target.role}
     worker = fleet.workers.get(str(target.address))
     if worker is None or worker.info.role != target.role:
         return entry | {"ready": False, "state": "absent", "problem": target.problem}
+    if worker.address in unpaired:
+        entry["problem"] = unpaired[worker.address]
     state: str = worker.state
     if state == "ready":
         state = "retired" if worker.retired else "slow" if worker.slow_until else state

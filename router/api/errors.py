@@ -26,11 +26,13 @@ class ApiError(Exception):
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """For a client that knows the field at fault by another name."""
-        field = re.split(r"[.\[]", self.param or "")[0]
-        if self.param is None or field not in names:
+        param = self.param or ""
+        within = [name for name in names if f"{param}.".startswith((f"{name}.", f"{name}["))]
+        if not within:
             return self
-        message = re.sub(rf"^(invalid )?{field}\b", rf"\g<1>{names[field]}", str(self))
-        return ApiError(self.status, message, names[field] + self.param[len(field) :], self.code)
+        field = max(within, key=len)
+        message = re.sub(rf"^{re.escape(field)}(?!\w)", lambda _: names[field], str(self))
+        return ApiError(self.status, message, names[field] + param[len(field) :], self.code)
 
     def body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

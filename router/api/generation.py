@@ -4,14 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from router.api.answers import Answer
+from router.api.answers import Answer, json_response
 from router.api.body import Place, check_structure
 from router.api.calls import Reader
 from router.api.connection import Connection
@@ -40,17 +39,6 @@ class Query(Protocol):
         """The answer's JSON. May run on any thread."""
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """One generating route, as an ASGI application."""
-
-    service: "Service"
-    read: Reader
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.service.handle(self.read, scope, receive, send)
-
-
 class Service:
     def __init__(
         self, settings: RouterSettings, driver: Driver, discovery: Discovery, metrics: Metrics
@@ -77,7 +65,7 @@ class Service:
             answer.end(ShuttingDown())
             self._cancel(answer)
 
-    async def handle(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
+    async def generate(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._admit(scope) as place, self._metrics.open.track_inprogress():
                 arrived = time.monotonic()
@@ -99,13 +87,20 @@ class Service:
         self._metrics.requests.labels(status).inc()
         log.debug("request %r to %s ended with %d", request_id(scope), scope["path"], status)
 
-    async def query(self, read: Callable[[bytes], Query], scope: Scope, receive: Receive) -> bytes:
-        with self._admit(scope) as place:
-            body = await self._read_body(place, scope, receive)
-            query, client = read(body), Connection.of(scope)
-            model = await self._wait_for_model(query.model, client)
-            result = await self._preparer.tokenize(partial(query.run, model), len(body), client)
-            return msgspec.json.encode(result)
+    async def query(
+        self, read: Callable[[bytes], Query], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        try:
+            with self._admit(scope) as place:
+                body = await self._read_body(place, scope, receive)
+                query, client = read(body), Connection.of(scope)
+                model = await self._wait_for_model(query.model, client)
+                result = await self._preparer.tokenize(partial(query.run, model), len(body), client)
+                await json_response(msgspec.json.encode(result))(scope, receive, send)
+        except ApiError as refusal:
+            await refusal.response()(scope, receive, send)
+        except ClientLeft:
+            pass
 
     def _admit(self, scope: Scope) -> Place:
         self.keys.check_client(scope)

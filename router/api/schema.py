@@ -13,13 +13,17 @@ MAX_LOGIT_BIASES = 1024
 MAX_PROCESSORS = 8
 
 JsonObject = dict[str, Any]
+Refused = Annotated[Any, Meta(extra_json_schema={"type": "null"})]
+"""Decoded only to be refused by its name."""
 Name = Annotated[str, Meta(max_length=1024)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 _TokenCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_REFUSED = Meta(extra_json_schema={"type": "null"})
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+_BY_TOKEN = Meta(
+    max_length=MAX_LOGIT_BIASES, extra_json_schema={"propertyNames": {"pattern": "^[0-9]+$"}}
+)
 
 
 class StreamOptions(Struct):
@@ -63,7 +67,7 @@ class SamplingFields(Struct, kw_only=True):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[Count, _Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    logit_bias: Annotated[dict[Count, _Bias], _BY_TOKEN] | None = None
     logits_processors: (
         Annotated[list[Name | ProcessorCall], Meta(max_length=MAX_PROCESSORS)] | None
     ) = None
@@ -174,8 +178,8 @@ class ChatMessage(Struct):
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: Name | None = None
-    function_call: Annotated[Any, _REFUSED] = None
-    audio: Annotated[Any, _REFUSED] = None
+    function_call: Refused = None
+    audio: Refused = None
 
 
 class Function(Struct):
@@ -199,13 +203,16 @@ class NamedToolChoice(Struct):
     function: ChosenFunction
 
 
+ToolChoice = Literal["none", "auto", "required"] | NamedToolChoice
+
+
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_tokens: _TokenCount | None = None
     max_completion_tokens: _TokenCount | None = None
     logprobs: bool | None = None
     tools: list[ToolDefinition] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
     chat_template_kwargs: JsonObject | None = None

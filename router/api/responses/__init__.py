@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state: each request is served as a chat."""

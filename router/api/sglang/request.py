@@ -1,0 +1,126 @@
+"""The body of /generate, and its translation into completions."""
+
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from common.wire.messages import Count
+from router.api.body import MAX_BODY_CHOICES, decode
+from router.api.calls import Call
+from router.api.errors import ApiError
+from router.api.schema import (
+    Alternatives,
+    AnyRequest,
+    CompletionRequest,
+    Name,
+    Refused,
+    SamplingFields,
+)
+from router.api.sglang.answer import GenerateAnswer, Report
+from router.api.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
+
+DEFAULT_MAX_NEW_TOKENS = 128
+
+_Several = Meta(min_length=1, max_length=MAX_BODY_CHOICES)
+
+
+class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+    """As in SGLang, a field that is not known here is an error."""
+
+    max_new_tokens: Count | None = DEFAULT_MAX_NEW_TOKENS
+    min_new_tokens: Count | None = None
+    sampling_seed: int | None = None
+    stream_interval: Count | None = None
+    spaces_between_special_tokens: bool | None = None
+    no_stop_trim: Refused = None
+    stop_regex: Refused = None
+    structural_tag: Refused = None
+    custom_params: Refused = None
+
+
+class GenerateRequest(Struct):
+    """Either `text` or `input_ids`."""
+
+    text: str | Annotated[list[str], _Several] | None = None
+    input_ids: list[Count | list[Count]] | None = None
+    sampling_params: SamplingParams | Annotated[list[SamplingParams], _Several] | None = None
+    stream: bool | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
+    top_logprobs_num: Alternatives | None = None
+    return_text_in_logprobs: bool | None = None
+    rid: Name | Annotated[list[Name], _Several] | None = None
+    model: Name | None = None
+
+
+_UNSUPPORTED = Unsupported(
+    GenerateRequest,
+    {
+        **dict.fromkeys(["image_data", "video_data", "audio_data", "token_ids_logprob"], ([],)),
+        **dict.fromkeys(["input_embeds", "session_params", "positional_embed_overrides"], ()),
+        **dict.fromkeys(["lora_path", "lora_id", "custom_logit_processor"], ()),
+        **dict.fromkeys(["return_hidden_states", "return_routed_experts"], (False,)),
+        **dict.fromkeys(["return_entropy", "return_prompt_token_ids"], (False,)),
+        "require_reasoning": (False,),
+        # These belong in sampling_params, and must not be taken for harmless beside it.
+        **{name: NEUTRAL_VALUES.get(name, ()) for name in SamplingParams.__struct_fields__},
+        "max_tokens": (),
+    },
+)
+_NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.__struct_fields__} | {
+    "max_tokens": "sampling_params.max_new_tokens",
+    "min_tokens": "sampling_params.min_new_tokens",
+    "echo": "logprob_start_len",
+}
+
+
+def read_generate(body: bytes) -> Call:
+    request = decode(body, GenerateRequest)
+    _UNSUPPORTED.refuse(body)
+    if (request.text is None) == (request.input_ids is None):
+        raise ApiError(400, "give either text or input_ids", "text")
+    field = "input_ids" if request.text is None else "text"
+    prompt: Any = getattr(request, field)
+    params = request.sampling_params or SamplingParams()
+    batch = isinstance(prompt, list) and any(type(first) is not int for first in prompt[:1])
+    requests: list[AnyRequest]
+    if not isinstance(params, list):
+        requests = [_completion(request, prompt, params)]
+    elif not batch or len(params) != len(prompt):
+        message = f"a list of sampling_params needs a list of as many prompts in {field}"
+        raise ApiError(400, message, "sampling_params")
+    elif any(type(one) is int for one in prompt):
+        raise ApiError(400, f"{field} must be token ids or a list of prompts, not both", field)
+    else:
+        requests = [_completion(request, *pair) for pair in zip(prompt, params, strict=True)]
+    ids = [request.rid] if isinstance(request.rid, str) else request.rid
+    if ids and len(ids) not in (1, len(prompt) if batch else 1):
+        raise ApiError(400, "rid must be one id, or one for each prompt", "rid")
+    report = Report(
+        stream=bool(request.stream),
+        as_list=batch or (requests[0].n or 1) > 1,
+        ids=ids,
+        scores_from=request.logprob_start_len or 0,
+        with_text=bool(request.return_text_in_logprobs),
+    )
+    return Call(requests, partial(GenerateAnswer, report), _NAMES | {"prompt": field})
+
+
+def _completion(request: GenerateRequest, prompt: Any, params: SamplingParams) -> CompletionRequest:
+    for name in ("no_stop_trim", "stop_regex", "structural_tag", "custom_params"):
+        if getattr(params, name):
+            raise unsupported(f"sampling_params.{name}")
+    scored = bool(request.return_logprob)
+    given = msgspec.structs.asdict(params)
+    return CompletionRequest(
+        **{name: given[name] for name in SamplingFields.__struct_fields__},
+        model=request.model,
+        prompt=prompt,
+        max_tokens=params.max_new_tokens,
+        min_tokens=params.min_new_tokens,
+        seed=params.sampling_seed,
+        logprobs=(request.top_logprobs_num or 0) if scored else None,
+        echo=scored and request.logprob_start_len not in (None, -1),
+    )
