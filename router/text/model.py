@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
-from router.text.chat import Chat, Constraint
+from router.text.chat import Constraint
 from router.text.checker import GrammarChecker
 from router.text.compiler import Grammar
 from router.text.detokenizer import Pieces
@@ -75,7 +75,6 @@ class TextModel:
     chats: ChatPlanner
     grammars: GrammarChecker
     _writer: GrammarWriter
-    unsupported_defaults: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
@@ -107,13 +106,9 @@ class TextModel:
             ChatPlanner(template, options.reasoning_parser, pieces, writer),
             GrammarChecker(vocabulary, defaults.stop_token_ids),
             writer,
-            ("repetition_penalty",) if defaults.repetition_penalty != 1 else (),
         )
         model.encoder.encode("a " * 4096, False, 4096)  # Starts the tokenizer's threads.
         return model
-
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        return self.chats.plan(Chat(messages)).prompt
 
     def grammar(self, constraint: Constraint) -> Grammar:
         """For a completion, which has neither thinking nor calls."""

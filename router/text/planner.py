@@ -83,7 +83,7 @@ class ChatPlanner:
         if not (dialect := self._template.dialect):
             message = (
                 "this model's tool calls are in none of the formats that the router reads "
-                f"({', '.join(DIALECTS)}): if they are, name it with --tool-call-parser"
+                f"({', '.join(DIALECTS)}): if they are, name it with --tool-parser"
             )
             raise BadField("tools", message)
         if chat.tool_name is not None:

@@ -41,6 +41,7 @@ class ChatTemplate:
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.SPECIAL_TOKENS_ATTRIBUTES,
         }
+        self._needs_tools = not self._try([_QUESTION], offer_tool=False)
         self._shows_tools = _SAMPLE_TOOL.name in self._try([_QUESTION])
         sample = self._try(_sample_calls(1, {"key": "sample_value"}))
         self._wants_json_text = "sample_value" not in sample or "'sample_value'" in sample
@@ -71,7 +72,8 @@ class ChatTemplate:
         if has_calls and self._one_call_a_turn:
             messages = _one_call_a_turn(messages)
         # Only a list, even an empty one, selects the variant that shows earlier calls.
-        no_tools: list[Any] | None = [] if has_calls and self._has_tool_variant else None
+        as_list = self._needs_tools or (has_calls and self._has_tool_variant)
+        no_tools: list[Any] | None = [] if as_list else None
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -86,9 +88,9 @@ class ChatTemplate:
             message = f"the model's chat template refused the messages: {str(error)[:500]}"
             raise BadField("messages", message) from None
 
-    def _try(self, messages: list[Message]) -> str:
+    def _try(self, messages: list[Message], offer_tool: bool = True) -> str:
         try:
-            tools = [_describe(_SAMPLE_TOOL)]
+            tools = [_describe(_SAMPLE_TOOL)] if offer_tool else None
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:
             return ""

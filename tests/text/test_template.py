@@ -104,6 +104,11 @@ def test_a_template_for_tools_is_used_for_earlier_calls_too():
     assert "<tool_call>" in subject.plan(Chat(history(call("one")))).prompt
 
 
+def test_a_template_that_always_lists_tools_also_serves_a_chat_without_any():
+    subject = Model("{% for tool in tools %}{{ tool }}{% endfor %}{{ messages[0].content }}")
+    assert subject.plan(Chat(HELLO)).prompt == "Hello"
+
+
 def test_with_tool_choice_none_the_model_is_not_told_of_tools():
     plan = model(families.HERMES).plan(Chat(HELLO, TOOLS, "none"))
     assert (plan.prompt, plan.parser()) == ("user: Hello<|turn|>assistant:", None)
@@ -118,7 +123,7 @@ ONLY_USERS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfo
         (TEMPLATE, Chat(HELLO, TOOLS), "tools", "leaves tools out"),
         (TEMPLATE, Chat(history(call("a"))), "messages[1].tool_calls", "leaves tool calls out"),
         (ONLY_USERS, Chat(history(call("a"))[::2]), "messages[1].role", "results out"),
-        (families.XML, Chat(HELLO, TOOLS), "tools", "--tool-call-parser"),
+        (families.XML, Chat(HELLO, TOOLS), "tools", "--tool-parser"),
         *(
             (families.HERMES, *case)
             for case in [
