@@ -1,7 +1,6 @@
 """Checks grammars before any worker sees them, in other processes, and remembers the verdicts."""
 
 import asyncio
-import signal
 import subprocess
 import sys
 import weakref
@@ -15,11 +14,12 @@ import msgspec
 
 from router.text import compiler
 from router.text.chat import BadField
-from router.text.compiler import CPU_SECONDS, Grammar, Setup, Verdict
+from router.text.compiler import Grammar, Question, Setup, Verdict
 
-COMPILERS = 4
-"""So that a few slow grammars hold up no other. Each is started when it is first needed."""
-KEPT_COMPILERS = 2
+QUICK_COMPILERS = 2
+QUICK_CPU_SECONDS = 0.2
+"""A grammar that takes longer starts again in a queue for slow ones, and lets the others pass."""
+CPU_SECONDS = 3.0
 CACHED_GRAMMARS = 1024
 CACHED_CHARACTERS = 16 << 20
 _LONGEST_PROBLEM = 500
@@ -35,8 +35,10 @@ class GrammarChecker:
     def __init__(
         self, tokenizer_json: bytes, end_tokens: tuple[int, ...], cpu_seconds: float = CPU_SECONDS
     ) -> None:
-        self._setup = Setup(tokenizer_json, end_tokens, cpu_seconds)
-        self._threads = ThreadPoolExecutor(COMPILERS, "grammar")
+        self._setup = Setup(tokenizer_json, end_tokens)
+        self._cpu_seconds = cpu_seconds
+        self._quick = ThreadPoolExecutor(QUICK_COMPILERS, "grammar")
+        self._slow = ThreadPoolExecutor(1, "slow-grammar")
         self._idle: list[_Compiler] = []
         self._verdicts: OrderedDict[Grammar, Future[Verdict]] = OrderedDict()
         self._characters = 0
@@ -61,25 +63,31 @@ class GrammarChecker:
         if future is None:
             self._characters += _size(grammar)
         if future is None or (future.done() and future.exception()):
-            future = self._verdicts[grammar] = self._threads.submit(self._judge, grammar)
+            future = self._verdicts[grammar] = Future()
+            self._quick.submit(self._settle, future, grammar, QUICK_CPU_SECONDS)
         self._verdicts.move_to_end(grammar)
         while len(self._verdicts) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
             self._characters -= _size(self._verdicts.popitem(last=False)[0])
         return future
 
-    def _judge(self, grammar: Grammar) -> Verdict:
+    def _settle(self, future: Future[Verdict], grammar: Grammar, cpu_seconds: float) -> None:
         try:
-            process = self._take_idle() or self._start()
-        except (EOFError, OSError) as error:
-            raise CompilerLost(f"the grammar compiler did not start: {error!r}") from None
+            verdict = self._judge(Question(grammar, cpu_seconds))
+        except Exception as error:  # Whatever it is, those who wait must hear of it.
+            problem = f"the grammar compiler was lost ({error!r}): send the request again"
+            future.set_exception(CompilerLost(problem))
+            return
+        if verdict.out_of_time and cpu_seconds < self._cpu_seconds:
+            self._slow.submit(self._settle, future, grammar, self._cpu_seconds)
+        else:
+            future.set_result(verdict)
+
+    def _judge(self, question: Question) -> Verdict:
+        process = self._take_idle() or self._start()
         if process is None:
             return Verdict(problem=self._tokenizer_problem)
-        try:
-            verdict = msgspec.msgpack.decode(process.ask(grammar), type=Verdict)
-        except (EOFError, OSError):
-            return self._explain(process.exit_status())
-        if len(self._idle) < KEPT_COMPILERS:
-            self._idle.append(process)
+        verdict = msgspec.msgpack.decode(process.ask(question), type=Verdict)
+        self._idle.append(process)
         return verdict
 
     def _take_idle(self) -> "_Compiler | None":
@@ -98,14 +106,6 @@ class GrammarChecker:
                 f"llguidance cannot use this model's tokenizer: {problem.decode()}"
             )
         return None
-
-    def _explain(self, status: int) -> Verdict:
-        if status == -signal.SIGPROF:
-            seconds = self._setup.cpu_seconds
-            return Verdict(problem=f"it takes more than {seconds:g} s to compile: simplify it")
-        if status in (-signal.SIGKILL, -signal.SIGTERM):
-            raise CompilerLost("the grammar compiler was killed: send the request again")
-        return Verdict(problem="it is too large or too deeply nested to compile: simplify it")
 
 
 class _Compiler:
@@ -129,9 +129,6 @@ class _Compiler:
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
-
-    def exit_status(self) -> int:
-        return self._process.wait()
 
 
 def _stop(process: "subprocess.Popen[bytes]", connection: Connection) -> None:

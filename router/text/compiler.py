@@ -1,21 +1,22 @@
 """A process that compiles grammars, to find out whether a worker could.
 
 llguidance takes minutes over some grammars and overflows its stack on others, which no thread
-would survive. Here either ends only this process. It is run as a file, and imports no other.
+would survive. Here either ends only a fork that was made for the one grammar.
+This module is run as a file, so it imports no other of the router's.
 """
 
+import os
 import re
 import resource
 import signal
 import threading
 from multiprocessing.connection import Connection
-from typing import Literal
+from typing import Literal, NoReturn
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-CPU_SECONDS = 3.0
 MEMORY_BYTES = 4 << 30
 STACK_BYTES = 1 << 20
 """Less than any thread of a worker has."""
@@ -43,6 +44,10 @@ class Grammar(msgspec.Struct, frozen=True):
 class Setup(msgspec.Struct):
     tokenizer_json: bytes
     end_tokens: tuple[int, ...]
+
+
+class Question(msgspec.Struct):
+    grammar: Grammar
     cpu_seconds: float
 
 
@@ -51,6 +56,7 @@ class Verdict(msgspec.Struct):
     problem: str = ""
     part: int | None = None
     """The one that has the problem, if it is not the whole."""
+    out_of_time: bool = False
 
 
 def judge(grammar: Grammar, tokenizer: LLTokenizer) -> Verdict:
@@ -104,11 +110,32 @@ def _serve(router: Connection) -> None:
         return
     router.send_bytes(b"")
     while True:
-        grammar = msgspec.msgpack.decode(router.recv_bytes(), type=Grammar)
-        signal.setitimer(signal.ITIMER_PROF, setup.cpu_seconds)  # Its signal ends the process.
-        verdict = judge(grammar, tokenizer)
+        question = msgspec.msgpack.decode(router.recv_bytes(), type=Question)
+        if not (fork := os.fork()):
+            _answer(question, tokenizer, router)
+        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+        if status in (-signal.SIGKILL, -signal.SIGTERM):
+            return  # That says nothing about the grammar.
+        if status:
+            router.send_bytes(msgspec.msgpack.encode(_explain(status, question.cpu_seconds)))
+
+
+def _answer(question: Question, tokenizer: LLTokenizer, router: Connection) -> NoReturn:
+    try:
+        signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal ends the fork.
+        verdict = judge(question.grammar, tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)
         router.send_bytes(msgspec.msgpack.encode(verdict))
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _explain(status: int, seconds: float) -> Verdict:
+    if status == -signal.SIGPROF:
+        problem = f"it takes more than {seconds:g} s to compile: simplify it"
+        return Verdict(problem=problem, out_of_time=True)
+    return Verdict(problem="it is too large or too deeply nested to compile: simplify it")
 
 
 def _main() -> None:

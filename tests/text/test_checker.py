@@ -1,12 +1,13 @@
 """No grammar harms the process that asks about it, or holds up another."""
 
 import asyncio
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from router.text.chat import BadField, Constraint
-from router.text.checker import GrammarChecker
+from router.text.checker import CompilerLost, GrammarChecker
 from router.text.grammar import GrammarWriter
 from tests.router.vocabularies import END, byte_level, word_level
 
@@ -26,7 +27,7 @@ def compilers():
 
 
 GOOD = grammar("regex", "a+")
-SLOW = grammar("grammar", "\n" * 1_000_000 + 'root ::= "a"')
+SLOW = [grammar("grammar", "\n" * 1_000_000 + f'root ::= "{i}"') for i in range(4)]
 """llguidance takes quadratic time over blank lines, to tell GBNF from Lark."""
 DEEP = grammar(
     "grammar",
@@ -48,18 +49,36 @@ def test_the_deepest_schema_that_a_request_can_hold_is_not():
     assert asyncio.run(checker().compile(grammar("json_schema", schema))).count("array") == 64
 
 
-def test_a_slow_grammar_is_given_up_and_others_pass_it():
-    subject = checker(cpu_seconds=2)
+def test_slow_grammars_are_given_up_and_others_pass_them():
+    subject = checker(cpu_seconds=0.6)
 
     async def race():
-        slow = asyncio.create_task(subject.compile(SLOW))
+        slow = asyncio.gather(*map(subject.compile, SLOW), return_exceptions=True)
         await asyncio.sleep(0)
         await subject.compile(GOOD)
         assert not slow.done()
-        await slow
+        return await slow
 
-    with pytest.raises(BadField, match="more than 2 s to compile"):
-        asyncio.run(race())
+    refusal = "the_field cannot be enforced: it takes more than 0.6 s to compile: simplify it"
+    assert [str(error) for error in asyncio.run(race())] == [refusal] * len(SLOW)
+
+
+def test_a_compiler_that_is_killed_at_work_is_not_held_against_the_grammar():
+    subject, before = checker(cpu_seconds=1), compilers()
+
+    async def kill_the_fork():
+        task = asyncio.create_task(subject.compile(SLOW[0]))
+        while not task.done():
+            with suppress(psutil.NoSuchProcess):
+                for fork in [fork for own in compilers() - before for fork in own.children()]:
+                    fork.kill()
+            await asyncio.sleep(0.01)
+        await task
+
+    with pytest.raises(CompilerLost):
+        asyncio.run(kill_the_fork())
+    with pytest.raises(BadField, match="more than 1 s"):
+        asyncio.run(subject.compile(SLOW[0]))
 
 
 def test_a_grammar_is_compiled_once_even_if_one_who_waits_for_it_leaves():

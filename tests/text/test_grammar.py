@@ -59,6 +59,7 @@ PAIR = {"properties": {"z": {"type": "integer"}, "a": {"type": "null"}}, "requir
             ['{"z":1,"a":null}', json.dumps({"z": 1, "a": None}, indent=4)],
             ['{"a":null,"z":1}', '{"z":1,\n\n"a":null}', '{"z":  1,"a":null}'],
         ),
+        ("json_schema", {"type": "array", "items": {"$ref": "#"}}, ["[[], [[]]]"], ["[1]"]),
         ("json_schema", '{"enum": ["a"]}', ['"a"'], ['"b"']),
         (
             "json_schema",
