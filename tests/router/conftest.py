@@ -55,7 +55,7 @@ def router(shared):
     node, *workers = shared
     yield node
     for worker in workers:
-        worker.pause_at = worker.rejection = None
+        worker.pause_at = worker.rejection = worker.script = None
     assert not [line for line in node.log if "Traceback" in line or " ERROR " in line]
 
 

@@ -45,6 +45,8 @@ class EchoWorker:
         self.pause_at = None
         """No token of this position or a later one is sent for now."""
         self.rejection = None
+        self.script = None
+        """Tokens to answer with in place of the prompt's."""
         self._files = files or model_files(TOKENIZER)
         self._routers, self._raw = set(), SimpleQueue()
         self._stopping = threading.Event()
@@ -142,7 +144,8 @@ class EchoWorker:
         pause_at = self.pause_at
         due = [entry for entry in self.open.values() if pause_at is None or entry[2] < pause_at]
         for router, job, position in due:
-            token = job.prompt[position % len(job.prompt)]
+            tokens = self.script or job.prompt
+            token = tokens[position % len(tokens)]
             message = wire.Tokens([job.attempt], [position], [token], {}, {})
             if token in job.sampling.stop_token_ids:
                 message.finished[0] = "stop"

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from common.wire.info import Compatibility
 from common.wire.messages import PROTOCOL_VERSION
+from common.wire.secret import SECRET_VARIABLE
 from router.cluster.driver import TICK_SECONDS
 from tests.router.hosts import NAME
-from tests.support.cluster import wait_until
+from tests.support.cluster import SECRET, wait_until
 
 
 def ready(router):
@@ -115,6 +116,41 @@ def test_roles_that_cannot_be_paired_are_explained_once_in_the_log(rig):
     assert words in router.http.post("/v1/completions", json={"prompt": [5]}).text
     time.sleep(3 * TICK_SECONDS)
     assert sum(words in line for line in router.log) == 1
+
+
+def test_a_worker_without_a_partner_says_why(rig):
+    prefill, decode = rig.worker("prefill"), rig.worker()
+    odd = rig.worker(compatibility=replace(prefill.info.compatibility, page_size=64))
+    workers = rig.router(prefill, decode, odd).get("/workers")
+    problems = {worker["address"]: worker["problem"] for worker in workers if "problem" in worker}
+    assert list(problems) == [odd.address] and "page_size is 16 and 64" in problems[odd.address]
+
+
+def test_a_worker_that_lacks_the_routers_secret_is_explained(rig):
+    router = rig.unstarted(rig.worker(has_secret=False))
+    router.env[SECRET_VARIABLE] = SECRET.text
+    router.start()
+    wait_until(lambda: any("has no cluster secret" in line for line in router.log), "the reason")
+    assert "--secret-file" in router.get("/workers")[0]["problem"]
+
+
+def test_the_models_stay_listed_while_the_only_decode_worker_is_away(rig):
+    worker = rig.worker()
+    router = rig.router(worker)
+    wait_until(lambda: any(line.endswith("INFO ready") for line in router.log), "the log line")
+    worker.close()
+    wait_until(lambda: router.status("/ready") == 503, "the loss to be noticed")
+    (card,) = router.get("/v1/models")["data"]
+    assert card == router.get(f"/v1/models/{worker.info.served_model_name}")
+
+
+def test_a_request_does_without_prefill_rather_than_outwait_its_deadline(rig):
+    absent = rig.worker("prefill")
+    absent.close()
+    router = rig.unstarted(absent, rig.worker(), worker_wait=0.3, prefill_wait=600).start()
+    wait_until(lambda: router.status("/workers") and ready(router), "the decode worker")
+    assert router.status("/ready") == 503
+    assert router.client.complete([5], 2).tokens == [5, 5]
 
 
 def test_workers_that_cannot_be_used_are_explained_and_the_rest_serve(rig):

@@ -16,9 +16,18 @@ from tests.support.client import MODEL_NAME, Client
 from tests.support.cluster import wait_until
 
 BODY = {"prompt": [5], "messages": [{"role": "user", "content": "one"}], "max_tokens": 2}
+OTHER_BODIES = {
+    "/v1/responses": {"input": "one", "max_output_tokens": 16},
+    "/generate": {"text": "one"},
+    "/tokenize": {"prompt": "one"},
+    "/detokenize": {"tokens": [5]},
+}
 CLIENT_ROUTES = [
     ("POST", "/v1/completions"),
     ("POST", "/v1/chat/completions"),
+    *(("POST", path) for path in OTHER_BODIES),
+    ("GET", "/get_model_info"),
+    ("GET", "/get_server_info"),
     ("GET", "/v1/models"),
     ("GET", f"/v1/models/{MODEL_NAME}"),
 ]
@@ -26,7 +35,8 @@ CLIENT_ROUTES = [
 
 def status(router, method, path, key=None):
     headers = {} if key is None else {"Authorization": b"Bearer " + key.encode()}
-    return router.http.request(method, path, json=BODY, headers=headers).status_code
+    body = OTHER_BODIES.get(path, BODY)
+    return router.http.request(method, path, json=body, headers=headers).status_code
 
 
 def test_each_key_opens_its_own_routes(rig):
