@@ -18,8 +18,7 @@ from common.wire import messages as wire
 from tests.router.echo import EchoWorker
 from tests.router.vocabularies import END
 from tests.support.client import MODEL_NAME
-from tests.support.cluster import Cluster, Node, environment, wait_until
-from tests.support.models import tiny_model
+from tests.support.cluster import Node, environment, wait_until
 from tests.text import families
 
 TOKENIZER = families.marked()
@@ -308,20 +307,8 @@ class Order(pydantic.BaseModel):
     portions: int = pydantic.Field(ge=1, le=9)
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    template = tmp_path_factory.mktemp("template") / "hermes.jinja"
-    template.write_text(families.HERMES)
-    with Cluster(tiny_model()).start(chat_template=template) as cluster:
-        yield cluster
-        cluster.assert_clean()
-
-
-def test_the_client_parses_a_real_workers_answer_whole_and_streamed(cluster):
-    responses, before = (
-        cluster.client.openai.responses,
-        cluster.total("decode", "kv_bytes_received"),
-    )
+def test_the_client_parses_a_real_workers_answer_whole_and_streamed(api):
+    responses, before = api.client.openai.responses, api.total("decode", "kv_bytes_received")
     request = {
         "model": MODEL_NAME,
         "input": "Hungry. " * 40,
@@ -333,17 +320,17 @@ def test_the_client_parses_a_real_workers_answer_whole_and_streamed(cluster):
         deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
         streamed = stream.get_final_response()
     assert whole.output_parsed == streamed.output_parsed == Order(**json.loads("".join(deltas)))
-    assert cluster.total("decode", "kv_bytes_received") > before
+    assert api.total("decode", "kv_bytes_received") > before
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "name": "Order"}])
-def test_a_real_worker_makes_the_call_that_is_required(cluster, choice):
+def test_a_real_worker_makes_the_call_that_is_required(api, choice):
     request = {
         "model": MODEL_NAME,
         "input": "Hungry.",
         "tools": [openai.pydantic_function_tool(Order)],
     }
-    responses = cluster.client.openai.responses
+    responses = api.client.openai.responses
     with responses.stream(**request, tool_choice=choice, parallel_tool_calls=False) as stream:
         (call,) = stream.get_final_response().output
     assert (call.name, call.status) == ("Order", "completed")
