@@ -96,18 +96,19 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
     folder = fetch(settings.model, settings.revision, weights=settings.load_format != "dummy")
     files = text_files(folder)
-    workshop = Workshop(folder / "tokenizer.json", read_spec(folder).vocab_size, processors)
+    loop, vocab_size = Loop(messenger), read_spec(folder).vocab_size
+    workshop = Workshop(folder / "tokenizer.json", vocab_size, processors, loop.post)
     loaded = load(settings, folder, device, decodes=role == "decode")
     memory = loaded.runner.cache.pool
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
-    pool, loop = PagePool(len(memory), loaded.runner.cache.page_size), Loop(messenger)
+    pool = PagePool(len(memory), loaded.runner.cache.page_size)
     roster = Roster(messenger.reply)
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
     policy = _prefill_policy(parts) if role == "prefill" else _decode_policy(parts)
-    equip = partial(workshop.equip, loop.post)
+    instance = secrets.randbits(63)
     engine = Engine(
-        secrets.randbits(63), loaded.limits, pool, roster, policy, settings.step_timeout, equip
+        instance, loaded.limits, pool, roster, policy, settings.step_timeout, workshop.equip
     )
     threads = Device(loaded.runner, loop, engine)
     for stop in signal.SIGTERM, signal.SIGINT:

@@ -30,13 +30,6 @@ def shared_pages(pool: PagePool, sequence: Sequence) -> int:
     return (len(sequence.tokens) - 1) // pool.page_size
 
 
-def largest_family(pool: PagePool, estimates: Estimates, sequence: Sequence) -> int:
-    """How many choices of this prompt an empty pool admits together."""
-    shared = shared_pages(pool, sequence)
-    each = pool.pages_for(len(sequence.tokens) + estimates.headroom(sequence)) - shared
-    return (pool.total - shared) // each
-
-
 class Budget:
     """What the pool can still promise, in pages, during one round of admission."""
 
@@ -48,17 +41,21 @@ class Budget:
         self._reachable = pool.total - in_transfer
         """What one request could have if all running ones were retracted."""
 
-    def admit(self, sequence: Sequence, by_transfer: bool) -> bool:
-        """Set aside what the sequence and its forks need, if it is there."""
-        pool, needed = self._pool, self._pages_to_come(sequence)
-        needed += (len(sequence.family) - 1) * (needed - shared_pages(pool, sequence))
+    def choices(self, sequence: Sequence, empty: bool = False) -> int:
+        """How many choices of its prompt fit, or would fit an `empty` pool."""
+        pool, shared = self._pool, shared_pages(self._pool, sequence)
         expected = pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
-        if needed > self._spare or expected > self._reachable:
-            return False
-        self._spare -= needed
+        if expected > self._reachable and not empty:
+            return 0
+        spare = pool.total if empty else self._spare
+        return max(0, (spare - shared) // (self._pages_to_come(sequence) - shared))
+
+    def admit(self, sequence: Sequence, by_transfer: bool) -> None:
+        """Set aside what the sequence and its forks need."""
+        pool, shared = self._pool, shared_pages(self._pool, sequence)
+        self._spare -= shared + len(sequence.family) * (self._pages_to_come(sequence) - shared)
         if by_transfer:
             self._reachable -= pool.pages_for(len(sequence.tokens))
-        return True
 
     def _pages_to_come(self, sequence: Sequence) -> int:
         wanted = self._pool.pages_for(len(sequence.tokens) + self._estimates.headroom(sequence))

@@ -15,13 +15,14 @@ from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
 from common.wire.address import Address
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
-from decode_node.admission import Budget, Estimates, largest_family, shared_pages
+from decode_node.admission import Budget, Estimates, shared_pages
 from kvtransfer.pull import Puller, PullSetup
 
 OVERTAKE_SECONDS = 2.0
 """How long shorter requests may pass one that does not fit."""
 OVERTAKERS = 32
 """How many of those are tried in one round."""
+FAMILY_SHARE = 0.25
 
 Queue = dict[int, Sequence]
 """By attempt, oldest first."""
@@ -60,8 +61,7 @@ class DecodePolicy:
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         if not isinstance(order, Generate):
             raise Rejected("this is a decode worker")
-        family = sequence.family
-        for member in family:
+        for member in sequence.family:
             member.max_length = min(member.max_length, self._pool.tokens_total)
         if sequence.generated >= sequence.limit:
             raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
@@ -70,11 +70,7 @@ class DecodePolicy:
                 self._sources[sequence.attempt] = str(Address.parse(order.source))
             except ValueError as error:
                 raise Rejected(str(error)) from None
-        # Choices that could never run together form further families, which prefill here.
-        most = min(self._limits.max_rows, largest_family(self._pool, self._estimates, sequence))
-        for at in range(0, len(family), most):
-            first = self._waiting[family[at].attempt] = family[at]
-            first.forks = family[at + 1 : at + most]
+        self._waiting[sequence.attempt] = sequence
         self._refused_at = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -107,6 +103,7 @@ class DecodePolicy:
             return
         self.resume_at = None
         rows = [s for s in self._running.values() if s.launched + 1 < s.max_length]
+        rows = [s for s in rows if not s.guide or s.guide.may_join(s.tokens, s.is_drawing)]
         if not self._grow(rows, device_idle):
             return
         batch.set_decodes(rows)
@@ -185,8 +182,9 @@ class DecodePolicy:
         queued = chain(self._retracted.values(), self._waiting.values())
         at_head = True
         for sequence in list(islice(queued, room + OVERTAKERS)):
-            has_rows = len(self._admitted) + len(sequence.family) <= self._limits.max_rows
-            if has_rows and budget.admit(sequence, by_transfer=sequence.attempt in self._sources):
+            if count := self._choices_to_admit(sequence, budget):
+                self._split(sequence, count)
+                budget.admit(sequence, by_transfer=sequence.attempt in self._sources)
                 self._allocate(sequence, now)
                 if len(self._admitted) == self._limits.max_rows:
                     return
@@ -194,6 +192,20 @@ class DecodePolicy:
                 return
             else:
                 at_head = False
+
+    def _choices_to_admit(self, sequence: Sequence, budget: Budget) -> int:
+        """A family waits to be admitted whole, but for no more than a share of the worker."""
+        rows, wanted = self._limits.max_rows, len(sequence.family)
+        count = min(wanted, rows - len(self._admitted), budget.choices(sequence))
+        share = min(rows, budget.choices(sequence, empty=True)) * FAMILY_SHARE
+        return count if count >= min(wanted, share) else 0
+
+    def _split(self, sequence: Sequence, count: int) -> None:
+        """The choices beyond `count` queue again as a family, whose prompt is computed here."""
+        family = sequence.family
+        sequence.forks = family[1:count]
+        if rest := family[count:]:
+            self._waiting[rest[0].attempt], rest[0].forks = rest[0], rest[1:]
 
     def _may_be_overtaken(self, sequence: Sequence, now: float) -> bool:
         if sequence.attempt in self._retracted:

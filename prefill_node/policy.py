@@ -10,7 +10,7 @@ from common.engine.policy import Rejected
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
-from common.wire.messages import Cause, Claim, Generate, Message, Prefill, Release
+from common.wire.messages import Cause, Claim, Generate, Message, Offer, Prefill, Release
 from kvtransfer.lease import FirstToken, LeaseSetup, Lessor
 
 UNCLAIMED_SHARE = 0.5
@@ -61,6 +61,8 @@ class PrefillPolicy:
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, Claim | Release):
             self.lessor.receive(peer, message, now)
+        if isinstance(message, Claim) and self._awaits_guide(message.attempt):
+            self._roster.send(peer, Offer(message.attempt, None))
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         self._continue(batch, [s for s in self._computing.values() if not self._is_evictable(s)])
@@ -134,6 +136,9 @@ class PrefillPolicy:
         sequence = self._roster.sequences[attempt]
         self._roster.report(sequence, Cause.LOST, "the decode worker stopped claiming the request")
         self.remove(sequence)
+
+    def _awaits_guide(self, attempt: int) -> bool:
+        return attempt in self._roster.sequences and attempt not in self.lessor.handoffs
 
     def _is_evictable(self, sequence: Sequence) -> bool:
         return sequence.attempt in self._evictable

@@ -177,8 +177,7 @@ class Engine:
         if busy:
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
-            for member in sequence.family:
-                self._check(member)
+            self._check(sequence)
         except Rejected as rejection:
             return self._refuse(sequence, Cause.REJECTED, str(rejection))
         if self._equip and sequence.sampling.steers:
@@ -227,7 +226,8 @@ class Engine:
             raise Rejected(f"{length} tokens do not fit a KV pool of {self.pool.tokens_total}")
         if sequence.generated >= sequence.limit:
             raise Rejected("no token is left to generate")
-        sequence.max_length = min(sequence.max_length, limits.max_model_len)
+        for member in sequence.family:
+            member.max_length = min(member.max_length, limits.max_model_len)
 
     def _settle(self, batch: Batch, result: Result, now: float) -> None:
         self._steps += 1

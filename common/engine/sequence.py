@@ -61,6 +61,11 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def is_drawing(self) -> bool:
+        """Whether a launched step is drawing its next token."""
+        return self.launched >= len(self.tokens)
+
+    @property
     def limit(self) -> int:
         """The most tokens in its output."""
         return self.max_length - self.prompt_length

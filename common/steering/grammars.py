@@ -1,6 +1,7 @@
 """Grammars, by llguidance: compiling them, and the tokens that each allows next."""
 
 import os
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,6 +15,24 @@ END = "<|end of grammar|>"
 """A token of our own tells where a grammar is satisfied, since stop tokens differ by request."""
 MASK_THREADS = 4
 CACHED_GRAMMARS = 16
+REPLAY_TOKENS = 32
+"""At a time, since llguidance keeps the GIL meanwhile."""
+
+
+@dataclass
+class Compiled:
+    start: LLMatcher
+    slow: bool = False
+    """Whether the last mask that was timed for it, in any sequence, took long."""
+
+    def matcher(self, output: list[int]) -> LLMatcher:
+        """At the end of `output`."""
+        matcher = self.start.deep_copy()
+        for at in range(0, len(output), REPLAY_TOKENS):
+            matcher.consume_tokens(output[at : at + REPLAY_TOKENS])
+        if matcher.is_error():
+            raise ValueError(describe_error(matcher))
+        return matcher
 
 
 class Grammars:
@@ -24,23 +43,16 @@ class Grammars:
         self.mask_bits = max(vocab_size, self.end + 1)
         self._tokenizer = LLTokenizer(tokenizer.to_str(), self.mask_bits, self.end)
         self._executor = LLExecutor(min(MASK_THREADS, len(os.sched_getaffinity(0))))
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
-
-    def matcher(self, grammar: str, output: list[int]) -> LLMatcher:
-        """At the end of `output`. This may take a second, without the GIL."""
-        matcher = self._compiled(grammar).deep_copy()
-        if matcher.is_error() or (output and not matcher.consume_tokens(output)):
-            raise ValueError(describe_error(matcher))
-        return matcher
+        self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def fill(self, matchers: list[tuple[LLMatcher, int]], masks: NDArray[np.uint8]) -> None:
         """Write a bit for each allowed token into each matcher's row."""
         fill_next_token_bitmask_par(self._executor, matchers, masks.view(np.int32))
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        # The default limits bound the work for one token, which the whole step waits for.
+    def _compile(self, grammar: str) -> Compiled:
+        """This may take seconds, without the GIL."""
         limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return Compiled(LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
 
 
 def describe_error(matcher: LLMatcher) -> str:

@@ -1,17 +1,17 @@
 """What one sequence's next draw must obey. All of it follows from the tokens so far."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llguidance import LLMatcher
 
-from common.steering.grammars import Grammars
+from common.steering.grammars import Compiled, Grammars
 from common.steering.penalties import Penalties
 from common.steering.processors import Process
 from common.wire.messages import Sampling
 
 
 class Guide:
-    """Once made, it belongs to the thread that launches steps."""
+    """It belongs to the thread that launches steps, except while its mask is computed aside."""
 
     def __init__(
         self,
@@ -20,12 +20,20 @@ class Guide:
         output: list[int],
         grammars: Grammars | None = None,
         processes: Sequence[Process] = (),
+        prepare_aside: "Callable[[Guide, int], None] | None" = None,
     ) -> None:
         self.sampling, self.prompt, self.output = sampling, prompt, output
         self.grammars, self.processes = grammars, processes
+        self.grammar: Compiled | None = None
         self.matcher: LLMatcher | None = None
         if grammars and sampling.grammar is not None:
-            self.matcher = grammars.matcher(sampling.grammar, output)
+            self.grammar = grammars.compile(sampling.grammar)
+            self.matcher = self.grammar.matcher(output)
+        self.mask = -1, b""
+        """A length, and the grammar's mask there, if it was computed ahead of its step."""
+        self.aside_until = 0
+        """Below this length, its masks are computed aside."""
+        self._prepare_aside, self._asked_at = prepare_aside, -1
         self.penalties = Penalties(sampling, prompt) if Penalties.apply_to(sampling) else None
         if self.penalties:
             for token in output:
@@ -38,6 +46,23 @@ class Guide:
     @property
     def may_stop(self) -> bool:
         return len(self.output) >= self.sampling.min_tokens
+
+    def may_join(self, tokens: list[int], drawing: bool) -> bool:
+        """Whether the sequence can be in the next step. If not, its mask is asked for.
+
+        `drawing` says that a running step is drawing the token after `tokens`.
+        """
+        length = len(tokens)
+        if not self._prepare_aside or length >= self.aside_until:
+            return True
+        if drawing:
+            return False
+        if self.mask[0] == length:
+            return True
+        if self._asked_at != length:
+            self._asked_at = length
+            self._prepare_aside(self, tokens[-1])
+        return False
 
     def add_output(self, token: int) -> None:
         self.output.append(token)

@@ -20,6 +20,8 @@ from common.steering.processors import describe_failure
 
 EDITS_AT_ONCE = 1 << 20
 """Bounds the device memory that penalties take."""
+LARGEST_LOGIT = 1e30
+"""It must stay finite when divided by the lowest temperature."""
 
 
 def steer(
@@ -91,9 +93,9 @@ def _process(scores: Tensor, draw: int, guide: Guide, forbidden: Tensor | None) 
             row.copy_(process(guide.prompt, guide.output, row).view_as(row))
             if forbidden is not None:
                 row.masked_fill_(forbidden[draw], -torch.inf)
-            if not row.amax().isfinite():
+            if not -LARGEST_LOGIT < row.amax() < torch.inf:
                 raise ValueError("it left no token to draw, or a logit that is NaN or infinite")
         except Exception as error:  # The operator's code may fail in any way.
             return describe_failure(wanted, error)
-    scores[draw] = row
+    scores[draw] = row.clamp(max=LARGEST_LOGIT)
     return None

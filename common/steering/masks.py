@@ -1,9 +1,12 @@
 """Which tokens each draw of a step may give, as a bit for each token."""
 
+import time
+
 import numpy as np
 from numpy.typing import NDArray
 
-from common.steering.grammars import describe_error
+from common.steering.aside import QUICK_MASKS_TO_RETURN, SLOW_STEP_SECONDS
+from common.steering.grammars import Grammars, describe_error
 from common.steering.guide import Guide
 
 Masks = NDArray[np.uint8]
@@ -20,7 +23,7 @@ def allowed_tokens(
     bits = grammars.mask_bits if grammars else vocab_size
     masks = np.full((draws, -(-bits // 32) * 4), 255, np.uint8)
     if grammars:
-        grammars.fill([(g.matcher, draw) for draw, g in limited.items() if g.matcher], masks)
+        _fill(grammars, limited, masks)
     satisfied = _take_column(masks, grammars.end, limited) if grammars else {}
     whole, rest = divmod(vocab_size, 8)
     masks[:, whole : whole + 1] &= (1 << rest) - 1
@@ -38,6 +41,22 @@ def allowed_tokens(
         failures.setdefault(draw, "the grammar allows no token that the model has")
         masks[draw] = 255
     return masks
+
+
+def _fill(grammars: Grammars, guides: dict[int, Guide], masks: Masks) -> None:
+    wanted = []
+    for draw, guide in guides.items():
+        if guide.mask[0] == guide.length:
+            masks[draw] = np.frombuffer(guide.mask[1], np.uint8, masks.shape[1])
+        elif guide.matcher:
+            wanted.append((guide.matcher, draw))
+    if not wanted:
+        return
+    began = time.monotonic()
+    grammars.fill(wanted, masks)
+    if time.monotonic() - began > SLOW_STEP_SECONDS:
+        for _, draw in wanted:
+            guides[draw].aside_until = guides[draw].length + QUICK_MASKS_TO_RETURN
 
 
 def _take_column(masks: Masks, token: int, guides: dict[int, Guide]) -> dict[int, bool]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from common.engine.sequence import Sequence
+from common.steering.aside import Aside, compute_mask
 from common.steering.grammars import Grammars
 from common.steering.guide import Guide
 from common.steering.processors import Processors
@@ -17,13 +18,18 @@ SLOW_THREADS = 4
 
 Done = Callable[[str | None, float], None]
 """Takes what went wrong, if anything, and the time."""
+Post = Callable[[Callable[[float], None]], None]
+"""Has the engine loop make a call."""
 
 
 class Workshop:
     """It reads the tokenizer for grammars in the background, while the model loads."""
 
-    def __init__(self, tokenizer_file: Path, vocab_size: int, processors: Processors) -> None:
-        self._processors = processors
+    def __init__(
+        self, tokenizer_file: Path, vocab_size: int, processors: Processors, post: Post
+    ) -> None:
+        self._processors, self._post = processors, post
+        self._aside = Aside(wake=partial(post, lambda now: None))
         self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(SLOW_THREADS)
         self._grammars = self._slow.submit(Grammars, tokenizer_file, vocab_size)
 
@@ -31,24 +37,31 @@ class Workshop:
         if error := self._grammars.exception():
             log.warning("grammars will be refused, since the tokenizer does not suit: %s", error)
 
-    def equip(
-        self, post: Callable[[Callable[[float], None]], None], sequences: list[Sequence], done: Done
-    ) -> None:
-        """Give each sequence its guide, then `post` the call of `done` to the engine loop."""
+    def equip(self, sequences: list[Sequence], done: Done) -> None:
+        """Give guides to choices with the same tokens, then have the engine loop call `done`."""
 
         def work() -> None:
             problem = None
             try:
-                for sequence in sequences:
-                    if not sequence.ended:
-                        sequence.guide = self._guide(sequence)
+                self._equip(sequences)
             except Exception as error:
                 problem = str(error)
-            post(partial(done, problem))
+            self._post(partial(done, problem))
 
         sampling = sequences[0].sampling
         slow = sampling.grammar is not None or sampling.processors
         (self._slow if slow else self._quick).submit(work)
+
+    def _equip(self, sequences: list[Sequence]) -> None:
+        first = None
+        for sequence in sequences:
+            if sequence.ended:
+                continue
+            guide = sequence.guide = self._guide(sequence)
+            if first:
+                guide.mask, guide.aside_until = first.mask, first.aside_until
+            elif guide.matcher:
+                compute_mask(first := guide)
 
     def _guide(self, sequence: Sequence) -> Guide:
         sampling, split, grammars = sequence.sampling, sequence.prompt_length, None
@@ -58,4 +71,4 @@ class Workshop:
             grammars = self._grammars.result()
         processes = [self._processors.make(wanted) for wanted in sampling.processors]
         prompt, output = sequence.tokens[:split], sequence.tokens[split:]
-        return Guide(sampling, prompt, output, grammars, processes)
+        return Guide(sampling, prompt, output, grammars, processes, self._aside.prepare)

@@ -154,8 +154,8 @@ class Dispatcher:
                 continue
             if attempt_id in worker.unproven:
                 self._on_early_token(worker, attempt, position)
-            if attempt.forked and worker is attempt.prefill:
-                continue
+            if attempt.family and worker is attempt.prefill:
+                continue  # This token must not end a hand-off that other choices wait for.
             # A prefill worker that hands off has no say in where the sequence ends.
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
             if finish:
@@ -227,7 +227,7 @@ class Dispatcher:
         for attempt in [a for a in self._held_by(worker) if a.id not in listed]:
             if attempt.transfer_failed:
                 self._replan(attempt, "transfer")
-            elif self._clock - worker.attempts[attempt.id] >= SILENCE_SECONDS:
+            elif not attempt.over and self._clock - worker.attempts[attempt.id] >= SILENCE_SECONDS:
                 self._replan(attempt, "unlisted")
         measured = worker.pace.measure(pong, self._clock)
         if measured and self.fleet.take_out_if_slow(worker, self._clock):
@@ -239,6 +239,10 @@ class Dispatcher:
         attempt = self._attempts.get(failed.attempt)
         if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
             return
+        if failed.cause is Cause.LOST and any(
+            other.transfer_failed and not other.over for other in attempt.family
+        ):
+            return  # It moves with that one.
         if failed.cause is Cause.SICK:
             return self._on_sick(worker, f"is sick: {failed.detail!r}")
         worker.release(attempt)
@@ -303,6 +307,13 @@ class Dispatcher:
             self._replan(attempt, cause)
 
     def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
+        """Choices that have not started move together, so that they share a prefill again."""
+        together = [] if attempt.on_decode else [a for a in attempt.family if not a.on_decode]
+        for member in reversed(together or [attempt]):
+            if not member.over:
+                self._requeue(member, cause)
+
+    def _requeue(self, attempt: Attempt, cause: ReplanCause) -> None:
         sequence = attempt.sequence
         if blame.lone_deaths(sequence) >= self._policy.max_worker_deaths:
             detail = f"{sequence.deaths} workers in a row failed while computing this request"
@@ -331,11 +342,11 @@ class Dispatcher:
         if prefill:
             self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
         if decode:
-            forks = [
-                Fork(self._open(fork, Plan(None, decode)).id, fork.sampling.seed)
-                for fork in self.queue.take_forks(sequence)
-            ]
-            attempt.forked = bool(forks)
+            others = [self._open(s, Plan(None, decode)) for s in self.queue.take_forks(sequence)]
+            family = [attempt, *others] if others else []
+            for member in family:
+                member.family = family
+            forks = [Fork(other.id, other.sequence.sampling.seed) for other in others]
             source = prefill.message_address if prefill else None
             self._actions.append(Send(decode.address, Generate(job, source, forks)))
         self._actions.append(

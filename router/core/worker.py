@@ -1,6 +1,7 @@
 """The router's view of one worker process, and of the attempts that it was given."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal
 
 from common.wire.address import Address
@@ -22,12 +23,16 @@ class Attempt:
     """The length of output at which it ends."""
     moved_at: float
     """When it was sent, or when its first token came."""
-    forked: bool = False
-    """Other choices wait for its hand-off, so the prefill worker's token must not end it."""
+    family: "Collection[Attempt]" = field(default=(), repr=False)
+    """It and the attempts that share its prefill, if any do."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
     transfer_failed: bool = False
     """It is over, and waits only for the prefill worker to let it go or to be found dead."""
+
+    @property
+    def over(self) -> bool:
+        return self.id != self.sequence.current
 
     @property
     def workers(self) -> list["Worker"]:

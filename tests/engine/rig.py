@@ -34,7 +34,7 @@ class Rig:
         else:
             leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
             self.policy = PrefillPolicy(self.pool, roster, leases, ())
-        self.engine = Engine(1, limits, self.pool, roster, self.policy, step_timeout=60.0)
+        self.engine = Engine(1, limits, self.pool, roster, self.policy, 60.0, more.get("equip"))
 
     def receive(self, message, peer=ROUTER):
         self.engine.receive(peer, message, self.now)

@@ -255,3 +255,25 @@ def test_more_choices_than_a_worker_runs_at_once_all_finish():
     cluster = start(P, replace(D, pages=8, max_rows=3))
     ask(cluster, choices=10)
     assert cluster.finish(calm=True)["requests: length"] == 10
+
+
+@pytest.mark.parametrize("fault", ["crash", "fail_reads"])
+def test_choices_whose_hand_off_fails_share_the_next_one(fault):
+    cluster = start(*[replace(P, step_seconds=0.2)] * 2, replace(D, max_rows=16))
+    ask(cluster, choices=12)
+    cluster.timeline.run(0.05)
+    if fault == "crash":
+        busiest(cluster, "prefill").crash()
+    else:
+        busiest(cluster, "decode").transfers.failing_until = cluster.timeline.now + 0.28
+    tally = cluster.finish()
+    assert (tally["attempts: handoff"], tally["attempts: decode_only"]) == (2, 0)
+
+
+def test_many_choices_do_not_wait_for_an_empty_worker():
+    cluster = start(P, replace(D, pages=1000, max_rows=8))
+    [long] = ask(cluster, tokens=3000)
+    [many] = ask(cluster, choices=8, at=0.1)
+    [short] = ask(cluster, at=3)
+    assert cluster.timeline.run_until(lambda: short.outcome, 5)
+    assert all(choice.outcome for choice in many.choices) and not long.outcome
