@@ -16,7 +16,7 @@ from tests.overload.run import run
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
 
-RATES = "offered_per_s", "served_per_s", "refused_per_s", "tokens_per_s"
+RATES = "offered_per_s", "served_per_s", "refused_per_s", "tokens_per_s", "decode_cores"
 
 
 def main():

@@ -51,18 +51,24 @@ class Load:
 
     async def _window(self, seconds):
         began, before = time.monotonic(), self.counts.copy()
-        tokens = await self._generated()
+        tokens, cpu = await self._generated(), self._decode_cpu_seconds()
         await asyncio.sleep(seconds)
-        tokens = await self._generated() - tokens
+        tokens, cpu = await self._generated() - tokens, self._decode_cpu_seconds() - cpu
         seconds, counts = time.monotonic() - began, self.counts - before
         return {
             **{f"{k}_per_s": counts[k] / seconds for k in ("offered", "served", "refused")},
             "tokens_per_s": tokens / seconds,
+            "decode_cores": cpu / seconds,
             "rss_mib": {
                 node.name: psutil.Process(node.process.pid).memory_info().rss >> 20
                 for node in self._cluster.nodes
             },
         }
+
+    def _decode_cpu_seconds(self):
+        """Decode is the limit. If it gets much less than a core, the machine has other work."""
+        times = psutil.Process(self._cluster.decodes[0].process.pid).cpu_times()
+        return times.user + times.system
 
     async def _generated(self):
         return await asyncio.to_thread(self._cluster.total, "decode", "generated_tokens")
