@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -27,6 +28,8 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+
+log = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
@@ -94,12 +97,17 @@ class Choice:
                 finish = "stop"
             elif finish:
                 text += stops.held
-        if not finish:
-            return self._answer.add(self, text, token, scored, None)
         self.finish = finish
-        self._answer.add(self, text, token, scored, finish)
-        self._answer.count_finish()
-        return False
+        try:
+            wanted = self._answer.add(self, text, token, scored, finish)
+        except Exception:  # Or one answer's fault would cost other streams this step's tokens.
+            log.exception("cannot write an answer")
+            self._answer.end(ApiError(500, "the router failed to write the answer: see its log"))
+            return False
+        if finish:
+            self._answer.count_finish()
+            return False
+        return wanted
 
     def on_abort(self, reason: AbortReason, detail: str) -> None:
         self._answer.end(ApiError.of_abort(reason, detail))

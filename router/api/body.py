@@ -87,7 +87,7 @@ class Place:
         self._size += size
 
 
-def check_structure(body: bytes) -> None:
+def check_structure(body: bytes, what: str = "the body", param: str | None = None) -> None:
     """Refuse JSON that would take far more memory or stack than its size suggests."""
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
@@ -97,10 +97,10 @@ def check_structure(body: bytes) -> None:
         brackets = b"".join(marks.split(b'"')[::2])
         depths = accumulate(1 if mark in b"[{" else -1 for mark in brackets[: 2 * MAX_CONTAINERS])
         if max(depths, default=0) > MAX_NESTING:
-            raise ApiError(400, f"the body is nested more than {MAX_NESTING} levels deep")
+            raise ApiError(400, f"{what} is nested more than {MAX_NESTING} levels deep", param)
         if len(brackets) <= 2 * MAX_CONTAINERS:
             return
-    raise ApiError(400, f"the body has more than {MAX_CONTAINERS} objects and arrays")
+    raise ApiError(400, f"{what} has more than {MAX_CONTAINERS} objects and arrays", param)
 
 
 def decode(body: bytes, shape: type[Shape]) -> Shape:

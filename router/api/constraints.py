@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from router.api.body import check_structure
 from router.api.errors import ApiError
 from router.api.schema import GenerationRequest, ResponseFormat, StructuredOutputs
 from router.text.chat import Constraint
@@ -32,6 +33,10 @@ def constraint_of(request: GenerationRequest) -> Constraint | None:
     if len(found) > 1:
         first, second = found[0].field, found[1].field
         raise ApiError(400, f"{second} cannot be combined with {first}: give one of them", second)
+    for constraint in found:
+        # JSON inside a string has escaped the check of the body.
+        if constraint.kind == "json_schema" and isinstance(constraint.value, str):
+            check_structure(constraint.value.encode(), constraint.field, constraint.field)
     return found[0] if found else None
 
 

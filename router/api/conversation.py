@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from router.api.body import check_structure
 from router.api.constraints import constraint_of
 from router.api.errors import ApiError
 from router.api.schema import (
@@ -20,8 +21,12 @@ from router.text.chat import Chat, Tool
 def chat_of(request: ChatRequest) -> Chat:
     choice, continues = request.tool_choice or "auto", bool(request.continue_final_message)
     opens = request.add_generation_prompt
+    messages = [_plain(message, f"messages[{i}]") for i, message in enumerate(request.messages)]
+    # JSON inside strings has escaped the check of the body.
+    arguments = [c["function"]["arguments"] for m in messages for c in m.get("tool_calls", ())]
+    check_structure("".join(arguments).encode(), "the JSON in tool calls' arguments", "messages")
     return Chat(
-        [_plain(message, f"messages[{i}]") for i, message in enumerate(request.messages)],
+        messages,
         tools=[_tool(tool, f"tools[{i}].function") for i, tool in enumerate(request.tools or ())],
         tool_choice="required" if isinstance(choice, NamedToolChoice) else choice,
         tool_name=choice.function.name if isinstance(choice, NamedToolChoice) else None,

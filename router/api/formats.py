@@ -26,6 +26,7 @@ class Format(ABC):
         self._id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
         self._model = model
+        self._names: dict[int, str] = {}
 
     def envelope(self, choices: list[Any], streamed: bool) -> Json:
         return {
@@ -48,11 +49,9 @@ class Format(ABC):
     def logprobs(self, scored: list[Scored]) -> Json: ...
 
     def name(self, token: int) -> str:
-        raw = self.pieces.raw(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        if token not in self._names:
+            self._names[token] = _printable(self.pieces.raw(token))
+        return self._names[token]
 
 
 class ChatFormat(Format):
@@ -146,6 +145,13 @@ def _gather(events: list[Event]) -> Json:
     if calls:
         fields["tool_calls"] = [{"index": index, **calls[index]} for index in sorted(calls)]
     return fields
+
+
+def _printable(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _top(logprobs: Logprobs) -> list[tuple[int, float]]:

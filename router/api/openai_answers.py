@@ -48,6 +48,7 @@ class _OpenAiAnswer(Answer):
         self._request = request = prompts[0].request
         format = ChatFormat if isinstance(request, ChatRequest) else CompletionFormat
         self._format: Format = format(model.key.name, model.text.pieces)
+        self._parsed = self.choices[0].parser is not None
         self._with_ids = bool(request.return_token_ids)
         self._with_logprobs = request.alternatives() is not None
 
@@ -70,7 +71,7 @@ class _OpenAiAnswer(Answer):
             "completion_tokens": tokens,
             "total_tokens": self.prompt_tokens + tokens,
         }
-        if self.choices[0].parser:
+        if self._parsed:
             thought = sum(choice.reasoning_tokens for choice in self.choices)
             usage["completion_tokens_details"] = {"reasoning_tokens": thought}
         return usage

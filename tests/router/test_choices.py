@@ -140,6 +140,17 @@ def test_a_failure_after_the_first_tokens_is_one_error_event(rig):
     assert done == "data: [DONE]"
 
 
+def test_a_fault_in_writing_one_answer_ends_only_that_one_with_an_error_event(rig):
+    router = rig.unstarted(rig.worker())
+    router.module = "tests.router.faulty"
+    router.start().wait_ready()
+    other = router.client.stream(COUNT[:2], 500)
+    with pytest.raises(openai.APIError, match="failed to write the answer"):
+        router.client.complete(COUNT, 6, stream=True)
+    assert other.finish().tokens == COUNT[:2] * 250
+    assert router.metric("baton_router_requests_total", status="500") == 1
+
+
 def test_each_choice_counts_against_the_routers_limit(rig):
     worker = rig.worker()
     router = rig.router(worker, max_requests=6)

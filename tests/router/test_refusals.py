@@ -190,6 +190,15 @@ def test_nesting_and_the_number_of_containers_are_limited(router, refusal):
     assert "objects and arrays" in error["message"]
 
 
+def test_json_inside_strings_is_limited_too(refusal):
+    wide = json.dumps({"a": [[]] * (MAX_CONTAINERS // 2)})
+    calls = [{"function": {"name": "f", "arguments": wide}}] * 2
+    error = refusal(CHAT, {"messages": [{"role": "assistant", "tool_calls": calls}]})
+    assert error["param"] == "messages" and "objects and arrays" in error["message"]
+    error = refusal(COMPLETIONS, {"json_schema": '{"not":' * 65 + "{}" + "}" * 65})
+    assert error["param"] == "json_schema" and "nested" in error["message"]
+
+
 def test_brackets_inside_strings_are_not_nesting(router):
     prompt = '\\"[{\\' * 200
     assert router.client.complete(prompt, 6).text == prompt[:5]
