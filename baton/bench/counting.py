@@ -19,12 +19,13 @@ class _Counter(asyncio.Protocol):
     def __init__(self, stream: int, board: Board) -> None:
         self.ended: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._stream, self._other = stream, b""
-        self._tokens, self._events = board.tokens_received, board.events_received
+        self._tokens, self._merged = board.tokens_received, board.tokens_merged
 
     def data_received(self, data: bytes) -> None:
         if tokens := data.count(TOKEN):
             self._tokens[self._stream] += tokens
-            self._events[self._stream] += data.count(EVENT)
+            # Not a count of events, which could not be read at the same instant as the tokens.
+            self._merged[self._stream] += max(0, tokens - data.count(EVENT))
         else:
             self._other += data
 

@@ -161,15 +161,16 @@ def _rate(
             streaming()
             pids = [router_pid, *(c.pid or 0 for c in counters), *(w.pid for w in workers)]
             cpu = [sum(sum(p.cpu_times()[:2]) for p in _family(pid)) for pid in pids]
-            return [time.monotonic(), sum(board.tokens_received), sum(board.events_received), *cpu]
+            return [time.monotonic(), sum(board.tokens_received), sum(board.tokens_merged), *cpu]
 
         _wait_until(streaming, "not every stream had a token")
         board.step_seconds.value = settings.step_ms / 1000
         time.sleep(0.3)
         before = totals()
         time.sleep(settings.seconds)
-        seconds, tokens, events, *cpu = (b - a for a, b in zip(before, totals(), strict=True))
-    if not events:
+        seconds, tokens, merged, *cpu = (b - a for a, b in zip(before, totals(), strict=True))
+    events = tokens - merged
+    if events <= 0:
         raise BenchError(f"no token arrived in {settings.seconds:g} s: raise --seconds")
     return {
         "tokens_per_s": tokens / seconds,

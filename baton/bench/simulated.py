@@ -95,7 +95,7 @@ class Board:
     def __init__(self, streams: int, step_seconds: float) -> None:
         self.step_seconds = RawValue(ctypes.c_double, step_seconds)
         self.tokens_received = RawArray(ctypes.c_int64, streams)
-        self.events_received = RawArray(ctypes.c_int64, streams)
+        self.tokens_merged = RawArray(ctypes.c_int64, streams)
 
 
 def numbered_prompt(stream: int) -> list[int]:
