@@ -51,6 +51,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     compatibility: Compatibility
     logits_processors: tuple[str, ...] = ()
     has_secret: bool | None = None
+    prefix_cache: bool = False
 
 
 ModelFiles = dict[str, bytes]

@@ -13,6 +13,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from common.wire.prefix import Key
+
 PROTOCOL_VERSION = 1
 
 HEARTBEAT_SECONDS = 0.5
@@ -92,6 +94,8 @@ class Job(msgspec.Struct, frozen=True):
     sampling: Sampling
     suspect: bool = False
     """Workers have died on this sequence. A worker that takes it says so at once, in a Pong."""
+    cache_salt: str = ""
+    """Only jobs with the same salt share cached pages."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -138,6 +142,8 @@ class Generate(Message, frozen=True):
     """`host:message_port` of the prefill worker to pull from, or None to prefill here."""
     forks: Annotated[list[Fork], Meta(max_length=MAX_CHOICES - 1)] = []
     """Only for a job with no output yet."""
+    tail: Count | None = None
+    """Without a source: refuse the job if the cache leaves more tokens than this to compute."""
 
 
 class Cancel(Message, frozen=True):
@@ -148,6 +154,10 @@ class Ping(Message, frozen=True):
     """Sent every heartbeat, with the attempts that the router still wants from this worker."""
 
     attempts: list[Id]
+
+
+class ListCache(Message, frozen=True):
+    """Asks for a whole `CacheChanges`."""
 
 
 # Worker to router
@@ -169,6 +179,22 @@ class Pong(Message, frozen=True):
     step_seconds: float = 0.0
     step_context: int = 0
     """For each of those tokens, the tokens that it attended to."""
+    cache_serial: int = 0
+    """That of the last `CacheChanges`."""
+
+
+class CacheChanges(Message, frozen=True):
+    """The keys that a worker has gained and lost, on its device and in host memory together.
+
+    Every router that pings gets them. They only guide routing: a worker looks each prompt up anew.
+    """
+
+    serial: Id
+    """Counts from 1, and is 0 for a cache that has never changed."""
+    added: list[Key]
+    removed: list[Key]
+    whole: bool = False
+    """`added` is all that it holds as of `serial`, least recently used first."""
 
 
 class Tokens(Message, frozen=True, omit_defaults=True):
@@ -182,6 +208,8 @@ class Tokens(Message, frozen=True, omit_defaults=True):
     """By row. With `stop`, the row's token is the stop token."""
     logprobs: dict[int, Logprobs] = {}
     """By row."""
+    cached: dict[int, Count] = {}
+    """By row, for position 0: the prompt's tokens that came from a cache, if any did."""
 
 
 class Cause(StrEnum):
@@ -197,6 +225,8 @@ class Cause(StrEnum):
     """This pair of workers cannot move KV pages at present."""
     BUSY = "busy"
     """The job is a suspect, and the worker is trying another router's."""
+    UNCACHED = "uncached"
+    """The worker lacks more of the prompt than the order's `tail`."""
 
 
 class Failed(Message, frozen=True):
@@ -263,6 +293,8 @@ class Confirm(Message, frozen=True):
     logprobs: Logprobs | None
     held_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     """From the end of the prefill to the release."""
+    cached: Count = 0
+    """The prompt's tokens that the prefill worker took from its cache."""
 
 
 class Refuse(Message, frozen=True):
@@ -271,6 +303,6 @@ class Refuse(Message, frozen=True):
     detail: str
 
 
-ToWorker = Prefill | Generate | Cancel | Ping | Claim | Release
-ToRouter = Pong | Tokens | Failed
+ToWorker = Prefill | Generate | Cancel | Ping | ListCache | Claim | Release
+ToRouter = Pong | Tokens | Failed | CacheChanges
 ToDecode = Offer | Confirm | Refuse

@@ -112,7 +112,7 @@ class Dispatcher:
             self._on_tokens(worker, message)
         elif isinstance(message, Pong):
             self._on_pong(worker, message)
-        else:
+        elif isinstance(message, Failed):
             self._on_failed(worker, message)
 
     def tick(self, now: float) -> None:

@@ -1,0 +1,32 @@
+"""The keys under which pages of KV cache are found again, on workers and in routers alike."""
+
+from array import array
+from hashlib import sha256
+from typing import Annotated
+
+from msgspec import Meta
+
+KEY_BYTES = 16
+Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+"""Stands for one full page and every token before it. Two prefixes with one key would give a
+client wrong tokens, so the hash is a cryptographic one."""
+
+
+def root_key(weight_version: str, salt: str) -> Key:
+    """What comes before a sequence's first page."""
+    return sha256(sha256(weight_version.encode()).digest() + salt.encode()).digest()[:KEY_BYTES]
+
+
+def page_keys(tokens: list[int], page_size: int, before: Key) -> list[Key]:
+    """A key for each full page of `tokens`, which follow the page or root with key `before`."""
+    numbers = array("I", tokens)
+    data, size, keys = numbers.tobytes(), page_size * numbers.itemsize, []
+    for end in range(size, len(data) + 1, size):
+        before = sha256(before + data[end - size : end]).digest()[:KEY_BYTES]
+        keys.append(before)
+    return keys
+
+
+def reusable_pages(length: int, page_size: int) -> int:
+    """Of a sequence's pages. Its last token is always computed, since a draw needs its logits."""
+    return (length - 1) // page_size
