@@ -15,11 +15,14 @@ from random import SystemRandom
 
 import torch
 
+from common.cache.host import Copy
 from common.cache.pages import PagePool
+from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
 from common.engine.roster import Roster
 from common.models.checkpoint import fetch, text_files
 from common.models.spec import read_spec
+from common.runners.host_memory import HostMemory
 from common.runners.load import Loaded, choose_device, load
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
@@ -34,6 +37,7 @@ from common.worker.loop import Loop
 from common.worker.messenger import Messenger
 from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings
 from decode_node.admission import Estimates
+from decode_node.learned import LearnedEstimates
 from decode_node.policy import DecodePolicy
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.mooncake import Mooncake, Transport, choose_transport
@@ -44,6 +48,7 @@ from prefill_node.policy import PrefillPolicy
 
 log = logging.getLogger(__name__)
 
+WEIGHT_VERSION = "0"
 FAREWELL_SECONDS = 0.3
 """For the last messages to leave."""
 
@@ -70,7 +75,7 @@ class _Parts:
             protocol=PROTOCOL_VERSION,
             transport=self.transport,
             checkpoint=self.loaded.checkpoint,
-            weight_version="0",
+            weight_version=WEIGHT_VERSION,
             dtype=str(self.loaded.dtype).removeprefix("torch."),
             kv_dtype=self.settings.kv_dtype,
             quantization=self.settings.quantization,
@@ -91,6 +96,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
 
     if settings.tp_size != 1:
         raise ValueError("tensor parallelism is not supported: --tp-size must be 1")
+    if settings.host_cache_gb and not settings.prefix_cache:
+        raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
     processors = Processors(settings.logits_processor or [])
     device = choose_device(settings)
     transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
@@ -101,7 +108,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     loaded = load(settings, folder, device, decodes=role == "decode")
     memory = loaded.runner.cache.pool
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
-    pool = PagePool(len(memory), loaded.runner.cache.page_size)
+    cache = PrefixCache(WEIGHT_VERSION) if settings.prefix_cache else None
+    pool = PagePool(len(memory), loaded.runner.cache.page_size, cache)
     roster = Roster(messenger.reply)
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
@@ -110,6 +118,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     engine = Engine(
         instance, loaded.limits, pool, roster, policy, settings.step_timeout, workshop.equip
     )
+    if cache and settings.host_cache_gb:
+        _add_host_tier(cache, parts, engine)
     threads = Device(loaded.runner, loop, engine)
     for stop in signal.SIGTERM, signal.SIGINT:
         signal.signal(
@@ -151,15 +161,34 @@ def _decode_policy(parts: _Parts) -> DecodePolicy:
 
     reader = Reader(parts.mooncake, ended, runner.enter_thread, fence)
     digest, send = parts.compatibility.digest(), parts.messenger.send
+    estimates = LearnedEstimates if settings.admission == "learned" else Estimates
     policy = DecodePolicy(
         parts.pool,
         parts.roster,
         parts.loaded.limits,
-        Estimates(settings.clip_max_new_tokens, settings.reserved_decode_tokens),
+        estimates(settings.clip_max_new_tokens, settings.reserved_decode_tokens),
         PullSetup(parts.layout, digest, settings.transfer_timeout, send, reader.start),
         settings.yield_to_prefill_ms / 1000,
     )
     return policy
+
+
+def _add_host_tier(cache: PrefixCache, parts: _Parts, engine: Engine) -> None:
+    def ended(copy: Copy, error: BaseException | None) -> None:
+        if error:
+            log.error("a copy between the KV pool and host memory failed", exc_info=error)
+        fault = "a copy of KV pages failed"
+        parts.loop.post(lambda now: engine.break_down(fault) if error else copy.done())
+
+    memory = HostMemory(parts.loaded.runner.cache.pool, parts.settings.host_cache_gb, ended)
+    cache.add_host_tier(len(memory.slots), memory.start)
+    if len(memory.slots) <= parts.pool.total:
+        pool = parts.pool.total * parts.layout.page_bytes / 1e9
+        log.warning(
+            "the host cache also holds what is in the KV pool of %.3g GB, so a --host-cache-gb "
+            "below that keeps little but retracted requests",
+            pool,
+        )
 
 
 def _describe(
@@ -179,6 +208,7 @@ def _describe(
         compatibility=parts.compatibility,
         logits_processors=processors.names,
         has_secret=has_secret,
+        prefix_cache=parts.settings.prefix_cache,
     )
 
 

@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from common.cache.pages import PagePool
+from common.engine.reuse import Reuse
 from common.engine.sequence import Sequence
+from common.wire.prefix import reusable_pages
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,16 @@ class Estimates:
     def headroom(self, sequence: Sequence) -> int:
         return min(self.output(sequence), self.reserve, sequence.limit - sequence.generated)
 
+    def ended(self, sequence: Sequence) -> None:
+        """A running request has gone. A clip learns nothing from that."""
+
+    def budget(self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int) -> "Budget":
+        return Budget(pool, self, admitted, in_transfer)
+
 
 def shared_pages(pool: PagePool, sequence: Sequence) -> int:
     """Those that forks share. Each computes the prompt's last token again, to draw after it."""
-    return (len(sequence.tokens) - 1) // pool.page_size
+    return reusable_pages(len(sequence.tokens), pool.page_size)
 
 
 class Budget:
@@ -41,21 +49,26 @@ class Budget:
         self._reachable = pool.total - in_transfer
         """What one request could have if all running ones were retracted."""
 
-    def choices(self, sequence: Sequence, empty: bool = False) -> int:
-        """How many choices of its prompt fit, or would fit an `empty` pool."""
-        pool, shared = self._pool, shared_pages(self._pool, sequence)
-        expected = pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
-        if expected > self._reachable and not empty:
-            return 0
-        spare = pool.total if empty else self._spare
-        return max(0, (spare - shared) // (self._pages_to_come(sequence) - shared))
+    def choices(self, sequence: Sequence, reuse: Reuse) -> int:
+        """How many choices of its prompt fit."""
+        expected = self._pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
+        return max(0, self._fitting(sequence, reuse)) if expected <= self._reachable else 0
 
-    def admit(self, sequence: Sequence, by_transfer: bool) -> None:
+    def choices_in(self, pages: int, sequence: Sequence) -> int:
+        """How many fit into so many pages, each with its headroom."""
+        shared = shared_pages(self._pool, sequence)
+        return (pages - shared) // (self._pages_to_come(sequence) - shared)
+
+    def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
         """Set aside what the sequence and its forks need."""
         pool, shared = self._pool, shared_pages(self._pool, sequence)
         self._spare -= shared + len(sequence.family) * (self._pages_to_come(sequence) - shared)
+        self._spare += reuse.held
         if by_transfer:
-            self._reachable -= pool.pages_for(len(sequence.tokens))
+            self._reachable -= pool.pages_for(len(sequence.tokens)) - len(reuse.found)
+
+    def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
+        return self.choices_in(self._spare + reuse.held, sequence)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
         wanted = self._pool.pages_for(len(sequence.tokens) + self._estimates.headroom(sequence))

@@ -3,13 +3,16 @@
 waiting -> pulling (or prefilling, when no prefill worker is named) -> running
 running -> retracted -> prefilling -> running
 
+Either way it starts after the pages that are cached, once those are back from host memory.
 The forks of a request are admitted with it, and start running when it does.
 """
 
+from functools import partial
 from itertools import chain, islice
 
 from common.cache.pages import PagePool
 from common.engine.policy import Rejected
+from common.engine.reuse import Reuse, look_up, place, publish, publish_output
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
@@ -23,6 +26,9 @@ OVERTAKE_SECONDS = 2.0
 OVERTAKERS = 32
 """How many of those are tried in one round."""
 FAMILY_SHARE = 0.25
+TAIL_STEP_TOKENS = 256
+"""The most tokens of tails in a step that others stream from. A GPU's step is still bound by
+reading the weights at about this size."""
 
 Queue = dict[int, Sequence]
 """By attempt, oldest first."""
@@ -50,6 +56,12 @@ class DecodePolicy:
         self._forked: list[Sequence] = []
         """Running, and yet to copy the last page of their prompt."""
         self._sources: dict[int, str] = {}
+        self._tails: dict[int, int] = {}
+        """By attempt that was sent here for its cached prefix, the most that may be computed."""
+        self._starved = False
+        """Whether running requests wait for pages, which admission must then leave to them."""
+        self._placed: Queue = {}
+        """With their cached pages in the pool, and yet to be pulled or computed."""
         self._blocked: tuple[int, float] | None = None
         """The attempt at the head of the queue that does not fit, and since when."""
         self._refused_at: int | None = None
@@ -70,22 +82,29 @@ class DecodePolicy:
                 self._sources[sequence.attempt] = str(Address.parse(order.source))
             except ValueError as error:
                 raise Rejected(str(error)) from None
+        elif order.tail is not None:
+            self._tails[sequence.attempt] = order.tail
         self._waiting[sequence.attempt] = sequence
         self._refused_at = None
 
     def remove(self, sequence: Sequence) -> None:
         attempt = sequence.attempt
+        if attempt in self._running:
+            self._estimates.ended(sequence)
         for queue in (
             self._waiting,
             self._retracted,
             self._admitted,
+            self._placed,
             self._prefilling,
             self._running,
         ):
             queue.pop(attempt, None)
         self._sources.pop(attempt, None)
+        self._tails.pop(attempt, None)
         self._refused_at = None
         self.puller.cancel(attempt)
+        publish_output(self._pool, sequence)
         self._roster.end(sequence)
         for fork in sequence.family:
             self._roster.report(fork, Cause.LOST, "the choice whose prompt it shares has gone")
@@ -97,6 +116,7 @@ class DecodePolicy:
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         self._admit(now)
+        self._begin_placed(now)
         # On a shared GPU a step takes time from the prompts that would make the batch larger.
         if self.puller and now < self._launched_at + self._yield_seconds:
             self.resume_at = self._launched_at + self._yield_seconds if self._running else None
@@ -108,11 +128,9 @@ class DecodePolicy:
             return
         batch.set_decodes(rows)
         while self._forked:
-            if (hold := self._forked.pop().hold) and hold.base:
-                batch.step.copies.append((hold.base.pages[hold.shared], hold.pages[hold.shared]))
-        for sequence in list(self._prefilling.values()):
-            if not batch.full and batch.add_chunk(sequence):
-                self._run(self._prefilling.pop(sequence.attempt))
+            if (hold := self._forked.pop().hold) and hold.original is not None:
+                batch.step.copies.append((hold.original, hold.pages[-1]))
+        self._add_chunks(batch)
         if batch.sequences or not self._running:
             self._launched_at = now
 
@@ -150,7 +168,8 @@ class DecodePolicy:
         sequence = self._admitted[confirm.attempt]
         if confirm.token >= self._limits.vocab_size:
             return self.pull_failed(confirm.attempt, Cause.TRANSFER, "the first token is invalid")
-        sequence.launched = len(sequence.tokens)
+        sequence.launched, sequence.cached = len(sequence.tokens), confirm.cached
+        publish(self._pool, sequence, len(sequence.tokens))
         self._run(sequence)
         self._refused_at = None
         self.drawn(Draws.one(sequence, confirm.token, confirm.logprobs))
@@ -160,32 +179,57 @@ class DecodePolicy:
         self._roster.report(sequence, cause, detail)
         self.remove(sequence)
 
+    def _begin_placed(self, now: float) -> None:
+        while self._placed:
+            sequence = self._placed.pop(attempt := next(iter(self._placed)))
+            assert sequence.hold
+            if source := self._sources.pop(attempt, None):
+                cached = sequence.launched // self._pool.page_size
+                self.puller.begin(attempt, source, sequence.hold, cached, now)
+            else:
+                self._prefilling[attempt] = sequence
+
+    def _add_chunks(self, batch: Batch) -> None:
+        for sequence in list(self._prefilling.values()):
+            most = self._limits.chunk_tokens
+            if batch.step.decodes and sequence.attempt in self._tails:
+                most = TAIL_STEP_TOKENS - batch.prompt_tokens
+            if not batch.full and most > 0 and batch.add_chunk(sequence, most):
+                self._tails.pop(sequence.attempt, None)
+                self._run(self._prefilling.pop(sequence.attempt))
+
     def _run(self, sequence: Sequence) -> None:
         """Its prompt's KV cache is there for the next step, and so for its forks."""
         self._running[sequence.attempt] = sequence
         for fork in sequence.family[1:]:
-            fork.launched = len(fork.tokens) - 1
+            fork.launched, fork.cached = len(fork.tokens) - 1, sequence.cached
+            fork.keys = sequence.keys.copy()
             self._running[fork.attempt] = fork
             self._forked.append(fork)
         sequence.forks = []
 
     def _admit(self, now: float) -> None:
         room = self._limits.max_rows - len(self._admitted)
-        if not room or not (self._retracted or self._waiting):
+        if not room or self._starved or not (self._retracted or self._waiting):
             return
         # Generating never makes room, so a full pool is not counted again in every step.
         if self._refused_at == self._pool.returns:
             return
         self._refused_at = self._pool.returns
         in_transfer = self.puller.pages_in_transfer()
-        budget = Budget(self._pool, self._estimates, self._admitted.values(), in_transfer)
+        budget = self._estimates.budget(self._pool, self._admitted.values(), in_transfer)
         queued = chain(self._retracted.values(), self._waiting.values())
         at_head = True
         for sequence in list(islice(queued, room + OVERTAKERS)):
-            if count := self._choices_to_admit(sequence, budget):
+            reuse = look_up(self._pool, sequence)
+            lacking = len(sequence.tokens) - len(reuse.found) * self._pool.page_size
+            if lacking > self._tails.get(sequence.attempt, lacking):
+                self._roster.report(sequence, Cause.UNCACHED, f"{lacking} tokens are not cached")
+                self.remove(sequence)
+            elif count := self._choices_to_admit(sequence, reuse, budget):
                 self._split(sequence, count)
-                budget.admit(sequence, by_transfer=sequence.attempt in self._sources)
-                self._allocate(sequence, now)
+                budget.admit(sequence, reuse, by_transfer=sequence.attempt in self._sources)
+                self._allocate(sequence, reuse)
                 if len(self._admitted) == self._limits.max_rows:
                     return
             elif at_head and not self._may_be_overtaken(sequence, now):
@@ -193,11 +237,11 @@ class DecodePolicy:
             else:
                 at_head = False
 
-    def _choices_to_admit(self, sequence: Sequence, budget: Budget) -> int:
+    def _choices_to_admit(self, sequence: Sequence, reuse: Reuse, budget: Budget) -> int:
         """A family waits to be admitted whole, but for no more than a share of the worker."""
         rows, wanted = self._limits.max_rows, len(sequence.family)
-        count = min(wanted, rows - len(self._admitted), budget.choices(sequence))
-        share = min(rows, budget.choices(sequence, empty=True)) * FAMILY_SHARE
+        count = min(wanted, rows - len(self._admitted), budget.choices(sequence, reuse))
+        share = min(rows, budget.choices_in(self._pool.total, sequence)) * FAMILY_SHARE
         return count if count >= min(wanted, share) else 0
 
     def _split(self, sequence: Sequence, count: int) -> None:
@@ -214,23 +258,21 @@ class DecodePolicy:
             self._blocked = sequence.attempt, now
         return now - self._blocked[1] < OVERTAKE_SECONDS
 
-    def _allocate(self, sequence: Sequence, now: float) -> None:
+    def _allocate(self, sequence: Sequence, reuse: Reuse) -> None:
         attempt, self._refused_at = sequence.attempt, None
         queue = self._retracted if attempt in self._retracted else self._waiting
         self._admitted[attempt] = queue.pop(attempt)
-        sequence.hold = self._pool.take(self._pool.pages_for(len(sequence.tokens)))
+        place(self._pool, sequence, reuse, partial(self._placed.update, {attempt: sequence}))
+        assert sequence.hold
         for fork in sequence.family[1:]:
             fork.hold = self._pool.branch(sequence.hold, shared_pages(self._pool, sequence))
             self._admitted[fork.attempt] = fork
-        if source := self._sources.pop(attempt, None):
-            self.puller.begin(attempt, source, sequence.hold, now)
-        else:
-            self._prefilling[attempt] = sequence
 
     def _grow(self, rows: list[Sequence], device_idle: bool) -> bool:
         """Give each row a page for its token, retracting some if the pool has run out.
 
-        Returns False to wait for the running step, which may free pages and holds its own.
+        Returns False to wait for the running step, which may free pages and holds its own. While
+        pages are on their way to host memory, the rows that lack one sit the step out instead.
         """
         size = self._pool.page_size
         full = [
@@ -238,20 +280,25 @@ class DecodePolicy:
             for s in rows
             if not s.launched % size and s.hold and s.launched == len(s.hold.pages) * size
         ]
-        if len(full) > self._pool.free:
+        if len(full) > self._pool.free and not self._pool.saving:
             if not device_idle:
                 return False
             rows.sort(key=lambda sequence: -sequence.generated)
-            while len(full) > self._pool.free:
+            while len(full) > self._pool.free and not self._pool.saving:
                 self._retract(rows.pop())
                 full = [s for s in full if s.hold]
+        self._starved = len(full) > self._pool.free
         for sequence in full:
             assert sequence.hold
-            self._pool.grow(sequence.hold)
+            if self._pool.free:
+                self._pool.grow(sequence.hold)
+            else:
+                rows.remove(sequence)
         return True
 
     def _retract(self, sequence: Sequence) -> None:
         del self._admitted[sequence.attempt]
         self._retracted[sequence.attempt] = self._running.pop(sequence.attempt)
+        publish_output(self._pool, sequence)
         sequence.drop_pages()
         self._retractions += 1

@@ -38,6 +38,7 @@ class Handoff:
     ready_pages: int = 0
     ready_layers: int = 0
     first: FirstToken | None = None
+    cached: int = 0
     computed_at: float = 0.0
     claimant: bytes | None = None
     heard_at: float = 0.0
@@ -133,7 +134,8 @@ class Lessor:
     def _release(self, release: Release, now: float) -> Confirm | Refuse:
         attempt, handoff = release.attempt, self.handoffs.get(release.attempt)
         if handoff and handoff.lease_id == release.lease and handoff.first and handoff.whole:
-            confirm = Confirm(attempt, release.lease, *handoff.first, now - handoff.computed_at)
+            held = now - handoff.computed_at
+            confirm = Confirm(attempt, release.lease, *handoff.first, held, handoff.cached)
             self._confirmed[attempt] = confirm, now
             self.close(attempt)
             self._outcomes.delivered(attempt)

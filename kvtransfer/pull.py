@@ -56,12 +56,14 @@ class _Pull:
     attempt: int
     source: str
     destination: Pages
+    lacking: int
+    """How many of its last pages are to be read."""
     heard_at: float
     sent_at: float = 0.0
     answered: bool = False
     lease: Lease | None = None
     pages_asked: int = 0
-    """Reads were started for the first so many pages, and for `layers_asked` of the others."""
+    """The first so many pages were there or are asked for, and `layers_asked` of the others."""
     layers_asked: int = 0
     reads: set[Read] = field(default_factory=set)
     released_at: float | None = None
@@ -100,10 +102,13 @@ class Puller:
 
     def pages_in_transfer(self) -> int:
         """Pages that cannot be taken back: those of open pulls, and those in quarantine."""
-        return sum(len(p.destination.pages) for p in {*self._pulls.values(), *self._reads.values()})
+        return sum(pull.lacking for pull in {*self._pulls.values(), *self._reads.values()})
 
-    def begin(self, attempt: int, source: str, destination: Pages, now: float) -> None:
-        self._pulls[attempt] = pull = _Pull(attempt, source, destination, heard_at=now)
+    def begin(self, attempt: int, source: str, destination: Pages, cached: int, now: float) -> None:
+        """Fill all but the first `cached` pages of `destination`, which must leave one."""
+        lacking = len(destination.pages) - cached
+        pull = _Pull(attempt, source, destination, lacking, heard_at=now, pages_asked=cached)
+        self._pulls[attempt] = pull
         self._say(pull, now)
 
     def cancel(self, attempt: int) -> None:

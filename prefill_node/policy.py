@@ -5,8 +5,11 @@ claimed yet may start, within a budget, but claimed ones go first and evict it. 
 rules, workers with tight pools would wait for each other for ever.
 """
 
+from functools import partial
+
 from common.cache.pages import PagePool
 from common.engine.policy import Rejected
+from common.engine.reuse import look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
@@ -68,7 +71,7 @@ class PrefillPolicy:
         self._continue(batch, [s for s in self._computing.values() if not self._is_evictable(s)])
         while self._urgent and not batch.full:
             sequence = next(iter(self._urgent.values()))
-            if not self._make_room(self._pages_for(sequence)):
+            if not self._make_room(sequence):
                 return
             self._start(batch, self._urgent.pop(sequence.attempt))
         self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
@@ -82,7 +85,7 @@ class PrefillPolicy:
             if handoff := handoffs.get(sequence.attempt):
                 if handoff.first:  # After an eviction, the token that was already sent stands.
                     continue
-                handoff.first = first
+                handoff.first, handoff.cached = first, sequence.cached
             if first.logprobs:
                 news.logprobs[len(news.tokens)] = first.logprobs
             news.sequences.append(sequence)
@@ -150,19 +153,25 @@ class PrefillPolicy:
         held = sum(map(self._pages_for, self._evictable.values()))
         while self._unclaimed and not batch.full:
             sequence = next(iter(self._unclaimed.values()))
-            needed = self._pages_for(sequence)
-            held += needed
-            if needed > self._pool.free or held > self._pool.total * UNCLAIMED_SHARE:
+            held += self._pages_for(sequence)
+            if self._shortage(sequence) > 0 or held > self._pool.total * UNCLAIMED_SHARE:
                 return
             self._evictable[sequence.attempt] = self._unclaimed.pop(sequence.attempt)
             self._start(batch, sequence)
 
     def _start(self, batch: Batch, sequence: Sequence) -> None:
-        sequence.hold = self._pool.take(self._pages_for(sequence))
+        place(self._pool, sequence, look_up(self._pool, sequence), partial(self._placed, sequence))
+        if sequence.attempt in self._computing:
+            self._continue(batch, [sequence])
+
+    def _placed(self, sequence: Sequence) -> None:
+        """Its cached pages are in the pool, and can be read while the others are computed."""
+        self._computing[sequence.attempt] = sequence
         if handoff := self.lessor.handoffs.get(sequence.attempt):
             handoff.source = sequence.hold
-        self._computing[sequence.attempt] = sequence
-        self._continue(batch, [sequence])
+            handoff.ready_pages = sequence.launched // self._pool.page_size
+            if handoff.ready_pages:
+                self.lessor.offer(handoff)
 
     def _continue(self, batch: Batch, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -171,16 +180,21 @@ class PrefillPolicy:
                 if sequence.attempt in self.lessor.handoffs:
                     batch.step.bands = self._bands
 
-    def _make_room(self, needed: int) -> bool:
-        """Evict unclaimed prompts, newest first, if that frees `needed` pages at once."""
-        if needed <= self._pool.free:
+    def _shortage(self, sequence: Sequence) -> int:
+        """How many more pages would have to be free for it to start."""
+        return self._pages_for(sequence) - look_up(self._pool, sequence).held - self._pool.free
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Evict unclaimed prompts, newest first, if that may make room for this one at once."""
+        if (shortage := self._shortage(sequence)) <= 0:
             return True
         idle = [s for s in self._evictable.values() if s.hold and s.hold.users == 1]
-        if self._pool.free + sum(map(self._pages_for, idle)) < needed:
+        if sum(map(self._pages_for, idle)) < shortage:
             return False
-        while self._pool.free < needed:
+        while idle and shortage > 0 and not self._pool.saving:
             self._evict(idle.pop())
-        return True
+            shortage = self._shortage(sequence)
+        return shortage <= 0
 
     def _evict(self, sequence: Sequence) -> None:
         del self._evictable[sequence.attempt]

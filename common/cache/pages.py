@@ -1,24 +1,31 @@
 """The KV pool's page numbers: which are free, and who uses the others."""
 
-from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+
+from common.cache.prefix import PrefixCache
+from common.cache.runs import Runs
+from common.wire.prefix import Key
 
 
 class Hold:
-    """One sequence's pages, in order. They return to the pool when their last user lets go.
+    """One sequence's pages, in order. It ends when its last user lets go.
 
     The users are the sequence itself, each launched step that includes it, a lease, and each
-    unfinished read. They are counted for the hold and not for each page, so that a step costs
-    the same however long its sequences are.
-
-    The first `shared` pages belong to `base`, a hold of a prompt's pages whose users are holds.
+    unfinished read or copy. They are counted for the hold and not for each page, so that a step
+    costs the same however long its sequences are. A page counts its holds.
     """
 
-    __slots__ = ("_pool", "base", "pages", "shared", "users")
+    __slots__ = ("_pool", "flushes", "keys", "original", "pages", "users")
 
     def __init__(self, pool: "PagePool", pages: list[int]) -> None:
         self._pool, self.pages, self.users = pool, pages, 1
-        self.base: Hold | None = None
-        self.shared = 0
+        self.keys: list[Key] = []
+        """Of its first pages, which are full and never written again."""
+        self.flushes = pool.cache.flushes if pool.cache else 0
+        """What was begun before a flush is not cached after it."""
+        self.original: int | None = None
+        """Of a branch: the page that its first own page starts as a copy of. It holds that too."""
 
     def retain(self) -> None:
         self.users += 1
@@ -26,10 +33,7 @@ class Hold:
     def release(self) -> None:
         self.users -= 1
         if not self.users:
-            if own := self.pages[self.shared :]:
-                self._pool.give_back(own)
-            if self.base:
-                self.base.release()
+            self._pool.end(self)
 
 
 def retain_all(holds: list[Hold]) -> None:
@@ -46,15 +50,17 @@ def release_all(holds: list[Hold]) -> None:
 
 
 class PagePool:
-    """Keeps free pages as runs, since a run of neighbouring pages is transferred as one block."""
+    """A page is held or free. A free one is blank, or keeps its content in the cache."""
 
-    def __init__(self, total: int, page_size: int) -> None:
-        self.total, self.page_size = total, page_size
+    def __init__(self, total: int, page_size: int, cache: PrefixCache | None = None) -> None:
+        self.total, self.page_size, self.cache = total, page_size, cache
         self.free = total
-        self.runs = [(0, total)]
-        """Each is (first page, one past the last). In order, and never touching."""
+        self.blank = Runs(total)
+        self.holds = [0] * total
+        """By page, how many there are."""
         self.returns = 0
         """How often pages have come back. While it stands still, what did not fit still won't."""
+        self._hits = 0
 
     @property
     def tokens_total(self) -> int:
@@ -64,65 +70,105 @@ class PagePool:
     def tokens_used(self) -> int:
         return (self.total - self.free) * self.page_size
 
+    @property
+    def saving(self) -> bool:
+        """Whether pages will come back by themselves, once they are copied to the host."""
+        return bool(self.cache and self.cache.host and self.cache.host.saves)
+
+    def cache_stats(self) -> dict[str, float]:
+        host = self.cache.host if self.cache else None
+        pages = {
+            "kv_tokens_cached": len(self.cache.idle) if self.cache else 0,
+            "cache_hit_tokens": self._hits,
+            "host_tokens_total": host.total if host else 0,
+            "host_tokens_cached": len(host.slots) if host else 0,
+            "host_hit_tokens": host.pages_restored if host else 0,
+        }
+        return {name: count * self.page_size for name, count in pages.items()}
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def take(self, count: int) -> Hold:
-        """Pages for a prompt: the lowest run that is long enough, or else the longest runs."""
-        self._spend(count)
-        pages: list[int] = []
-        whole = next((run for run in self.runs if run[1] - run[0] >= count), None)
-        for start, end in [whole] if whole else sorted(self.runs, key=lambda run: run[0] - run[1]):
-            stop = min(end, start + count - len(pages))
-            pages += range(start, stop)
-            self._shrink(bisect_left(self.runs, (start, end)), stop, end)
-            if len(pages) == count:
-                break
-        return Hold(self, pages)
+    def held_among(self, found: Sequence[int | None]) -> int:
+        """How many of these cached pages can be had without taking a free one."""
+        return sum(page is not None and self.holds[page] > 0 for page in found)
+
+    def take(self, count: int, found: Sequence[int | None] = ()) -> Hold:
+        """`count` pages for a prompt. The first are those `found`, with a new one for each None."""
+        hold = self._take(count, found)
+        self._hits += len(found)
+        return hold
 
     def branch(self, hold: Hold, shared: int) -> Hold:
-        """A hold that shares the first pages of a prompt's, and has a new one after them.
-
-        The prompt's pages all stay until its last branch has gone, so that one can be copied.
-        """
-        if not hold.base:
-            hold.base, hold.shared = Hold(self, list(hold.pages)), len(hold.pages)
-        branch = Hold(self, hold.pages[:shared])
-        branch.base, branch.shared = hold.base, shared
-        hold.base.retain()
-        self.grow(branch)
+        """A hold that shares the first pages of another, and has a new one after them."""
+        branch = self._take(shared + 1, hold.pages[:shared])
+        branch.original = hold.pages[shared]
+        self.holds[branch.original] += 1
         return branch
 
     def grow(self, hold: Hold) -> None:
-        """Add one page. It is the highest, so that single pages do not break up the low runs."""
         self._spend(1)
-        start, end = self.runs[-1]
-        hold.pages.append(end - 1)
-        self._shrink(len(self.runs) - 1, start, end - 1)
+        self._make_blank(1)
+        hold.pages.append(page := self.blank.take_highest())
+        self.holds[page] = 1
 
-    def give_back(self, pages: list[int]) -> None:
-        self.free += len(pages)
+    def publish(self, hold: Hold, keys: list[Key]) -> None:
+        """Let others find the hold's first pages, which are final."""
+        if self.cache and hold.flushes == self.cache.flushes:
+            for index in range(len(hold.keys), len(keys)):
+                self.cache.add(keys[index], hold.pages[index])
+                hold.keys.append(keys[index])
+
+    def flush(self) -> None:
+        if self.cache:
+            self.blank.add(self.cache.flush())
+
+    def end(self, hold: Hold) -> None:
+        host = self.cache.host if self.cache else None
+        give_back = partial(self.give_back, hold)
+        if not host or not host.save(self._valid_keys(hold), hold.pages, give_back):
+            give_back()
+
+    def give_back(self, hold: Hold) -> None:
+        """Backwards, so that a prefix is evicted after what follows it."""
+        cache, keys, blank = self.cache, self._valid_keys(hold), []
+        pages = hold.pages if hold.original is None else [*hold.pages, hold.original]
+        for index, page in reversed(list(enumerate(pages))):
+            if cache and index < len(keys):
+                cache.add(keys[index], page)  # It may have had a twin that is gone by now.
+                cache.touch(keys[index])
+            self.holds[page] -= 1
+            if not self.holds[page]:
+                self.free += 1
+                if cache and page in cache.keys:
+                    cache.idle[page] = None
+                else:
+                    blank.append(page)
+        self.blank.add(blank)
         self.returns += 1
-        ordered, first = sorted(pages), 0
-        for index, page in enumerate(ordered, 1):
-            if index == len(ordered) or ordered[index] != page + 1:
-                self._insert(ordered[first], page + 1)
-                first = index
+
+    def _take(self, count: int, found: Sequence[int | None]) -> Hold:
+        self._spend(count - self.held_among(found))
+        shared = [page for page in found if page is not None]
+        for page in shared:
+            if self.cache and not self.holds[page]:
+                del self.cache.idle[page]
+        self._make_blank(count - len(shared))
+        new = iter(self.blank.take(count - len(shared)))
+        pages = [next(new) if page is None else page for page in found]
+        pages += new
+        for page in pages:
+            self.holds[page] += 1
+        return Hold(self, pages)
+
+    def _valid_keys(self, hold: Hold) -> list[Key]:
+        return hold.keys if self.cache and hold.flushes == self.cache.flushes else []
 
     def _spend(self, count: int) -> None:
         if count > self.free:
             raise RuntimeError(f"{count} pages were taken from a pool with {self.free} free")
         self.free -= count
 
-    def _shrink(self, index: int, start: int, end: int) -> None:
-        self.runs[index : index + 1] = [(start, end)] if start < end else []
-
-    def _insert(self, start: int, end: int) -> None:
-        low = high = bisect_left(self.runs, (start, end))
-        if low and self.runs[low - 1][1] == start:
-            low -= 1
-            start = self.runs[low][0]
-        if high < len(self.runs) and self.runs[high][0] == end:
-            end = self.runs[high][1]
-            high += 1
-        self.runs[low:high] = [(start, end)]
+    def _make_blank(self, count: int) -> None:
+        if self.cache and count > self.blank.count:
+            self.blank.add(self.cache.evict(count - self.blank.count))

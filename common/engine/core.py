@@ -11,14 +11,17 @@ from functools import partial
 
 from common.cache.pages import PagePool, release_all
 from common.engine.policy import Policy, Rejected
+from common.engine.reuse import publish
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import BAD_TOKEN, Batch, Limits, Progress, Result, Step
 from common.wire.messages import (
     SILENCE_SECONDS,
+    CacheChanges,
     Cancel,
     Cause,
     Generate,
+    ListCache,
     Message,
     Ping,
     Pong,
@@ -86,6 +89,7 @@ class Engine:
             "retractions": 0,
             "steps": self._steps,
             "step_seconds": self._step_seconds,
+            **self.pool.cache_stats(),
         } | self.policy.counters()
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
@@ -104,11 +108,16 @@ class Engine:
                         # A router that has reconnected comes under a new identity.
                         sequence.router, sequence.listed_at = peer, now
                 self._pong(peer)
+            case ListCache():
+                self._share_cache_changes()
+                cache, nothing = self.pool.cache, CacheChanges(0, [], [], whole=True)
+                self.roster.send(peer, cache.journal.listing() if cache else nothing)
             case _:
                 self.policy.receive(peer, message, now)
 
     def schedule(self, now: float) -> Step | None:
         """The next step to launch, if there is work and room for one."""
+        self._share_cache_changes()
         if len(self.running) >= STEPS_IN_FLIGHT or self._broken:
             return None
         batch = Batch(self.limits, self.pool.page_size)
@@ -154,6 +163,10 @@ class Engine:
             self._drain_deadline = deadline
             self._announce()
             self._hand_back(self.policy.unstarted())
+
+    def flush_cache(self) -> None:
+        self.pool.flush()
+        self._share_cache_changes()
 
     def break_down(self, fault: str) -> None:
         """Stop computing for good. The process stays, so that its probes can say why."""
@@ -240,6 +253,9 @@ class Engine:
             if batch.is_current(row := batch.step.draws[draw]):
                 self.roster.report(batch.sequences[row], Cause.REJECTED, failure)
                 self.policy.remove(batch.sequences[row])
+        step = batch.step
+        for row in filter(batch.is_current, range(step.decodes, len(step.starts))):
+            publish(self.pool, batch.sequences[row], step.starts[row] + step.counts[row])
         batch.keep_prompt_scores(result)
         draws = batch.current_draws(result)
         self._generated_tokens += len(draws.tokens)
@@ -265,6 +281,11 @@ class Engine:
         cause = Cause.SICK if self.fault else Cause.DRAINING
         return cause, self.fault or "the worker is shutting down"
 
+    def _share_cache_changes(self) -> None:
+        if self.pool.cache and (changes := self.pool.cache.journal.take_changes()):
+            for router in self._routers:
+                self.roster.send(router, changes)
+
     def _announce(self) -> None:
         for router in self._routers:
             self._pong(router)
@@ -282,5 +303,6 @@ class Engine:
             step_tokens=self._step_tokens,
             step_seconds=self._step_seconds,
             step_context=self._step_context,
+            cache_serial=self.pool.cache.journal.serial if self.pool.cache else 0,
         )
         self.roster.send(router, pong)

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar
 
 from common.engine.sequence import Sequence
 from common.engine.step import Draws
 from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
+
+Value = TypeVar("Value")
 
 REMEMBER_SECONDS = 60.0
 """For at least this long, an order for an attempt that has ended is ignored.
@@ -39,7 +42,9 @@ class Roster:
         }
         attempts = [s.attempt for s in sequences]
         positions = [len(s.tokens) - s.prompt_length for s in sequences]
-        whole = Tokens(attempts, positions, tokens, finished, logprobs)
+        firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
+        cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
+        whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)
         routers = [s.router for s in sequences]
         if routers and routers.count(routers[0]) == len(routers):
             self.send(routers[0], whole)
@@ -72,11 +77,14 @@ class Roster:
 
 
 def _select(whole: Tokens, rows: list[int]) -> Tokens:
-    finished, scored = whole.finished, whole.logprobs
+    def pick(by_row: dict[int, Value]) -> dict[int, Value]:
+        return {at: by_row[row] for at, row in enumerate(rows) if row in by_row} if by_row else {}
+
     return Tokens(
         [whole.attempts[row] for row in rows],
         [whole.positions[row] for row in rows],
         [whole.tokens[row] for row in rows],
-        {at: finished[row] for at, row in enumerate(rows) if row in finished} if finished else {},
-        {at: scored[row] for at, row in enumerate(rows) if row in scored} if scored else {},
+        pick(whole.finished),
+        pick(whole.logprobs),
+        pick(whole.cached),
     )

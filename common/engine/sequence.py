@@ -5,19 +5,24 @@ from msgspec.structs import replace
 from common.cache.pages import Hold
 from common.steering.guide import Guide
 from common.wire.messages import Fork, Job, Logprobs
+from common.wire.prefix import Key
 
 
 class Sequence:
     __slots__ = (
         "attempt",
+        "cache_salt",
+        "cached",
         "drawing",
         "ended",
         "forks",
         "guide",
         "hold",
+        "keys",
         "launched",
         "listed_at",
         "max_length",
+        "placed",
         "prompt_length",
         "prompt_scores",
         "router",
@@ -36,6 +41,13 @@ class Sequence:
         """A suspect is cleared by its second token here, since the first may be a prefill's."""
         self.router, self.listed_at = router, now
         self.hold: Hold | None = None
+        self.placed = len(self.tokens)
+        """How many tokens it had when it got its pages."""
+        self.cache_salt = job.cache_salt
+        self.keys: list[Key] = []
+        """Of its first pages, as far as they have been needed."""
+        self.cached = self.prompt_length
+        """Once it has had pages: the prompt's tokens that nobody computed for it."""
         self.launched = 0
         """How many positions have their KV cache, once the launched steps have run."""
         self.drawing = 0
@@ -64,6 +76,11 @@ class Sequence:
     def is_drawing(self) -> bool:
         """Whether a launched step is drawing its next token."""
         return self.launched >= len(self.tokens)
+
+    @property
+    def scores_prompt(self) -> bool:
+        sampling = self.sampling
+        return sampling.score_prompt and sampling.logprobs is not None and not self.generated
 
     @property
     def limit(self) -> int:

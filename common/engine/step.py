@@ -1,5 +1,6 @@
 """One forward pass as plain numbers, how it is filled, and what comes back from it."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -135,15 +136,14 @@ class Batch:
             sequence.drawing = row
             sequence.launched += 1
 
-    def add_chunk(self, sequence: Sequence) -> bool:
+    def add_chunk(self, sequence: Sequence, most: int = sys.maxsize) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
-        start, room = sequence.launched, self._limits.chunk_tokens - self.prompt_tokens
+        start, room = sequence.launched, min(most, self._limits.chunk_tokens - self.prompt_tokens)
         chunk = sequence.tokens[start : start + room]
         last = start + len(chunk) == len(sequence.tokens)
-        sampling = sequence.sampling
-        if sampling.score_prompt and sampling.logprobs is not None and not sequence.generated:
+        if sequence.scores_prompt:
             targets = sequence.tokens[start + 1 : start + 1 + len(chunk)]
-            self.step.scored[len(self.sequences)] = Scored(targets, sampling.logprobs)
+            self.step.scored[len(self.sequences)] = Scored(targets, sequence.sampling.logprobs or 0)
         self.step.tokens += chunk
         self.prompt_tokens += len(chunk)
         self._add_row(sequence, len(chunk), draw=last)

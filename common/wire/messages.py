@@ -194,7 +194,7 @@ class CacheChanges(Message, frozen=True):
     added: list[Key]
     removed: list[Key]
     whole: bool = False
-    """`added` is all that it holds as of `serial`, least recently used first."""
+    """`added` is all that it holds as of `serial`, oldest first."""
 
 
 class Tokens(Message, frozen=True, omit_defaults=True):

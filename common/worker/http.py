@@ -18,17 +18,23 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from common.engine.core import Engine
 from common.wire.address import Address
 from common.wire.info import ModelFiles, WorkerInfo
+from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
 from common.worker.loop import Loop
 
 GAUGES = {
     "kv_tokens_total": "The KV pool's size",
     "kv_tokens_used": "KV tokens in pages that are held, leased or quarantined",
+    "kv_tokens_cached": "KV tokens in free pages that the prefix cache keeps",
+    "host_tokens_total": "The host cache's size",
+    "host_tokens_cached": "KV tokens in the host cache",
     "requests_active": "Requests held, waiting ones included",
     "requests_waiting": "Requests that wait for pages",
 }
 COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here",
+    "cache_hit_tokens": "Tokens found in the cache, and so neither computed here nor pulled",
+    "host_hit_tokens": "Those of them that came from host memory",
     "generated_tokens": "Tokens drawn here",
     "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
     "handoffs": "Hand-offs completed",
@@ -68,7 +74,8 @@ class WorkerHttp:
             app.get(f"/{route.__name__}")(route)
         for route in self.info, self.model, self.stats:
             guarded.get(f"/{route.__name__}")(route)
-        guarded.post("/profile")(self.profile)
+        for action in self.profile, self.flush_cache:
+            guarded.post(f"/{action.__name__}")(action)
         app.include_router(guarded)
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -106,6 +113,14 @@ class WorkerHttp:
     async def stats(self) -> Response:
         serving = self._started()
         return _json({"role": serving.info.role} | serving.engine.stats())
+
+    def flush_cache(self) -> Response:
+        serving, flushed = self._started(), threading.Event()
+        serving.loop.post(lambda now: serving.engine.flush_cache())
+        serving.loop.post(lambda now: flushed.set())
+        if not flushed.wait(SILENCE_SECONDS):
+            raise HTTPException(503, "the engine loop has stalled")
+        return _json({"status": "flushed"})
 
     def profile(self, seconds: Annotated[float, Query(gt=0, le=60)] = 1.0) -> Response:
         serving = self._started()

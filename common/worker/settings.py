@@ -10,6 +10,7 @@ from common.telemetry.logs import LogLevel
 
 DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
 ROLE_FLAGS = {
+    "admission": "decode",
     "clip_max_new_tokens": "decode",
     "reserved_decode_tokens": "decode",
     "yield_to_prefill_ms": "decode",
@@ -54,6 +55,12 @@ class WorkerSettings:
     page_size: Annotated[
         int | None, Option(min=1, help="Tokens a page. Default: 64 on a GPU, 16 on the CPU.")
     ] = None
+    prefix_cache: Annotated[
+        bool, Option(help="Keep finished requests' pages, for prompts that begin the same way.")
+    ] = True
+    host_cache_gb: Annotated[
+        float, Option(min=0, help="Host memory for cached pages that the pool has no room for.")
+    ] = 0.0
     max_model_len: Annotated[
         int | None, Option(min=2, help="Most tokens of prompt plus output. Default: the model's.")
     ] = None
@@ -62,6 +69,10 @@ class WorkerSettings:
         int | None,
         Option(min=1, help="Most prompt tokens a step. Default: 8192 on a GPU, 512 on the CPU."),
     ] = None
+    admission: Annotated[
+        Literal["clipped", "learned"],
+        Option(help="Decode: expect outputs as long as the clip, or as long as recent ones."),
+    ] = "clipped"
     clip_max_new_tokens: Annotated[
         int, Option(min=1, help="Decode: the most output that admission expects of a request.")
     ] = 4096

@@ -22,14 +22,14 @@ def test_a_prompt_takes_the_lowest_run_that_is_long_enough():
 def test_without_such_a_run_it_takes_the_longest():
     pool = pool_with_free(16, [0, 2, 3, 4, 6, 7, 9, 10, 11, 12])
     assert pool.take(8).pages == [9, 10, 11, 12, 2, 3, 4, 6]
-    assert pool.runs == [(0, 1), (7, 8)]
+    assert pool.blank.runs == [(0, 1), (7, 8)]
 
 
 def test_growth_leaves_the_low_runs_whole():
     pool = PagePool(8, 4)
     hold = pool.take(2)
     pool.grow(hold)
-    assert (hold.pages, pool.runs) == ([0, 1, 7], [(2, 7)])
+    assert (hold.pages, pool.blank.runs) == ([0, 1, 7], [(2, 7)])
 
 
 def test_pages_return_when_their_last_user_lets_go():
@@ -40,14 +40,14 @@ def test_pages_return_when_their_last_user_lets_go():
     release_all([hold])
     assert pool.tokens_used == 12
     release_all([hold])
-    assert (pool.tokens_used, pool.runs) == (0, [(0, 4)])
+    assert (pool.tokens_used, pool.blank.runs) == (0, [(0, 4)])
 
 
 def test_taking_more_than_is_free_raises_and_changes_nothing():
     pool = PagePool(4, 4)
     with pytest.raises(RuntimeError, match="5 pages"):
         pool.take(5)
-    assert (pool.free, pool.runs) == (4, [(0, 4)])
+    assert (pool.free, pool.blank.runs) == (4, [(0, 4)])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -63,8 +63,8 @@ def test_each_page_is_free_or_held_once_and_runs_are_merged(seed):
             pool.grow(random.choice(holds))
         elif holds:
             holds.pop(random.randrange(len(holds))).release()
-        free = [page for start, end in pool.runs for page in range(start, end)]
+        free = [page for start, end in pool.blank.runs for page in range(start, end)]
         assert len(free) == pool.free
         assert sorted(free + [page for hold in holds for page in hold.pages]) == list(range(64))
-        assert all(start < end for start, end in pool.runs)
-        assert all(before[1] < after[0] for before, after in pairwise(pool.runs))
+        assert all(start < end for start, end in pool.blank.runs)
+        assert all(before[1] < after[0] for before, after in pairwise(pool.blank.runs))

@@ -16,6 +16,7 @@ PROGRESS_EVERY = 5000
 SAFEGUARDS = {
     "quarantine": mutations.no_quarantine,
     "confirmation": mutations.no_confirmation,
+    "late-caching": mutations.no_wait_before_caching,
     "attempt-check": mutations.no_attempt_check,
 }
 

@@ -15,7 +15,8 @@ class Client:
             stop_token_ids=(END_TOKEN,) if spec.stops else (),
         )
         model = ModelKey("hash", "hash")
-        self.sequence = Sequence(model, list(spec.prompt), spec.max_new_tokens, sampling)
+        wanted = list(spec.prompt), spec.max_new_tokens, sampling
+        self.sequence = Sequence(model, *wanted, cache_salt=spec.salt)
         self.choices = [self]
         """The clients of all the request's choices."""
         self.tokens = []
@@ -41,7 +42,7 @@ class Client:
     def verify(self):
         """Each token must follow from the ones before it, and the end must be where it belongs."""
         spec, tokens = self.spec, self.tokens
-        following = continuations(spec.prompt + tokens, self.number)
+        following = continuations(spec.prompt + tokens, self.number, spec.salt)
         for position, token in enumerate(tokens):
             if token not in following(len(spec.prompt) + position)[: 1 + self._scenario.rounding]:
                 self._fail(f"got a wrong token at position {position}")

@@ -1,6 +1,7 @@
 """One simulated deployment, and the verdict on it."""
 
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 from router.core.blame import SUSPECT_AFTER_DEATHS
@@ -18,7 +19,7 @@ CLEAN_SECONDS = 90.0
 """After faults: long enough for a worker with a read that never ends to be restarted."""
 CALM_CLEAN_SECONDS = 1.5
 """Without faults: too short for any timeout to have helped."""
-ENGINE_COUNTERS = "retractions", "evictions", "handoffs"
+ENGINE_COUNTERS = "retractions", "evictions", "handoffs", "cache_hit_tokens", "host_hit_tokens"
 
 
 class Cluster:
@@ -57,6 +58,15 @@ class Cluster:
         self.timeline.after(spec.at, lambda: self.routers[spec.router].submit(client))
         return client
 
+    def follow_up(self, client):
+        """The next turn of a conversation, if it has one and that fits."""
+        spec = client.spec
+        prompt = [*spec.prompt, *client.tokens, *spec.next_turn]
+        pool = min(worker.tokens for worker in self.scenario.workers if worker.role == "decode")
+        if spec.next_turn and len(prompt) < pool and client is client.choices[-1]:
+            at = self.random.choice([0, 0.05])
+            self.request(replace(spec, prompt=prompt, at=at, poison=None, next_turn=()))
+
     def note(self, what, detail=""):
         self.tally[what] += 1
         if self._trace:
@@ -91,9 +101,8 @@ class Cluster:
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
-        if calm and (
-            self.count("retries") > self.count("retries: outgrown") or self.count("incidents")
-        ):
+        harmless = self.count("retries: outgrown") + self.count("retries: uncached")
+        if calm and (self.count("retries") > harmless or self.count("incidents")):
             raise Violation(f"there was no fault, and yet: {dict(self.tally)}")
         if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
             raise Violation(f"{self._dirty()} did not become clean")

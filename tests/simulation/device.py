@@ -55,7 +55,7 @@ class Device:
     def _copy(self, step, writers):
         memory, size = self._memory, self._memory.page_cells
         for source, destination in step.copies:
-            if memory.owners[source] is None or memory.owners[destination] not in writers:
+            if not memory.holds[source] or memory.writer_of(destination) not in writers:
                 raise Violation(f"a step copied page {source} to {destination} without owning both")
             cells = memory.cells[source * size : (source + 1) * size]
             memory.cells[destination * size : (destination + 1) * size] = cells
@@ -63,17 +63,21 @@ class Device:
     def _write(self, step, writers, layers):
         memory, size, index = self._memory, self._memory.page_size, 0
         for row, start in enumerate(step.starts):
+            salt = self._worker.engine.running[0].sequences[row].cache_salt
             for position in range(start, start + step.counts[row]):
                 token = step.tokens[index]
                 if token < 0:
                     token = self._drawn[~token]
                 index += 1
                 page = step.pages[step.page_starts[row] + position // size]
+                earlier = step.pages[step.page_starts[row] + max(0, position - 1) // size]
                 if memory.writer_of(page) is not writers[row]:
                     raise Violation(f"a step wrote to page {page}, which it no longer owned")
                 for layer in layers:
                     at = (page * LAYERS + layer) * size + position % size
-                    memory.cells[at] = cell(token, position, layer)
+                    behind = (earlier * LAYERS + layer) * size + (position - 1) % size
+                    before = memory.cells[behind] if position else len(salt)
+                    memory.cells[at] = cell(token, position, layer, before)
 
     def _draw(self, step):
         cells, size, cluster = self._memory.cells, self._memory.page_size, self._cluster

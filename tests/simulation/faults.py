@@ -58,6 +58,9 @@ class Faults:
     def lose_read(self, worker, seconds):
         worker.transfers.lose_next = True
 
+    def flush(self, worker, seconds):
+        worker.post(0, worker.engine.flush_cache)
+
     def crash_router(self, worker, seconds):
         self._cluster.restart_router(self._random.randrange(len(self._cluster.routers)))
 

@@ -1,4 +1,6 @@
-"""A worker's KV pool, with a record of who owns each page."""
+"""A worker's KV pool, with a record of who holds each page and who may write to it."""
+
+from collections import Counter
 
 from common.cache.pages import PagePool
 from tests.simulation.model import GARBAGE, LAYERS
@@ -8,48 +10,42 @@ from tests.simulation.timeline import Violation
 class Memory(PagePool):
     """The real pool decides. This only watches it, and keeps the cells."""
 
-    def __init__(self, total, page_size):
-        super().__init__(total, page_size)
+    def __init__(self, total, page_size, cache=None):
+        super().__init__(total, page_size, cache)
         self.page_cells = LAYERS * page_size
         self.cells = [GARBAGE] * (total * self.page_cells)
-        self.owners = [None] * total
-        self._holds = set()
-        self._founders = {}
+        self._writers = [None] * total
+        """By page, the hold that got it blank, until it is blank again."""
+        self._live = set()
+        self._saved = set()
+        """Those of the live holds that have no user, and wait for a copy to the host."""
         self._moved = False
 
-    def take(self, count):
-        hold = super().take(count)
-        self._holds.add(hold)
-        self._own(hold.pages, hold)
-        return hold
+    def take(self, count, found=()):
+        return self._born(super().take(count, found), found)
 
     def branch(self, hold, shared):
-        branch = super().branch(hold, shared)
-        self._holds |= {branch, hold.base}
-        for page in hold.base.pages:
-            self.owners[page] = hold.base
-        self._founders[hold.base] = hold
-        return branch
-
-    def writer_of(self, page):
-        """Of a prompt's shared pages, only the sequence that first had them may write any."""
-        owner = self.owners[page]
-        return self._founders.get(owner, owner)
+        return self._born(super().branch(hold, shared), hold.pages[:shared])
 
     def grow(self, hold):
         super().grow(hold)
-        self._own(hold.pages[-1:], hold)
+        self._own(hold.pages[-1], hold)
 
-    def give_back(self, pages):
-        hold = self.owners[pages[0]]
-        if hold is None or hold.pages[hold.shared :] != pages:
-            raise Violation(f"pages {pages} were given back by someone who did not hold them")
-        self._holds.remove(hold)
-        self._founders.pop(hold, None)
-        for page in pages:
-            self.owners[page] = None
+    def end(self, hold):
+        self._saved.add(hold)
+        super().end(hold)
+
+    def give_back(self, hold):
+        if hold not in self._saved:
+            raise Violation(f"pages {hold.pages} were given back by someone who did not hold them")
+        self._live.remove(hold)
+        self._saved.remove(hold)
         self._moved = True
-        super().give_back(pages)
+        super().give_back(hold)
+
+    def writer_of(self, page):
+        """None for a blank page."""
+        return self._writers[page] if self.holds[page] or self._is_cached(page) else None
 
     def write(self, start, values, writer):
         """`writer` is the hold that the write was begun for."""
@@ -60,14 +56,11 @@ class Memory(PagePool):
         self.cells[start : start + len(values)] = values
 
     def audit(self, users):
-        """`users` names a hold once for each sequence, step, lease and read that uses it."""
-        users = users + [hold.base for hold in set(users) if hold.base]
-        # One whose pages are all shared gives none back.
-        self._holds -= {h for h in self._holds if not h.users and h.shared == len(h.pages)}
+        """`users` names a hold once for each sequence, step, lease, read and restore using it."""
         counted = 0
-        for hold in self._holds:
+        for hold in self._live:
             counted += hold.users
-            if hold.users != users.count(hold):
+            if hold.users != users.count(hold) or (not hold.users) != (hold in self._saved):
                 raise Violation(
                     f"the counts do not add up: pages {hold.pages} count {hold.users} users "
                     f"and have {users.count(hold)}"
@@ -76,14 +69,34 @@ class Memory(PagePool):
             raise Violation("the counts do not add up: free pages are in use")
         if self._moved:
             self._moved = False
-            free = [page for start, end in self.runs for page in range(start, end)]
-            unowned = [page for page, owner in enumerate(self.owners) if owner is None]
-            if free != unowned or len(free) != self.free:
-                raise Violation(f"the counts do not add up: {free} are free, {unowned} unowned")
+            self._audit_pages()
 
-    def _own(self, pages, hold):
+    def _audit_pages(self):
+        held = Counter(page for hold in self._live for page in (*hold.pages, hold.original))
+        blank = [page for start, end in self.blank.runs for page in range(start, end)]
+        idle = list(self.cache.idle) if self.cache else []
+        free = [page for page in range(self.total) if not held[page]]
+        if (
+            self.holds != [held[page] for page in range(self.total)]
+            or sorted(blank + idle) != free
+            or (self.free, self.blank.count) != (len(free), len(blank))
+            or [page for page in free if self._is_cached(page)] != sorted(idle)
+        ):
+            raise Violation(f"the counts do not add up: {blank=}, {idle=}, and {free=}")
+
+    def _is_cached(self, page):
+        return self.cache is not None and page in self.cache.keys
+
+    def _born(self, hold, found):
+        self._live.add(hold)
         self._moved = True
-        for page in pages:
-            if self.owners[page] is not None:
-                raise Violation(f"page {page} was given out twice")
-            self.owners[page] = hold
+        for page in hold.pages:
+            if page not in found:
+                self._own(page, hold)
+        return hold
+
+    def _own(self, page, hold):
+        self._moved = True
+        if self.holds[page] != 1 or self._is_cached(page):
+            raise Violation(f"page {page} was given out twice")
+        self._writers[page] = hold

@@ -11,8 +11,12 @@ END_TOKEN = 0
 GARBAGE = -7
 
 
-def cell(token, position, layer):
-    return (token * 4096 + position) * LAYERS + layer
+def cell(token, position, layer, before):
+    """Like real KV it depends on the tokens before it, through the previous position's cell.
+
+    Unlike real KV it depends on the cache salt too, so that sharing across salts shows.
+    """
+    return hash((token, position, layer, before)) & (1 << 60) - 1
 
 
 def candidates(cache, seed):
@@ -25,9 +29,12 @@ def candidates(cache, seed):
     return END_TOKEN if digest % 19 == 0 else token, token ^ 1
 
 
-def continuations(tokens, seed):
+def continuations(tokens, seed, salt):
     """The candidates after each prefix of `tokens`, as a function of the prefix's length."""
-    layers = [[cell(t, at, layer) for at, t in enumerate(tokens)] for layer in range(LAYERS)]
+    layers = [[] for _ in range(LAYERS)]
+    for layer, cells in enumerate(layers):
+        for at, token in enumerate(tokens):
+            cells.append(cell(token, at, layer, cells[-1] if at else len(salt)))
     return lambda length: candidates([c for layer in layers for c in layer[:length]], seed)
 
 

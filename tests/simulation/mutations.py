@@ -1,5 +1,6 @@
 """Each function takes one safeguard out of the product, through pytest's `monkeypatch`."""
 
+from common.engine import reuse
 from common.wire.messages import Confirm
 from kvtransfer.lease import Lessor
 from kvtransfer.pull import Puller
@@ -14,8 +15,8 @@ def no_quarantine(monkeypatch):
             self.pages = hold.pages
             self.retain = self.release = lambda: None
 
-    def begin(self, attempt, source, destination, now):
-        real_begin(self, attempt, source, Uncounted(destination), now)
+    def begin(self, attempt, source, destination, cached, now):
+        real_begin(self, attempt, source, Uncounted(destination), cached, now)
 
     real_begin = Puller.begin
     monkeypatch.setattr(Puller, "begin", begin)
@@ -38,6 +39,19 @@ def no_confirmation(monkeypatch):
     real_offer, real_release = Lessor.offer, Puller._release_if_read
     monkeypatch.setattr(Lessor, "offer", offer)
     monkeypatch.setattr(Puller, "_release_if_read", release_if_read)
+
+
+def no_wait_before_caching(monkeypatch):
+    """A prompt's pages are cached as soon as they are claimed, and not once they are confirmed."""
+
+    def begin(self, attempt, source, destination, cached, now):
+        policy = self._outcomes
+        sequence = policy._admitted[attempt]
+        reuse.publish(policy._pool, sequence, len(sequence.tokens))
+        real_begin(self, attempt, source, destination, cached, now)
+
+    real_begin = Puller.begin
+    monkeypatch.setattr(Puller, "begin", begin)
 
 
 def no_attempt_check(monkeypatch):

@@ -85,6 +85,8 @@ class Router(Process):
             client.on_token(action.token, action.logprobs, action.finish)
             if len(client.tokens) == client.spec.cancel_after_tokens:
                 self.cancel(client)
+            elif action.finish and client.outcome == action.finish:
+                cluster.follow_up(client)
         elif kind is Abort:
             self._clients[action.sequence].on_abort(action.reason, action.detail)
         elif kind is Disconnect:

@@ -21,6 +21,10 @@ class WorkerSpec:
     step_seconds: float = 0.01
     step_timeout: float = 5.0
     yield_seconds: float = 0.0
+    cache: bool = False
+    host_pages: int = 0
+    past_outputs: tuple[int, ...] = ()
+    """If there are any, admission is learned, and has seen outputs of these lengths."""
 
     @property
     def tokens(self):
@@ -48,6 +52,9 @@ class RequestSpec:
     cancel_after_tokens: int | None = None
     poison: Poison | None = None
     choices: int = 1
+    salt: str = ""
+    next_turn: tuple[int, ...] = ()
+    """When it has ended, a request follows with its prompt, its output and these tokens."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ FAULT_WEIGHTS = {
     "lose_read": 0.15,
     "crash_router": 2,
     "freeze_router": 2,
+    "flush": 4,
 }
 
 
@@ -96,7 +104,8 @@ def draw(random: Random, faults: bool, poison: bool) -> Scenario:
     longest = min(worker.tokens for worker in workers if worker.role == "decode") - 1
     count = random.randint(3, 12)
     bad = random.randrange(count) if poison else None
-    requests = [_draw_request(random, longest, span, routers, i == bad) for i in range(count)]
+    themes = [_draw_tokens(random, longest) for _ in range(random.randint(1, 3))]
+    requests = [_draw_request(random, themes, span, routers, i == bad) for i in range(count)]
     busy = span + 20 * step_seconds
     return Scenario(
         workers,
@@ -124,6 +133,9 @@ def _draw_workers(random, step_seconds):
             bands=random.choice([(), (1,), (1, 2)]),
             step_seconds=step_seconds,
             yield_seconds=random.choice([0, 0, 0, 0.02]),
+            cache=random.random() < 0.85,
+            host_pages=random.choice([0, 0, 0, 2, pages, 4 * pages]),
+            past_outputs=random.choice([(), (), (), (1,), (2, 5, 12)]),
         )
 
     roles = ["prefill"] * random.choice([0, 1, 1, 1, 2, 2, 2, 3])
@@ -134,14 +146,23 @@ def _draw_workers(random, step_seconds):
     return workers
 
 
-def _draw_request(random, longest, span, routers, poison):
+def _draw_tokens(random, count):
+    return [random.randrange(1, VOCABULARY) for _ in range(count)]
+
+
+def _draw_request(random, themes, span, routers, poison):
+    """Most prompts begin like one of the themes. Some then differ in a single token."""
+    prompt = list(random.choice(themes))
+    longest, apart = len(prompt), random.randrange(len(prompt))
+    differing = random.choice([0, 1, longest])
+    prompt[apart : apart + differing] = _draw_tokens(random, differing)
     length = random.choice([1, longest, random.randint(1, longest), *[random.randint(1, 8)] * 3])
     cancels = random.random()
     harm = Poison(
         random.choice(["prompt", "decode"]), random.choice(["crash", "nan"] * 3 + ["hang"])
     )
     return RequestSpec(
-        [random.randrange(1, VOCABULARY) for _ in range(min(length, longest))],
+        prompt[: min(length, longest)],
         max_new_tokens=random.choice([1, 2, 3, 6, 6, 12, 12, 20, 3000]),
         at=0.1 + random.random() * span,
         router=random.randrange(routers),
@@ -151,6 +172,8 @@ def _draw_request(random, longest, span, routers, poison):
         cancel_after_tokens=random.randint(1, 3) if cancels > 0.92 else None,
         poison=harm if poison else None,
         choices=random.choice([1, 1, 1, 1, 1, 2, 3, 6]),
+        salt=random.choice(["", "", "", "salt"]),
+        next_turn=tuple(_draw_tokens(random, random.choice([0, 0, 1, 3]))),
     )
 
 

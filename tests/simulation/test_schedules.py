@@ -23,13 +23,16 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
     retries = "worker_lost", "draining", "sick", "busy", "lost", "transfer", "unlisted", "gap"
     expected = [
         *(f"faults: {kind}" for kind in FAULT_WEIGHTS),
-        *(f"retries: {cause}" for cause in (*retries, "outgrown")),
+        *(f"retries: {cause}" for cause in (*retries, "outgrown", "uncached")),
         *(f"attempts: {route}" for route in ("handoff", "prefill_only", "decode_only")),
         *(f"requests: {end}" for end in ("stop", "length", "cancelled", "poison")),
         *(f"incidents: worker_{how}" for how in ("died", "silent", "restarted", "sick")),
         "reads that wrote after their cancel",
         "retractions",
         "evictions",
+        "attempts: local_tail",
+        "cache_hit_tokens",
+        "host_hit_tokens",
         "workers drained",
     ]
     assert [case for case in expected if not total[case]] == []
@@ -51,6 +54,7 @@ def test_a_seed_always_gives_the_same_events(capsys):
         (mutations.no_quarantine, True, "the counts do not add up"),
         (mutations.no_quarantine, False, "written while another request owned it"),
         (mutations.no_confirmation, True, "got a wrong token"),
+        (mutations.no_wait_before_caching, True, "got a wrong token"),
         (mutations.no_attempt_check, True, "got a wrong token"),
     ],
 )

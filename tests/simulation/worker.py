@@ -1,17 +1,22 @@
 """A worker process: the real engine and policy, driven as the engine loop drives them."""
 
+from types import SimpleNamespace
+
+from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
 from common.engine.roster import Roster
 from common.engine.step import Limits
 from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
 from decode_node.admission import Estimates
+from decode_node.learned import ENOUGH, LearnedEstimates
 from decode_node.policy import DecodePolicy
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.pull import PullSetup
 from kvtransfer.ranges import PageLayout
 from prefill_node.policy import PrefillPolicy
 from tests.simulation.device import Device
+from tests.simulation.host import Host
 from tests.simulation.memory import Memory
 from tests.simulation.model import LAYERS, VOCABULARY
 from tests.simulation.scenario import MAX_MODEL_LEN
@@ -33,7 +38,10 @@ class Worker(Process):
         self._cluster, self.spec = cluster, spec
         self.vanished = False
         """Dead without closing its connections, as when its host loses power."""
-        self.memory = Memory(spec.pages, spec.page_size)
+        self.memory = Memory(spec.pages, spec.page_size, PrefixCache() if spec.cache else None)
+        self.host = Host(self, cluster)
+        if spec.cache and spec.host_pages:
+            self.memory.cache.add_host_tier(spec.host_pages, self.host.start)
         self.device, self.transfers = Device(self, cluster), Transfers(self, cluster)
         limits = Limits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
         self.info = describe(name, spec, cluster.random.getrandbits(63))
@@ -115,7 +123,7 @@ class Worker(Process):
         if self._handoffs:
             users += [h.source for h in self._handoffs.values() if h.lease_id is not None]
         users += self.transfers.open.values()
-        self.memory.audit(users)
+        self.memory.audit(users + self.host.restoring)
 
     def _reply(self, peer, message):
         receiver, deliver, origin = self._cluster.peers[peer]
@@ -132,7 +140,9 @@ class Worker(Process):
             return PrefillPolicy(self.memory, roster, leases, spec.bands)
         layout = PageLayout(LAYERS, spec.page_size)
         pulls = PullSetup(layout, digest, TRANSFER_TIMEOUT, self._send, self.transfers.start)
-        estimates = Estimates(spec.clip, spec.reserve)
+        estimates = (LearnedEstimates if spec.past_outputs else Estimates)(spec.clip, spec.reserve)
+        for length in spec.past_outputs * ENOUGH:
+            estimates.ended(SimpleNamespace(generated=length))
         return DecodePolicy(self.memory, roster, limits, estimates, pulls, spec.yield_seconds)
 
 
@@ -141,4 +151,5 @@ def describe(name, spec, instance):
     layout = spec.page_size, LAYERS * spec.page_size
     same = Compatibility(PROTOCOL_VERSION, "tcp", "hash", "0", "int", "auto", "auto", *layout)
     limits = VOCABULARY, MAX_MODEL_LEN, spec.tokens, spec.max_rows
-    return WorkerInfo(spec.role, instance, "ready", host, int(port), "hash", *limits, same)
+    where = spec.role, instance, "ready", host, int(port), "hash"
+    return WorkerInfo(*where, *limits, same, prefix_cache=spec.cache)

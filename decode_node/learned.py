@@ -1,0 +1,102 @@
+"""Admission on the predicted peak of memory, from the lengths of recent outputs.
+
+Requests end at different times, and one that ends soon leaves its pages to one that grows for
+longer. So there is room for more of them than if each had its own room to grow.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cache.pages import PagePool
+from common.engine.reuse import Reuse
+from common.engine.sequence import Sequence
+from decode_node.admission import Budget, Estimates, shared_pages
+
+REMEMBERED = 1000
+ENOUGH = 64
+"""With fewer outputs to go by, admission is the clipped one."""
+LOWEST_QUANTILE = 0.5
+"""Predictions lean long, since a retraction costs more than a wait."""
+
+
+@dataclass(frozen=True)
+class LearnedEstimates(Estimates):
+    _recent: deque[int] = field(default_factory=deque)
+    _ordered: list[int] = field(default_factory=list)
+
+    def ended(self, sequence: Sequence) -> None:
+        """Cancelled outputs count too, since that is how a stop string ends one."""
+        self._recent.append(sequence.generated)
+        insort(self._ordered, sequence.generated)
+        if len(self._recent) > REMEMBERED:
+            del self._ordered[bisect_left(self._ordered, self._recent.popleft())]
+
+    def budget(self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int) -> Budget:
+        if len(self._recent) < ENOUGH:
+            return super().budget(pool, admitted, in_transfer)
+        return PeakBudget(pool, self, admitted, in_transfer)
+
+    def still_to_come(self, sequence: Sequence) -> int:
+        """The length of one of the recent outputs that got further than this one has.
+
+        Each sequence keeps to a quantile of its own, so that together they end as spread out as
+        those did, and asking again never finds room by luck.
+        """
+        generated, ordered = sequence.generated, self._ordered
+        shorter = bisect_right(ordered, generated)
+        if shorter == len(ordered) or generated >= self.output(sequence):
+            return self.headroom(sequence)
+        quantile = LOWEST_QUANTILE + (1 - LOWEST_QUANTILE) * (sequence.attempt % 101) / 101
+        length = ordered[shorter + int(quantile * (len(ordered) - shorter))]
+        return min(length, self.output(sequence)) - generated
+
+
+class PeakBudget(Budget):
+    """Time is counted in steps from now, each of which adds a token to every sequence."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        estimates: LearnedEstimates,
+        admitted: Iterable[Sequence],
+        in_transfer: int,
+    ) -> None:
+        super().__init__(pool, estimates, (), in_transfer)
+        self._still_to_come = estimates.still_to_come
+        self._futures = [self._future(sequence) for sequence in admitted]
+        self._just_admitted: list[Sequence] = []
+
+    def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
+        super().admit(sequence, reuse, by_transfer)
+        self._just_admitted += sequence.family
+
+    def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
+        self._futures += map(self._future, self._just_admitted)  # They have their pages by now.
+        self._just_admitted = []
+        pool, last = self._pool, self._still_to_come(sequence)
+        steps, free = self._free_until(last)
+        shared = shared_pages(pool, sequence)
+        each = -(-(len(sequence.tokens) + steps) // pool.page_size) - shared
+        return int(((free + reuse.held - shared) // each).min())
+
+    def _free_until(self, last: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The steps at which use can peak, now and at each end, and the pages free at each."""
+        pool = self._pool
+        ends, own = np.array(sorted(self._futures), np.int64).reshape(-1, 2).T
+        steps = np.append(ends[ends < last], last)
+        gone = np.searchsorted(ends, steps)
+        returned = np.append(0, own.cumsum())[gone]
+        grown = -(-(len(ends) - gone) * steps // pool.page_size)
+        return np.append(0, steps), np.append(pool.free, pool.free + returned - grown)
+
+    def _future(self, sequence: Sequence) -> tuple[int, int]:
+        """When it ends, and how many of its present pages are then free. Shared ones come first."""
+        assert sequence.hold
+        pages, holds = sequence.hold.pages, self._pool.holds
+        shared = bisect_left(pages, True, key=lambda page: holds[page] == 1)
+        return self._still_to_come(sequence), len(pages) - shared
