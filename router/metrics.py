@@ -24,11 +24,16 @@ class Metrics:
 
         self.requests = self._counter("requests", "Requests ended, by HTTP status.", "status")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts.")
+        self.cached_tokens = self._counter("cached_tokens", "Those that came from a cache.")
         self.output_tokens = self._counter("output_tokens", "Tokens generated for clients.")
         self.attempts = self._counter(
-            "attempts", "Plans made. With decode_only, a decode worker prefills.", "route"
+            "attempts", "Plans made. With decode_only or local_tail, decode prefills.", "route"
         )
         self.failovers = self._counter("failovers", "Sequences moved to a new plan.", "cause")
+        self.tails_refused = self._counter(
+            "tails_refused", "Sequences sent to prefill after all, as decode had lost their prefix."
+        )
+        self.index_repairs = self._counter("cache_index_repairs", "Requests for a cache's keys.")
         self.incidents = self._counter("incidents", "Faults noticed in the fleet.", "kind")
         for counter, labels in (
             (self.attempts, Route),
@@ -36,7 +41,8 @@ class Metrics:
             (self.incidents, IncidentKind),
         ):
             for label in get_args(labels):
-                counter.labels(label)  # A series that starts at 0 shows its first increase.
+                if label != "uncached":
+                    counter.labels(label)  # A series that starts at 0 shows its first increase.
 
         self.open = self._gauge("requests_open", "Requests being served.")
         self.queued = self._gauge("requests_queued", "Requests that wait in the router.")
@@ -46,6 +52,12 @@ class Metrics:
             ["role"],
             registry=self._own,
             multiprocess_mode="min",
+        )
+        self.index_pages = Gauge(
+            "baton_router_cache_index_pages",
+            "Cached pages that the router knows of, once for each worker that holds them.",
+            registry=self._own,
+            multiprocess_mode="max",
         )
         self.first_token = self._histogram("first_token", "From a request to its first token.")
         self.token_gap = self._histogram("token_gap", "Each request's mean time between tokens.")

@@ -56,7 +56,14 @@ class RouterProcess:
         settings = self.settings
         metrics = Metrics(self.metrics_folder)
         prefill_wait = settings.prefill_wait if settings.prefill else 0
-        policy = Policy(settings.worker_wait, prefill_wait, settings.max_worker_deaths)
+        policy = Policy(
+            settings.worker_wait,
+            prefill_wait,
+            settings.max_worker_deaths,
+            settings.policy,
+            settings.local_prefill_tokens,
+            settings.cache_index_pages,
+        )
         driver = Driver(policy, self.secret, metrics)
         discovery = Discovery(self.names, self.secret, driver, self.text_options)
         service = Service(settings, driver, discovery, metrics)

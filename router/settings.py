@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from common.telemetry.logs import LogLevel
+from router.core.choice import Routing
 
 ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
@@ -27,6 +28,19 @@ class RouterSettings:
     port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000
     processes: Annotated[int, Option(min=1, help="Router processes that share the port.")] = 1
 
+    policy: Annotated[Routing, Option(help="How workers are chosen.")] = "cache-aware"
+    local_prefill_tokens: Annotated[
+        int,
+        Option(
+            min=0,
+            max=2**31 - 1,
+            help="A decode worker that caches all but so many tokens computes them. 0: never.",
+        ),
+    ] = 512
+    cache_index_pages: Annotated[
+        int, Option(min=0, help="Most cached pages that one process keeps track of. 0: none.")
+    ] = 1_000_000
+
     chat_template: Annotated[
         Path | None,
         Option(exists=True, dir_okay=False, help="A Jinja file to use in place of the model's."),
@@ -44,7 +58,7 @@ class RouterSettings:
     ] = None
     admin_key: Annotated[
         str | None,
-        Option(envvar="BATON_ADMIN_KEY", help="The bearer token that /workers requires."),
+        Option(envvar="BATON_ADMIN_KEY", help="The bearer token for /workers and /flush_cache."),
     ] = None
     cors_origin: Annotated[
         list[str] | None,

@@ -126,6 +126,7 @@ class Service:
                 place.hold_copies(sum(map(Prompt.copied_bytes, prompts)))
         except ApiError as error:
             raise error.renamed(call.names) from None
+        await self._driver.hash_prompts(prompt.sequence for prompt in prompts)
         if self._stopped:
             raise ShuttingDown()
         return call.answer(model, prompts, client)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from random import Random
 from typing import Protocol
@@ -13,7 +13,7 @@ import zmq
 
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
-from common.wire.messages import FinishReason, Logprobs, Pong, ToRouter
+from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
 from router.cluster.link import Link
 from router.core.actions import (
@@ -28,6 +28,7 @@ from router.core.actions import (
     Send,
 )
 from router.core.dispatcher import Dispatcher, Policy
+from router.core.keys import SLICE_TOKENS
 from router.core.sequence import Sequence
 from router.metrics import Metrics
 
@@ -66,6 +67,7 @@ class Driver:
             self._core.tick(time.monotonic())
             self._act()
             self._metrics.queued.set(len(self._core.queue))
+            self._metrics.index_pages.set(self._core.index.pages)
             for role in ("prefill", "decode"):
                 self._metrics.workers.labels(role).set(len(self.fleet.serving(role)))
             reported, concerns = concerns, self.fleet.concerns()
@@ -76,6 +78,20 @@ class Driver:
         while self._links:
             self._links.popitem()[1].close()
         self._context.term()
+
+    async def hash_prompts(self, sequences: Iterable[Sequence]) -> None:
+        """Compute the keys that routing will want, and let other streams run in between.
+
+        A thread would not help, since hashing page by page holds the interpreter's lock.
+        """
+        hashed = 0
+        for sequence in sequences:
+            for space in self._core.queue.key_spaces(sequence):
+                for tokens in sequence.keys.compute(space):
+                    hashed += tokens
+                    if hashed >= SLICE_TOKENS:
+                        hashed = 0
+                        await asyncio.sleep(0)
 
     def submit(self, sequence: Sequence, listener: Listener) -> None:
         self.submit_all({sequence: listener})
@@ -147,8 +163,12 @@ class Driver:
             case Send(address, message):
                 if link := self._links.get(address):
                     link.send(self._encode(message))
+                if isinstance(message, ListCache):
+                    self._metrics.index_repairs.inc()
             case Planned(route):
                 self._metrics.attempts.labels(route).inc()
+            case Replanned("uncached"):
+                self._metrics.tails_refused.inc()
             case Replanned(cause):
                 self._metrics.failovers.labels(cause).inc()
             case Abort(sequence, reason, detail):

@@ -30,8 +30,9 @@ ReplanCause = Literal[
     "gap",
     "diverged",
     "outgrown",
+    "uncached",
 ]
-Route = Literal["handoff", "prefill_only", "decode_only"]
+Route = Literal["handoff", "prefill_only", "decode_only", "local_tail"]
 
 
 class Send(msgspec.Struct):

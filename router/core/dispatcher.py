@@ -7,16 +7,15 @@ from common.wire.info import WorkerInfo
 from common.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
+    CacheChanges,
     Cancel,
     Cause,
     Failed,
     FinishReason,
-    Fork,
-    Generate,
+    ListCache,
     Logprobs,
     Ping,
     Pong,
-    Prefill,
     Tokens,
     ToRouter,
 )
@@ -29,13 +28,15 @@ from router.core.actions import (
     Emit,
     Incident,
     IncidentKind,
-    Planned,
     ReplanCause,
     Replanned,
     Send,
 )
+from router.core.attempts import Attempts
+from router.core.choice import Chooser, Routing
 from router.core.fleet import AVOID_PAIR_SECONDS, SLOW_WORKER_SECONDS, Fleet
-from router.core.pairing import Pairing, Plan
+from router.core.index import CacheIndex
+from router.core.pairing import Pairing
 from router.core.sequence import Sequence
 from router.core.worker import Attempt, Worker
 
@@ -49,6 +50,9 @@ class Policy:
     worker_wait: float = 60.0
     prefill_wait: float = 30.0
     max_worker_deaths: int = 3
+    routing: Routing = "cache-aware"
+    local_prefill_tokens: int = 512
+    cache_index_pages: int = 1_000_000
 
 
 class Dispatcher:
@@ -58,12 +62,14 @@ class Dispatcher:
     """
 
     def __init__(self, policy: Policy, random: Random, now: float) -> None:
-        self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait))
-        self.queue = Pairing(self.fleet, random)
+        self.index = CacheIndex(policy.cache_index_pages)
+        self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait), self.index)
+        self._chooser = Chooser(self.fleet, policy.routing, policy.local_prefill_tokens, random)
+        self.queue = Pairing(self.fleet, self._chooser)
         self._policy = policy
         self._random = random
-        self._attempts: dict[int, Attempt] = {}
         self._actions: list[Action] = []
+        self._attempts = Attempts(random, self._actions)
         self._may_start = False
         self._last_tick = now
         self._clock = 0.0
@@ -75,8 +81,10 @@ class Dispatcher:
         if self._may_start:
             self._may_start = False
             for sequence, plan in self.queue.plans(self._clock):
-                self._start(sequence, plan)
-        actions, self._actions = self._actions, []
+                forks = self.queue.take_forks(sequence) if plan.decode else []
+                self._attempts.start(sequence, forks, plan, self._clock)
+        actions = self._actions.copy()
+        self._actions.clear()
         return actions
 
     def submit(self, sequence: Sequence) -> None:
@@ -89,9 +97,7 @@ class Dispatcher:
 
     def join(self, address: str, info: WorkerInfo) -> None:
         """A link to this worker was opened. It gets work once it has answered over that link."""
-        assert address not in self.fleet.workers
-        worker = self.fleet.workers[address] = Worker(address, info, self._clock)
-        self._ping(worker)
+        self._ping(self.fleet.add(address, info, self._clock))
 
     def disconnected(self, address: str) -> None:
         if worker := self.fleet.workers.get(address):
@@ -100,7 +106,7 @@ class Dispatcher:
     def retire(self, address: str, retired: bool = True) -> None:
         """Give the worker nothing new, and let it go once its attempts have ended."""
         if worker := self.fleet.workers.get(address):
-            worker.retired = retired
+            self.fleet.retire(worker, retired)
 
     def receive(self, address: str, message: ToRouter) -> None:
         worker = self.fleet.workers.get(address)
@@ -114,6 +120,9 @@ class Dispatcher:
             self._on_pong(worker, message)
         elif isinstance(message, Failed):
             self._on_failed(worker, message)
+        elif isinstance(message, CacheChanges) and self._chooser.follows(worker):
+            self.index.apply(worker.cache, message)
+            self._repair_index(worker)
 
     def tick(self, now: float) -> None:
         self._clock += min(now - self._last_tick, MAX_TICK_SECONDS)
@@ -147,7 +156,7 @@ class Dispatcher:
             return self._report("malformed_message", worker, "sent a token outside the vocabulary")
         rows = zip(message.attempts, message.positions, tokens, strict=True)
         for row, (attempt_id, position, token) in enumerate(rows):
-            attempt = self._attempts.get(attempt_id)
+            attempt = self._attempts.by_id.get(attempt_id)
             if attempt is None or not self.is_current(attempt):
                 continue
             if worker is not attempt.decode and worker is not attempt.prefill:
@@ -160,6 +169,9 @@ class Dispatcher:
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
             if finish:
                 worker.release(attempt)
+            if position == 0 and not attempt.sequence.output:
+                sequence = attempt.sequence
+                sequence.cached_tokens = min(message.cached.get(row, 0), len(sequence.prompt))
             self._on_token(attempt, position, token, logprobs.get(row), finish)
 
     def _on_early_token(self, worker: Worker, attempt: Attempt, position: int) -> None:
@@ -171,7 +183,7 @@ class Dispatcher:
             if position > attempt.start:
                 blame.clear(attempt.sequence)
         if worker is attempt.prefill or position > attempt.start:
-            del worker.unproven[attempt.id]
+            worker.prove(attempt)
         self._may_start = True
 
     def _on_token(
@@ -212,19 +224,22 @@ class Dispatcher:
     def _on_pong(self, worker: Worker, pong: Pong) -> None:
         if pong.instance != worker.info.instance:
             return self._lose(worker, "worker_restarted", "was restarted")
-        worker.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
+        worker.note_load(pong)
+        if self._chooser.follows(worker):
+            self.index.hear_of(worker.cache, pong.cache_serial)
+            self._repair_index(worker)
         if worker.on_trial and worker.trial in pong.attempts:
             worker.trial_taken = True
         if pong.state == "sick":
             self._on_sick(worker, "reports that it is sick")
         elif pong.state != worker.state:
-            worker.state = pong.state
+            self.fleet.set_state(worker, pong.state)
             self.fleet.update(self._clock)
             self._review_stranded()
         listed = worker.attempts.keys() & pong.attempts
         for attempt_id in listed:
             worker.attempts[attempt_id] = self._clock
-        for attempt in [a for a in self._held_by(worker) if a.id not in listed]:
+        for attempt in [a for a in self._attempts.held_by(worker) if a.id not in listed]:
             if attempt.transfer_failed:
                 self._replan(attempt, "transfer")
             elif not attempt.over and self._clock - worker.attempts[attempt.id] >= SILENCE_SECONDS:
@@ -236,7 +251,7 @@ class Dispatcher:
             self._evacuate(worker, "slow")
 
     def _on_failed(self, worker: Worker, failed: Failed) -> None:
-        attempt = self._attempts.get(failed.attempt)
+        attempt = self._attempts.by_id.get(failed.attempt)
         if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
             return
         if failed.cause is Cause.LOST and any(
@@ -249,17 +264,25 @@ class Dispatcher:
         if failed.cause is Cause.REJECTED:
             self._abort(attempt.sequence, "rejected", failed.detail)
         elif failed.cause is Cause.DRAINING:
-            worker.state = "draining"
+            self.fleet.set_state(worker, "draining")
             self._replan(attempt, "draining")
         elif failed.cause is Cause.BUSY:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
             self._replan(attempt, "busy")
+        elif failed.cause is Cause.UNCACHED and attempt.local_tail:
+            for member in attempt.family or [attempt]:
+                member.sequence.tail_refused = True
+            self._replan(attempt, "uncached")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
             self._on_transfer_failed(attempt, attempt.prefill)
         else:
             attempt.sequence.failed_handoffs += 1
             self._replan(attempt, "lost")
+
+    def _repair_index(self, worker: Worker) -> None:
+        if self.index.take_repair(worker.cache, self._clock):
+            self._actions.append(Send(worker.address, ListCache()))
 
     # Faults
 
@@ -285,25 +308,27 @@ class Dispatcher:
 
     def _on_sick(self, worker: Worker, detail: str) -> None:
         if worker.state != "sick":
-            worker.state = "sick"
+            self.fleet.set_state(worker, "sick")
             self._report("worker_sick", worker, detail)
-            blame.record_death(worker, self._held_by(worker), silent=False)
+            blame.record_death(worker, self._attempts.held_by(worker), silent=False)
         self._evacuate(worker, "sick")
 
     def _lose(self, worker: Worker, kind: IncidentKind, detail: str) -> None:
         if worker.state != "draining":
             self._report(kind, worker, detail)
-            blame.record_death(worker, self._held_by(worker), silent=kind == "worker_silent")
+            blame.record_death(
+                worker, self._attempts.held_by(worker), silent=kind == "worker_silent"
+            )
         self._evacuate(worker, "worker_lost")
         self._remove(worker)
 
     def _remove(self, worker: Worker) -> None:
-        del self.fleet.workers[worker.address]
+        self.fleet.remove(worker)
         self._actions.append(Disconnect(worker.address))
 
     def _evacuate(self, worker: Worker, cause: ReplanCause) -> None:
         # Each goes to the front of the queue, so the oldest has to go last.
-        for attempt in reversed(self._held_by(worker)):
+        for attempt in reversed(self._attempts.held_by(worker)):
             self._replan(attempt, cause)
 
     def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
@@ -330,64 +355,22 @@ class Dispatcher:
             self._abort(sequence, "unavailable", detail)
         self._may_start = True
 
-    # The life of an attempt
-
-    def _start(self, sequence: Sequence, plan: Plan) -> None:
-        prefill, decode = plan
-        attempt = self._open(sequence, plan)
-        job = sequence.job(attempt.id, blame.is_suspect(sequence))
-        if job.suspect:
-            for worker in plan.workers:
-                worker.trial, worker.trial_taken = attempt.id, False
-        if prefill:
-            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
-        if decode:
-            others = [self._open(s, Plan(None, decode)) for s in self.queue.take_forks(sequence)]
-            family = [attempt, *others] if others else []
-            for member in family:
-                member.family = family
-            forks = [Fork(other.id, other.sequence.sampling.seed) for other in others]
-            source = prefill.message_address if prefill else None
-            self._actions.append(Send(decode.address, Generate(job, source, forks)))
-        self._actions.append(
-            Planned("handoff" if all(plan) else "prefill_only" if prefill else "decode_only")
-        )
-
-    def _open(self, sequence: Sequence, plan: Plan) -> Attempt:
-        limit = sequence.max_new_tokens
-        if plan.decode:
-            limit = min(limit, plan.decode.info.kv_tokens_total - len(sequence.prompt))
-        number = self._random.getrandbits(63)
-        attempt = Attempt(number, sequence, *plan, len(sequence.output), limit, self._clock)
-        self._attempts[attempt.id] = attempt
-        sequence.attempts.append(attempt.id)
-        sequence.current = attempt.id
-        for worker in plan.workers:
-            worker.hold(attempt, self._clock)
-        return attempt
+    # Endings
 
     def _withdraw(self, sequence: Sequence) -> None:
         if sequence.current is None:
             return self.queue.remove(sequence)
-        attempt = self._attempts[sequence.current]
-        sequence.current = None
-        for worker in attempt.workers:
-            if worker.release(attempt):
-                self._actions.append(Send(worker.address, Cancel(attempt.id)))
+        self._attempts.withdraw(sequence)
         self._may_start = True
 
     def _end(self, sequence: Sequence) -> None:
         self._withdraw(sequence)
         sequence.siblings = []
-        while sequence.attempts:
-            del self._attempts[sequence.attempts.pop()]
+        self._attempts.forget(sequence)
 
     def _abort(self, sequence: Sequence, reason: AbortReason, detail: str) -> None:
         self._end(sequence)
         self._actions.append(Abort(sequence, reason, detail))
-
-    def _held_by(self, worker: Worker) -> list[Attempt]:
-        return [self._attempts[attempt_id] for attempt_id in worker.attempts]
 
     def _ping(self, worker: Worker) -> None:
         self._actions.append(Send(worker.address, Ping(list(worker.attempts))))

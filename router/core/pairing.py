@@ -1,33 +1,24 @@
-"""The queue of sequences that have no attempt, and the choice of workers for each."""
+"""The queue of sequences that have no attempt, and the workers that each may be given to."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from random import Random
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from router.core.blame import is_suspect
+from router.core.choice import Chooser, Options, Plan
 from router.core.fleet import Fleet
+from router.core.keys import KeySpace
+from router.core.lineup import NOBODY
 from router.core.sequence import Sequence
 from router.core.worker import Worker
 
 MAX_FAILED_HANDOFFS = 3
 """After so many in a row, the decode worker computes the prompt itself."""
-MIN_WORKER_QUEUE = 32
-
-
-class Plan(NamedTuple):
-    prefill: Worker | None
-    decode: Worker | None
-
-    @property
-    def workers(self) -> list[Worker]:
-        return [worker for worker in self if worker]
 
 
 class Pairing:
-    def __init__(self, fleet: Fleet, random: Random) -> None:
+    def __init__(self, fleet: Fleet, chooser: Chooser) -> None:
         self._fleet = fleet
-        self._random = random
+        self._chooser = chooser
         self._suspects: OrderedDict[Sequence, None] = OrderedDict()
         self._ordinary: OrderedDict[Sequence, None] = OrderedDict()
         self._stranded: dict[Sequence, float] = {}
@@ -49,7 +40,7 @@ class Pairing:
 
     def review_stranded(self, since: float) -> list[Sequence]:
         """Queue again what can be served now, and return what has been stranded `since`."""
-        for sequence in [s for s in self._stranded if any(self._candidates(s))]:
+        for sequence in [s for s in self._stranded if self._options(s)]:
             del self._stranded[sequence]
             self.add(sequence)
         return [sequence for sequence, at in self._stranded.items() if at <= since]
@@ -60,20 +51,25 @@ class Pairing:
         A suspect starts only on workers that have computed a token for everything else that they
         hold, and they get nothing more until it has a token too. So if they die, it was the cause.
         """
+        choose = self._chooser.choose
         reserved: list[Worker] = []
-        for sequence in self._servable(self._suspects, now):
-            plan = self._choose(sequence, lambda w: not w.on_trial and w.busy_until <= now)
+        for sequence, options in self._servable(self._suspects, now):
+            plan = choose(sequence, options, lambda w: not w.on_trial and w.busy_until <= now)
             if plan is None or any(worker.unproven for worker in plan.workers):
                 reserved = plan.workers if plan else []
                 break
             del self._suspects[sequence]
             yield sequence, plan
-        for sequence in self._servable(self._ordinary, now):
-            plan = self._choose(sequence, lambda w: _has_room(w) and w not in reserved)
+        for sequence, options in self._servable(self._ordinary, now):
+            plan = choose(sequence, options, lambda w: w.has_room and w not in reserved)
             if plan is None:
                 break
             del self._ordinary[sequence]
             yield sequence, plan
+
+    def key_spaces(self, sequence: Sequence) -> list[KeySpace]:
+        """Those in which the sequence would be looked up, if it were planned now."""
+        return self._chooser.key_spaces(sequence, self._options(sequence))
 
     def take_forks(self, sequence: Sequence) -> list[Sequence]:
         """Take out the choices that can share this one's prefill on its decode worker."""
@@ -88,62 +84,26 @@ class Pairing:
         queued = [s for s in sequence.siblings if s is not sequence and s in self._ordinary]
         return [s for s in queued if not s.output and not s.sampling.score_prompt]
 
-    def _servable(self, queue: OrderedDict[Sequence, None], now: float) -> Iterator[Sequence]:
+    def _servable(
+        self, queue: OrderedDict[Sequence, None], now: float
+    ) -> Iterator[tuple[Sequence, Options]]:
         """The head of the queue, again and again, after setting aside what nobody can serve."""
         while queue:
             sequence = next(iter(queue))
-            if any(self._candidates(sequence)):
-                yield sequence
+            if options := self._options(sequence):
+                yield sequence, options
             else:
                 del queue[sequence]
                 self._stranded[sequence] = now
 
-    def _candidates(self, sequence: Sequence) -> tuple[list[Worker], list[Worker]]:
-        """The prefill and the decode workers to choose from. An empty role is left out."""
-        fleet = self._fleet
-        prefillers = [w for w in fleet.serving("prefill", sequence.model) if w.fits(sequence)]
-        decoders = [w for w in fleet.serving("decode", sequence.model) if w.fits(sequence)]
-        if decoders:  # One that matches none may round differently, or be a mistake.
-            prefillers = [p for p in prefillers if any(map(p.matches, decoders))]
+    def _options(self, sequence: Sequence) -> Options:
+        prefillers, decoders, paired = self._fleet.lineup.fitting(sequence)
         if sequence.failed_handoffs >= MAX_FAILED_HANDOFFS and decoders:
-            return [], decoders
+            return Options(NOBODY, decoders, NOBODY)
+        stand_ins = NOBODY if sequence.tail_refused else paired
         last_token = len(sequence.output) + 1 == sequence.max_new_tokens
         if prefillers and last_token and not (decoders and self._forks(sequence)):
-            return prefillers, []
-        paired = [d for d in decoders if any(fleet.can_pair(p, d) for p in prefillers)]
-        return (prefillers, paired) if paired else ([], decoders)
-
-    def _choose(self, sequence: Sequence, free: Callable[[Worker], bool]) -> Plan | None:
-        """The free workers with the least outstanding work, or None while they are all busy."""
-        prefillers, decoders = self._candidates(sequence)
-        decode = self._least(list(filter(free, decoders)), sequence)
-        if decoders and not decode:
-            return None
-        partners = [p for p in prefillers if not decode or self._fleet.can_pair(p, decode)]
-        prefill = self._least(list(filter(free, partners)), sequence)
-        if prefillers and not prefill:
-            return None
-        return Plan(prefill, decode)
-
-    def _least(self, workers: list[Worker], sequence: Sequence) -> Worker | None:
-        if len(workers) < 2:
-            return workers[0] if workers else None
-        # Ties are broken at random, or routers that share a fleet would all pick the same worker.
-        return min(workers, key=lambda worker: (_work(worker, sequence), self._random.random()))
-
-
-def _work(worker: Worker, sequence: Sequence) -> tuple[int, int]:
-    """Requests on a decode worker, tokens on a prefill worker. Suspects want a short queue most."""
-    queue = len(worker.unproven) if is_suspect(sequence) else 0
-    if worker.info.role == "decode":
-        return queue, len(worker.attempts) + worker.foreign_requests
-    # Other routers' prompts are taken to be as long as this one.
-    return queue, sum(worker.unproven.values()) + worker.foreign_requests * sequence.length
-
-
-def _has_room(worker: Worker) -> bool:
-    """A decode worker's queue is kept to one batch. The rest can go to whoever is free first."""
-    if worker.on_trial:
-        return False
-    queue_limit = max(worker.info.max_running_requests, MIN_WORKER_QUEUE)
-    return worker.info.role == "prefill" or len(worker.unproven) < queue_limit
+            return Options(prefillers, NOBODY, stand_ins)
+        if paired:
+            return Options(prefillers, paired, stand_ins)
+        return Options(NOBODY, decoders, NOBODY)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from common.wire.info import WorkerInfo
 from common.wire.messages import Job, Sampling
+from router.core.keys import PromptKeys
 
 
 class ModelKey(NamedTuple):
@@ -32,6 +33,12 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     siblings: "list[Sequence]" = field(default_factory=list, repr=False)
     """All the choices for its prompt, if there are several and it has not ended."""
+    cache_salt: str = ""
+    keys: PromptKeys = field(init=False, repr=False)
+    cached_tokens: int = 0
+    """Of the prompt, as reported with the first token."""
+    tail_refused: bool = False
+    """A decode worker lacked pages that the index listed. The router does not try that twice."""
 
     attempts: list[int] = field(default_factory=list)
     """Every attempt so far, until the sequence ends."""
@@ -44,6 +51,9 @@ class Sequence:
     """Those of the deaths that no other sequence can explain."""
     failed_handoffs: int = 0
 
+    def __post_init__(self) -> None:
+        self.keys = PromptKeys(self.prompt, self.cache_salt)
+
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
@@ -55,11 +65,13 @@ class Sequence:
             digest = hashlib.blake2b(f"{self.sampling.seed}/{index}".encode(), digest_size=8)
             seed = int.from_bytes(digest.digest()) >> 1
             sampling = replace(self.sampling, seed=seed, score_prompt=False)
-            choices.append(Sequence(self.model, self.prompt, self.max_new_tokens, sampling))
+            choice = Sequence(self.model, self.prompt, self.max_new_tokens, sampling)
+            choice.cache_salt, choice.keys = self.cache_salt, self.keys
+            choices.append(choice)
         for choice in choices if count > 1 else ():
             choice.siblings = choices
         return choices
 
     def job(self, attempt: int, suspect: bool) -> Job:
-        output = list(self.output)
-        return Job(attempt, self.prompt, output, self.max_new_tokens, self.sampling, suspect)
+        output, limit = list(self.output), self.max_new_tokens
+        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, self.cache_salt)

@@ -6,9 +6,27 @@ from typing import Literal
 
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
-from common.wire.messages import State
+from common.wire.messages import Pong, State
+from common.wire.prefix import Key
+from router.core.index import Holdings
 from router.core.pace import Pace
 from router.core.sequence import ModelKey, Sequence
+
+MIN_WORKER_QUEUE = 32
+
+
+@dataclass(slots=True)
+class Share:
+    """What an attempt adds to one worker's load, in tokens."""
+
+    work: int = 0
+    """To compute before its first token, or the like in time for those to move."""
+    tail: int = 0
+    memory: int = 0
+    prefix: Key | None = None
+    """The last of its pages that it is expected to find there."""
+    coming: list[Key] = field(default_factory=list)
+    """The pages after that."""
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +45,8 @@ class Attempt:
     """It and the attempts that share its prefill, if any do."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
+    local_tail: bool = False
+    """Whether the decode worker was counted on to have most of the sequence cached."""
     transfer_failed: bool = False
     """It is over, and waits only for the prefill worker to let it go or to be found dead."""
 
@@ -40,10 +60,22 @@ class Attempt:
 
 
 class Worker:
-    def __init__(self, address: str, info: WorkerInfo, now: float) -> None:
+    """`state`, `retired` and `slow_until` are changed through the fleet, which must know."""
+
+    def __init__(
+        self,
+        address: str,
+        info: WorkerInfo,
+        now: float,
+        cache: Holdings,
+        reloaded: "dict[Worker, None]",
+    ) -> None:
         self.address = address
         self.info = info
         self.model = ModelKey.of(info)
+        self.kind = self.model, info.compatibility
+        self.cache = cache
+        self._reloaded = reloaded
         self.state: State | Literal["connecting"] = "connecting"
         self.retired = False
         """Its address has left the DNS name that it was found under."""
@@ -53,8 +85,8 @@ class Worker:
 
         self.attempts: dict[int, float] = {}
         """The attempts wanted from it, each with the time when it last listed that one."""
-        self.unproven: dict[int, int] = {}
-        """Those for which it has yet to compute a token, each with its sequence's length."""
+        self.unproven: set[int] = set()
+        """Those for which it has yet to compute a token."""
         self.unanswered: set[int] = set()
         """Those sent since it was last heard."""
         self.trial: int | None = None
@@ -66,6 +98,16 @@ class Worker:
         self.foreign_requests = 0
         """What it holds for other routers."""
 
+        self._shares: dict[int, Share] = {}
+        self.queued = 0
+        """The work of its unproven attempts."""
+        self.tail_tokens = 0
+        """The part of that which spares a hand-off."""
+        self.kv_tokens = 0
+        """In use at its last Pong, with what has been sent and has ended since."""
+        self.sharers: dict[Key | None, int] = {}
+        """By cached prefix, the attempts that go on from its end."""
+
     @property
     def ready(self) -> bool:
         return self.state == "ready" and not self.retired
@@ -75,12 +117,24 @@ class Worker:
         return self.trial in self.unproven
 
     @property
+    def requests(self) -> int:
+        return len(self.attempts) + self.foreign_requests
+
+    @property
+    def has_room(self) -> bool:
+        """A decode worker's queue is kept to a batch. The rest can go to whoever is free first."""
+        if self.on_trial:
+            return False
+        queue_limit = max(self.info.max_running_requests, MIN_WORKER_QUEUE)
+        return self.info.role == "prefill" or len(self.unproven) < queue_limit
+
+    @property
     def message_address(self) -> str:
         """Where other workers reach it."""
         return str(Address(self.info.advertise_host, self.info.message_port))
 
     def matches(self, other: "Worker") -> bool:
-        return self.info.compatibility == other.info.compatibility and self.model == other.model
+        return self.kind == other.kind
 
     def fits(self, sequence: Sequence) -> bool:
         return (
@@ -88,13 +142,44 @@ class Worker:
             and len(sequence.prompt) + sequence.max_new_tokens <= self.info.max_model_len
         )
 
-    def hold(self, attempt: Attempt, now: float) -> None:
+    def note_load(self, pong: Pong) -> None:
+        self.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
+        self.kv_tokens = max(0, pong.kv_tokens_used)
+        self._reloaded[self] = None
+
+    def hold(self, attempt: Attempt, share: Share, now: float) -> None:
         self.attempts[attempt.id] = now
-        self.unproven[attempt.id] = attempt.sequence.length
+        self.unproven.add(attempt.id)
         self.unanswered.add(attempt.id)
+        self._shares[attempt.id] = share
+        self.queued += share.work
+        self.tail_tokens += share.tail
+        self.kv_tokens += share.memory
+        if share.prefix:
+            self.sharers[share.prefix] = self.sharers.get(share.prefix, 0) + 1
+            self.cache.touch(share.prefix)
+        self.cache.expect(attempt.id, share.coming)
+        self._reloaded[self] = None
+
+    def prove(self, attempt: Attempt) -> None:
+        """The attempt no longer waits here."""
+        if attempt.id in self.unproven:
+            self.unproven.remove(attempt.id)
+            self.queued -= self._shares[attempt.id].work
+            self.tail_tokens -= self._shares[attempt.id].tail
+            self.cache.settle(attempt.id)
+            self._reloaded[self] = None
 
     def release(self, attempt: Attempt) -> bool:
         """Stop wanting the attempt, and tell whether it was wanted."""
-        self.unproven.pop(attempt.id, None)
+        if self.attempts.pop(attempt.id, None) is None:
+            return False
+        self.prove(attempt)
         self.unanswered.discard(attempt.id)
-        return self.attempts.pop(attempt.id, None) is not None
+        share = self._shares.pop(attempt.id)
+        grown = len(attempt.sequence.output) - attempt.start
+        self.kv_tokens = max(0, self.kv_tokens - share.memory - grown)
+        if share.prefix and (others := self.sharers.pop(share.prefix) - 1):
+            self.sharers[share.prefix] = others
+        self._reloaded[self] = None
+        return True

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from router.core.pairing import MIN_WORKER_QUEUE
+from router.core.worker import MIN_WORKER_QUEUE
 from router.serve import listen
 from router.settings import RouterSettings
 from tests.router import raw

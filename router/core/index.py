@@ -1,0 +1,169 @@
+"""Which workers hold which pages, as far as their messages tell.
+
+It only guides routing. A worker looks each prompt up anew, so a wrong entry costs time alone.
+
+A key stands for its page and all before it, and workers evict a sequence from its end. So the last
+key found gives a worker's whole prefix, and the index may forget earlier ones.
+"""
+
+from collections.abc import Collection, Iterable
+from itertools import count, islice
+from typing import NamedTuple
+
+from common.wire.messages import HEARTBEAT_SECONDS, CacheChanges
+from common.wire.prefix import Key
+
+REPAIR_SECONDS = 1.0
+"""The least time between two requests for one worker's whole list."""
+REPAIRS_PER_HEARTBEAT = 16
+"""Over all workers, or a router that starts beside a large fleet would do nothing but read."""
+MAX_EXPECTED_KEYS = 32
+
+
+class Level(NamedTuple):
+    """A prefix, and the workers for which it is the longest that they hold or expect."""
+
+    tokens: int
+    key: Key
+    bits: int
+
+
+class _Table:
+    """By key, a bit for each holder. In parts, since one huge dict takes long to resize."""
+
+    def __init__(self) -> None:
+        self.parts: list[dict[Key, int]] = [{} for _ in range(256)]
+
+    def mark(self, keys: Iterable[Key], bit: int) -> None:
+        parts = self.parts
+        for key in keys:
+            part = parts[key[0]]
+            part[key] = part[key] | bit if key in part else bit
+
+    def unmark(self, keys: Iterable[Key], bit: int) -> None:
+        parts, others = self.parts, ~bit
+        for key in keys:
+            part = parts[key[0]]
+            if left := part.pop(key, 0) & others:
+                part[key] = left
+
+
+class Holdings:
+    """One worker's part of the index."""
+
+    def __init__(self, table: _Table, slot: int) -> None:
+        self._table = table
+        self.slot = slot
+        self.held_bit = 1 << 2 * slot
+        self.expected_bit = self.held_bit << 1
+        self.bits = self.held_bit | self.expected_bit
+        self.keys: dict[Key, None] = {}
+        """Oldest first."""
+        self.serial = 0
+        self.missed = 0
+        """The last serial that is known to have been sent, and whose changes are lacking."""
+        self.repair_at = 0.0
+        self._expected: dict[int, list[Key]] = {}
+
+    def expect(self, attempt: int, keys: list[Key]) -> None:
+        """These pages are on their way. A sample is enough to draw like prompts after them."""
+        if keys:
+            sample = self._expected[attempt] = keys[:: -1 - (len(keys) - 1) // MAX_EXPECTED_KEYS]
+            self._table.mark(sample, self.expected_bit)
+
+    def settle(self, attempt: int) -> None:
+        """The attempt's pages have been announced, or will never be."""
+        if sample := self._expected.pop(attempt, None):
+            self._table.unmark(sample, self.expected_bit)
+
+    def settle_all(self) -> None:
+        for attempt in list(self._expected):
+            self.settle(attempt)
+
+    def touch(self, key: Key) -> None:
+        """Workers do not announce hits, so the router keeps what it uses from being forgotten."""
+        if key in self.keys:
+            self.keys[key] = self.keys.pop(key)
+
+
+class CacheIndex:
+    def __init__(self, max_pages: int) -> None:
+        self.max_pages = max_pages
+        self.pages = 0
+        """A page counts once for each worker that holds it."""
+        self._table = _Table()
+        self._holdings: dict[int, Holdings] = {}
+        self._repairs = 0
+        self._count_repairs_until = 0.0
+
+    def add_worker(self) -> Holdings:
+        slot = next(slot for slot in count() if slot not in self._holdings)
+        holdings = self._holdings[slot] = Holdings(self._table, slot)
+        return holdings
+
+    def remove_worker(self, holdings: Holdings) -> None:
+        self._drop(holdings, list(holdings.keys))
+        holdings.settle_all()
+        del self._holdings[holdings.slot]
+
+    def apply(self, holdings: Holdings, changes: CacheChanges) -> None:
+        """Changes after a gap are applied too: until the repair, most of the index is right."""
+        if changes.serial < holdings.serial + (not changes.whole):
+            return
+        if changes.whole:
+            self._drop(holdings, list(holdings.keys))
+            if changes.serial >= holdings.missed:
+                holdings.missed = 0
+        else:
+            self.hear_of(holdings, changes.serial - 1)
+            self._drop(holdings, changes.removed)
+        holdings.serial = changes.serial
+        self._add(holdings, changes.added[max(0, len(changes.added) - self.max_pages) :])
+
+    def hear_of(self, holdings: Holdings, serial: int) -> None:
+        """The worker has sent every change up to this one."""
+        if serial > holdings.serial:
+            holdings.missed = max(holdings.missed, serial)
+
+    def take_repair(self, holdings: Holdings, now: float) -> bool:
+        """Whether to ask the worker for its whole list now."""
+        if not holdings.missed or now < holdings.repair_at:
+            return False
+        if now >= self._count_repairs_until:
+            self._repairs, self._count_repairs_until = 0, now + HEARTBEAT_SECONDS
+        if self._repairs >= REPAIRS_PER_HEARTBEAT:
+            return False
+        self._repairs += 1
+        holdings.repair_at = now + REPAIR_SECONDS
+        return True
+
+    def find(self, keys: list[Key], page_size: int) -> list[Level]:
+        """Longest first. Each bit is in one level at most."""
+        parts, levels, seen = self._table.parts, [], 0
+        pages, last = len(keys), None
+        for key in reversed(keys):
+            bits = parts[key[0]].get(key)
+            if bits and bits != last:
+                last = bits
+                if new := bits & ~seen:
+                    levels.append(Level(pages * page_size, key, new))
+                    seen |= new
+            pages -= 1
+        return levels
+
+    def _add(self, holdings: Holdings, keys: list[Key]) -> None:
+        before = len(holdings.keys)
+        holdings.keys.update(dict.fromkeys(keys))
+        self._table.mark(keys, holdings.held_bit)
+        self.pages += len(holdings.keys) - before
+        while self.pages > self.max_pages:
+            # A 32nd at a time, so that the search for the largest is seldom made.
+            largest = max(self._holdings.values(), key=lambda each: len(each.keys))
+            self._drop(largest, list(islice(largest.keys, 1 + len(largest.keys) // 32)))
+
+    def _drop(self, holdings: Holdings, keys: Collection[Key]) -> None:
+        held, before = holdings.keys, len(holdings.keys)
+        for key in keys:
+            held.pop(key, None)
+        self._table.unmark(keys, holdings.held_bit)
+        self.pages -= before - len(held)

@@ -1,0 +1,48 @@
+"""The keys of a prompt's pages, computed once for all its choices and attempts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from common.wire.info import WorkerInfo
+from common.wire.prefix import Key, page_keys, reusable_pages, root_key
+
+SLICE_TOKENS = 8192
+
+
+class KeySpace(NamedTuple):
+    """Workers that agree in this give a page the same key."""
+
+    weight_version: str
+    page_size: int
+
+    @classmethod
+    def of(cls, info: WorkerInfo) -> "KeySpace":
+        return cls(info.compatibility.weight_version, info.compatibility.page_size)
+
+
+class PromptKeys:
+    def __init__(self, prompt: list[int], salt: str) -> None:
+        self._prompt, self._salt = prompt, salt
+        self._chains: dict[KeySpace, list[Key]] = {}
+        """Each begins with the root's key."""
+
+    def compute(self, space: KeySpace) -> Iterator[int]:
+        """Hash what is left of the prompt, and pause after each slice with its count of tokens."""
+        size = space.page_size
+        if space not in self._chains:
+            self._chains[space] = [root_key(space.weight_version, self._salt)]
+        chain = self._chains[space]
+        while (start := (len(chain) - 1) * size) + size <= len(self._prompt):
+            tokens = self._prompt[start : start + max(SLICE_TOKENS, size)]
+            chain += page_keys(tokens, size, chain[-1])
+            yield len(tokens)
+
+    def reusable(self, space: KeySpace, output: list[int]) -> list[Key]:
+        """Of the pages that a worker could take from its cache, to continue after `output`."""
+        for _ in self.compute(space):
+            pass
+        chain, size = self._chains[space], space.page_size
+        if output:
+            rest = self._prompt[(len(chain) - 1) * size :] + output
+            chain = chain + page_keys(rest, size, chain[-1])
+        return chain[1 : 1 + reusable_pages(len(self._prompt) + len(output), size)]
