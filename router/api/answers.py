@@ -139,6 +139,10 @@ class Answer(ABC):
     def tokens(self) -> int:
         return sum(choice.tokens for choice in self.choices)
 
+    @property
+    def cached_tokens(self) -> int:
+        return sum(prompt.cached_tokens for prompt in self.prompts)
+
     def count_finish(self) -> None:
         self._unfinished -= 1
         if not self._unfinished:

@@ -15,6 +15,7 @@ from router.api import openapi
 from router.api.answers import json_response
 from router.api.catalog import Catalog
 from router.api.errors import ApiError
+from router.api.flush import flush_fleet
 from router.api.formats import Json
 from router.api.generation import Service
 from router.api.headers import with_request_ids
@@ -71,6 +72,11 @@ def build_app(
         unpaired = fleet.unpaired()
         return JSONResponse([_describe(t, fleet, unpaired) for t in discovery.targets.values()])
 
+    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    async def flush_cache(request: Request) -> Response:
+        service.keys.check_admin(request.scope)
+        return await flush_fleet(discovery)
+
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Requests with a body skip FastAPI's layers, which they do not use and would wait for."""
         endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
@@ -122,6 +128,7 @@ def _describe(target: Target, fleet: Fleet, unpaired: dict[str, str]) -> Json:
         "kv_tokens_total": worker.info.kv_tokens_total,
         "requests": len(worker.attempts),
         "other_routers_requests": worker.foreign_requests,
+        "cached_pages": len(worker.cache.keys),
     }
 
 

@@ -166,6 +166,7 @@ class Service:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._answers.remove(answer)
+            self._metrics.cached_tokens.inc(answer.cached_tokens)
             self._cancel(answer)
         if not answer.ended.done():
             raise ClientLeft

@@ -70,6 +70,7 @@ class _OpenAiAnswer(Answer):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": tokens,
             "total_tokens": self.prompt_tokens + tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
         if self._parsed:
             thought = sum(choice.reasoning_tokens for choice in self.choices)

@@ -17,6 +17,7 @@ _PAGES: dict[str, tuple[str, Any, str | None]] = {
     "/get_server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
     "/server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
     "/workers": ("The fleet as this router sees it", replies.Workers, "adminKey"),
+    "/flush_cache": ("Empty every worker's prefix cache", replies.Flushed, "adminKey"),
     "/health": ("Whether the router runs", replies.Status, None),
     "/ready": ("Whether a request can start now", replies.Status, None),
     "/metrics": ("Prometheus metrics", str, None),
@@ -55,6 +56,7 @@ def document() -> bytes:
         paths[path] = {"post": operation(route.summary, answer, "apiKey") | {"requestBody": body}}
     for path, (summary, shape, key) in _PAGES.items():
         paths[path] = {"get": operation(summary, content[shape], key)}
+    paths["/flush_cache"]["post"] = paths["/flush_cache"]["get"]
     name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     paths["/v1/models/{name}"]["get"]["parameters"] = [name]
     bearer = {"type": "http", "scheme": "bearer"}

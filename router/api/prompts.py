@@ -51,6 +51,11 @@ class Prompt:
         return self.sequence.prompt
 
     @property
+    def cached_tokens(self) -> int:
+        """As its first choice found them. The others share that one's pages, which is no hit."""
+        return self.sequence.cached_tokens
+
+    @property
     def choice_count(self) -> int:
         return self.request.n or 1
 
@@ -105,12 +110,13 @@ def _prompts_of(request: AnyRequest, model: ServedModel) -> Iterator[Prompt]:
         plan = model.text.chats.plan(chat_of(request))
         grammar, field, sources = plan.grammar, "messages", [plan.prompt]
         special = False  # The template writes them.
+    salt = request.cache_salt or ""
     for source in sources:
         tokens = _tokenize(source, special, field, model)
         limit = _max_new_tokens(request, len(tokens), model.limits)
         seeded = replace(sampling, seed=draw_seed(request))
         # Scores come with the first token, so that one is drawn even if it is not wanted.
-        sequence = Sequence(model.key, tokens, max(limit, 1), seeded)
+        sequence = Sequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
         yield Prompt(request, sequence, source if isinstance(source, str) else None, grammar, plan)
 
 

@@ -23,10 +23,15 @@ class CompletionTokens(Struct):
     reasoning_tokens: int
 
 
+class PromptTokens(Struct):
+    cached_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokens
     completion_tokens_details: CompletionTokens | None = None
 
 
@@ -105,6 +110,7 @@ class ChatCompletion(Struct):
 
 class ResponseUsage(Struct):
     input_tokens: int
+    input_tokens_details: PromptTokens
     output_tokens: int
     total_tokens: int
 
@@ -134,6 +140,7 @@ class MetaInfo(Struct):
     finish_reason: Ending
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
     e2e_latency: float
     input_token_logprobs: _Entries | None = None
     output_token_logprobs: _Entries | None = None
@@ -162,6 +169,13 @@ class Detokenized(Struct):
 
 class Status(Struct):
     status: str
+
+
+class Flushed(Struct):
+    """If any worker failed, the status is 503 and there is an `error` too."""
+
+    flushed: list[str]
+    failed: dict[str, str]
 
 
 Workers = list[dict[str, Any]]

@@ -16,6 +16,9 @@ JsonObject = dict[str, Any]
 Refused = Annotated[Any, Meta(extra_json_schema={"type": "null"})]
 """Decoded only to be refused by its name."""
 Name = Annotated[str, Meta(max_length=1024)]
+CacheSalt = Annotated[
+    str, Meta(max_length=1024, description="Only requests with the same salt share cached pages.")
+]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 _TokenCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -91,6 +94,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     max_completion_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
+    cache_salt: CacheSalt | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None

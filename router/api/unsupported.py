@@ -58,6 +58,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "lora_path": (),
+    "extra_key": ("",),  # SGLang's second salt. To ignore it would share what is meant to be apart.
 }
 """With the values that would change nothing. A route may support some of them."""
 

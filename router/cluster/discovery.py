@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections import Counter
 from dataclasses import dataclass
 
 import httpx
@@ -23,6 +24,8 @@ RETRY_SECONDS = 2.0
 """The pause after a fault that asking again will hardly cure."""
 INFO_TIMEOUT_SECONDS = 2.0
 MODEL_TIMEOUT_SECONDS = 30.0
+FLUSH_TIMEOUT_SECONDS = 6.0
+"""A little longer than a worker waits for its own engine."""
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,8 @@ class Discovery:
         self.model_names: set[str] = set()
         """Every name served since the start. A request for one of them is worth a wait."""
         self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
+        self._listed: Counter[tuple[Role, Address]] = Counter()
+        """How many of the names resolve to each address."""
         self._driver = driver
         self._options = options
         self._has_secret = secret is not None
@@ -71,31 +76,48 @@ class Discovery:
             async with self._loading:
                 await asyncio.to_thread(import_transformers)
 
+    async def flush_cache(self, address: Address) -> str | None:
+        """Have one worker empty its cache. Returns what went wrong, if anything did."""
+        try:
+            await self._ask("POST", address, "/flush_cache", FLUSH_TIMEOUT_SECONDS)
+        except httpx.HTTPStatusError as error:
+            return f"it answered with status {error.response.status_code}"
+        except httpx.HTTPError as error:
+            return f"it cannot be reached ({type(error).__name__})"
+        except Unusable as error:
+            return str(error)
+        return None
+
     async def _follow(self, role: Role, name: Address, tasks: asyncio.TaskGroup) -> None:
         failing = False
         while True:
+            addresses = self._resolved[role, name]
             try:
-                self._resolved[role, name], failing = await resolve(name), False
+                addresses, failing = await resolve(name), False
             except OSError as error:
                 if not failing:
                     log.warning("cannot resolve --%s %s: %s", role, name, error)
                 failing = True
                 # A name server that is down says nothing about the workers.
                 if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
-                    self._resolved[role, name] = []
-            for address in self._resolved[role, name]:
+                    addresses = []
+            self._note_resolved(role, name, addresses)
+            for address in addresses:
                 if (role, address) not in self.targets:
                     target = self.targets[role, address] = Target(address, role)
                     tasks.create_task(self._watch(target))
             await asyncio.sleep(RESOLVE_SECONDS)
 
+    def _note_resolved(self, role: Role, name: Address, addresses: list[Address]) -> None:
+        if addresses != self._resolved[role, name]:
+            self._listed -= Counter((role, address) for address in self._resolved[role, name])
+            self._listed.update((role, address) for address in addresses)
+            self._resolved[role, name] = addresses
+
     async def _watch(self, target: Target) -> None:
         """Keep the worker at this address in the fleet, until the address is gone and idle."""
         while True:
-            listed = any(
-                role == target.role and target.address in addresses
-                for (role, _), addresses in self._resolved.items()
-            )
+            listed = (target.role, target.address) in self._listed
             worker = self._driver.fleet.workers.get(str(target.address))
             if worker and worker.info.role == target.role:
                 self._driver.retire(target.address, not listed)
@@ -108,7 +130,7 @@ class Discovery:
 
     async def _try_to_join(self, target: Target) -> None:
         try:
-            body = await self._get(target.address, "/info", INFO_TIMEOUT_SECONDS)
+            body = await self._ask("GET", target.address, "/info", INFO_TIMEOUT_SECONDS)
             info = msgspec.json.decode(body, type=WorkerInfo)
             self._check(target, info)
             await self._load_model(target.address, ModelKey.of(info))
@@ -148,7 +170,7 @@ class Discovery:
         async with self._loading:
             if key in self.models:
                 return
-            body = await self._get(address, "/model", MODEL_TIMEOUT_SECONDS)
+            body = await self._ask("GET", address, "/model", MODEL_TIMEOUT_SECONDS)
             try:
                 files = msgspec.msgpack.decode(body, type=ModelFiles)
                 self.models[key] = await asyncio.to_thread(TextModel.load, files, self._options)
@@ -161,8 +183,8 @@ class Discovery:
         used = {worker.model for worker in self._driver.fleet.workers.values()}
         self.models = {key: model for key, model in self.models.items() if key in used}
 
-    async def _get(self, address: Address, path: str, timeout: float) -> bytes:
-        response = await self._http.get(f"http://{address}{path}", timeout=timeout)
+    async def _ask(self, method: str, address: Address, path: str, timeout: float) -> bytes:
+        response = await self._http.request(method, f"http://{address}{path}", timeout=timeout)
         if response.status_code in (401, 403):
             raise Unusable("it wants another cluster secret: give both the same --secret-file")
         if response.status_code == 404:

@@ -78,7 +78,7 @@ class _Response(Answer):
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         usage = {
             "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": choice.tokens,
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": self.prompt_tokens + choice.tokens,

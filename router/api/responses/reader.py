@@ -51,7 +51,7 @@ _INCLUDABLE = (_LOGPROBS, "reasoning.encrypted_content")
 _SAME_FIELDS = (
     *SamplingFields.__struct_fields__,
     *("model", "stream", "seed", "min_tokens", "top_logprobs", "parallel_tool_calls"),
-    *("structured_outputs", "chat_template_kwargs"),
+    *("structured_outputs", "chat_template_kwargs", "cache_salt"),
 )
 _NAMES = {
     "messages": "input",

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from common.wire.messages import Count
 from router.api.schema import (
     Alternatives,
+    CacheSalt,
     ContentPart,
     JsonObject,
     Name,
@@ -84,6 +85,7 @@ class ResponseRequest(SamplingFields, kw_only=True):
     stream: bool | None = None
     n: Literal[1] | None = None
     seed: int | None = None
+    cache_salt: CacheSalt | None = None
     min_tokens: Count | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: JsonObject | None = None

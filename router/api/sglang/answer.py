@@ -113,6 +113,7 @@ class GenerateAnswer(Answer):
             "finish_reason": _finish_reason(choice),
             "prompt_tokens": len(choice.prompt.tokens),
             "completion_tokens": choice.tokens,
+            "cached_tokens": choice.prompt.cached_tokens,
         }
         if self._alternatives is not None:
             meta["output_token_logprobs"] = output.logprobs

@@ -13,6 +13,7 @@ from router.api.errors import ApiError
 from router.api.schema import (
     Alternatives,
     AnyRequest,
+    CacheSalt,
     CompletionRequest,
     Name,
     Refused,
@@ -53,6 +54,7 @@ class GenerateRequest(Struct):
     return_text_in_logprobs: bool | None = None
     rid: Name | Annotated[list[Name], _Several] | None = None
     model: Name | None = None
+    cache_salt: CacheSalt | None = None
 
 
 _UNSUPPORTED = Unsupported(
@@ -63,6 +65,7 @@ _UNSUPPORTED = Unsupported(
         **dict.fromkeys(["lora_path", "lora_id", "custom_logit_processor"], ()),
         **dict.fromkeys(["return_hidden_states", "return_routed_experts"], (False,)),
         **dict.fromkeys(["return_entropy", "return_prompt_token_ids"], (False,)),
+        "extra_key": NEUTRAL_VALUES["extra_key"],
         "require_reasoning": (False,),
         # These belong in sampling_params, and must not be taken for harmless beside it.
         **{name: NEUTRAL_VALUES.get(name, ()) for name in SamplingParams.__struct_fields__},
@@ -117,6 +120,7 @@ def _completion(request: GenerateRequest, prompt: Any, params: SamplingParams) -
     return CompletionRequest(
         **{name: given[name] for name in SamplingFields.__struct_fields__},
         model=request.model,
+        cache_salt=request.cache_salt,
         prompt=prompt,
         max_tokens=params.max_new_tokens,
         min_tokens=params.min_new_tokens,
