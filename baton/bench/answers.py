@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer
 
 from baton.bench.client import Exchange
+
+CHANCE_TOKENS = 4
+"""What unrelated prompts may have in common: a start token, and a word or two by chance."""
 
 
 class BadAnswer(Exception):
@@ -17,11 +20,17 @@ class BadAnswer(Exception):
 
 class _Choice(msgspec.Struct):
     text: str | None = None
+    token_ids: list[int] | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
+    prompt_tokens_details: _Details | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -36,6 +45,14 @@ class Answer:
     arrivals: list[float]
     """For each token, the seconds from the request until the client had it."""
     seconds: float
+    cached_tokens: int | None = None
+    """None if the server does not say."""
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+
+    @property
+    def was_cached(self) -> bool:
+        return (self.cached_tokens or 0) > CHANCE_TOKENS
 
     def gaps(self) -> list[float]:
         """Tokens that arrive together share the wait for them, so that bursts flatter nobody."""
@@ -58,12 +75,14 @@ def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | N
     if exchange.error:
         raise BadAnswer(exchange.error)
     pieces: list[tuple[float, str]] = []
+    ids: list[int] = []
     usage = None
     for at, chunk in _chunks(exchange):
         if chunk.error:
             raise BadAnswer(f"the stream reported an error: {str(chunk.error)[:300]}")
         if chunk.choices:
             pieces.append((at - exchange.started, chunk.choices[0].text or ""))
+            ids += chunk.choices[0].token_ids or ()
         usage = chunk.usage or usage
     if usage is None or not pieces:
         raise BadAnswer(f"the stream ended without {'usage' if pieces else 'any choice'}")
@@ -76,7 +95,9 @@ def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | N
     times, texts = zip(*([piece for piece in pieces if piece[1]] or pieces), strict=True)
     counts = _tokens_in(list(texts), output_tokens, tokenizer)
     arrivals = [at for at, count in zip(times, counts, strict=True) for _ in range(count)]
-    return Answer(usage.prompt_tokens, arrivals, exchange.ended - exchange.started)
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    seconds = exchange.ended - exchange.started
+    return Answer(usage.prompt_tokens, arrivals, seconds, cached, "".join(texts), ids)
 
 
 def _chunks(exchange: Exchange) -> Iterator[tuple[float, _Chunk]]:

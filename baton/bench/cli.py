@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from baton.bench.settings import LoadSettings, RouterBenchSettings, TransferSettings
+from baton.bench.settings import FitSettings, LoadSettings, RouterBenchSettings, TransferSettings
 
 Command = Callable[..., None]
 
@@ -62,6 +62,15 @@ def transfer(**flags: Any) -> None:
         from baton.bench.transfer import run_transfer_bench
 
         run_transfer_bench(settings)
+
+
+@app.command()
+@_with_flags(FitSettings)
+def fit(**flags: Any) -> None:
+    """Time the steps of a colocated worker, and write the costs that `baton plan` reads."""
+    from baton.bench.fit import run_fit
+
+    run_fit(FitSettings(**flags))
 
 
 @app.command()

@@ -1,17 +1,13 @@
 """Sends requests and notes when each piece of an answer arrives. Parsing waits until later."""
 
-import asyncio
-import random
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import aiohttp
 import msgspec
 
 from baton.bench import BenchError
-from baton.bench.workloads import Workload
 
 
 @dataclass
@@ -27,7 +23,11 @@ class Exchange:
 
 
 def completion_request(
-    model: str, prompt: str | list[int], output_tokens: int, schema: object = None
+    model: str,
+    prompt: str | list[int],
+    output_tokens: int,
+    schema: object = None,
+    with_ids: bool = False,
 ) -> bytes:
     format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     return msgspec.json.encode(
@@ -41,6 +41,7 @@ def completion_request(
             "stream_options": {"include_usage": True},
         }
         | ({} if schema is None else {"response_format": format})
+        | ({"return_token_ids": True} if with_ids else {})
     )
 
 
@@ -49,7 +50,8 @@ class Client:
         self, url: str, api_key: str | None, timeout: float, keep_alive: bool = True
     ) -> None:
         url = url if "://" in url else f"http://{url}"
-        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._api = f"{self.url}/v1"
         self._timeout = timeout
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if keep_alive:
@@ -82,8 +84,25 @@ class Client:
             remedy = "check --api-key" if status in (401, 403) else "give --model"
             raise BenchError(f"{url} names no model ({status} {text[:200]}): {remedy}") from None
 
-    async def send(self, exchange: Exchange) -> None:
-        exchange.started = time.perf_counter()
+    async def get_json(self, route: str) -> Any:
+        """None if the server has no such route, or keeps it closed."""
+        try:
+            async with self._session.get(self.url + route) as response:
+                return msgspec.json.decode(await response.read()) if response.ok else None
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            return None
+
+    async def context(self, model: str) -> int | None:
+        """The most tokens of prompt plus output, if the server says."""
+        try:
+            listed = (await self.get_json("/v1/models"))["data"]
+            return {each["id"]: int(each["max_model_len"]) for each in listed}[model]
+        except (LookupError, TypeError, ValueError):
+            return None
+
+    async def send(self, exchange: Exchange, due: float | None = None) -> None:
+        # If this client is late, the request has waited all the same.
+        exchange.started = min(time.perf_counter(), due or float("inf"))
         try:
             async with self._session.post(f"{self._api}/completions", data=exchange.body) as answer:
                 if answer.status != 200:
@@ -99,31 +118,3 @@ class Client:
             exchange.error = f"{type(error).__name__}: {error}"
         finally:
             exchange.ended = time.perf_counter()
-
-    async def drive(
-        self, workload: Workload, exchanges: list[Exchange], on_done: Callable[[], None]
-    ) -> None:
-        """Send all of `exchanges` at the workload's load."""
-
-        async def in_turn(waiting: Iterator[Exchange]) -> None:
-            for exchange in waiting:
-                await self.send(exchange)
-                on_done()
-
-        async def at(due: float, exchange: Exchange) -> None:
-            await self.send(exchange)
-            # If this client was late, the request has waited all the same.
-            exchange.started = min(exchange.started, due)
-            on_done()
-
-        async with asyncio.TaskGroup() as tasks:
-            if workload.rate:
-                due = time.perf_counter()
-                for exchange in exchanges:
-                    await asyncio.sleep(due - time.perf_counter())
-                    tasks.create_task(at(due, exchange))
-                    due += random.expovariate(workload.rate)
-            else:
-                waiting = iter(exchanges)
-                for _ in range(workload.concurrency or 1):
-                    tasks.create_task(in_turn(waiting))

@@ -8,6 +8,8 @@ from baton.bench.answers import Answer
 from baton.bench.settings import LoadSettings
 from baton.bench.workloads import Workload
 
+GOOD_SHARE = 0.9
+
 Figures = dict[str, float | None]
 """None where there was nothing to measure, such as gaps in answers of one token."""
 
@@ -18,6 +20,8 @@ class Result:
     runs: list[Figures] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     """How many requests failed, by reason."""
+    unexpected_hits: int = 0
+    """How many prompts were meant to be new, and were partly cached."""
 
     def medians(self) -> Figures:
         names = self.runs[0] if self.runs else {}
@@ -38,17 +42,37 @@ def summarize(answers: list[Answer], sent: int, seconds: float, settings: LoadSe
         "requests_per_s": len(answers) / seconds,
         "prompt_tokens_per_s": sum(answer.prompt_tokens for answer in answers) / seconds,
         "output_tokens_per_s": sum(len(answer.arrivals) for answer in answers) / seconds,
-        **_percentiles("first_token", [answer.arrivals[0] for answer in answers]),
-        **_percentiles("second_token", [answer.arrivals[1] for answer in longer]),
-        **_percentiles("gap", [gap for answer in longer for gap in answer.gaps()]),
+        **percentiles("first_token", [answer.arrivals[0] for answer in answers]),
+        **percentiles("second_token", [answer.arrivals[1] for answer in longer]),
+        **percentiles("gap", [gap for answer in longer for gap in answer.gaps()]),
         "longest_pause_ms": max((a.longest_pause() * 1000 for a in longer), default=None),
-        **_percentiles("request", [answer.seconds for answer in answers]),
+        **percentiles("request", [answer.seconds for answer in answers]),
         "goodput_per_s": good / seconds,
         "good_fraction": good / sent,
+        "cached_share": cached_share(answers),
     }
 
 
-def _percentiles(name: str, seconds: list[float]) -> Figures:
+def cached_share(answers: list[Answer]) -> float | None:
+    """Of the prompts' tokens. Some servers leave the count out when it is 0."""
+    if all(answer.cached_tokens is None for answer in answers):
+        return None
+    cached = sum(answer.cached_tokens or 0 for answer in answers)
+    return cached / max(sum(answer.prompt_tokens for answer in answers), 1)
+
+
+def highest_good_rates(results: list[Result]) -> dict[str, float | None]:
+    """By open-loop workload, the highest offered rate at which `GOOD_SHARE` met the targets."""
+    good: dict[str, list[float]] = {}
+    for result in results:
+        if rate := result.workload.rate:
+            rates = good.setdefault(result.workload.name, [])
+            if (result.medians().get("good_fraction") or 0) >= GOOD_SHARE:
+                rates.append(rate)
+    return {name: max(rates, default=None) for name, rates in good.items()}
+
+
+def percentiles(name: str, seconds: list[float]) -> Figures:
     p50 = p99 = seconds[0] * 1000 if seconds else None
     if len(seconds) > 1:
         cuts = statistics.quantiles(seconds, n=100, method="inclusive")

@@ -3,97 +3,98 @@
 import gc
 import importlib.util
 import time
-from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import uvloop
-from tokenizers import Tokenizer
 
 from baton.bench import BenchError
-from baton.bench.answers import BadAnswer, read_answer
-from baton.bench.client import Client, Exchange, completion_request
+from baton.bench.client import Client
+from baton.bench.conversation import Conversations
 from baton.bench.figures import Figures, Result, summarize
-from baton.bench.output import Progress, check_writable, note, print_table, write_json
+from baton.bench.output import Progress, check_writable, note, write_json
 from baton.bench.processes import allow_many_sockets
 from baton.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
+from baton.bench.replay import Replay, Selection, plan_replays, select
+from baton.bench.report import as_json, print_results
+from baton.bench.runs import Run, Target, Unrelated
 from baton.bench.settings import LoadSettings
+from baton.bench.workers import Workers, listed_workers, parse_workers
 from baton.bench.workloads import Workload, plan
+from baton.traces import TraceRequest, read_trace
 
 BUSY_CLIENT = 0.9
-ROWS = (
-    ("requests/s", "requests_per_s"),
-    ("prompt tokens/s", "prompt_tokens_per_s"),
-    ("output tokens/s", "output_tokens_per_s"),
-    ("first token p50, ms", "first_token_p50_ms"),
-    ("first token p99, ms", "first_token_p99_ms"),
-    ("second token p50, ms", "second_token_p50_ms"),
-    ("second token p99, ms", "second_token_p99_ms"),
-    ("gap p50, ms", "gap_p50_ms"),
-    ("gap p99, ms", "gap_p99_ms"),
-    ("longest pause, ms", "longest_pause_ms"),
-    ("goodput, requests/s", "goodput_per_s"),
-    ("share within targets", "good_fraction"),
-)
 
 
 @dataclass(frozen=True)
 class Generator:
     settings: LoadSettings
-    client: Client
-    model: str
-    prompts: IdPrompts | TextPrompts
-    tokenizer: Tokenizer | None
-    schema: object
+    target: Target
+    trace: list[TraceRequest]
+    workers: Workers | None
 
     async def measure(self, workload: Workload) -> Result:
         """The workload's runs, unless its warm-up fails."""
         label = f"{workload.name}, {workload.load}"
-        _, errors = await self.run(workload.warm_up(), f"{label}, warm-up")
-        result = Result(workload, errors=errors)
-        for index in range(0 if errors else self.settings.runs):
-            figures, errors = await self.run(workload, f"{label}, run {index + 1}")
+        warm_up, _ = await self.run(workload.warm_up(), f"{label}, warm-up")
+        result = Result(workload, errors=warm_up.errors.copy())
+        for index in range(0 if warm_up.errors else self.settings.runs):
+            run, figures = await self.run(workload, f"{label}, run {index + 1}")
             result.runs.append(figures)
-            result.errors.update(errors)
+            result.errors.update(run.errors)
+            result.unexpected_hits += sum(answer.was_cached for answer in run.unshared)
         for reason, count in result.errors.most_common(5):
             note(f"{label}: {count} failed: {reason}")
         return result
 
-    async def run(self, workload: Workload, label: str) -> tuple[Figures, Counter[str]]:
-        prompts = (self.prompts.make(workload.input_tokens) for _ in range(workload.requests))
-        exchanges = [
-            Exchange(completion_request(self.model, prompt, workload.output_tokens, self.schema))
-            for prompt in prompts
-        ]
-        progress = Progress(label, workload.requests)
+    async def run(self, workload: Workload, label: str) -> tuple[Run, Figures]:
+        run, requests = self._prepare(workload), workload.requests * workload.turns
+        moved_before = self._kv_bytes()
+        progress = Progress(label, requests)
         started, cpu_before = time.perf_counter(), time.thread_time()
-        await self.client.drive(workload, exchanges, progress.advance)
+        await run.drive(progress.advance)
         seconds, cpu = time.perf_counter() - started, time.thread_time() - cpu_before
+        moved = self._kv_bytes()
 
-        answers, errors = [], Counter[str]()
-        for exchange in exchanges:
-            try:
-                answers.append(read_answer(exchange, workload.output_tokens, self.tokenizer))
-            except BadAnswer as error:
-                errors[str(error)] += 1
-        if other := {answer.prompt_tokens for answer in answers} - {workload.input_tokens}:
+        own = run.finish()
+        if run.miscounted:
+            counted, meant = run.miscounted[0]
             note(
-                f"warning: the server counted {max(other)} tokens in a prompt of "
-                f"{workload.input_tokens}: is --tokenizer the one that it serves?"
+                f"warning: the server counted {counted} tokens in a prompt of {meant}: "
+                "is --tokenizer the one that it serves?"
             )
         if seconds > 1 and cpu / seconds > BUSY_CLIENT:
             note("warning: this client used a whole core, so the server may be faster than shown")
-        figures = summarize(answers, len(exchanges), seconds, self.settings)
-        return figures | {"client_cpu": cpu / seconds}, errors
+        figures = summarize(run.answers, requests, seconds, self.settings) | own
+        megabytes = None
+        # A counter that fell belongs to a worker that restarted.
+        if moved is not None and moved_before is not None and moved >= moved_before:
+            megabytes = (moved - moved_before) / 1e6
+        return run, figures | {"kv_megabytes": megabytes, "client_cpu": cpu / seconds}
+
+    def _prepare(self, workload: Workload) -> Run:
+        if workload.speed:
+            return Replay(self.target, workload, self.trace)
+        return (Conversations if workload.turn_tokens else Unrelated)(self.target, workload)
+
+    def _kv_bytes(self) -> float | None:
+        try:
+            return self.workers.kv_bytes_received() if self.workers else None
+        except BenchError as error:  # No reason to lose the run's other figures.
+            note(f"warning: the KV bytes moved are unknown: {error}")
+            return None
 
 
 def run_load(settings: LoadSettings) -> None:
     workloads = plan(settings)
     _check(settings)
+    trace = read_trace(settings.trace)[: settings.requests] if settings.trace else []
+    if trace and len(trace) < (settings.requests or 0):
+        raise BenchError(f"{settings.trace} has only {len(trace):,} requests: lower --requests")
     allow_many_sockets()
-    model, results = uvloop.run(_measure_all(settings, workloads))
-    _print(settings, model, results)
+    model, results, selection = uvloop.run(_measure_all(settings, workloads, trace))
+    print_results(settings, model, results, selection)
     if settings.plot:
         from baton.bench.plot import draw
 
@@ -126,56 +127,51 @@ def _read_schema(path: Path) -> object:
 
 
 async def _measure_all(
-    settings: LoadSettings, workloads: list[Workload]
-) -> tuple[str, list[Result]]:
+    settings: LoadSettings, workloads: list[Workload], trace: list[TraceRequest]
+) -> tuple[str, list[Result], Selection | None]:
     schema = _read_schema(settings.json_schema) if settings.json_schema else None
     tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     max_token_id = settings.max_token_id or DEFAULT_MAX_TOKEN_ID
     prompts = TextPrompts(tokenizer) if tokenizer else IdPrompts(max_token_id)
     gc.freeze()  # A collection that walks every imported module would show as a pause.
-    results = []
+    results, selection = [], None
     async with Client(
         settings.url, settings.api_key, settings.timeout, settings.keep_alive
     ) as client:
         model = settings.model or await client.first_model()
-        generator = Generator(settings, client, model, prompts, tokenizer, schema)
+        if trace:
+            context = settings.max_model_len or await client.context(model)
+            selection = select(trace, context, settings.overlong)
+            trace, workloads = selection.requests, plan_replays(selection.requests, settings)
+        if conversations := [workload for workload in workloads if workload.turn_tokens]:
+            _check_length(conversations[0], await client.context(model))
+        workers = await _decode_workers(settings, client, wanted=bool(trace or conversations))
+        target = Target(client, model, prompts, tokenizer, schema)
+        generator = Generator(settings, target, trace, workers)
         for workload in workloads:
             results.append(await generator.measure(workload))
             # After each workload, so that an interrupted benchmark keeps what it has measured.
-            write_json(settings.json, _report(settings, model, results))
-    return model, results
+            write_json(settings.json, as_json(settings, model, results, selection))
+    return model, results, selection
 
 
-def _report(settings: LoadSettings, model: str, results: list[Result]) -> dict[str, object]:
-    return {
-        "url": settings.url,
-        "model": model,
-        "keep_alive": settings.keep_alive,
-        "json_schema": settings.json_schema and str(settings.json_schema),
-        "ttft_target_ms": settings.ttft_target_ms,
-        "gap_target_ms": settings.gap_target_ms,
-        "results": [
-            asdict(result.workload)
-            | {"failed": result.errors.total(), "errors": result.errors}
-            | {"median": result.medians(), "runs": result.runs}
-            for result in results
-        ],
-    }
+def _check_length(conversation: Workload, context: int | None) -> None:
+    turn = conversation.turn_tokens + conversation.output_tokens
+    length = conversation.input_tokens + conversation.turns * turn
+    if context and length > context:
+        raise BenchError(
+            f"a conversation grows to {length:,} tokens, beyond the context of {context:,}: "
+            "lower --input-tokens or --turns"
+        )
 
 
-def _print(settings: LoadSettings, model: str, results: list[Result]) -> None:
-    workloads = [result.workload for result in results]
-    medians = [result.medians() for result in results]
-    runs = f"median of {settings.runs} runs" if settings.runs > 1 else "one run"
-    print_table(
-        f"{model} at {settings.url}, {runs}\nTargets: first token in "
-        f"{settings.ttft_target_ms:g} ms, mean gap of {settings.gap_target_ms:g} ms",
-        ["", *(workload.name for workload in workloads)],
-        [
-            ["tokens in/out", *(f"{w.input_tokens}/{w.output_tokens}" for w in workloads)],
-            ["load", *(workload.load for workload in workloads)],
-            ["requests", *(workload.requests for workload in workloads)],
-            ["failed", *(result.errors.total() for result in results)],
-            *([label, *(median.get(name) for median in medians)] for label, name in ROWS),
-        ],
-    )
+async def _decode_workers(settings: LoadSettings, client: Client, wanted: bool) -> Workers | None:
+    if settings.decode is not None:
+        workers = Workers(parse_workers(settings.decode))
+        workers.kv_bytes_received()  # A wrong address shows now, and not after the run.
+        return workers
+    if wanted and (listed := await listed_workers(client, "decode")):
+        return Workers(listed)
+    if wanted:
+        note("The KV bytes moved are not counted: that needs a Baton cluster and --decode")
+    return None

@@ -5,6 +5,7 @@ They are unseeded on purpose: a repeated prompt would be answered from a server'
 
 import itertools
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -18,6 +19,7 @@ CANDIDATE_WORDS = 16_384
 """Enough for thousands of different first words, and checked in a fraction of a second."""
 
 Item = TypeVar("Item")
+Prompt = str | list[int]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -38,42 +40,52 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
-class _Draws(Generic[Item]):
-    """Random sequences, whose first items all differ until every item has been first."""
+class Prompts(ABC, Generic[Item]):
+    """Random sequences of one-token items, whose first items differ until each has been first."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
-        self._items = items
+    def __init__(self, items: Sequence[Item], added: int = 0) -> None:
+        self.items = items
+        self.added = added
+        """The tokens that a server adds, such as a start token."""
         self._firsts = itertools.cycle(random.sample(items, len(items)))
 
-    def take(self, length: int) -> list[Item]:
-        return [next(self._firsts), *random.choices(self._items, k=length - 1)]
+    def first(self) -> Item:
+        return next(self._firsts)
+
+    def draw(self, count: int) -> list[Item]:
+        return random.choices(self.items, k=count)
+
+    @abstractmethod
+    def join(self, items: list[Item]) -> Prompt: ...
+
+    def make(self, tokens: int) -> Prompt:
+        """A prompt of so many tokens, counting those that are added."""
+        if tokens <= self.added:
+            raise BenchError(f"this tokenizer's shortest prompt has {self.added + 1} tokens")
+        return self.join([self.first(), *self.draw(tokens - self.added - 1)])
 
 
-class IdPrompts:
+class IdPrompts(Prompts[int]):
     def __init__(self, max_token_id: int) -> None:
         # Many vocabularies begin with their control tokens.
-        self._ids = _Draws(range(max_token_id // 10, max_token_id + 1))
+        super().__init__(range(max_token_id // 10, max_token_id + 1))
 
-    def make(self, tokens: int) -> list[int]:
-        return self._ids.take(tokens)
+    def join(self, items: list[int]) -> list[int]:
+        return items
 
 
-class TextPrompts:
+class TextPrompts(Prompts[str]):
     def __init__(self, tokenizer: Tokenizer) -> None:
         words = list(one_token_words(tokenizer))
-        self._words = _Draws(words)
-        self._added = len(tokenizer.encode(words[0])) - 1
+        super().__init__(words, added=len(tokenizer.encode(words[0])) - 1)
         if len(tokenizer.encode(self.make(1000))) != 1000:
             raise BenchError(
                 "this tokenizer merges tokens across spaces, so random text has no exact length: "
                 "leave out --tokenizer to send token ids"
             )
 
-    def make(self, tokens: int) -> str:
-        """Text of so many tokens, counting those that the tokenizer adds, such as a start token."""
-        if tokens <= self._added:
-            raise BenchError(f"this tokenizer's shortest prompt has {self._added + 1} tokens")
-        return " ".join(self._words.take(tokens - self._added))
+    def join(self, items: list[str]) -> str:
+        return " ".join(items)
 
 
 def one_token_words(tokenizer: Tokenizer) -> dict[str, int]:

@@ -34,7 +34,10 @@ class LoadSettings:
 
     workload: Annotated[
         str | None,
-        Option(help="A comma list of single, handoff, prefill, batch and chat, or all."),
+        Option(
+            help="A comma list of single, handoff, prefill, batch, chat and conversation. "
+            "all: the first five."
+        ),
     ] = None
     input_tokens: Annotated[
         int | None, Option(min=1, help="Tokens a prompt. Default: the workload's, or 256.")
@@ -51,12 +54,44 @@ class LoadSettings:
         Option(help="Poisson arrivals a second, instead of a closed loop; a list is a sweep."),
     ] = None
     requests: Annotated[
-        int | None, Option(min=1, help="Requests a run. Default: the workload's, or 16.")
+        int | None,
+        Option(min=1, help="Requests or conversations a run. Default: the workload's, or 16."),
+    ] = None
+    turns: Annotated[int | None, Option(min=2, help="Turns a conversation. Default: 10.")] = None
+    turn_tokens: Annotated[
+        int | None, Option(min=1, help="New prompt tokens in each turn. Default: 128.")
     ] = None
     runs: Annotated[int, Option(min=1, help="Report each figure's median over so many runs.")] = 1
     json_schema: Annotated[
         Path | None,
         Option(exists=True, dir_okay=False, help="Bind every answer to this JSON schema."),
+    ] = None
+
+    trace: Annotated[
+        Path | None,
+        Option(
+            exists=True,
+            dir_okay=False,
+            help="Replay this Mooncake or Azure trace, or its first --requests.",
+        ),
+    ] = None
+    speed: Annotated[
+        str | None,
+        Option(help="Replay so many times faster; a list is a sweep. Or give a mean --rate."),
+    ] = None
+    overlong: Annotated[
+        Literal["skip", "clip"] | None,
+        Option(help="For a trace's requests beyond the context. Default: refuse the trace."),
+    ] = None
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="That context, in tokens. Default: from /v1/models.")
+    ] = None
+    decode: Annotated[
+        str | None,
+        Option(
+            help="Count the KV bytes that these decode workers pull: host:port, comma-separated. "
+            "Default, for conversations and traces: those of the router's /workers."
+        ),
     ] = None
 
     ttft_target_ms: Annotated[
@@ -75,6 +110,49 @@ class LoadSettings:
     plot: Annotated[
         Path | None, Option(dir_okay=False, help="Draw latency against load: .png, .svg or .pdf.")
     ] = None
+
+    def check(self) -> None:
+        """Refuses the flags that would be ignored."""
+        if self.trace:
+            mode = "with --trace"
+            unused = ["workload", "input_tokens", "output_tokens", "concurrency"]
+            unused += ["turns", "turn_tokens"]
+        else:
+            mode, unused = "without --trace", ["speed", "overlong", "max_model_len"]
+        for name in unused:
+            if getattr(self, name) is not None:
+                raise BenchError(f"--{name.replace('_', '-')} has no effect {mode}")
+        if self.speed is not None and self.rate is not None:
+            raise BenchError("give a trace --speed or --rate, not both")
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    out: Annotated[Path, Option(dir_okay=False, help="The cost file to write.")] = Path(
+        "costs.json"
+    )
+    device_name: Annotated[str, Option(help="What plans call the device, such as H100.")] = (
+        "the measured device"
+    )
+    url: Annotated[str, Option(help="The router of one idle, colocated worker.")] = (
+        "http://127.0.0.1:8000"
+    )
+    decode: Annotated[
+        str | None, Option(help="That worker's host:port. Default: from the router's /workers.")
+    ] = None
+    api_key: Annotated[str | None, Option(help="The router's bearer token.")] = None
+    secret_file: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
+    ] = None
+    prompt_tokens: Annotated[str, Option(help="The prompt lengths to time.")] = (
+        "256,1024,2048,4096,8192,16384"
+    )
+    batch_sizes: Annotated[str, Option(help="The rows of the decode steps to time.")] = (
+        "1,8,32,64,128,256"
+    )
+    contexts: Annotated[str, Option(help="Their prompt lengths.")] = "128,1024,4096,16384"
+    steps: Annotated[int, Option(min=4, max=2048, help="Decode steps to time at each size.")] = 64
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,25 @@ class Workload:
     output_tokens: int
     concurrency: int | None
     requests: int
+    """Or conversations, each of `turns` requests."""
     rate: float | None = None
+    turns: int = 1
+    turn_tokens: int = 0
+    """What each turn of a conversation adds to the prefix of `input_tokens`, before its answer."""
+    speed: float | None = None
+    """For a trace, how much faster than recorded. Its lengths and rate are means."""
 
     @property
     def load(self) -> str:
+        if self.speed:
+            return f"{self.speed:.3g}x" + (f", {self.rate:.3g}/s" if self.rate else "")
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
 
     def warm_up(self) -> "Workload":
         """Prompts of the same length, so that the same kernels run, but few and briefly."""
         few = min(self.concurrency or self.requests, 4)
-        return Workload(self.name, self.input_tokens, min(self.output_tokens, 8), few, few)
+        brief = Workload(self.name, self.input_tokens, min(self.output_tokens, 8), few, few)
+        return replace(brief, turns=min(self.turns, 2), turn_tokens=self.turn_tokens)
 
 
 NAMED = (
@@ -34,11 +43,16 @@ NAMED = (
     Workload("batch", 256, 512, concurrency=128, requests=128),
     Workload("chat", 1024, 256, concurrency=64, requests=192),
 )
+"""What `all` stands for. None of them gains from a prefix cache."""
+CONVERSATION = Workload("conversation", 8000, 128, 1, requests=3, turns=10, turn_tokens=128)
 CUSTOM = Workload("custom", 256, 64, concurrency=4, requests=16)
 
 
 def plan(settings: LoadSettings) -> list[Workload]:
-    """Each chosen workload at each load, with the flags overriding its shape."""
+    """Each chosen workload at each load, with the flags overriding its shape. None for a trace."""
+    settings.check()
+    if settings.trace:
+        return []
     if settings.rate is not None and settings.concurrency is not None:
         raise BenchError("give --concurrency for a closed loop or --rate for an open one, not both")
     shapes = [
@@ -47,16 +61,21 @@ def plan(settings: LoadSettings) -> list[Workload]:
             input_tokens=settings.input_tokens or base.input_tokens,
             output_tokens=settings.output_tokens or base.output_tokens,
             requests=settings.requests or base.requests,
+            turns=(base.turn_tokens and settings.turns) or base.turns,
+            turn_tokens=base.turn_tokens and (settings.turn_tokens or base.turn_tokens),
         )
         for base in _chosen(settings.workload)
     ]
+    if (settings.turns or settings.turn_tokens) and not any(s.turn_tokens for s in shapes):
+        raise BenchError("--turns and --turn-tokens are for --workload conversation")
     return [workload for shape in shapes for workload in _sweep(shape, settings)]
 
 
 def _chosen(names: str | None) -> list[Workload]:
     if names is None:
         return [CUSTOM]
-    known = {workload.name: [workload] for workload in NAMED} | {"all": list(NAMED)}
+    known = {workload.name: [workload] for workload in (*NAMED, CONVERSATION)}
+    known["all"] = list(NAMED)
     try:
         return [workload for name in names.split(",") for workload in known[name.strip()]]
     except KeyError as name:

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from baton.bench.load import run_load
+from baton.bench.settings import LoadSettings
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -25,6 +28,18 @@ def bench(tmp_path):
     return run
 
 
+@pytest.fixture
+def load(tmp_path):
+    """Runs `baton bench` in this process, which is quicker, and returns its JSON report."""
+
+    def run(server, **flags):
+        report = tmp_path / "report.json"
+        run_load(LoadSettings(url=server.url, json=report, **flags))
+        return json.loads(report.read_text())
+
+    return run
+
+
 class Server:
     """Some other OpenAI-compatible server, which records what it is asked."""
 
@@ -34,12 +49,17 @@ class Server:
         self.api_key = None
         self.fault = lambda number: None
         self.stats = dict
+        self.described = {}
+        """What /v1/models says besides the name."""
+        self.cached_tokens = None
+        self.returns_ids = False
+        self.pieces = lambda count: [" Z5"] * count
         self.open = self.most_open = 0
 
     async def models(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "no key"}, status=401)
-        return web.json_response({"data": [{"id": "other"}]})
+        return web.json_response({"data": [{"id": "other"} | self.described]})
 
     async def worker_stats(self, request):
         return web.json_response(self.stats())
@@ -57,7 +77,12 @@ class Server:
         prompt, tokens = body["prompt"], body["max_tokens"] - (fault == "short")
         words = prompt.split() if isinstance(prompt, str) else prompt
         usage = {"prompt_tokens": len(words), "completion_tokens": tokens}
-        events = [{"choices": [{"text": " Z5"}], "usage": None}] * tokens
+        if self.cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        choices = [{"text": piece} for piece in self.pieces(tokens)]
+        if self.returns_ids and body.get("return_token_ids"):
+            choices = [c | {"token_ids": [len(words) + i]} for i, c in enumerate(choices)]
+        events = [{"choices": [choice], "usage": None} for choice in choices]
         events += [] if fault == "cut" else [{"choices": [], "usage": usage}]
         text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
         return web.Response(text=text, content_type="text/event-stream")

@@ -16,10 +16,21 @@ def test_flags_override_a_named_workload_and_sweep_it():
     assert shapes == [(1024, 9, 8, 192), (1024, 9, 256, 256)]
 
 
+def test_all_is_the_workloads_without_shared_prefixes():
+    *five, conversation = plan(LoadSettings(workload="all,conversation", turns=4, turn_tokens=9))
+    assert [w.name for w in five] == ["single", "handoff", "prefill", "batch", "chat"]
+    assert {(w.turns, w.turn_tokens) for w in five} == {(1, 0)}
+    assert (conversation.input_tokens, conversation.turns, conversation.turn_tokens) == (8000, 4, 9)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"workload": "chta"}, "choose from single, handoff"),
+        ({"workload": "all", "turns": 3}, "are for --workload conversation"),
+        ({"speed": "2"}, "--speed has no effect without --trace"),
+        ({"trace": "t.csv", "concurrency": "2"}, "--concurrency has no effect with --trace"),
+        ({"trace": "t.csv", "speed": "2", "rate": "2"}, "--speed or --rate, not both"),
         ({"rate": "1", "concurrency": "2"}, "not both"),
         ({"rate": "1,nan"}, "--rate takes positive numbers"),
         ({"concurrency": "0"}, "--concurrency takes positive whole numbers"),
