@@ -46,12 +46,24 @@ def _bench() -> typer.Typer:
     return app
 
 
+def _plan() -> typer.Typer:
+    from baton.plan.settings import PlanSettings
+
+    def run(settings: PlanSettings) -> None:
+        from baton.plan.run import run_plan
+
+        run_plan(settings)
+
+    return command(PlanSettings, run, "Simulate a fleet, and recommend how to divide its GPUs.")
+
+
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {
     "up": _up,
     "router": _router,
     "prefill-node": partial(_worker, "prefill", "Run a worker that computes prompts."),
     "decode-node": partial(_worker, "decode", "Run a worker that generates tokens."),
     "bench": _bench,
+    "plan": _plan,
 }
 
 

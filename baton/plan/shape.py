@@ -77,3 +77,18 @@ def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2)
         raise ValueError(f"{folder / 'config.json'} lacks {name}") from None
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{folder / 'config.json'} has an impossible size: {error}") from None
+
+
+def read_context(folder: Path) -> int:
+    """The most tokens that a worker allows a request, by default."""
+    config = read_json(folder / "config.json")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    try:
+        most = int(config["max_position_embeddings"])
+        if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+            original = rope.get("original_max_position_embeddings", most)
+            most = max(most, int(original * rope["factor"]))
+        slides = config.get("use_sliding_window", config.get("model_type") == "mistral")
+        return min(most, int(config.get("sliding_window") or most)) if slides else most
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{folder / 'config.json'} states no context length: {error}") from None
