@@ -4,6 +4,7 @@ from collections import deque
 from random import Random
 
 from common.cache.pages import PagePool
+from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
 from common.engine.roster import Roster
 from common.engine.step import Limits, Result
@@ -25,11 +26,16 @@ class Rig:
     def __init__(self, role="decode", pages=16, rows=8, chunk=64, clip=4096, reserve=512, **more):
         self.now = 0.0
         self.sent, self.reads, self.launched = [], [], deque()
-        self.pool, roster = PagePool(pages, PAGE), Roster(self._send)
+        self.copies = deque()
+        cache = PrefixCache() if more.get("cache") or "host" in more else None
+        if "host" in more:
+            cache.add_host_tier(more["host"], self.copies.append)
+        self.pool, roster = PagePool(pages, PAGE, cache), Roster(self._send)
         limits = Limits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
         if role == "decode":
             pulls = PullSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
-            estimates, pause = Estimates(clip, reserve), more.get("yield_seconds", 0.0)
+            estimates = more.get("estimates") or Estimates(clip, reserve)
+            pause = more.get("yield_seconds", 0.0)
             self.policy = DecodePolicy(self.pool, roster, limits, estimates, pulls, pause)
         else:
             leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
@@ -39,8 +45,8 @@ class Rig:
     def receive(self, message, peer=ROUTER):
         self.engine.receive(peer, message, self.now)
 
-    def generate(self, attempt, prompt, new, source=None, router=ROUTER, **fields):
-        self.receive(Generate(job(attempt, prompt, new, **fields), source), router)
+    def generate(self, attempt, prompt, new, source=None, router=ROUTER, tail=None, **fields):
+        self.receive(Generate(job(attempt, prompt, new, **fields), source, tail=tail), router)
 
     def prefill(self, attempt, prompt, **fields):
         self.receive(Prefill(job(attempt, prompt, 100, **fields), handoff=True))
@@ -69,6 +75,10 @@ class Rig:
             steps.append(self.settle())
         return steps
 
+    def end_copies(self):
+        while self.copies:
+            self.copies.popleft().done()
+
     @property
     def with_pages(self):
         return {attempt for attempt, s in self.engine.roster.sequences.items() if s.hold}
@@ -84,6 +94,6 @@ class Rig:
         self.sent.append((peer, message))
 
 
-def job(attempt, prompt, new, output=(), suspect=False):
+def job(attempt, prompt, new, output=(), suspect=False, salt=""):
     """`prompt` is a length. Each token is its own position."""
-    return Job(attempt, list(range(prompt)), list(output), new, Sampling(), suspect)
+    return Job(attempt, list(range(prompt)), list(output), new, Sampling(), suspect, salt)
