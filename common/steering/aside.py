@@ -39,9 +39,11 @@ class Aside:
 def compute_mask(guide: Guide) -> None:
     """Give the guide its next mask, and decide by the time that took whether it is aside."""
     assert guide.matcher and guide.grammar
-    began = time.thread_time()
+    began, worked = time.monotonic(), time.thread_time()
     mask = guide.matcher.compute_bitmask()
-    guide.grammar.slow = slow = time.thread_time() - began > SLOW_MASK_SECONDS
+    # In a sandbox, CPU time may come in ticks of 10 ms.
+    seconds = min(time.monotonic() - began, time.thread_time() - worked)
+    guide.grammar.slow = slow = seconds > SLOW_MASK_SECONDS
     if slow:
         guide.aside_until = guide.length + QUICK_MASKS_TO_RETURN
     guide.mask = guide.length, mask  # Last, since the engine loop may then take the sequence.

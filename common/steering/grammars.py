@@ -44,6 +44,14 @@ class Grammars:
         self._tokenizer = LLTokenizer(tokenizer.to_str(), self.mask_bits, self.end)
         self._executor = LLExecutor(min(MASK_THREADS, len(os.sched_getaffinity(0))))
         self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._masks = np.empty((0, -(-self.mask_bits // 32) * 4), np.uint8)
+
+    def full_masks(self, rows: int) -> NDArray[np.uint8]:
+        """Valid until the next call. Megabytes of new memory in every step would be slow."""
+        if rows > len(self._masks):
+            self._masks = np.empty((rows, self._masks.shape[1]), np.uint8)
+        self._masks[:rows] = 255
+        return self._masks[:rows]
 
     def fill(self, matchers: list[tuple[LLMatcher, int]], masks: NDArray[np.uint8]) -> None:
         """Write a bit for each allowed token into each matcher's row."""

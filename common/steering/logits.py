@@ -47,7 +47,11 @@ def steer(
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the device."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = array  # torch's own copy would wake a thread on every core.
+    return pinned.to(device, non_blocking=True)
 
 
 def _catch_up(step: Step, drawn_before: Callable[[], list[int]]) -> None:

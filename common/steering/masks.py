@@ -20,10 +20,10 @@ def allowed_tokens(
     if not limited:
         return None
     grammars = next((guide.grammars for guide in limited.values() if guide.grammars), None)
-    bits = grammars.mask_bits if grammars else vocab_size
-    masks = np.full((draws, -(-bits // 32) * 4), 255, np.uint8)
     if grammars:
-        _fill(grammars, limited, masks)
+        _fill(grammars, limited, masks := grammars.full_masks(draws))
+    else:
+        masks = np.full((draws, -(-vocab_size // 32) * 4), 255, np.uint8)
     satisfied = _take_column(masks, grammars.end, limited) if grammars else {}
     whole, rest = divmod(vocab_size, 8)
     masks[:, whole : whole + 1] &= (1 << rest) - 1
