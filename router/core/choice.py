@@ -283,7 +283,14 @@ class Chooser:
             )
             if self._aware and worker.info.prefix_cache:
                 space = KeySpace.of(worker.info)
-                share.coming = search.keys.get(space, [])[hit.expected // space.page_size :]
+                share.first_page = hit.expected // space.page_size
+                share.coming = search.keys.get(space, [])[share.first_page :]
+                if (
+                    worker is decode
+                    and hit.key
+                    and decode.is_bringing(hit.key, share.first_page - 1)
+                ):
+                    share.memory = length - hit.expected
             plan.shares[worker] = share
         return plan
 

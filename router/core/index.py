@@ -156,10 +156,19 @@ class CacheIndex:
         holdings.keys.update(dict.fromkeys(keys))
         self._table.mark(keys, holdings.held_bit)
         self.pages += len(holdings.keys) - before
-        while self.pages > self.max_pages:
-            # A 32nd at a time, so that the search for the largest is seldom made.
-            largest = max(self._holdings.values(), key=lambda each: len(each.keys))
-            self._drop(largest, list(islice(largest.keys, 1 + len(largest.keys) // 32)))
+        if self.pages > self.max_pages:
+            self._shrink()
+
+    def _shrink(self) -> None:
+        """Cut the largest parts to one size. It makes room to spare, so as to be needed seldom."""
+        everyone = sorted(self._holdings.values(), key=lambda each: len(each.keys))
+        spare = min(max(8 * len(everyone), self.max_pages // 1024), self.max_pages // 8)
+        room = self.max_pages - spare
+        for done, holdings in enumerate(everyone):
+            excess = len(holdings.keys) - room // (len(everyone) - done)
+            if excess > 0:
+                self._drop(holdings, list(islice(holdings.keys, excess)))
+            room -= len(holdings.keys)
 
     def _drop(self, holdings: Holdings, keys: Collection[Key]) -> None:
         held, before = holdings.keys, len(holdings.keys)

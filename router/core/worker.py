@@ -26,7 +26,8 @@ class Share:
     prefix: Key | None = None
     """The last of its pages that it is expected to find there."""
     coming: list[Key] = field(default_factory=list)
-    """The pages after that."""
+    """The pages after that, from `first_page` on."""
+    first_page: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -140,6 +141,14 @@ class Worker:
         return (
             sequence.length < self.info.kv_tokens_total
             and len(sequence.prompt) + sequence.max_new_tokens <= self.info.max_model_len
+        )
+
+    def is_bringing(self, key: Key, page: int) -> bool:
+        """Whether one of its attempts came with this page of a sequence, and so still uses it."""
+        return any(
+            0 <= page - share.first_page < len(share.coming)
+            and share.coming[page - share.first_page] == key
+            for share in self._shares.values()
         )
 
     def note_load(self, pong: Pong) -> None:

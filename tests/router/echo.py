@@ -47,6 +47,12 @@ class EchoWorker:
         self.rejection = None
         self.script = None
         """Tokens to answer with in place of the prompt's."""
+        self.cached = 0
+        """The tokens that it says it had cached, of any prompt."""
+        self.listing = wire.CacheChanges(0, [], [], whole=True)
+        self.refuses_tails = False
+        self.flushes = []
+        """The Authorization header of each."""
         self._files = files or model_files(TOKENIZER)
         self._routers, self._raw = set(), SimpleQueue()
         self._stopping = threading.Event()
@@ -92,9 +98,16 @@ class EchoWorker:
         pages = {
             "/info": msgspec.json.encode(self.info),
             "/model": msgspec.msgpack.encode(self._files),
+            "/flush_cache": b"{}",
         }
 
+        flushes = self.flushes
+
         class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                flushes.append(self.headers["Authorization"])
+                self.do_GET()
+
             def do_GET(self):
                 with suppress(ConnectionError):
                     self.send_response_only(200)
@@ -125,7 +138,12 @@ class EchoWorker:
         match message:
             case wire.Ping():
                 held = [attempt for attempt, entry in self.open.items() if entry[0] == router]
-                self._send(router, wire.Pong(self.info.instance, "ready", held, len(self.open)))
+                pong = wire.Pong(self.info.instance, "ready", held, len(self.open))
+                self._send(router, replace(pong, cache_serial=self.listing.serial))
+            case wire.ListCache():
+                self._send(router, self.listing)
+            case wire.Generate(job, tail=int()) if self.refuses_tails:
+                self._send(router, wire.Failed(job.attempt, wire.Cause.UNCACHED, ""))
             case wire.Cancel(attempt):
                 self.open.pop(attempt, None)
             case wire.Prefill(job) | wire.Generate(job):
@@ -146,7 +164,9 @@ class EchoWorker:
         for router, job, position in due:
             tokens = self.script or job.prompt
             token = tokens[position % len(tokens)]
-            message = wire.Tokens([job.attempt], [position], [token], {}, {})
+            message = wire.Tokens([job.attempt], [position], [token], {}, {}, {})
+            if position == 0 and self.cached:
+                message.cached[0] = self.cached
             if token in job.sampling.stop_token_ids:
                 message.finished[0] = "stop"
             elif position + 1 == job.max_new_tokens:
