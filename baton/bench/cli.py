@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from baton.bench.routing import RoutingSettings, run_routing_bench
 from baton.bench.settings import FitSettings, LoadSettings, RouterBenchSettings, TransferSettings
 
 Command = Callable[..., None]
@@ -46,6 +47,13 @@ def router(**flags: Any) -> None:
     from baton.bench.router import run_router_bench
 
     run_router_bench(RouterBenchSettings(**flags))
+
+
+@app.command()
+@_with_flags(RoutingSettings)
+def routing(**flags: Any) -> None:
+    """Measure the router's time for a request, and its index, beside many simulated workers."""
+    run_routing_bench(RoutingSettings(**flags))
 
 
 @app.command()

@@ -17,6 +17,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from baton.bench.output import note, print_table
 from common.wire import messages as wire
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.prefix import KEY_BYTES, Key, page_keys, reusable_pages, root_key
@@ -228,8 +229,6 @@ class Simulation:
 
 
 def run_routing_bench(settings: RoutingSettings) -> None:
-    from baton.bench.output import note, print_table
-
     policy = Policy(routing=settings.policy, cache_index_pages=settings.cache_index_pages)
     rows = []
     for size in settings.workers or (16, 64, 256):
