@@ -1,6 +1,5 @@
 """A simulated fleet behind the router's real core."""
 
-from collections import Counter
 from collections.abc import Callable
 from random import Random
 from typing import cast
@@ -13,7 +12,7 @@ from baton.plan.worker import MODEL, ROUTER, Worker
 from common.wire.info import Role
 from common.wire.messages import Message, ToRouter
 from router.cluster.driver import TICK_SECONDS
-from router.core.actions import Abort, Emit, Planned, Send
+from router.core.actions import Abort, Emit, Send
 from router.core.dispatcher import Dispatcher
 from router.core.sequence import ModelKey, Sequence
 
@@ -47,7 +46,6 @@ class Cluster:
         self._on_end, self._slow_gap = on_end, slow_gap
         self._core = Dispatcher(deployment.policy, Random(0), timeline.now)
         self.open: dict[Sequence, Stream] = {}
-        self._tally: Counter[str] = Counter()
         self._workers: dict[str, Worker] = {}
         for number in range(layout.prefill + layout.decode):
             role: Role = "prefill" if number < layout.prefill else "decode"
@@ -70,8 +68,8 @@ class Cluster:
         return stream
 
     def totals(self) -> dict[str, float]:
-        """The workers' counters summed, and how many attempts took each route."""
-        totals: dict[str, float] = dict(self._tally)
+        """The workers' counters, summed."""
+        totals: dict[str, float] = {}
         for worker in self._workers.values():
             for name, value in worker.engine.stats().items():
                 totals[name] = totals.get(name, 0) + value
@@ -105,7 +103,5 @@ class Cluster:
                 elif type(action) is Send:
                     receive = self._workers[action.address].receive
                     self.timeline.after(MESSAGE_SECONDS, receive, ROUTER, action.message)
-                elif type(action) is Planned:
-                    self._tally[action.route] += 1
                 elif type(action) is Abort:
                     raise ValueError(f"the simulated fleet refused a request: {action.detail}")

@@ -6,13 +6,13 @@ from statistics import fmean
 
 from baton.plan.deployment import Deployment
 from baton.plan.traffic import Request, Traffic
-from baton.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, Targets
+from baton.plan.trial import GOOD_PERCENT, Targets, judged_range
 from baton.traces import BLOCK_TOKENS
 
 SAMPLE = 2000
-WINDOW_LIFETIMES = 6
-MIN_WINDOW_SECONDS = 30.0
-MIN_WINDOW, MAX_WINDOW = 500, 20_000
+WINDOW_LIFETIMES = 4
+MIN_WINDOW_SECONDS = 20.0
+MIN_WINDOW, MAX_WINDOW = 300, 20_000
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,16 @@ def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand
     return Demand(prefill, (output - 1) * step / rows, targets.first_token + output * targets.gap)
 
 
-def check_reachable(deployment: Deployment, window: Sequence[Request], targets: Targets) -> None:
+def check_reachable(
+    deployment: Deployment, traffic: Traffic, window: int, targets: Targets
+) -> None:
     """Refuses targets that too many requests would miss with a GPU to themselves."""
-    warm_up, cost = int(len(window) * WARM_UP_SHARE), deployment.step
-    firsts = list(_prefill_seconds(deployment, window))[warm_up:]
+    judged, cost = judged_range(window), deployment.step
+    requests = traffic.window(judged.stop)
+    firsts = list(_prefill_seconds(deployment, requests))[judged.start :]
     gaps = [
         cost.seconds(1, _mean_length(request), 0, 0) if request.output_tokens > 1 else 0
-        for request in window[warm_up:]
+        for request in requests[judged.start :]
     ]
     for flag, target, seconds in (
         ("--ttft-ms", targets.first_token, firsts),

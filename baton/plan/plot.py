@@ -1,4 +1,7 @@
-"""Draws goodput against the split, and against a colocated worker's chunk size."""
+"""Draws goodput against the split, and against a colocated worker's chunk size.
+
+A point is the highest rate that met the targets, and its line ends at the lowest that missed them.
+"""
 
 from pathlib import Path
 
@@ -25,6 +28,10 @@ def draw(found: list[Goodput], title: str, path: Path) -> None:
     for axes, (rates, name, label, color) in zip(row, panels, strict=True):
         points = sorted(point for point in rates.items() if point[1])
         axes.plot([x for x, _ in points], [y for _, y in points], "o-", color=color, label=name)
+        for each in found:
+            if each.layout.colocated == (rates is chunks):
+                place = each.layout.prefill or each.layout.chunk_tokens
+                axes.vlines(place, each.rate, each.missed_at, color=color, alpha=0.4)
         for others, other_name, _, other_color in panels:
             if others is not rates and (best := max(others.values())):
                 axes.axhline(best, linestyle="--", color=other_color, label=f"best {other_name}")
@@ -37,5 +44,5 @@ def draw(found: list[Goodput], title: str, path: Path) -> None:
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")
     row[0].set_ylabel("Goodput, requests/s")
-    row[0].set_ylim(0, 1.1 * max(each.rate for each in found) or 1)
+    row[0].set_ylim(0, 1.1 * max(each.missed_at for each in found))
     figure.savefig(path)

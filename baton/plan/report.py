@@ -7,12 +7,13 @@ from baton.plan.deployment import Layout
 from baton.plan.scenario import Scenario
 from baton.plan.search import Goodput
 from baton.plan.settings import PlanSettings
-from baton.plan.trial import GOOD_PERCENT, WARM_UP_SHARE
+from baton.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, judged_range
 
 COLUMNS = (
     "",
     "goodput, requests/s",
-    "limited by",
+    "missed at",
+    "for its",
     "first token p90, ms",
     "mean gap p90, ms",
     "cached, %",
@@ -27,13 +28,9 @@ class Plan:
     precision: float
 
     def best(self, colocated: bool) -> Goodput | None:
-        """Of equals, the one with the shorter gaps."""
-        ranked = [
-            (each.rate, -each.figures.mean_gap_p90_ms, index)
-            for index, each in enumerate(self.found)
-            if each.figures and each.layout.colocated == colocated
-        ]
-        return self.found[max(ranked)[2]] if ranked else None
+        """Of equals the first, whose chunks are the smallest and so pause streams the least."""
+        kind = [each for each in self.found if each.rate and each.layout.colocated == colocated]
+        return max(kind, key=lambda each: each.rate, default=None)
 
     @property
     def recommended(self) -> Goodput | None:
@@ -58,7 +55,7 @@ class Plan:
 
 
 def report_goodput(settings: PlanSettings, scenario: Scenario, plan: Plan) -> None:
-    caveats, best = _caveats(settings, scenario, plan.window), plan.recommended
+    caveats, best = _caveats(settings, scenario, judged_range(plan.window).stop), plan.recommended
     if best and best.figures and plan.window * WARM_UP_SHARE / best.rate < best.figures.request_s:
         caveats.append(
             f"The window lasts {plan.window / best.rate:.2g} s, too short for the fleet to settle: "
@@ -103,10 +100,10 @@ def report_throughput(
 
 def _row(found: Goodput) -> list[object]:
     if not (figures := found.figures):
-        return [found.layout, f"below {found.missed_at:.3g}", found.limit, *[None] * 4]
+        return [found.layout, None, found.missed_at, found.limit, *[None] * 4]
     shares = figures.cached_share * 100, figures.retractions_per_request * 100
     latencies = figures.first_token_p90_ms, figures.mean_gap_p90_ms
-    return [found.layout, found.rate, found.limit, *latencies, *shares]
+    return [found.layout, found.rate, found.missed_at, found.limit, *latencies, *shares]
 
 
 def _heading(settings: PlanSettings, scenario: Scenario, requests: int) -> str:

@@ -69,7 +69,7 @@ def run_plan(settings: PlanSettings) -> None:
 def find_plan(settings: PlanSettings, scenario: Scenario) -> Plan:
     needs = demand(scenario.deployment, scenario.traffic, scenario.targets)
     window = settings.requests or needs.window(settings.gpus)
-    check_reachable(scenario.deployment, scenario.traffic.window(window), scenario.targets)
+    check_reachable(scenario.deployment, scenario.traffic, window, scenario.targets)
     job = _Job(scenario, window, needs.rate(settings.gpus), settings.precision_percent / 100)
     families = _families(settings, scenario, needs)
     if settings.parallel and len(families) > 1:
@@ -88,8 +88,9 @@ def _families(settings: PlanSettings, scenario: Scenario, needs: Demand) -> list
     gpus, counts, families = settings.gpus, settings.prefill_counts, []
     if counts is None or 0 in counts:
         layouts = [Layout(0, gpus, chunk) for chunk in settings.chunk_sizes or CHUNKS]
-        # The largest chunk whose step alone would keep to the gap.
-        step, gap = scenario.deployment.step, scenario.targets.gap
+        # The largest chunk that keeps to the gap; beside a batch, if single gaps are judged.
+        step, targets = scenario.deployment.step, scenario.targets
+        gap = targets.gap * (0.75 if targets.gap_percentile else 1)
         start = max(0, sum(step.seconds(0, 0, chunk, 0) <= gap for chunk in CHUNKS) - 1)
         families.append(_Family(layouts, None if settings.chunk_sizes else start))
     if splits := _splits(settings):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import log
+from math import inf, log
 
 from baton.plan.deployment import Layout
 from baton.plan.trial import Figures, Miss
 
+FIRST_STRIDE = 1.06
 HOPELESS = 16
 """No rate is tried that is this many times below the estimate."""
 FAR_BEHIND = 2
@@ -36,18 +37,13 @@ class Search:
 
     def each(self, layouts: Sequence[Layout]) -> None:
         for layout in layouts:
-            self._goodput(layout, may_give_up=False)
+            self._goodput(layout, exact=True)
 
     def climb(self, layouts: Sequence[Layout], start: int) -> None:
         """Walk along `layouts`, whose goodput has one peak, until both neighbours are no better."""
 
         def height(index: int) -> float:
-            return self._goodput(layouts[index], may_give_up=True).rate
-
-        def leads_on(index: int) -> bool:
-            """A slope too gentle for the precision looks level, so that is followed too, once."""
-            new = layouts[index] not in self.found
-            return height(index) > height(start) or (new and height(index) == height(start) > 0)
+            return self._goodput(layouts[index], exact=False).rate
 
         if not height(start):  # Nothing shows the way from here.
             start = next((index for index in range(len(layouts)) if height(index)), start)
@@ -55,28 +51,30 @@ class Search:
         while stride:
             around = (start + direction * stride, start - direction * stride)
             inside = (index for index in around if 0 <= index < len(layouts))
-            better = next((index for index in inside if leads_on(index)), None)
+            better = next((index for index in inside if height(index) > height(start)), None)
             if better is None:
                 stride //= 2
             else:
                 start, direction = better, 1 if better > start else -1
 
-    def _goodput(self, layout: Layout, may_give_up: bool) -> Goodput:
+    def _goodput(self, layout: Layout, exact: bool) -> Goodput:
+        """Unless `exact`, a layout that cannot beat the best so far is only bracketed."""
         if layout not in self.found:
             best = max((found.rate for found in self.found.values()), default=0)
-            least = best / FAR_BEHIND if best and may_give_up else self._estimate / HOPELESS
-            start = self._level(best or self._estimate)
-            self.found[layout] = self._bisect(layout, start, min(start, self._level(least)))
+            rough = bool(best) and not exact
+            start = self._level(best) + 1 if best else self._level(self._estimate)
+            lowest = self._level(best / FAR_BEHIND if rough else self._estimate / HOPELESS)
+            self.found[layout] = self._bisect(layout, start, lowest, start if rough else -inf)
         return self.found[layout]
 
     def _level(self, rate: float) -> int:
         return round(log(rate, self._base))
 
-    def _bisect(self, layout: Layout, level: int, lowest: int) -> Goodput:
+    def _bisect(self, layout: Layout, level: int, lowest: int, exact_from: float) -> Goodput:
         """Take ever longer strides until the verdict changes, and then halve the interval."""
         met: tuple[int, Figures] | None = None
         missed: tuple[int, Miss] | None = None
-        stride = max(1, self._level(1.06))
+        stride = max(1, self._level(FIRST_STRIDE))
         while True:
             verdict = self._attempt(layout, self._base**level)
             if isinstance(verdict, Figures):
@@ -89,9 +87,9 @@ class Search:
                 level = max(lowest, level - stride)
             elif met is None:
                 return Goodput(layout, 0, None, self._base**level, missed[1])
-            elif missed[0] - met[0] > 1:
+            elif missed[0] - met[0] > 1 and met[0] >= exact_from:
                 level = (met[0] + missed[0]) // 2
             else:
-                rate = self._base ** met[0]
-                return Goodput(layout, rate, met[1], rate * self._base, missed[1])
+                rate, missed_at = self._base ** met[0], self._base ** missed[0]
+                return Goodput(layout, rate, met[1], missed_at, missed[1])
             stride *= 2

@@ -95,7 +95,7 @@ class PlanSettings:
     )
     chunk_tokens: Annotated[int, Option(min=1, help="As a worker's, in split fleets.")] = 8192
     prefix_cache: Annotated[bool, Option(help="As a worker's.")] = WorkerSettings.prefix_cache
-    admission: Annotated[Admission, Option(help="As a worker's.")] = "clipped"
+    admission: Annotated[Admission, Option(help="As a worker's.")] = WorkerSettings.admission
     clip_max_new_tokens: Annotated[int, Option(min=1, help="As a worker's.")] = (
         WorkerSettings.clip_max_new_tokens
     )

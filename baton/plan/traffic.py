@@ -64,15 +64,20 @@ class Traffic:
     def window(self, requests: int) -> list[Request]:
         return list(islice(self, requests))
 
-    def at_rate(self, rate: float, requests: int) -> Iterator[tuple[float, Request]]:
-        """Each with its time, scaled so that the first `requests` come at `rate` a second."""
-        span = next(islice(self, requests, None)).at
+    def at_rate(self, rate: float, period: int) -> Iterator[tuple[float, Request]]:
+        """Each with its time. The first `period` times, scaled to `rate`, repeat for the others.
+
+        So any `period` requests in a row come at exactly that rate, bursts and lulls included, and
+        the load is the same at their start and at their end.
+        """
+        *times, span = (request.at for request in islice(self, period + 1))
         if not span:
             raise ValueError(
-                f"the trace's first {requests} requests all come at one moment: raise --requests"
+                f"the trace's first {period} requests all come at one moment: raise --requests"
             )
-        scale = requests / rate / span
-        return ((request.at * scale, request) for request in self)
+        for index, request in enumerate(self):
+            repeat, phase = divmod(index, period)
+            yield (repeat + times[phase] / span) * period / rate, request
 
     def _output(self, request: TraceRequest) -> int:
         return max(1, min(request.output_tokens, self._max_tokens or request.output_tokens))

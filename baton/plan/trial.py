@@ -12,7 +12,7 @@ from baton.plan.traffic import Request, Traffic
 
 GOOD_PERCENT = 90
 WARM_UP_SHARE = 0.25
-"""Of the window. These requests fill the queues and caches, and are not judged."""
+"""Before the window, this share of its length fills the queues and caches, and is not judged."""
 BACKLOG_SHARE = 0.05
 """The open requests may grow by this share of the judged ones while those arrive. An overloaded
 fleet meets any targets until its queues have grown, which a short window would not show."""
@@ -44,8 +44,13 @@ class Figures:
     cached_share: float
     """Of the prompt tokens, those that no worker computed. Recomputing counts against it."""
     retractions_per_request: float
-    handoff_share: float
-    """Of the attempts."""
+    kv_bytes_per_request: float
+    """Moved between workers."""
+
+
+def judged_range(window: int) -> range:
+    warm_up = int(window * WARM_UP_SHARE)
+    return range(warm_up, warm_up + window)
 
 
 class Trial:
@@ -68,7 +73,7 @@ class Trial:
         self._timeline, self._targets = self._cluster.timeline, targets
         self._arrivals = enumerate(traffic.at_rate(rate, window))
         self._began = self._timeline.now
-        self._window = range(int(window * WARM_UP_SHARE), window)
+        self._window = judged_range(window)
         self._needed = -(-len(self._window) * GOOD_PERCENT // 100)
         self._judged: list[Stream] = []
         self._undecided: set[Stream] = set()
@@ -145,14 +150,13 @@ class Trial:
         gaps = [(s.last_at - s.first_at) / max(1, s.tokens - 1) for s in judged]
         unstarted = [s.request.prompt_tokens for s in self._cluster.open.values() if not s.tokens]
         started = self._prompt_tokens - sum(unstarted)
-        attempts = sum(totals.get(route, 0) for route in ("handoff", "prefill_only", "decode_only"))
         return Figures(
             first_token_p90_ms=sorted(firsts)[self._needed - 1] * 1000,
             mean_gap_p90_ms=sorted(gaps)[self._needed - 1] * 1000,
             request_s=fmean(stream.last_at - stream.sent_at for stream in judged),
             cached_share=max(0.0, 1 - totals["prefill_tokens"] / started),
             retractions_per_request=totals["retractions"] / self._sent,
-            handoff_share=totals.get("handoff", 0) / attempts,
+            kv_bytes_per_request=totals["kv_bytes_received"] / self._sent,
         )
 
 

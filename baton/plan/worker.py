@@ -19,6 +19,7 @@ from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Message, ToDecode, ToWorker
 from common.worker.loop import TICK_SECONDS
 from decode_node.admission import Estimates
+from decode_node.learned import LearnedEstimates
 from decode_node.policy import DecodePolicy
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.pull import PullSetup, Read
@@ -120,7 +121,8 @@ class Worker:
         layout = PageLayout(layers, same.page_bytes // layers)
         # A simulated read may be slow, but it never stalls.
         pulls = PullSetup(layout, same.digest(), inf, self._send, start)
-        estimates = Estimates(deployment.clip_max_new_tokens, deployment.reserved_decode_tokens)
+        kind = LearnedEstimates if deployment.admission == "learned" else Estimates
+        estimates = kind(deployment.clip_max_new_tokens, deployment.reserved_decode_tokens)
         policy = DecodePolicy(pool, roster, limits, estimates, pulls)
         return policy
 
