@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from tests.faults import saboteur
 from tests.support.cluster import Cluster, wait_until
@@ -51,7 +52,7 @@ class Fleet(Cluster):
         cases, before = self.reference.cases([40], 4), self.total("decode", "handoffs")
 
         def handed_off():
-            self.client.assert_right(cases)
+            self.client.assert_right(cases, cache_salt=uuid4().hex)
             return self.total("decode", "handoffs") > before
 
         wait_until(handed_off, "a hand-off", seconds)
@@ -102,7 +103,9 @@ class Streams:
         return len(self._requests)
 
     def begin(self):
-        submit, complete = self._fleet.background.submit, self._fleet.client.complete
+        """Each under a new salt, so that it goes through every stage."""
+        submit = self._fleet.background.submit
+        complete = self._fleet.client.complete_anew
         self._open = [submit(complete, p, OUTPUT, True, **fields) for p, fields in self._requests]
         return self
 

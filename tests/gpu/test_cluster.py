@@ -45,6 +45,22 @@ def test_a_new_prefill_worker_gets_the_memory_of_one_killed_over_ipc():
 
         prefill.restart()
         cluster.wait_ready()
-        assert cluster.client.complete(prompt, 8).tokens == before
+        assert cluster.client.complete_anew(prompt, 8).tokens == before
         assert cluster.total("prefill", "prefill_tokens") == len(prompt)
         assert cluster.total("decode", "handoffs") == 2
+
+
+def test_logprobs_match_transformers_from_both_tiers_of_the_cache():
+    flags = {"kv_tokens": 4096, "host_cache_gb": 0.2}
+    with Cluster(tiny_model("qwen3"), device="cuda", transport="ipc", **flags).start() as cluster:
+        prompts = [cluster.reference.random_prompt(500, seed) for seed in range(24)]
+        outputs = cluster.client.complete_all(prompts, 40, logprobs=0)
+        for added in 20, 700:  # Computed by decode, and by prefill.
+            more = cluster.reference.random_prompt(added, 0)
+            prompts = [p + o.tokens + more for p, o in zip(prompts, outputs, strict=True)]
+            outputs = cluster.client.complete_all(prompts, 40, logprobs=0)
+            measure(cluster.model, prompts, outputs).assert_within(1.5)
+            assert min(output.cached for output in outputs) >= 448
+
+        assert all(worker.stats()["host_hit_tokens"] for worker in cluster.workers)
+        cluster.assert_clean()

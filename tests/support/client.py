@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 import openai
 
@@ -15,6 +16,10 @@ class Output:
     finish_reason: str | None = None
     usage: object = None
     logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def cached(self):
+        return self.usage.prompt_tokens_details.cached_tokens
 
     def add(self, response):
         """Take in a whole completion, or the next chunk of a streamed one."""
@@ -67,6 +72,10 @@ class Client:
         if stream:
             return self.stream(prompt, max_tokens, **fields).finish()
         return Output().add(self._create(prompt, max_tokens, fields))
+
+    def complete_anew(self, prompt, max_tokens, stream=False, **fields):
+        """Without anything that earlier requests left in the caches."""
+        return self.complete(prompt, max_tokens, stream, cache_salt=uuid4().hex, **fields)
 
     def stream(self, prompt, max_tokens, **fields):
         options = {"stream": True, "stream_options": {"include_usage": True}}
