@@ -5,7 +5,8 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
-from random import Random
+from random import Random, choice
+from uuid import uuid4
 
 HANG_SECONDS = 120
 """A stream that is silent for this long has failed."""
@@ -51,6 +52,8 @@ def ask(address, request):
         "top_k": 0,
         "ignore_eos": True,
         "stream": True,
+        # Requests repeat, so without new salts there would soon be no hand-offs to disturb.
+        "cache_salt": choice(["shared", uuid4().hex]),
         "return_token_ids": True,
     }
     try:
