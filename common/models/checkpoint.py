@@ -32,12 +32,12 @@ def fetch(model: str, revision: str | None, weights: bool) -> Path:
     # A refusal should not have to wait for the weights.
     check_supported(folder)
     text_files(folder)
-    weight_patterns = [INDEX_FILE, "model*.safetensors"]
-    return _download(model, folder.name, weight_patterns) if weights else folder
+    # Not by the commit in the folder's name, which some offline caches cannot be asked for.
+    wanted = [*TEXT_FILES, INDEX_FILE, "model*.safetensors"]
+    return _download(model, revision, wanted) if weights else folder
 
 
 def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
-    """The folder's name is the commit."""
     from huggingface_hub import snapshot_download
 
     try:
