@@ -19,6 +19,7 @@ from common.cache.host import Copy
 from common.cache.pages import PagePool
 from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
+from common.engine.policy import Policy
 from common.engine.roster import Roster
 from common.models.checkpoint import fetch, text_files
 from common.models.spec import read_spec
@@ -86,7 +87,7 @@ class _Parts:
 
 def run_worker(role: Role, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level)
-    _warn_of_other_roles_flags(role, settings)
+    _note_other_roles_flags(role, settings)
     secret = Secret.load(settings.secret_file)
     host = _advertised_host(settings, secret)
     address = Address(settings.host, settings.port or DEFAULT_PORTS[role])
@@ -105,7 +106,7 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     files = text_files(folder)
     loop, vocab_size = Loop(messenger), read_spec(folder).vocab_size
     workshop = Workshop(folder / "tokenizer.json", vocab_size, processors, loop.post)
-    loaded = load(settings, folder, device, decodes=role == "decode")
+    loaded = load(settings, folder, device)
     memory = loaded.runner.cache.pool
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
     cache = PrefixCache(WEIGHT_VERSION) if settings.prefix_cache else None
@@ -113,10 +114,13 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     roster = Roster(messenger.reply)
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
-    policy = _prefill_policy(parts) if role == "prefill" else _decode_policy(parts)
+    policies: dict[Role, Policy] = {
+        "prefill": _prefill_policy(parts),
+        "decode": _decode_policy(parts),
+    }
     instance = secrets.randbits(63)
     engine = Engine(
-        instance, loaded.limits, pool, roster, policy, settings.step_timeout, workshop.equip
+        instance, loaded.limits, pool, roster, policies[role], settings.step_timeout, workshop.equip
     )
     if cache and settings.host_cache_gb:
         _add_host_tier(cache, parts, engine)
@@ -128,7 +132,9 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     info = _describe(role, host, engine, parts, processors, secret is not None)
     workshop.wait_until_ready()
     _tune_interpreter()
-    http.serving = Serving(engine, loop, info, files, threads.profile)
+    http.serving = Serving(
+        engine, loop, info, files, threads.profile, policies, settings.drain_timeout
+    )
     log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
     _serve_and_exit(loop, engine, threads)
 
@@ -212,11 +218,12 @@ def _describe(
     )
 
 
-def _warn_of_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
+def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
     for field in fields(settings):
         owner = ROLE_FLAGS.get(field.name, role)
         if owner != role and getattr(settings, field.name) != field.default:
-            log.warning("--%s affects only %s workers", field.name.replace("_", "-"), owner)
+            flag = field.name.replace("_", "-")
+            log.info("--%s takes effect only if this worker is switched to %s", flag, owner)
 
 
 def _resolve(host: str) -> str:

@@ -45,6 +45,7 @@ class Budget:
         self, pool: PagePool, estimates: Estimates, admitted: Iterable[Sequence], in_transfer: int
     ) -> None:
         self._pool, self._estimates = pool, estimates
+        self._to_come = estimates.headroom
         self._spare = pool.free - sum(map(self._pages_to_come, admitted))
         self._reachable = pool.total - in_transfer
         """What one request could have if all running ones were retracted."""
@@ -71,5 +72,5 @@ class Budget:
         return self.choices_in(self._spare + reuse.held, sequence)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
-        wanted = self._pool.pages_for(len(sequence.tokens) + self._estimates.headroom(sequence))
+        wanted = self._pool.pages_for(len(sequence.tokens) + self._to_come(sequence))
         return max(0, wanted - (len(sequence.hold.pages) if sequence.hold else 0))

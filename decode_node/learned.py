@@ -67,7 +67,7 @@ class PeakBudget(Budget):
         in_transfer: int,
     ) -> None:
         super().__init__(pool, estimates, (), in_transfer)
-        self._still_to_come = estimates.still_to_come
+        self._to_come = estimates.still_to_come
         self._futures = [self._future(sequence) for sequence in admitted]
         self._just_admitted: list[Sequence] = []
 
@@ -78,7 +78,7 @@ class PeakBudget(Budget):
     def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
         self._futures += map(self._future, self._just_admitted)  # They have their pages by now.
         self._just_admitted = []
-        pool, last = self._pool, self._still_to_come(sequence)
+        pool, last = self._pool, self._to_come(sequence)
         steps, free = self._free_until(last)
         shared = shared_pages(pool, sequence)
         each = -(-(len(sequence.tokens) + steps) // pool.page_size) - shared
@@ -99,4 +99,4 @@ class PeakBudget(Budget):
         assert sequence.hold
         pages, holds = sequence.hold.pages, self._pool.holds
         shared = bisect_left(pages, True, key=lambda page: holds[page] == 1)
-        return self._still_to_come(sequence), len(pages) - shared
+        return self._to_come(sequence), len(pages) - shared

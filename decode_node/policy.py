@@ -17,6 +17,7 @@ from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
 from common.wire.address import Address
+from common.wire.info import Role
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
 from decode_node.admission import Budget, Estimates, shared_pages
 from kvtransfer.pull import Puller, PullSetup
@@ -35,6 +36,8 @@ Queue = dict[int, Sequence]
 
 
 class DecodePolicy:
+    role: Role = "decode"
+
     def __init__(
         self,
         pool: PagePool,
@@ -152,6 +155,14 @@ class DecodePolicy:
 
     def fault(self, now: float) -> str | None:
         return self.puller.fault(now)
+
+    def load(self, computing: bool) -> float:
+        """Rows or pages, whichever are scarcer. A slow prefill fills both with idle requests."""
+        pool, admitted = self._pool, len(self._admitted)
+        full = max(admitted / self._limits.max_rows, pool.tokens_used / pool.tokens_total)
+        if self._waiting or self._retracted:
+            full = 1.0
+        return full * (admitted - len(self.puller)) / max(1, admitted)
 
     def counters(self) -> dict[str, float]:
         return {

@@ -13,6 +13,7 @@ from common.engine.reuse import look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
+from common.wire.info import Role
 from common.wire.messages import Cause, Claim, Generate, Message, Offer, Prefill, Release
 from kvtransfer.lease import FirstToken, LeaseSetup, Lessor
 
@@ -25,6 +26,8 @@ Queue = dict[int, Sequence]
 
 class PrefillPolicy:
     """`bands` are the layer counts after which a prompt's last chunk is offered in part."""
+
+    role: Role = "prefill"
 
     def __init__(
         self, pool: PagePool, roster: Roster, leases: LeaseSetup, bands: tuple[int, ...]
@@ -119,6 +122,10 @@ class PrefillPolicy:
 
     def fault(self, now: float) -> str | None:
         return None
+
+    def load(self, computing: bool) -> float:
+        """A prompt has the whole device, so over time this is the share for which it is busy."""
+        return float(computing)
 
     def counters(self) -> dict[str, float]:
         held = list(self._roster.sequences.values())  # The HTTP thread asks, so take a copy.

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.wire.info import Role
-from common.worker.settings import ROLE_FLAGS
 
 YIELD_TO_PREFILL_MS = 200.0
 """For a decode worker that shares its GPU with all the prefill workers."""
@@ -44,10 +43,13 @@ class Machine:
 
 
 def place(roles: Sequence[Role], gpus: int, given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each worker's flags: those that the user has `given`, and its share of the machine."""
+    """Each worker's flags: those that the user has `given`, and its share of the machine.
+
+    Each gets both roles' flags, since it may be switched.
+    """
     if not gpus:
         share = {"memory_fraction": 1 / len(roles)}
-        return [share | _given_to(role, roles, given) | {"device": "cpu"} for role in roles]
+        return [{**share, **given, "device": "cpu"} for _ in roles]
 
     # Neighbours share a card, so that the two roles meet on as few cards as possible.
     used = min(gpus, len(roles))
@@ -58,17 +60,11 @@ def place(roles: Sequence[Role], gpus: int, given: Mapping[str, Any]) -> list[di
         flags = {"gpu": card, "memory_fraction": 1 / len(sharing)}
         if role == "decode" and 0 < sharing.count("prefill") == roles.count("prefill"):
             flags["yield_to_prefill_ms"] = YIELD_TO_PREFILL_MS
-        flags |= _given_to(role, roles, given) | {"device": "cuda"}
+        flags |= {**given, "device": "cuda"}
         if flags.get("transport", "auto") == "auto" and "ib_device" not in flags:
             flags["transport"] = "ipc"
         placed.append(flags)
     return placed
-
-
-def _given_to(role: Role, roles: Sequence[Role], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag for a role that is absent is kept, so that the worker warns that it has no effect."""
-    others = set(roles) - {role}
-    return {name: value for name, value in given.items() if ROLE_FLAGS.get(name) not in others}
 
 
 def _count_gpus() -> int:

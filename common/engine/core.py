@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from common.cache.pages import PagePool, release_all
+from common.engine.duty import Conflict, Drain
 from common.engine.policy import Policy, Rejected
 from common.engine.reuse import publish
 from common.engine.roster import Roster
@@ -57,7 +58,9 @@ class Engine:
         """Why the worker is sick, if it is."""
         self._broken = False
         """Whether that fault is for good."""
-        self._drain_deadline: float | None = None
+        self._drain: Drain | None = None
+        self._earlier_counters: dict[str, float] | None = None
+        """Of the roles that it has left, if any."""
         self._routers: dict[bytes, float] = {}
         self._step_began = 0.0
         self._steps = self._step_tokens = self._prefill_tokens = self._generated_tokens = 0
@@ -65,11 +68,12 @@ class Engine:
 
     @property
     def state(self) -> State:
-        return "sick" if self.fault else "ready" if self._drain_deadline is None else "draining"
+        return "sick" if self.fault else "draining" if self._drain else "ready"
 
     @property
     def drained(self) -> bool:
-        return self._drain_deadline is not None and not self.roster.sequences
+        """Whether the process should exit now."""
+        return self._drain is not None and self._drain.exits and not self.roster.sequences
 
     def patience(self, now: float, longest: float) -> float:
         """How long the loop may wait for an event before it schedules again."""
@@ -90,6 +94,7 @@ class Engine:
             "steps": self._steps,
             "step_seconds": self._step_seconds,
             **self.pool.cache_stats(),
+            **(self._earlier_counters or {}),
         } | self.policy.counters()
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
@@ -118,6 +123,8 @@ class Engine:
     def schedule(self, now: float) -> Step | None:
         """The next step to launch, if there is work and room for one."""
         self._share_cache_changes()
+        if self._drain and self._drain.successor:
+            self._switch_if_idle(*self._drain.successor)
         if len(self.running) >= STEPS_IN_FLIGHT or self._broken:
             return None
         batch = Batch(self.limits, self.pool.page_size)
@@ -149,7 +156,7 @@ class Engine:
                 self.policy.remove(sequence)
         self.roster.tick(now)
         self.policy.tick(now)
-        if self._drain_deadline is not None and now >= self._drain_deadline:
+        if self._drain and now >= self._drain.deadline:
             self._hand_back(list(self.roster.sequences.values()))
         if not self._broken:
             stuck = self.running and now - self._step_began > self.step_timeout
@@ -158,10 +165,17 @@ class Engine:
             )
 
     def drain(self, deadline: float) -> None:
-        """Take no more requests, and hand back those that have not ended by `deadline`."""
-        if self._drain_deadline is None:
-            self._drain_deadline = deadline
-            self._announce()
+        """Take no more requests, hand back those that have not ended by `deadline`, and exit."""
+        if not (self._drain and self._drain.exits):
+            self.set_duty(Drain(deadline, exits=True))
+
+    def set_duty(self, drain: Drain | None) -> None:
+        """None takes requests again, in the present role."""
+        if self._drain and self._drain.exits:
+            raise Conflict("the worker is shutting down")
+        self._drain = drain
+        self._announce()
+        if drain:
             self._hand_back(self.policy.unstarted())
 
     def flush_cache(self) -> None:
@@ -187,6 +201,8 @@ class Engine:
                 roster.sequences[fork.attempt] = sequence.forks[-1]
         if self.state != "ready":
             return self._refuse(sequence, *self._unavailable())
+        if self._earlier_counters and isinstance(order, Prefill) != (self.policy.role == "prefill"):
+            return self._refuse(sequence, Cause.DRAINING, "the worker has changed its role")
         if busy:
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
@@ -262,6 +278,16 @@ class Engine:
         self.policy.drawn(draws)
         self.policy.computed(batch, None, now)
 
+    def _switch_if_idle(self, policy: Policy, instance: int) -> None:
+        """Weights and caches stay. It waits for pages in quarantine, since a role watches them."""
+        if self.roster.sequences or self.pool.tokens_used:
+            return
+        self._earlier_counters = (self._earlier_counters or {}) | self.policy.counters()
+        self.policy = policy
+        self.instance = instance  # Last, so that whoever sees it also sees the new role.
+        log.info("now a %s worker", policy.role)
+        self.set_duty(None)
+
     def _set_fault(self, fault: str | None) -> None:
         if fault == self.fault:
             return
@@ -279,7 +305,7 @@ class Engine:
 
     def _unavailable(self) -> tuple[Cause, str]:
         cause = Cause.SICK if self.fault else Cause.DRAINING
-        return cause, self.fault or "the worker is shutting down"
+        return cause, self.fault or "the worker is draining"
 
     def _share_cache_changes(self) -> None:
         if self.pool.cache and (changes := self.pool.cache.journal.take_changes()):
@@ -303,6 +329,7 @@ class Engine:
             step_tokens=self._step_tokens,
             step_seconds=self._step_seconds,
             step_context=self._step_context,
+            load=self.policy.load(bool(self.running)),
             cache_serial=self.pool.cache.journal.serial if self.pool.cache else 0,
         )
         self.roster.send(router, pong)

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
+from common.wire.info import Role
 from common.wire.messages import Generate, Message, Prefill
 
 
@@ -12,6 +13,7 @@ class Rejected(Exception):
 
 
 class Policy(Protocol):
+    role: Role
     resume_at: float | None
     """When to schedule again even if nothing happens, after a step that was held back."""
 
@@ -40,6 +42,9 @@ class Policy(Protocol):
 
     def fault(self, now: float) -> str | None:
         """Why the worker should not be given requests at present."""
+
+    def load(self, computing: bool) -> float:
+        """See `Pong.load`."""
 
     def counters(self) -> dict[str, float]:
         """Called from any thread."""

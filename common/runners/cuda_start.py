@@ -47,7 +47,7 @@ _pool_memory: list[torch.cuda.MemPool] = []
 
 
 def start_cuda_runner(
-    spec: ModelSpec, loader: Loader, limits: Limits, plan: PoolPlan, decodes: bool
+    spec: ModelSpec, loader: Loader, limits: Limits, plan: PoolPlan
 ) -> CudaRunner:
     _check_supported(spec, loader, plan)
     device = loader.device
@@ -57,14 +57,14 @@ def start_cuda_runner(
         model = DenseModel(spec, loader, CudaKernels(device, processors))
         runner = CudaRunner(model, plan.allocate(model, limits, 1), limits, processors)
         runner.enter_thread()
-        spare = budget - _measure_need(runner, limits, decodes)
+        spare = budget - _measure_need(runner, limits)
         pages = plan.pages(model, limits, spare, REMEDY)
         # An allocation of its own, since CUDA IPC shares whole allocations with the peer.
         _pool_memory.append(torch.cuda.MemPool())
         with torch.cuda.use_mem_pool(_pool_memory[-1]):
             runner.cache = plan.allocate(model, limits, pages)
-        _capture_graphs(runner, limits, decodes)
-        _warm_up(runner, limits, decodes)
+        _capture_graphs(runner, limits)
+        _warm_up(runner, limits)
     except torch.OutOfMemoryError:
         raise ValueError(f"the model does not fit {budget / GIB:.1f} GiB: {REMEDY}") from None
     return runner
@@ -94,32 +94,31 @@ def _claim_memory(device: torch.device, fraction: float) -> int:
     return budget
 
 
-def _measure_need(runner: CudaRunner, limits: Limits, decodes: bool) -> int:
+def _measure_need(runner: CudaRunner, limits: Limits) -> int:
     """The bytes for everything but the pool."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_reserved()
-    _run_largest(runner, limits, decodes)
+    _run_largest(runner, limits)
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
     return resting + int((peak - resting) * STEP_MARGIN) + GIB // 4
 
 
-def _run_largest(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+def _run_largest(runner: CudaRunner, limits: Limits) -> None:
     """Steps with the most tokens and draws, of first chunks and of later ones."""
     longest = min(limits.chunk_tokens, limits.max_model_len - 1)
     long_rows = min(limits.max_rows, limits.chunk_tokens // longest + 1)
     others = limits.max_rows - long_rows
-    ones = 0 if decodes else min(others, limits.chunk_tokens - 1)
-    left = limits.chunk_tokens - ones
-    chunks = [min(longest, left - at) for at in range(0, left, longest)][:long_rows] + [1] * ones
+    left = limits.chunk_tokens
+    chunks = [min(longest, left - at) for at in range(0, left, longest)][:long_rows]
     for start in 0, 1:
-        _run(runner, others if decodes else 0, chunks, COSTLIEST, start)
+        _run(runner, others, chunks, COSTLIEST, start)
 
 
-def _capture_graphs(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+def _capture_graphs(runner: CudaRunner, limits: Limits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
-    rows = limits.max_rows if decodes else 0
+    rows = limits.max_rows
     for tokens in reversed(_sizes(min(SHORT_STEP_TOKENS, rows + limits.chunk_tokens), 16)):
         runner.capture(tokens, min(tokens, rows), chunks=True)
     for tokens in reversed(_sizes(rows, 1)):
@@ -132,19 +131,18 @@ def _sizes(most: int, least: int) -> list[int]:
     while size < most:
         sizes.append(size)
         size += max(min(size, 16), (1 << size.bit_length() - 1) // 4)
-    return [*sizes, most] if most else []
+    return [*sizes, most]
 
 
-def _warm_up(runner: CudaRunner, limits: Limits, decodes: bool) -> None:
+def _warm_up(runner: CudaRunner, limits: Limits) -> None:
     """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
     long_chunk = min(SHORT_STEP_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
     counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
     for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
-        if decodes:
-            _run(runner, rows, [], sampling)
+        _run(runner, rows, [], sampling)
         ones = min(rows, limits.chunk_tokens) - 1
         _run(runner, 0, [1] * ones + [min(long_chunk, limits.chunk_tokens - ones)], sampling)
-    _run_largest(runner, limits, decodes)
+    _run_largest(runner, limits)
 
 
 def _run(

@@ -38,8 +38,8 @@ def choose_device(settings: WorkerSettings) -> torch.device:
     return torch.device("cuda", settings.gpu)
 
 
-def load(settings: WorkerSettings, folder: Path, device: torch.device, decodes: bool) -> Loaded:
-    """`decodes` is whether steps will hold generated tokens, and not only prompts."""
+def load(settings: WorkerSettings, folder: Path, device: torch.device) -> Loaded:
+    """The runner is ready for both roles, so that a switch between them compiles nothing."""
     spec, on_gpu = read_spec(folder), device.type == "cuda"
     dtype = _choose_dtype(settings, spec, on_gpu)
     limits = Limits(
@@ -64,7 +64,7 @@ def load(settings: WorkerSettings, folder: Path, device: torch.device, decodes: 
         torch.cuda.set_device(device)
         from common.runners.cuda_start import start_cuda_runner
 
-        runner = start_cuda_runner(spec, loader, limits, plan, decodes)
+        runner = start_cuda_runner(spec, loader, limits, plan)
     else:
         runner = CpuRunner(DenseModel(spec, loader, CpuKernels()), limits, plan)
     checkpoint = fingerprint(folder, files) + ("" if files else f"-dummy-{device.type}")

@@ -52,6 +52,12 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     logits_processors: tuple[str, ...] = ()
     has_secret: bool | None = None
     prefix_cache: bool = False
+    started_as: Role | None = None
+    """Its first role, if it has been switched to the other."""
+
+    @property
+    def listed_as(self) -> Role:
+        return self.started_as or self.role
 
 
 ModelFiles = dict[str, bytes]

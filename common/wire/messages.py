@@ -179,6 +179,8 @@ class Pong(Message, frozen=True):
     step_seconds: float = 0.0
     step_context: int = 0
     """For each of those tokens, the tokens that it attended to."""
+    load: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """The share of its capacity in use now, without what only waits for the other role."""
     cache_serial: int = 0
     """That of the last `CacheChanges`."""
 

@@ -1,10 +1,12 @@
 """A worker's HTTP routes, served on a thread of their own from the first moment."""
 
 import hmac
+import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,11 +18,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from common.engine.core import Engine
+from common.engine.duty import Conflict, Drain
+from common.engine.policy import Policy
 from common.wire.address import Address
-from common.wire.info import ModelFiles, WorkerInfo
+from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
 from common.worker.loop import Loop
+
+Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False)]
 
 GAUGES = {
     "kv_tokens_total": "The KV pool's size",
@@ -55,6 +61,8 @@ class Serving:
     info: WorkerInfo
     files: ModelFiles
     profile: Callable[[float, Path], None]
+    policies: Mapping[Role, Policy]
+    drain_timeout: float
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self.engine.stats().items():
@@ -74,7 +82,7 @@ class WorkerHttp:
             app.get(f"/{route.__name__}")(route)
         for route in self.info, self.model, self.stats:
             guarded.get(f"/{route.__name__}")(route)
-        for action in self.profile, self.flush_cache:
+        for action in self.profile, self.flush_cache, self.drain, self.resume, self.role:
             guarded.post(f"/{action.__name__}")(action)
         app.include_router(guarded)
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -104,7 +112,11 @@ class WorkerHttp:
 
     async def info(self) -> Response:
         serving = self._started()
-        return _json(msgspec.structs.replace(serving.info, state=serving.engine.state))
+        engine, first = serving.engine, serving.info.role
+        instance, role = engine.instance, engine.policy.role
+        present = {"instance": instance, "role": role, "state": engine.state}
+        started_as = None if role == first else first
+        return _json(msgspec.structs.replace(serving.info, **present, started_as=started_as))
 
     async def model(self) -> Response:
         body = msgspec.msgpack.encode(self._started().files)
@@ -112,15 +124,31 @@ class WorkerHttp:
 
     async def stats(self) -> Response:
         serving = self._started()
-        return _json({"role": serving.info.role} | serving.engine.stats())
+        return _json({"role": serving.engine.policy.role} | serving.engine.stats())
 
     def flush_cache(self) -> Response:
-        serving, flushed = self._started(), threading.Event()
-        serving.loop.post(lambda now: serving.engine.flush_cache())
-        serving.loop.post(lambda now: flushed.set())
-        if not flushed.wait(SILENCE_SECONDS):
-            raise HTTPException(503, "the engine loop has stalled")
-        return _json({"status": "flushed"})
+        engine = self._started().engine
+        return self._on_loop(lambda now: engine.flush_cache())
+
+    def drain(self, seconds: Seconds = None) -> Response:
+        """Unlike on SIGTERM, the process stays."""
+        engine, grace = self._started().engine, self._grace(seconds)
+        return self._on_loop(lambda now: engine.set_duty(Drain(now + grace)))
+
+    def resume(self) -> Response:
+        engine = self._started().engine
+        return self._on_loop(lambda now: engine.set_duty(None))
+
+    def role(self, to: Role, seconds: Seconds = None) -> Response:
+        """Drains first. Asking again does no harm, since several routers may."""
+        serving, grace = self._started(), self._grace(seconds)
+        engine, successor = serving.engine, (serving.policies[to], secrets.randbits(63))
+
+        def switch(now: float) -> None:
+            same = engine.policy.role == to
+            engine.set_duty(None if same else Drain(now + grace, successor=successor))
+
+        return self._on_loop(switch)
 
     def profile(self, seconds: Annotated[float, Query(gt=0, le=60)] = 1.0) -> Response:
         serving = self._started()
@@ -130,7 +158,7 @@ class WorkerHttp:
             raise HTTPException(409, "a profile is being taken")
         try:
             self._profile_dir.mkdir(parents=True, exist_ok=True)
-            path = self._profile_dir / f"{serving.info.role}-{time.time_ns()}.json.gz"
+            path = self._profile_dir / f"{serving.engine.policy.role}-{time.time_ns()}.json.gz"
             serving.profile(seconds, path)
         finally:
             self._profiling.release()
@@ -141,6 +169,27 @@ class WorkerHttp:
             wanted = f"Bearer {self._secret.http_token}"
             if not hmac.compare_digest(authorization.encode(), wanted.encode()):
                 raise HTTPException(401, "this route needs the token of the cluster secret")
+
+    def _grace(self, seconds: float | None) -> float:
+        return self._started().drain_timeout if seconds is None else seconds
+
+    def _on_loop(self, call: Callable[[float], None]) -> Response:
+        refusal: Future[str | None] = Future()
+
+        def attempt(now: float) -> None:
+            try:
+                call(now)
+                refusal.set_result(None)
+            except Conflict as conflict:
+                refusal.set_result(str(conflict))
+
+        self._started().loop.post(attempt)
+        try:
+            if reason := refusal.result(SILENCE_SECONDS):
+                raise HTTPException(409, reason)
+        except TimeoutError:
+            raise HTTPException(503, "the engine loop has stalled") from None
+        return _json({"status": "ok"})
 
     def _started(self) -> Serving:
         if not self.serving:

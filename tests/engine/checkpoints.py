@@ -48,7 +48,7 @@ def quantize(source, block, suffix="_scale", names=("_proj.weight",)):
 
 def start(folder, **flags):
     settings = WorkerSettings(model=str(folder), kv_tokens=1024, max_model_len=256, **flags)
-    return load(settings, folder, CPU, decodes=True)
+    return load(settings, folder, CPU)
 
 
 def step_of(prompts, samplings=None, skip=0):

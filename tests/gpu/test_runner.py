@@ -52,7 +52,7 @@ def launch_random_steps(monkeypatch):
 
     folder, draw, compiled = tiny_model("qwen3"), random.Random(0), []
     settings = WorkerSettings(str(folder), kv_tokens=4096)
-    runner = load(settings, folder, torch.device("cuda", 0), decodes=True).runner
+    runner = load(settings, folder, torch.device("cuda", 0)).runner
     runner.cache.pool.zero_()
     hook = lambda **call: compiled.append(call["repr"])  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)

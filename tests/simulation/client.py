@@ -49,7 +49,9 @@ class Client:
         stops = [at for at, token in enumerate(tokens, 1) if spec.stops and token == END_TOKEN]
         if stops != ([len(tokens)] if self.outcome == "stop" else []):
             self._fail(f"ended with {self.outcome!r}, and has end tokens at {stops}")
-        pools = [w.tokens - len(spec.prompt) for w in self._scenario.workers if w.role == "decode"]
+        switches = any(fault.kind == "switch" for fault in self._scenario.faults)
+        decoders = [w for w in self._scenario.workers if w.role == "decode" or switches]
+        pools = [worker.tokens - len(spec.prompt) for worker in decoders]
         ends = {spec.max_new_tokens, *(pool for pool in pools if pool < spec.max_new_tokens)}
         if len(tokens) > max(ends) or (self.outcome == "length" and len(tokens) not in ends):
             self._fail(f"ended after {len(tokens)} tokens, and not after one of {ends}")

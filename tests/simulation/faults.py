@@ -1,5 +1,7 @@
 """Carries out a scenario's faults. Each method is one kind."""
 
+from tests.simulation.worker import OTHER
+
 ARMED_SECONDS = 0.5
 """How long a fault waits for a read before it strikes anyway."""
 DEADLY = {"crash", "vanish", "freeze", "nan", "hang", "cut", "storm", "lose_read"}
@@ -57,6 +59,17 @@ class Faults:
 
     def lose_read(self, worker, seconds):
         worker.transfers.lose_next = True
+
+    def switch(self, worker, seconds):
+        """And back, since the requests were drawn for the fleet as it began."""
+
+        def back():
+            self.pending -= 1
+            worker.switch(worker.spec.role, 0)
+
+        self.pending += 1
+        worker.switch(OTHER[worker.spec.role], self._random.choice([0, 0.1]))
+        self._timeline.after(seconds, back)
 
     def flush(self, worker, seconds):
         worker.post(0, worker.engine.flush_cache)

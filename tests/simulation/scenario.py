@@ -93,6 +93,7 @@ FAULT_WEIGHTS = {
     "crash_router": 2,
     "freeze_router": 2,
     "flush": 4,
+    "switch": 6,
 }
 
 

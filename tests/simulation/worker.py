@@ -1,9 +1,13 @@
 """A worker process: the real engine and policy, driven as the engine loop drives them."""
 
+from contextlib import suppress
 from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
+from common.engine.duty import Conflict, Drain
 from common.engine.roster import Roster
 from common.engine.step import Limits
 from common.wire.info import Compatibility, WorkerInfo
@@ -28,6 +32,7 @@ TRANSFER_TIMEOUT = 3.0
 PROBE_SECONDS = 1.0
 """How long the supervisor lets a worker be sick before it restarts it."""
 FAREWELL_SECONDS = 0.3
+OTHER = {"prefill": "decode", "decode": "prefill"}
 
 
 class Worker(Process):
@@ -44,15 +49,20 @@ class Worker(Process):
             self.memory.cache.add_host_tier(spec.host_pages, self.host.start)
         self.device, self.transfers = Device(self, cluster), Transfers(self, cluster)
         limits = Limits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
-        self.info = describe(name, spec, cluster.random.getrandbits(63))
-        self._identity = self.info.instance.to_bytes(8)
+        self._info = describe(name, spec, cluster.random.getrandbits(63))
+        self._identity = self._info.instance.to_bytes(8)
         cluster.peers[self._identity] = self, self.receive, b""
         roster = Roster(self._reply)
-        self.policy = self._make_policy(roster, limits)
+        self.policies = {role: self._make_policy(role, roster, limits) for role in OTHER}
         self.engine = Engine(
-            self.info.instance, limits, self.memory, roster, self.policy, spec.step_timeout
+            self._info.instance,
+            limits,
+            self.memory,
+            roster,
+            self.policies[spec.role],
+            spec.step_timeout,
         )
-        self._handoffs = self.policy.lessor.handoffs if spec.role == "prefill" else {}
+        self._handoffs = self.policies["prefill"].lessor.handoffs
         self._probed = self._ticking = False
         self._wake_at = 0.0
         self.ordered_lengths = {}
@@ -60,9 +70,24 @@ class Worker(Process):
     @property
     def clean(self):
         stats = self.engine.stats()
-        pulls = len(self.policy.puller) if self.spec.role == "decode" else 0
+        pulls = len(self.policies["decode"].puller)
         held = stats["kv_tokens_used"], stats["requests_active"], stats["requests_waiting"]
         return not (any(held) or pulls or self._handoffs)
+
+    @property
+    def info(self):
+        return replace(self._info, instance=self.engine.instance, role=self.engine.policy.role)
+
+    def switch(self, role, seconds):
+        """As its HTTP route does."""
+
+        def ask():
+            successor = self.policies[role], self._cluster.random.getrandbits(63)
+            drain = Drain(self.timeline.now + seconds, successor=successor)
+            with suppress(Conflict):
+                self.engine.set_duty(None if self.engine.policy.role == role else drain)
+
+        self.post(0, ask)
 
     def receive(self, peer, message):
         if job := getattr(message, "job", None):
@@ -133,9 +158,9 @@ class Worker(Process):
         peer = self._cluster.workers[address]
         self._cluster.network.send(self, peer, peer.receive, self._identity, message)
 
-    def _make_policy(self, roster, limits):
-        spec, digest = self.spec, self.info.compatibility.digest()
-        if spec.role == "prefill":
+    def _make_policy(self, role, roster, limits):
+        spec, digest = self.spec, self._info.compatibility.digest()
+        if role == "prefill":
             leases = LeaseSetup(self.name, 0, spec.pages, digest, self._reply, self._cluster.random)
             return PrefillPolicy(self.memory, roster, leases, spec.bands)
         layout = PageLayout(LAYERS, spec.page_size)

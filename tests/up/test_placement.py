@@ -45,11 +45,11 @@ def test_what_the_user_set_is_kept():
     assert column(place([P, D], 0, given), "memory_fraction") == [0.3, 0.3]
 
 
-def test_a_flag_of_one_role_goes_to_that_role():
+def test_a_flag_of_one_role_goes_to_both_since_a_worker_may_be_switched():
     given = {"transfer_bands": 2, "transfer_timeout": 5}
 
-    assert column(place([P, D], 0, given), "transfer_bands") == [2, None]
-    assert column(place([P, D], 1, given), "transfer_timeout") == [None, 5]
+    assert column(place([P, D], 0, given), "transfer_bands") == [2, 2]
+    assert column(place([P, D], 1, given), "transfer_timeout") == [5, 5]
     assert column(place([D], 0, given), "transfer_bands") == [2]
 
 
