@@ -20,13 +20,16 @@ import uvloop
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
+from router.api.admin import Admin
 from router.api.app import build_app
 from router.api.catalog import Catalog
 from router.api.connection import Connection
 from router.api.generation import Service
 from router.api.headers import with_cors
+from router.cluster.balancing import keep_balanced
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
+from router.cluster.edits import Edits
 from router.core.dispatcher import Policy
 from router.metrics import Metrics
 from router.settings import RouterSettings
@@ -45,7 +48,7 @@ class RouterProcess:
     names: list[tuple[Role, Address]]
     secret: Secret | None
     text_options: TextOptions
-    metrics_folder: Path | None = None
+    shared_folder: Path | None = None
     parent: int | None = None
     """The process that this one must not outlive."""
 
@@ -54,7 +57,7 @@ class RouterProcess:
 
     async def _serve(self, listener: socket.socket) -> None:
         settings = self.settings
-        metrics = Metrics(self.metrics_folder)
+        metrics = Metrics(self.shared_folder)
         prefill_wait = settings.prefill_wait if settings.prefill else 0
         policy = Policy(
             settings.worker_wait,
@@ -65,14 +68,19 @@ class RouterProcess:
             settings.cache_index_pages,
         )
         driver = Driver(policy, self.secret, metrics)
-        discovery = Discovery(self.names, self.secret, driver, self.text_options)
+        edits = Edits(self.shared_folder)
+        discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
         service = Service(settings, driver, discovery, metrics)
         catalog = Catalog(driver.fleet)
-        app = build_app(service, catalog, driver.fleet, discovery, metrics)
+        admin = Admin(service.keys, driver.fleet, discovery, settings.host)
+        app = build_app(service, catalog, admin, discovery, metrics)
         server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(part.run()) for part in (driver, discovery)]
+                if settings.auto_balance:
+                    balance = keep_balanced(driver.fleet, discovery, settings.balance_seconds)
+                    background.append(tasks.create_task(balance))
                 serving = tasks.create_task(server.serve([listener]))
                 await self._until_drained(service, catalog)
                 service.stop()

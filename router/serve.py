@@ -55,6 +55,8 @@ def _check(settings: RouterSettings) -> None:
             raise ValueError(f"{flag} must not be empty, or begin or end with white space")
     if settings.api_key and settings.api_key == settings.admin_key:
         raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
+    if settings.balance_seconds != RouterSettings.balance_seconds and not settings.auto_balance:
+        raise ValueError("--balance-seconds needs --auto-balance")
     if settings.max_body_bytes > settings.max_open_bytes:
         raise ValueError("--max-body-bytes must not exceed --max-open-bytes")
     for origin in settings.cors_origin or []:
@@ -125,8 +127,8 @@ def listen(settings: RouterSettings) -> list[socket.socket]:
 
 def _run_several(process: RouterProcess, listeners: list[socket.socket]) -> None:
     """Fork a process for each socket, and pass signals on. When one ends, all drain and end."""
-    folder = Path(tempfile.mkdtemp(prefix="baton-metrics-"))
-    process = replace(process, metrics_folder=folder, parent=os.getpid())
+    folder = Path(tempfile.mkdtemp(prefix="baton-router-"))
+    process = replace(process, shared_folder=folder, parent=os.getpid())
     context = multiprocessing.get_context("fork")
     children = [context.Process(target=_child, args=(process, own, listeners)) for own in listeners]
     for child, listener in zip(children, listeners, strict=True):
@@ -154,5 +156,5 @@ def _child(process: RouterProcess, own: socket.socket, listeners: list[socket.so
         if listener is not own:
             listener.close()
     process.run(own)
-    if process.metrics_folder and os.getppid() != process.parent:
-        shutil.rmtree(process.metrics_folder, ignore_errors=True)
+    if process.shared_folder and os.getppid() != process.parent:
+        shutil.rmtree(process.shared_folder, ignore_errors=True)

@@ -40,6 +40,12 @@ class RouterSettings:
     cache_index_pages: Annotated[
         int, Option(min=0, help="Most cached pages that one process keeps track of. 0: none.")
     ] = 1_000_000
+    auto_balance: Annotated[
+        bool, Option(help="Switch workers to the role that stays the bottleneck.")
+    ] = False
+    balance_seconds: Annotated[
+        float, Option(min=1, help="How long a role must stay the bottleneck for that.")
+    ] = 30.0
 
     chat_template: Annotated[
         Path | None,

@@ -12,16 +12,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api import openapi
+from router.api.admin import Admin
 from router.api.answers import json_response
 from router.api.catalog import Catalog
 from router.api.errors import ApiError
 from router.api.flush import flush_fleet
-from router.api.formats import Json
 from router.api.generation import Service
 from router.api.headers import with_request_ids
 from router.api.routes import GENERATING, QUERIES
-from router.cluster.discovery import Discovery, Target
-from router.core.fleet import Fleet
+from router.cluster.discovery import Discovery
 from router.metrics import Metrics
 
 
@@ -36,7 +35,7 @@ class _Endpoint:
 
 
 def build_app(
-    service: Service, catalog: Catalog, fleet: Fleet, discovery: Discovery, metrics: Metrics
+    service: Service, catalog: Catalog, admin: Admin, discovery: Discovery, metrics: Metrics
 ) -> ASGIApp:
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
@@ -46,6 +45,7 @@ def build_app(
     for path, endpoint in endpoints.items():
         app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
     _add_models(app, service, catalog)
+    admin.add_routes(app)
     document = openapi.document()
 
     @app.get("/openapi.json")
@@ -65,12 +65,6 @@ def build_app(
     @app.get("/metrics")
     async def render_metrics() -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/workers")
-    async def workers(request: Request) -> Response:
-        service.keys.check_admin(request.scope)
-        unpaired = fleet.unpaired()
-        return JSONResponse([_describe(t, fleet, unpaired) for t in discovery.targets.values()])
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache(request: Request) -> Response:
@@ -107,29 +101,6 @@ def _add_models(app: FastAPI, service: Service, catalog: Catalog) -> None:
     async def server_info(request: Request) -> Response:
         service.keys.check_client(request.scope)
         return json_response(msgspec.json.encode(catalog.server_info()))
-
-
-def _describe(target: Target, fleet: Fleet, unpaired: dict[str, str]) -> Json:
-    entry = {"address": str(target.address), "role": target.role}
-    worker = fleet.workers.get(str(target.address))
-    if worker is None or worker.info.role != target.role:
-        return entry | {"ready": False, "state": "absent", "problem": target.problem}
-    if worker.address in unpaired:
-        entry["problem"] = unpaired[worker.address]
-    state: str = worker.state
-    if state == "ready":
-        state = "retired" if worker.retired else "slow" if worker.slow_until else state
-    return entry | {
-        "ready": worker in fleet.serving(target.role),
-        "state": state,
-        "instance": f"{worker.info.instance:016x}",
-        "model": worker.model.name,
-        "checkpoint": worker.model.checkpoint,
-        "kv_tokens_total": worker.info.kv_tokens_total,
-        "requests": len(worker.attempts),
-        "other_routers_requests": worker.foreign_requests,
-        "cached_pages": len(worker.cache.keys),
-    }
 
 
 async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:

@@ -14,7 +14,7 @@ NAMED_FAILURES = 3
 async def flush_fleet(discovery: Discovery) -> Response:
     """Workers tell every router of their empty caches, so it is enough that one process asks."""
     addresses = list(dict.fromkeys(target.address for target in discovery.targets.values()))
-    problems = await asyncio.gather(*map(discovery.flush_cache, addresses))
+    problems = await asyncio.gather(*(discovery.command(a, "/flush_cache") for a in addresses))
     outcomes = dict(zip(map(str, addresses), problems, strict=True))
     failed = {address: problem for address, problem in outcomes.items() if problem}
     flushed = [address for address in outcomes if address not in failed]

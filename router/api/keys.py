@@ -7,6 +7,8 @@ from starlette.types import Scope
 
 from router.api.errors import ApiError
 
+LOOPBACK = "127.0.0.1", "::1", "localhost"
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -22,6 +24,13 @@ class Keys:
             _check(scope, self.admin, "admin key")
         elif self.api is not None:
             raise ApiError(403, "this route is closed: start the router with --admin-key")
+
+    def check_change(self, scope: Scope, host: str) -> None:
+        """Without a key, only programs on this machine may change the fleet, and no web page."""
+        self.check_admin(scope)
+        from_page = any(field == b"origin" for field, _ in scope["headers"])
+        if self.admin is None and (from_page or host not in LOOPBACK):
+            raise ApiError(403, "to change the fleet, start the router with --admin-key")
 
 
 def _check(scope: Scope, key: str, name: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections import Counter
 from dataclasses import dataclass
+from typing import get_args
 
 import httpx
 import msgspec
@@ -14,6 +15,7 @@ from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
 from router.cluster.driver import Driver
+from router.cluster.edits import Edits
 from router.core.sequence import ModelKey
 from router.text.chat import BadField
 from router.text.model import TextModel, TextOptions, import_transformers
@@ -24,7 +26,7 @@ RETRY_SECONDS = 2.0
 """The pause after a fault that asking again will hardly cure."""
 INFO_TIMEOUT_SECONDS = 2.0
 MODEL_TIMEOUT_SECONDS = 30.0
-FLUSH_TIMEOUT_SECONDS = 6.0
+COMMAND_TIMEOUT_SECONDS = 6.0
 """A little longer than a worker waits for its own engine."""
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ class Discovery:
         secret: Secret | None,
         driver: Driver,
         options: TextOptions,
+        edits: Edits,
     ) -> None:
         self.targets: dict[tuple[Role, Address], Target] = {}
         self.models: dict[ModelKey, TextModel] = {}
@@ -59,6 +62,7 @@ class Discovery:
         self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
         self._listed: Counter[tuple[Role, Address]] = Counter()
         """How many of the names resolve to each address."""
+        self._edits = edits
         self._driver = driver
         self._options = options
         self._has_secret = secret is not None
@@ -73,20 +77,55 @@ class Discovery:
         async with self._http, asyncio.TaskGroup() as tasks:
             for role, name in self._resolved:
                 tasks.create_task(self._follow(role, name, tasks))
+            tasks.create_task(self._follow_edits(tasks))
             async with self._loading:
                 await asyncio.to_thread(import_transformers)
 
-    async def flush_cache(self, address: Address) -> str | None:
-        """Have one worker empty its cache. Returns what went wrong, if anything did."""
+    async def command(self, address: Address, path: str) -> str | None:
+        """Post to one of a worker's routes. Returns what went wrong, if anything did."""
         try:
-            await self._ask("POST", address, "/flush_cache", FLUSH_TIMEOUT_SECONDS)
-        except httpx.HTTPStatusError as error:
-            return f"it answered with status {error.response.status_code}"
-        except httpx.HTTPError as error:
-            return f"it cannot be reached ({type(error).__name__})"
-        except Unusable as error:
-            return str(error)
+            await self._ask("POST", address, path, COMMAND_TIMEOUT_SECONDS)
+        except (httpx.HTTPError, Unusable) as error:
+            return _explain(error)
         return None
+
+    async def add(self, name: Address) -> Address:
+        """The worker must be up, so that a mistake shows at once. It says which role it has."""
+        try:
+            address, *others = await resolve(name)
+            if others:
+                raise Unusable("the name has several addresses: add each")
+            body = await self._ask("GET", address, "/info", INFO_TIMEOUT_SECONDS)
+            info = msgspec.json.decode(body, type=WorkerInfo)
+        except (httpx.HTTPError, OSError, ValueError, RecursionError) as error:
+            raise Unusable(_explain(error)) from None
+        if str(address) not in self._driver.fleet.workers:
+            self._check(Target(address, info.listed_as), info)
+        self._edits.set(address, info.listed_as)
+        return address
+
+    def remove(self, address: Address) -> None:
+        """It gets nothing new from this router, and is let go once its requests have ended."""
+        self._edits.set(address, "removed")
+
+    async def _follow_edits(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            self._edits.refresh()
+            for address, edit in list(self._edits.by_address.items()):
+                if edit != "removed":
+                    self._begin_watching(edit, address, tasks)
+                elif not any((role, address) in self._listed for role in get_args(Role)):
+                    self._edits.forget(address)  # Another pod may get this address.
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _is_wanted(self, role: Role, address: Address) -> bool:
+        edit = self._edits.by_address.get(address)
+        return edit == role if edit else (role, address) in self._listed
+
+    def _begin_watching(self, role: Role, address: Address, tasks: asyncio.TaskGroup) -> None:
+        if (role, address) not in self.targets and self._is_wanted(role, address):
+            target = self.targets[role, address] = Target(address, role)
+            tasks.create_task(self._watch(target))
 
     async def _follow(self, role: Role, name: Address, tasks: asyncio.TaskGroup) -> None:
         failing = False
@@ -103,9 +142,7 @@ class Discovery:
                     addresses = []
             self._note_resolved(role, name, addresses)
             for address in addresses:
-                if (role, address) not in self.targets:
-                    target = self.targets[role, address] = Target(address, role)
-                    tasks.create_task(self._watch(target))
+                self._begin_watching(role, address, tasks)
             await asyncio.sleep(RESOLVE_SECONDS)
 
     def _note_resolved(self, role: Role, name: Address, addresses: list[Address]) -> None:
@@ -117,9 +154,9 @@ class Discovery:
     async def _watch(self, target: Target) -> None:
         """Keep the worker at this address in the fleet, until the address is gone and idle."""
         while True:
-            listed = (target.role, target.address) in self._listed
+            listed = self._is_wanted(target.role, target.address)
             worker = self._driver.fleet.workers.get(str(target.address))
-            if worker and worker.info.role == target.role:
+            if worker and worker.info.listed_as == target.role:
                 self._driver.retire(target.address, not listed)
             elif listed:
                 await self._try_to_join(target)
@@ -149,8 +186,8 @@ class Discovery:
             self._forget_unused_models()
 
     def _check(self, target: Target, info: WorkerInfo) -> None:
-        if info.role != target.role:
-            raise Unusable(f"it is a {info.role} worker: list it under --{info.role}")
+        if (role := info.listed_as) != target.role:
+            raise Unusable(f"it is a {role} worker: list it under --{role}")
         if info.compatibility.protocol != PROTOCOL_VERSION:
             raise Unusable(
                 f"it speaks protocol {info.compatibility.protocol} and this router "
@@ -190,6 +227,15 @@ class Discovery:
         if response.status_code == 404:
             raise Unusable(f"it has no {path}: give the HTTP port of a Baton worker")
         return response.raise_for_status().content
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, httpx.HTTPStatusError):
+        status = error.response.status_code
+        return "it is shutting down" if status == 409 else f"it answered with status {status}"
+    if isinstance(error, httpx.HTTPError):
+        return f"it cannot be reached ({type(error).__name__})"
+    return str(error)
 
 
 async def resolve(name: Address) -> list[Address]:

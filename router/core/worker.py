@@ -13,6 +13,7 @@ from router.core.pace import Pace
 from router.core.sequence import ModelKey, Sequence
 
 MIN_WORKER_QUEUE = 32
+LOAD_PONGS = 10
 
 
 @dataclass(slots=True)
@@ -98,6 +99,8 @@ class Worker:
         """It gets no suspect before then, since it has refused one."""
         self.foreign_requests = 0
         """What it holds for other routers."""
+        self.load = 0.0
+        """Smoothed over about `LOAD_PONGS` Pongs."""
 
         self._shares: dict[int, Share] = {}
         self.queued = 0
@@ -153,6 +156,7 @@ class Worker:
 
     def note_load(self, pong: Pong) -> None:
         self.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
+        self.load += (pong.load - self.load) / LOAD_PONGS
         self.kv_tokens = max(0, pong.kv_tokens_used)
         self._reloaded[self] = None
 
