@@ -63,7 +63,7 @@ class Choice:
     @property
     def finish_reason(self) -> str | None:
         """As OpenAI names it, once the last text has been parsed."""
-        called = self.finish == "stop" and self.parser and self.parser.calls
+        called = self.finish == "stop" and self.parser and self.parser.has_whole_calls
         return "tool_calls" if called else self.finish
 
     def parse(self, text: str, token: int | None, finish: FinishReason | None) -> list[Event]:

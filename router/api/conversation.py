@@ -11,6 +11,7 @@ from router.api.schema import (
     CalledFunction,
     ChatMessage,
     ChatRequest,
+    ContentPart,
     NamedToolChoice,
     ToolDefinition,
 )
@@ -46,11 +47,12 @@ def _tool(tool: ToolDefinition, path: str) -> Tool:
 
 
 def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
-    for name in ("function_call", "audio"):
+    for name in ("function_call", "audio", "images"):
         if getattr(message, name):
             raise unsupported(f"{path}.{name}")
-    if message.tool_calls and message.role != "assistant":
-        raise ApiError(400, f"{path}.tool_calls is for the assistant's role", f"{path}.tool_calls")
+    for name in ("tool_calls", "refusal"):
+        if getattr(message, name) and message.role != "assistant":
+            raise ApiError(400, f"{path}.{name} is for the assistant's role", f"{path}.{name}")
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
@@ -62,7 +64,9 @@ def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
     }
     role = "system" if message.role == "developer" else message.role
     present = {name: value for name, value in optional.items() if value}
-    return {"role": role, "content": _text(message, f"{path}.content"), **present}
+    # Templates know nothing of refusals, so one is shown as what the assistant said.
+    said = filter(None, [_text(message, f"{path}.content"), message.refusal])
+    return {"role": role, "content": "\n".join(said), **present}
 
 
 def _called(function: CalledFunction) -> dict[str, str]:
@@ -77,11 +81,14 @@ def _text(message: ChatMessage, path: str) -> str:
         raise ApiError(400, f"{path} is required", path)
     if not isinstance(content, list):
         return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        text = {"text": part.text, "refusal": part.refusal}.get(part.type)
-        if text is None:
-            param = f"{path}[{index}]"
-            raise ApiError(400, f"{param} is a {part.type!r} part without text", param)
-        texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: ContentPart, path: str) -> str:
+    texts = {"text": part.text, "refusal": part.refusal}
+    if part.type not in texts:
+        message = f"{path} has the unsupported type {part.type!r}: use 'text' or 'refusal'"
+        raise ApiError(400, message, path)
+    if (text := texts[part.type]) is None:
+        raise ApiError(400, f"{path} is a {part.type!r} part without {part.type}", path)
+    return text

@@ -28,7 +28,7 @@ from router.api.formats import (
 )
 from router.api.prompts import Prompt, ServedModel
 from router.api.schema import AnyRequest, ChatRequest, StreamOptions
-from router.text.events import Event
+from router.text.events import Content, Event, Reasoning
 
 INLINE_LOGPROBS = 64
 
@@ -138,6 +138,8 @@ class StreamedAnswer(_OpenAiAnswer):
         self._with_usage = bool(options.include_usage) or self._running_usage
         self._plain = not (self._with_ids or self._with_logprobs or self._running_usage)
         self._begun = [False] * len(self.choices)
+        self._answered = [False] * len(self.choices)
+        """For each parsed choice, whether it has had content or a call."""
         self._frames: list[tuple[bytes, bytes] | None] = [None] * len(self.choices)
         """For each choice, what surrounds the text in events that differ in nothing else."""
         self._sent_tokens = 0
@@ -156,11 +158,15 @@ class StreamedAnswer(_OpenAiAnswer):
         if (frame := self._frames[choice.index]) and not finish:
             return self._write(frame[0] + _encode(text) + frame[1])
         first, self._begun[choice.index] = not self._begun[choice.index], True
+        if first and self._with_logprobs and isinstance(self._format, ChatFormat):
+            # OpenAI's client counts the logprobs of a later choice's first chunk twice.
+            self._write(self._event(self._entry(choice, parsed_delta([], first), [], None, None)))
+            first = False
         ids = [] if token is None else [token]
         self._sent_tokens += len(ids)
         logprobs = self._logprobs([scored] if scored else [])
         if choice.parser:
-            delta = parsed_delta(choice.parse(text, token, finish), first)
+            delta = parsed_delta(self._parse(choice, text, token, finish), first)
         else:
             delta = self._format.delta(text, first)
         entry = self._entry(choice, delta, ids, logprobs, finish and choice.finish_reason)
@@ -172,6 +178,18 @@ class StreamedAnswer(_OpenAiAnswer):
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         last = self._format.envelope([], streamed=True) | {"usage": self._usage(self.tokens)}
         await end_stream(send, self.ended.result(), event(last) if self._with_usage else b"")
+
+    def _parse(
+        self, choice: Choice, text: str, token: int | None, finish: FinishReason | None
+    ) -> list[Event]:
+        events = choice.parse(text, token, finish)
+        if not self._answered[choice.index]:
+            if any(not isinstance(event, Reasoning) for event in events):
+                self._answered[choice.index] = True
+            elif finish:
+                # Or the deltas would add up to null, where the whole message has "".
+                return [*events, Content("")]
+        return events
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
         # The text comes after the model's name, the only other string that could be the marker.

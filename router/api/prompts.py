@@ -73,7 +73,10 @@ class Prompt:
         skips = self.request.skip_special_tokens is not False
         if self.plan:
             return self.plan.detokenizer(skips)
-        return Detokenizer(pieces if skips else pieces.showing(pieces.special_texts), True)
+        detokenizer = Detokenizer(pieces if skips else pieces.showing(pieces.special_texts), True)
+        if self.text is None:
+            detokenizer.follow(self.tokens)
+        return detokenizer
 
     def copied_bytes(self) -> int:
         """Roughly, what its choices each carry to a worker, and repeat in the answer."""

@@ -177,6 +177,7 @@ class ToolCall(Struct):
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -184,6 +185,7 @@ class ChatMessage(Struct):
     tool_call_id: Name | None = None
     function_call: Refused = None
     audio: Refused = None
+    images: Refused = None
 
 
 class Function(Struct):

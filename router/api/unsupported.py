@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from router.api.body import decode
 from router.api.errors import ApiError
+from router.api.schema import ChatRequest
 
 _LONGEST_NEUTRAL_VALUE = 256
 
@@ -17,11 +18,15 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "length_penalty": (1,),
     "typical_p": (1,),
+    "top_a": (0,),
+    "no_repeat_ngram_size": (0,),
     "max_new_tokens": (),
+    "max_output_tokens": (),
     "min_new_tokens": (0,),
     "sampling_seed": (),
     "repeat_penalty": (1,),
     "stop_regex": ([],),
+    "stop_sequences": ([],),
     "custom_logit_processor": (),
     "custom_params": ({},),
     "bad_words": ([],),
@@ -44,10 +49,14 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "web_search_options": (),
     "documents": ([],),
+    "instructions": ("",),
+    "system": ("", []),
+    "images": ([],),
     "reasoning_effort": (),
     "reasoning": (),
     "enable_thinking": (),
     "thinking": (),
+    "thinking_token_budget": (),
     "separate_reasoning": (True,),
     "include_reasoning": (True,),
     "verbosity": ("medium",),
@@ -62,13 +71,19 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 }
 """With the values that would change nothing. A route may support some of them."""
 
+_PLAIN_TEXT: tuple[Any, ...] = ({}, {"format": {"type": "text"}})
+_CHAT_NEUTRAL_VALUES = NEUTRAL_VALUES | {"text": _PLAIN_TEXT}
+"""In a chat, `text` can only be the Responses API's format. Elsewhere it may name a prompt."""
+
 
 class Unsupported:
     """The fields of `neutral` that `shape`, a route's request, does not have."""
 
     def __init__(
-        self, shape: type[msgspec.Struct], neutral: Mapping[str, tuple[Any, ...]] = NEUTRAL_VALUES
+        self, shape: type[msgspec.Struct], neutral: Mapping[str, tuple[Any, ...]] | None = None
     ) -> None:
+        if neutral is None:
+            neutral = _CHAT_NEUTRAL_VALUES if shape is ChatRequest else NEUTRAL_VALUES
         self.neutral = {k: v for k, v in neutral.items() if k not in shape.__struct_fields__}
         self._shape = msgspec.defstruct("Unsupported", [(k, Raw, None) for k in self.neutral])
 

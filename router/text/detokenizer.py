@@ -8,6 +8,8 @@ from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
+_LONGEST_PARTIAL = 3
+"""The bytes, and so the tokens, of a character that is not whole."""
 
 
 class Pieces(dict[int, str | bytes]):
@@ -72,6 +74,11 @@ class Detokenizer:
         self._pieces = pieces
         self._opening = not continues_prompt
         self._partial = b""
+
+    def follow(self, prompt: list[int]) -> None:
+        """Take over the character that a prompt of ids may have left unfinished."""
+        for token in prompt[-_LONGEST_PARTIAL:]:
+            self.push(token)
 
     def push(self, token: int) -> str:
         piece = self._pieces[token]

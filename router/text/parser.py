@@ -47,6 +47,11 @@ class Parser:
     def calls(self) -> int:
         return self._reader.calls
 
+    @property
+    def has_whole_calls(self) -> bool:
+        """After `finish`: there are calls, and the text did not end in the middle of one."""
+        return self.calls > 0 and not self._reader.cut_call
+
     def push(self, text: str) -> list[Event]:
         if self._only_content:
             return [Content(text)] if text else []

@@ -39,6 +39,8 @@ class Reader:
         self.scanner = Scanner()
         self.names = names
         self.calls = 0
+        self.cut_call = False
+        """Whether the text ended inside a call's arguments."""
         self.events: list[Event] = []
         self.content = Prose(lambda text: self.events.append(Content(text)))
         self.reasoning = Prose(lambda text: self.events.append(Reasoning(text)))
@@ -50,7 +52,7 @@ class Reader:
     def stream_call(self, name: str, boundary: str) -> Step[None]:
         """Begin a call whose arguments come next."""
         self._begin(name)
-        yield from self._object(self._add_arguments, boundary)
+        self.cut_call = not (yield from self._object(self._add_arguments, boundary))
 
     def json_call(self, boundary: str, needs_arguments: bool = False) -> Step[bool]:
         """Read an object with a name and arguments, in either order. True if a call began."""
@@ -125,8 +127,11 @@ class Reader:
             yield from scanner.peek()
             scanner.advance(1, sink)
 
-    def _object(self, sink: Sink, boundary: str) -> Step[None]:
-        """Up to the matching brace, or to the format's next marker if a brace is missing."""
+    def _object(self, sink: Sink, boundary: str) -> Step[bool]:
+        """Up to the matching brace, or to the format's next marker if a brace is missing.
+
+        False if the text ends before either.
+        """
         scanner, depth = self.scanner, 0
         while (character := (yield from scanner.peek())) and not (
             yield from scanner.sees(boundary)
@@ -137,8 +142,9 @@ class Reader:
                 scanner.advance(1, sink)
                 depth += (character == "{") - (character == "}")
                 if not depth:
-                    return
+                    return True
             yield from scanner.run(_IN_OBJECT, sink)
+        return bool(character)
 
     def _begin(self, name: str) -> None:
         self.scanner.release()

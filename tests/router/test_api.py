@@ -175,6 +175,9 @@ def test_a_chats_logprobs_carry_each_tokens_bytes(router, stream):
     count = 10 * len(ids(text))
     answer = chat(router, "𠜎", max_tokens=count, logprobs=True, top_logprobs=5, stream=stream)
     chunks = answer if stream else [answer]
+    if stream:
+        (opening,) = next(chunks).choices
+        assert (opening.delta.to_dict(), opening.logprobs) == ({"role": "assistant"}, None)
     entries = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
     assert bytes(byte for entry in entries for byte in entry.bytes) == 10 * text.encode()
     assert [entry.logprob for entry in entries] == [-(at + 1) / 4 for at in range(count)]

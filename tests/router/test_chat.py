@@ -89,6 +89,48 @@ def test_what_the_parser_held_back_comes_with_the_last_token(router, decode, str
     assert chat(router, stream, tools=TOOLS).choices[0].message.content == "a <tool_"
 
 
+@both_ways
+@pytest.mark.parametrize(
+    ("ending", "arguments", "reason"),
+    [
+        ({"stop": "city"}, ['{"'], "stop"),
+        ({"stop_token_ids": ids("}")}, ['{"city": "日本"'], "stop"),
+        ({"stop": "}}\n</tool_call>"}, ['{"city": "日本"'], "stop"),
+        ({"stop": " {}"}, ['{"city": "日本"}'], "tool_calls"),
+        ({"stop": "</tool_call>"}, ['{"city": "日本"}'], "tool_calls"),
+    ],
+)
+def test_a_call_that_is_cut_short_is_not_reported_as_made(
+    router, decode, stream, ending, arguments, reason
+):
+    say(decode, CALLS)
+    (choice,) = chat(router, stream, tools=TOOLS, **ending).choices
+    assert [call.function.arguments for call in choice.message.tool_calls] == arguments
+    assert choice.finish_reason == reason
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("text", "content"), [("<think>\nHm", ""), (THOUGHT, ""), ("", ""), (THOUGHT + CALLS, None)]
+)
+def test_content_is_null_only_beside_calls(router, decode, stream, text, content):
+    say(decode, text)
+    assert chat(router, stream, tools=TOOLS).choices[0].message.content == content
+
+
+def test_an_assistants_refusal_is_what_it_said(router, decode):
+    say(decode, "Yes")
+    messages = [
+        {"role": "assistant", "content": None, "refusal": "No way"},
+        {"role": "assistant", "content": "Well.", "refusal": "No"},
+    ]
+    chat(router, False, messages)
+    assert last_prompt(decode).split("<|turn|>")[:2] == [
+        "assistant: No way",
+        "assistant: Well.\nNo",
+    ]
+
+
 def test_a_conversation_as_clients_send_it(router, decode):
     say(decode, "Rain.")
     call = {"id": "c1", "type": "function", "function": {"name": "clock", "arguments": ""}}

@@ -58,6 +58,24 @@ def test_a_chat_with_several_choices(router, stream):
 
 
 @both_ways
+def test_each_choice_of_a_chat_has_each_logprob_once(router, stream):
+    for choice in chat(router, stream, n=3, max_tokens=3, logprobs=True).choices:
+        assert choice.message.role == "assistant"
+        assert [entry.logprob for entry in choice.logprobs.content] == [-0.25, -0.5, -0.75]
+
+
+@both_ways
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_character_that_a_prompt_of_ids_begins_is_finished(router, decode, stream, cut):
+    rare = ids("𠜎")
+    assert len(rare) == 4
+    prompt, decode.script = [*COUNT[:2], *rare[:cut]], rare[cut:]
+    for echo, text in [(True, "one two𠜎"), (False, "𠜎")]:
+        choices, _ = complete(router, stream, prompt, max_tokens=4 - cut, n=2, echo=echo)
+        assert [choice.text for choice in choices] == [text] * 2
+
+
+@both_ways
 def test_a_stop_string_does_not_count_before_min_tokens(router, stream):
     (choice,), _ = complete(router, stream, COUNT[:2], max_tokens=9, stop="two", min_tokens=2)
     assert choice.text == "one twoone "

@@ -98,10 +98,23 @@ def test_a_bad_prompt(refusal):
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
         ([{"role": "assistant", "function_call": {"name": "f"}}], "messages[0].function_call"),
+        ([{"role": "user", "content": "a", "images": ["aGk="]}], "messages[0].images"),
+        ([{"role": "user", "content": "a", "refusal": "No"}], "messages[0].refusal"),
     ],
 )
 def test_bad_messages(refusal, messages, param):
     assert refusal(CHAT, {"messages": messages})["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [
+        ({"type": "input_text", "text": "a"}, "unsupported type 'input_text'"),
+        ({"type": "text"}, "without text"),
+    ],
+)
+def test_a_bad_part_is_told_what_it_lacks(refusal, part, words):
+    assert words in refusal(CHAT, {"messages": [{"role": "user", "content": [part]}]})["message"]
 
 
 @pytest.mark.parametrize("path", GOOD)
@@ -119,9 +132,17 @@ def test_a_field_that_would_change_the_answer_is_not_ignored(refusal, path):
         "functions": [{"name": "f"}],
         "chat_template": "{{ 1 }}",
         "structural_tag": "{}",
+        "max_output_tokens": 1,
+        "instructions": "Be brief",
+        "system": "Be brief",
+        "stop_sequences": ["a"],
+        "thinking_token_budget": 0,
+        "top_a": 0.5,
+        "no_repeat_ngram_size": 2,
+        "images": ["aGk="],
     }
     fields |= {
-        CHAT: {"echo": True, "add_special_tokens": False},
+        CHAT: {"echo": True, "add_special_tokens": False, "text": {"verbosity": "low"}},
         COMPLETIONS: {
             "tools": [{"type": "function", "function": {"name": "f"}}],
             "tool_choice": "required",
@@ -137,6 +158,7 @@ def test_a_field_that_would_change_the_answer_is_not_ignored(refusal, path):
 def test_fields_that_change_nothing_are_accepted(router, path):
     neutral = {name: values[0] if values else None for name, values in NEUTRAL_VALUES.items()}
     harmless = {"user": "u", "metadata": {"a": "b"}, "stop": None, "presence_penalty": 0.0}
+    harmless |= {"text": {"format": {"type": "text"}}}
     response = router.http.post(path, json=GOOD[path] | neutral | harmless)
     assert response.json()["usage"]["completion_tokens"] == 2
 
