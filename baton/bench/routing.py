@@ -30,7 +30,7 @@ PAGE_SIZE = 64
 VOCABULARY = 100_000
 SYSTEM_PROMPTS, SYSTEM_TOKENS = 8, 1024
 FIRST_TURN_TOKENS, TURN_TOKENS, TURNS = 1024, 256, 4
-STREAMS_PER_DECODE_WORKER = 8
+CLIENTS_PER_DECODE_WORKER = 8
 ANSWER_SECONDS = 2.0
 PREFILL_TOKENS_PER_SECOND = 40_000
 TICK_SECONDS = 0.1
@@ -122,8 +122,8 @@ class Simulation:
     def _warm_up(self) -> None:
         """The router learns the caches, and conversations come to be spread over their turns."""
         settled = 1.0 + len(self._workers) / 16
-        streams = STREAMS_PER_DECODE_WORKER * (len(self._workers) * 3 // 4)
-        for _ in range(streams):
+        clients = CLIENTS_PER_DECODE_WORKER * (len(self._workers) * 3 // 4)
+        for _ in range(clients):
             start = settled + self._random.random() * ANSWER_SECONDS
             self._after(start, self._begin, self._random.randrange(TURNS))
         while self._now < settled + 2 * ANSWER_SECONDS:
@@ -146,7 +146,8 @@ class Simulation:
                 case Send(address, message):
                     self._after(0, self._receive, self._workers[address], message)
                 case Emit(sequence, _, _, finish) if finish:
-                    self._after(0, self._continue, sequence)
+                    # Without a pause, a turn would find its last worker the least loaded.
+                    self._after(self._random.random() * ANSWER_SECONDS, self._continue, sequence)
                 case Planned(name) | Replanned(name):
                     self.tally[name] += 1
 

@@ -41,6 +41,7 @@ def test_a_text_is_continued(router, stream):
             "finish_reason": {"type": "length", "length": 3},
             "prompt_tokens": 3,
             "completion_tokens": 3,
+            "cached_tokens": 0,
         },
     }
 
