@@ -215,6 +215,7 @@ def _describe(
         logits_processors=processors.names,
         has_secret=has_secret,
         prefix_cache=parts.settings.prefix_cache,
+        mooncake_port=Address.parse(parts.mooncake.segment).port,
     )
 
 

@@ -54,6 +54,8 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     prefix_cache: bool = False
     started_as: Role | None = None
     """Its first role, if it has been switched to the other."""
+    mooncake_port: int | None = None
+    """Where Mooncake takes handshakes, for `baton doctor`. Workers learn it in each hand-off."""
 
     @property
     def listed_as(self) -> Role:
