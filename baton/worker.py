@@ -86,7 +86,7 @@ class _Parts:
 
 
 def run_worker(role: Role, settings: WorkerSettings) -> None:
-    configure_logging(role, settings.log_level)
+    configure_logging(role, settings.log_level, settings.log_format)
     _note_other_roles_flags(role, settings)
     secret = Secret.load(settings.secret_file)
     host = _advertised_host(settings, secret)

@@ -169,9 +169,21 @@ class DecodePolicy:
             "requests_waiting": len(self._waiting) + len(self._retracted),
             "retractions": self._retractions,
             "kv_bytes_received": self.puller.bytes_received,
+            "transfer_seconds": self.puller.read_seconds,
             "handoffs": self.puller.handoffs,
             "handoff_tail_seconds": self.puller.tail_seconds,
         }
+
+    def unlaunched_tokens(self) -> int:
+        queued = self._waiting | self._retracted | self._placed | self._prefilling
+        return sum(
+            min(len(s.tokens) - s.launched, self._tails.get(attempt, len(s.tokens)))
+            for attempt, s in queued.items()
+            if attempt not in self._sources
+        )
+
+    def handoff_pages(self) -> dict[str, int]:
+        return self.puller.pages_by_state()
 
     # What the puller reports
 

@@ -76,6 +76,11 @@ class Lessor:
         self._confirmed: dict[int, tuple[Confirm, float]] = {}
         """Kept for a while, since a confirmation may be lost and asked for again."""
 
+    def pages_leased(self) -> int:
+        """Safe on any thread. Prompts may share pages."""
+        leased = [h.source for h in list(self.handoffs.values()) if h.lease_id is not None]
+        return len({page for source in leased if source for page in source.pages})
+
     def open(self, attempt: int) -> None:
         self.handoffs[attempt] = handoff = Handoff(attempt)
         if early := self._early_claims.pop(attempt, None):

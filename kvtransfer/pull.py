@@ -93,6 +93,9 @@ class Puller:
         self._progress_at: dict[str, float] = {}
         """By segment with reads open. A read queued behind others that move is not stalled."""
         self.bytes_received = 0
+        self.read_seconds = 0.0
+        """For how long any read has been open, counted up to `_counted_to`."""
+        self._counted_to = 0.0
         self.handoffs = 0
         self.tail_seconds = 0.0
         """Summed over hand-offs: from the end of the prefill to the confirmation's arrival."""
@@ -103,6 +106,15 @@ class Puller:
     def pages_in_transfer(self) -> int:
         """Pages that cannot be taken back: those of open pulls, and those in quarantine."""
         return sum(pull.lacking for pull in {*self._pulls.values(), *self._reads.values()})
+
+    def pages_by_state(self) -> dict[str, int]:
+        """The two parts of `pages_in_transfer`. Safe on any thread."""
+        receiving = set(self._pulls.values())
+        cancelled = set(self._reads.values()) - receiving
+        return {
+            "receiving": sum(pull.lacking for pull in receiving),
+            "quarantined": sum(pull.lacking for pull in cancelled),
+        }
 
     def begin(self, attempt: int, source: str, destination: Pages, cached: int, now: float) -> None:
         """Fill all but the first `cached` pages of `destination`, which must leave one."""
@@ -130,6 +142,8 @@ class Puller:
                 self._fail(pull, message.cause, message.detail)
 
     def read_ended(self, read: Read, ok: bool, now: float) -> None:
+        self.read_seconds += now - self._counted_to
+        self._counted_to = now
         pull = self._reads.pop(read)
         pull.reads.remove(read)
         pull.destination.release()
@@ -189,6 +203,8 @@ class Puller:
         self._release_if_read(pull, now)
 
     def _start(self, pull: _Pull, read: Read, now: float) -> None:
+        if not self._reads:
+            self._counted_to = now
         pull.destination.retain()
         pull.reads.add(read)
         self._reads[read] = pull

@@ -132,6 +132,12 @@ class PrefillPolicy:
         waiting = sum(not sequence.hold for sequence in held)
         return {"requests_waiting": waiting, "evictions": self._evictions}
 
+    def unlaunched_tokens(self) -> int:
+        return sum(len(s.tokens) - s.launched for s in list(self._roster.sequences.values()))
+
+    def handoff_pages(self) -> dict[str, int]:
+        return {"leased": self.lessor.pages_leased()}
+
     # What the lessor reports
 
     def claimed(self, attempt: int) -> None:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def run_router(settings: RouterSettings) -> None:
     """Serve the OpenAI API in front of running workers."""
-    configure_logging("router", settings.log_level)
+    configure_logging("router", settings.log_level, settings.log_format)
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
     try:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from common.telemetry.logs import LogLevel
+from common.telemetry.logs import LogFormat, LogLevel
 from router.core.choice import Routing
 
 ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
@@ -111,3 +111,7 @@ class RouterSettings:
         float, Option(min=0, help="Seconds to finish requests after SIGTERM.")
     ] = 25.0
     log_level: Annotated[LogLevel, Option(help="The least severe messages to log.")] = "info"
+    log_format: Annotated[LogFormat, Option(help="json: one object a line.")] = "text"
+    otlp_endpoint: Annotated[
+        str | None, Option(help="Send traces to this OTLP/HTTP collector: http://host:4318.")
+    ] = None

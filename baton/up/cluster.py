@@ -18,7 +18,7 @@ from baton.up.process import baton_command, reserve_port
 from baton.up.settings import UpSettings
 from baton.up.supervisor import Service, Supervisor, Timing
 from common.models.checkpoint import fetch
-from common.telemetry.logs import configure_logging
+from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
@@ -38,13 +38,15 @@ MOONCAKE_CHATTER = (
 """What Mooncake prints on every good start, and each second for every peer that it has ever lost.
 Its log level cannot hide these and keep its errors."""
 
+OPEN_PORTS = "Mooncake's ports are open to this machine's network: see docs/security.md."
+
 log = logging.getLogger(__name__)
 
 
 def run_cluster(settings: UpSettings) -> None:
     worker = WorkerSettings(**settings.worker)
     roles = settings.shape.roles()
-    configure_logging("up", worker.log_level)
+    configure_logging("up", worker.log_level, worker.log_format)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
 
@@ -62,11 +64,12 @@ def run_cluster(settings: UpSettings) -> None:
         )
         workers = _workers(roles, ports, settings.worker, env)
 
-        show = partial(_show, () if worker.log_level == "debug" else MOONCAKE_CHATTER)
+        hidden = () if worker.log_level == "debug" else MOONCAKE_CHATTER
+        show = partial(_show, hidden, worker.log_format)
         supervisor = stack.enter_context(Supervisor([*workers, router], show, Timing()))
         supervisor.wait_until_ready()
         with suppress(KeyboardInterrupt):
-            print(_welcome(router_settings, worker.served_model_name or worker.model), flush=True)
+            _announce(router_settings, worker)
             while True:
                 supervisor.restart_failed()
 
@@ -130,6 +133,15 @@ def _url(router: RouterSettings) -> str:
     return f"{'https' if router.tls_cert_file else 'http'}://{Address(host, router.port)}"
 
 
+def _announce(router: RouterSettings, worker: WorkerSettings) -> None:
+    model = worker.served_model_name or worker.model
+    if worker.log_format == "json":
+        log.info("Baton is serving %s at %s/v1", model, _url(router))
+        log.warning("%s", OPEN_PORTS)
+    else:
+        print(_welcome(router, model), flush=True)
+
+
 def _welcome(router: RouterSettings, model: str) -> str:
     url = _url(router)
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
@@ -139,12 +151,13 @@ def _welcome(router: RouterSettings, model: str) -> str:
         f"\nBaton is serving {model} at {url}/v1\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {shlex.quote(json.dumps(body))}\n\n"
-        "Mooncake's ports are open to this machine's network: see docs/security.md.\n"
-        "Press Ctrl-C to stop."
+        f"{OPEN_PORTS}\nPress Ctrl-C to stop."
     )
 
 
-def _show(hidden: Sequence[str], line: str) -> None:
-    if not any(text in line for text in hidden):
+def _show(hidden: Sequence[str], form: LogFormat, name: str, line: str) -> None:
+    # A client could otherwise hide the lines about its request, by its choice of id.
+    if "request_id" in line or not any(text in line for text in hidden):
+        shown = as_json_from(name, line) if form == "json" else f"{name} | {line}"
         # One write, so that lines from different processes do not mix.
-        sys.stderr.write(f"{line}\n")
+        sys.stderr.write(f"{shown}\n")

@@ -5,12 +5,16 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import httpx
 
 from baton.up.process import Process
 
 log = logging.getLogger(__name__)
+
+Output = Callable[[str, str], None]
+"""Takes a service's name and one of its lines."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,14 @@ class Service:
 class _Member:
     """One service and its current process."""
 
-    def __init__(self, service: Service, timing: Timing, output: Callable[[str], None]) -> None:
+    def __init__(self, service: Service, timing: Timing, output: Output) -> None:
         self.service, self._timing, self._output = service, timing, output
         self._pause = timing.first_pause
         self.start()
 
     def start(self) -> None:
-        name = self.service.name
-        self.process = Process(
-            self.service.command, self.service.env, lambda line: self._output(f"{name} | {line}")
-        )
+        service = self.service
+        self.process = Process(service.command, service.env, partial(self._output, service.name))
         self.started_at = self._healthy_at = time.monotonic()
         self.ready_at: float | None = None
         self.restart_at: float | None = None
@@ -90,9 +92,7 @@ class _Member:
 class Supervisor:
     """Runs `services`. Leaving its `with` block kills whatever still runs."""
 
-    def __init__(
-        self, services: Sequence[Service], output: Callable[[str], None], timing: Timing
-    ) -> None:
+    def __init__(self, services: Sequence[Service], output: Output, timing: Timing) -> None:
         self._timing = timing
         self._members = [_Member(service, timing, output) for service in services]
         # Probes stay on this machine, and the router's certificate names its public host.

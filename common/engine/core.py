@@ -83,10 +83,12 @@ class Engine:
         return min(longest, resume_at - now)
 
     def stats(self) -> dict[str, float]:
+        computing = sum(batch.prompt_tokens for batch in list(self.running))
         return {
             "kv_tokens_total": self.pool.tokens_total,
             "kv_tokens_used": self.pool.tokens_used,
             "requests_active": len(self.roster.sequences),
+            "queued_prompt_tokens": self.policy.unlaunched_tokens() + computing,
             "prefill_tokens": self._prefill_tokens,
             "generated_tokens": self._generated_tokens,
             "kv_bytes_received": 0,

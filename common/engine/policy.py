@@ -47,4 +47,10 @@ class Policy(Protocol):
         """See `Pong.load`."""
 
     def counters(self) -> dict[str, float]:
-        """Called from any thread."""
+        """Called from any thread, like the two below."""
+
+    def unlaunched_tokens(self) -> int:
+        """Prompt tokens that are to be computed here, and are in no step yet."""
+
+    def handoff_pages(self) -> dict[str, int]:
+        """By state, the used pages that a hand-off has."""

@@ -36,6 +36,7 @@ GAUGES = {
     "host_tokens_cached": "KV tokens in the host cache",
     "requests_active": "Requests held, waiting ones included",
     "requests_waiting": "Requests that wait for pages",
+    "queued_prompt_tokens": "Prompt tokens that it holds and has yet to compute",
 }
 COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here",
@@ -43,6 +44,7 @@ COUNTERS = {
     "host_hit_tokens": "Those of them that came from host memory",
     "generated_tokens": "Tokens drawn here",
     "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
+    "transfer_seconds": "Time in which any KV pages were being read",
     "handoffs": "Hand-offs completed",
     "handoff_tail_seconds": "Time from the end of each prefill to its request being ready here",
     "retractions": "Running requests that gave up their pages",

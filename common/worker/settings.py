@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from common.telemetry.logs import LogLevel
+from common.telemetry.logs import LogFormat, LogLevel
 
 DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
 ROLE_FLAGS = {
@@ -139,3 +139,7 @@ class WorkerSettings:
         Path | None, Option(file_okay=False, help="Enables POST /profile, which writes here.")
     ] = None
     log_level: Annotated[LogLevel, Option(help="The least severe messages to log.")] = "info"
+    log_format: Annotated[LogFormat, Option(help="json: one object a line.")] = "text"
+    otlp_endpoint: Annotated[
+        str | None, Option(help="Send traces to this OTLP/HTTP collector: http://host:4318.")
+    ] = None
