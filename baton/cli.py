@@ -57,6 +57,17 @@ def _plan() -> typer.Typer:
     return command(PlanSettings, run, "Simulate a fleet, and recommend how to divide its GPUs.")
 
 
+def _doctor() -> typer.Typer:
+    from baton.doctor.settings import DoctorSettings
+
+    def run(settings: DoctorSettings) -> None:
+        from baton.doctor.run import run_doctor
+
+        run_doctor(settings)
+
+    return command(DoctorSettings, run, "Check this machine, and the path to a worker.")
+
+
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {
     "up": _up,
     "router": _router,
@@ -64,6 +75,7 @@ COMMANDS: dict[str, Callable[[], typer.Typer]] = {
     "decode-node": partial(_worker, "decode", "Run a worker that generates tokens."),
     "bench": _bench,
     "plan": _plan,
+    "doctor": _doctor,
 }
 
 
