@@ -1,0 +1,83 @@
+{{/* What a container runs. Each takes root and group, and gives a YAML list. */}}
+
+{{/* Kubernetes would expand $(NAME) in a user's text. */}}
+{{- define "baton.flag" -}}
+- {{ printf "--%s=%s" (first .) (last . | toString | replace "$" "$$") | toJson }}
+{{- end -}}
+
+{{- define "baton.args" -}}
+{{- $values := .root.Values -}}
+{{- $settings := .group.settings -}}
+{{- if eq .group.role "router" }}
+{{ include "baton.flag" (list "host" $settings.host) }}
+{{- range include "baton.groups" .root | fromJsonArray }}
+{{- if ne .role "router" }}
+- --{{ .role }}={{ .name }}.{{ $.root.Release.Namespace }}.svc:{{ int .port }}
+{{- end }}
+{{- end }}
+- --worker-wait={{ int $settings.workerWaitSeconds }}
+{{- if $settings.autoBalance }}
+- --auto-balance
+{{- end }}
+{{- else }}
+{{ include "baton.flag" (list "model" $values.model) }}
+{{- with $values.revision }}
+{{ include "baton.flag" (list "revision" .) }}
+{{- end }}
+{{- with $values.servedModelName }}
+{{ include "baton.flag" (list "served-model-name" .) }}
+{{- end }}
+- --device={{ $values.device }}
+- --tp-size={{ int $settings.tensorParallelSize }}
+{{- /* Never auto: a pod that lacks its NIC must fail, not fall back to TCP and match no peer. */}}
+- --transport={{ ternary "tcp" "rdma" (eq $values.rdma.mode "none") }}
+{{- with $values.rdma.devices }}
+{{ include "baton.flag" (list "ib-device" (join "," .)) }}
+{{- end }}
+- --host=$(POD_IP)
+- --message-port={{ add1 .group.port }}
+{{- end }}
+- --port={{ int .group.port }}
+- --drain-timeout={{ int $settings.drainSeconds }}
+- --log-level={{ $values.logging.level }}
+- --log-format={{ $values.logging.format }}
+{{- with $values.tracing.otlpEndpoint }}
+{{ include "baton.flag" (list "otlp-endpoint" .) }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes root, variable, and the entry of `secrets`. */}}
+{{- define "baton.secretVariable" -}}
+- name: {{ .variable }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ .secret.name | default (include "baton.name" .root) | quote }}
+      key: {{ .secret.key | quote }}
+{{- end -}}
+
+{{- define "baton.env" -}}
+{{- $root := .root -}}
+{{- $secrets := $root.Values.secrets -}}
+{{ include "baton.secretVariable" (dict "root" $root "variable" "BATON_SECRET" "secret" $secrets.cluster) }}
+{{- if eq .group.role "router" }}
+{{ include "baton.secretVariable" (dict "root" $root "variable" "BATON_ADMIN_KEY" "secret" $secrets.adminKey) }}
+{{- if $secrets.apiKey.name }}
+{{ include "baton.secretVariable" (dict "root" $root "variable" "BATON_API_KEY" "secret" $secrets.apiKey) }}
+{{- end }}
+- {name: HOME, value: /tmp}
+{{- else }}
+{{- if $secrets.hubToken.name }}
+{{ include "baton.secretVariable" (dict "root" $root "variable" "HF_TOKEN" "secret" $secrets.hubToken) }}
+{{- end }}
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+- {name: HF_HOME, value: /var/cache/baton/models}
+{{- /* FlashInfer, Triton and the driver each keep what they compile somewhere under it. */}}
+- {name: HOME, value: /var/cache/baton/kernels}
+{{- if and (eq $root.Values.device "cpu") (dig "requests" "cpu" "" (.group.settings.resources | default dict)) }}
+{{- /* torch would start a thread for each core of the node. */}}
+- name: OMP_NUM_THREADS
+  valueFrom: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}
+{{- end }}
+{{- end }}
+{{- end -}}

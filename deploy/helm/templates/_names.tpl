@@ -1,0 +1,91 @@
+{{/* Names, labels and settings that several objects share. Structured results are JSON. */}}
+
+{{- define "baton.name" -}}
+{{- $suffix := ternary "" "-baton" (contains "baton" .Release.Name) -}}
+{{- .Values.fullnameOverride | default (print .Release.Name $suffix) -}}
+{{- end -}}
+
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "baton.labels" -}}
+{{ include "baton.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
+{{- end -}}
+
+{{/* Takes root and name, and optionally labels and annotations. */}}
+{{- define "baton.metadata" -}}
+name: {{ .name | quote }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- merge (include "baton.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
+{{- with .annotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* The settings of one role: for a worker, its own on top of `workers`. Takes root and role. */}}
+{{- define "baton.settings" -}}
+{{- $all := ternary dict (deepCopy .root.Values.workers) (eq .role "router") -}}
+{{- range $key, $own := deepCopy (get .root.Values .role) -}}
+  {{- $shared := get $all $key -}}
+  {{- if and (kindIs "slice" $own) $shared -}}
+    {{- $own = concat $shared $own -}}
+  {{- else if and (kindIs "map" $own) $shared -}}
+    {{- $own = mergeOverwrite $shared $own -}}
+  {{- end -}}
+  {{- $_ := set $all $key $own -}}
+{{- end -}}
+{{- toJson $all -}}
+{{- end -}}
+
+{{/* The roles that have pods. */}}
+{{- define "baton.roles" -}}
+{{- $prefills := or .Values.prefill.replicas .Values.prefill.autoscaling.enabled -}}
+{{- toJson (ternary (list "router" "decode") (list "router" "prefill" "decode") (not $prefills)) -}}
+{{- end -}}
+
+{{/*
+One entry for each Deployment, the router's first. A role has one, except on the host's network: the
+pods of a Deployment have the same ports, so each further worker on a node comes
+from another, its "slot".
+*/}}
+{{- define "baton.groups" -}}
+{{- $groups := list -}}
+{{- range $role := include "baton.roles" . | fromJsonArray -}}
+  {{- $settings := include "baton.settings" (dict "root" $ "role" $role) | fromJson -}}
+  {{- $slots := int ($settings.perNode | default 1) -}}
+  {{- range $slot := until (int (min $slots (max 1 $settings.replicas))) -}}
+    {{- $job := printf "%s-%s" (include "baton.name" $) $role -}}
+    {{- $selector := include "baton.selector" $ | fromYaml -}}
+    {{- $_ := set $selector "app.kubernetes.io/component" $role -}}
+    {{- $_ := set $selector "baton/slot" (toString $slot) -}}
+    {{- $groups = append $groups (dict
+      "role" $role
+      "job" $job
+      "name" (ternary $job (printf "%s-%d" $job $slot) (eq $slot 0))
+      "selector" $selector
+      "port" (add $settings.port (mul 2 $slot))
+      "replicas" (div (sub (add $settings.replicas $slots) (add $slot 1)) $slots)
+      "settings" $settings) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $groups -}}
+{{- end -}}
+
+{{/* Takes root, role and settings. */}}
+{{- define "baton.image" -}}
+{{- $values := .root.Values -}}
+{{- $target := ternary "router" $values.device (eq .role "router") -}}
+{{- $tag := $values.image.tag | default .root.Chart.AppVersion -}}
+{{- .settings.image | default (printf "%s:%s-%s" $values.image.repository $tag $target) -}}
+{{- end -}}
+
+{{/* The label matchers of a role's series, as the ServiceMonitor labels them. Takes root and role. */}}
+{{- define "baton.series" -}}
+namespace="{{ .root.Release.Namespace }}", job="{{ include "baton.name" .root }}-{{ .role }}"
+{{- end -}}

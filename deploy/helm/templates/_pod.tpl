@@ -1,0 +1,178 @@
+{{/* The one pod template of all three roles. Unless noted, each helper takes root and group. */}}
+
+{{- define "baton.pod" -}}
+{{- $values := .root.Values -}}
+{{- $settings := .group.settings -}}
+{{- $worker := ne .group.role "router" -}}
+{{- $labels := merge (deepCopy .group.selector) ($settings.podLabels | default dict) -}}
+{{- $annotations := deepCopy ($settings.podAnnotations | default dict) -}}
+{{- if and $worker $values.rdma.networks -}}
+  {{- $_ := set $annotations "k8s.v1.cni.cncf.io/networks" (join "," $values.rdma.networks) -}}
+{{- end -}}
+metadata:
+  labels:
+    {{- toYaml $labels | nindent 4 }}
+  {{- with $annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- include "baton.podBasics" . | nindent 2 }}
+  {{- /* As process 1, a worker that is still loading would ignore SIGTERM and keep its GPU. */}}
+  shareProcessNamespace: true
+  {{- /* Beside the drain, there is the router's preStop and the time for the last bytes to leave. */}}
+  terminationGracePeriodSeconds: {{ add $settings.drainSeconds 15 }}
+  {{- if and $worker (eq $values.rdma.mode "hostNetwork") }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- range $key := list "affinity" "topologySpreadConstraints" }}
+  {{- with get $settings $key }}
+  {{ $key }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
+  containers:
+    - name: {{ .group.role }}
+      {{- include "baton.containerBasics" . | nindent 6 }}
+      command: [baton, {{ ternary (print .group.role "-node") "router" $worker }}]
+      args:
+        {{- concat (include "baton.args" . | fromYamlArray) ($settings.extraArgs | default list) | toYaml | nindent 8 }}
+      env:
+        {{- concat (include "baton.env" . | fromYamlArray) ($settings.extraEnv | default list) | toYaml | nindent 8 }}
+      ports:
+        - {name: http, containerPort: {{ int .group.port }}}
+        {{- if $worker }}
+        - {name: messages, containerPort: {{ add1 .group.port }}}
+        {{- end }}
+      {{- include "baton.probes" . | nindent 6 }}
+      resources:
+        {{- include "baton.resources" . | nindent 8 }}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+        {{- if $worker }}
+        - {name: shm, mountPath: /dev/shm}
+        - {name: models-cache, mountPath: /var/cache/baton/models}
+        - {name: kernels-cache, mountPath: /var/cache/baton/kernels}
+        {{- end }}
+        {{- range $settings.extraVolumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    {{- if $worker }}
+    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $settings.shmSize | quote }}}}
+    {{- range $kind, $cache := $values.cache }}
+    - name: {{ $kind }}-cache
+      {{- if $cache.claim.size }}
+      persistentVolumeClaim: {claimName: {{ include "baton.name" $.root }}-{{ $kind }}}
+      {{- else }}
+      {{- $cache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
+      {{- end }}
+    {{- end }}
+    {{- end }}
+    {{- range $settings.extraVolumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end -}}
+
+{{/* This and the next are what the pod of `helm test` shares with the router's. */}}
+{{- define "baton.podBasics" -}}
+{{- $values := .root.Values -}}
+{{- $settings := .group.settings -}}
+{{- $worker := ne .group.role "router" -}}
+{{- $context := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001
+  "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") -}}
+{{- if and $worker (ne $values.rdma.mode "none") $values.rdma.runAsRoot -}}
+  {{- $_ := set $context "runAsNonRoot" false -}}
+  {{- $_ := set $context "runAsUser" 0 -}}
+{{- end -}}
+{{- $tolerations := $settings.tolerations | default list -}}
+{{- if and $worker (eq $values.device "cuda") -}}
+  {{- $tolerations = append $tolerations (dict "key" $settings.gpuResource "operator" "Exists" "effect" "NoSchedule") -}}
+{{- end -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext: {{ include "baton.overlay" (list $context $settings.podSecurityContext) }}
+{{- with $tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+{{- range $key := list "nodeSelector" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+{{- with get $settings $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- with $values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.containerBasics" -}}
+{{- $capabilities := dict "drop" (list "ALL") -}}
+{{- if and (ne .group.role "router") (ne .root.Values.rdma.mode "none") -}}
+  {{- $_ := set $capabilities "add" (list "IPC_LOCK") -}}
+{{- end -}}
+{{- $context := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" $capabilities -}}
+image: {{ include "baton.image" (dict "root" .root "role" .group.role "settings" .group.settings) | quote }}
+imagePullPolicy: {{ .root.Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext: {{ include "baton.overlay" (list $context .group.settings.securityContext) }}
+{{- end -}}
+
+{{/* Takes two maps. Each key of the second replaces that of the first, and a null removes it. */}}
+{{- define "baton.overlay" -}}
+{{- $result := first . -}}
+{{- range $key, $value := last . | default dict -}}
+  {{- if kindIs "invalid" $value -}}
+    {{- $_ := unset $result $key -}}
+  {{- else -}}
+    {{- $_ := set $result $key $value -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $result -}}
+{{- end -}}
+
+{{- define "baton.probes" -}}
+{{- $settings := .group.settings -}}
+{{- $worker := ne .group.role "router" -}}
+{{- /* A worker answers /health while it loads, and a router cannot be ready before its workers. */ -}}
+startupProbe:
+  httpGet: {path: {{ ternary "/ready" "/health" $worker }}, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ div (add ($settings.startupSeconds | default 120) 4) 5 }}
+livenessProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 3
+readinessProbe:
+  httpGet: {path: /ready, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  {{- /* A router without workers holds requests for a while, so clients should still reach it. */}}
+  failureThreshold: {{ max 2 (div (add ($settings.workerWaitSeconds | default 0) 4) 5) }}
+{{- if not $worker }}
+{{- /* After SIGTERM it refuses new requests, so every proxy must have dropped it by then. */}}
+lifecycle:
+  preStop:
+    exec: {command: [sleep, "5"]}
+{{- end }}
+{{- end -}}
+
+{{- define "baton.resources" -}}
+{{- $settings := .group.settings -}}
+{{- $resources := deepCopy ($settings.resources | default dict) -}}
+{{- if ne .group.role "router" -}}
+  {{- $devices := deepCopy .root.Values.rdma.resources -}}
+  {{- if eq .root.Values.device "cuda" -}}
+    {{- $_ := set $devices $settings.gpuResource (int $settings.tensorParallelSize) -}}
+  {{- end -}}
+  {{- with merge $devices ($resources.limits | default dict) -}}
+    {{- $_ := set $resources "limits" . -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end -}}

@@ -1,0 +1,48 @@
+{{- $autoscaler := .Values.autoscaler }}
+{{- range $role := list "prefill" "decode" }}
+{{- with (get $.Values $role).autoscaling }}
+{{- if .enabled }}
+{{- $name := printf "%s-%s" (include "baton.name" $) $role }}
+{{- $series := include "baton.series" (dict "root" $ "role" $role) }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "baton.metadata" (dict "root" $ "name" $name) | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ quote $name }}}
+  minReplicaCount: {{ int .minReplicas }}
+  maxReplicaCount: {{ int .maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        {{- /* A worker takes minutes to start, and a queue that grows meanwhile asks for too many. */}}
+        scaleUp:
+          policies: [{type: Pods, value: 1, periodSeconds: 60}, {type: Percent, value: 25, periodSeconds: 60}]
+        scaleDown:
+          stabilizationWindowSeconds: {{ int $autoscaler.scaleDownSeconds }}
+          policies: [{type: Pods, value: 1, periodSeconds: 120}]
+  triggers:
+    - type: prometheus
+      {{- /* Replicas = sum / threshold, which pods that are still starting do not distort. */}}
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ quote $autoscaler.prometheusUrl }}
+        {{- if eq $role "prefill" }}
+        query: {{ printf "sum(avg_over_time(baton_worker_queued_prompt_tokens{%s}[1m]))" $series | quote }}
+        threshold: {{ int .targetQueuedTokens | quote }}
+        {{- else }}
+        query: {{ printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})" $series $series | quote }}
+        threshold: {{ quote .targetKvUsage }}
+        {{- end }}
+        {{- /* Missing metrics must not be taken for an idle fleet. */}}
+        ignoreNullValues: "false"
+        {{- with $autoscaler.authModes }}
+        authModes: {{ quote . }}
+        {{- end }}
+      {{- with $autoscaler.triggerAuthentication }}
+      authenticationRef: {name: {{ quote . }}}
+      {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

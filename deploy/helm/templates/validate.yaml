@@ -1,0 +1,133 @@
+{{- /* Renders nothing. It refuses what values.schema.json cannot, and all problems at once. */ -}}
+{{- $values := .Values -}}
+{{- $rdma := $values.rdma -}}
+{{- $name := include "baton.name" . -}}
+{{- $scales := or $values.prefill.autoscaling.enabled $values.decode.autoscaling.enabled -}}
+{{- $prefills := has "prefill" (include "baton.roles" . | fromJsonArray) -}}
+{{- $scraped := $values.monitoring.serviceMonitor.enabled -}}
+
+{{- /* Each check is a condition and what to say if it holds. */ -}}
+{{- $checks := list
+  (list (not $values.model)
+    "model is required: give a Hugging Face name, such as --set model=Qwen/Qwen3-8B")
+  (list (and $values.revision (hasPrefix "/" $values.model))
+    "revision applies to models on the hub, and model is a folder")
+  (list (regexMatch "(@|:[^/]*$)" $values.image.repository)
+    "image.repository must have no tag or digest: use image.tag, or a role's own image")
+  (list (not (regexMatch "^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$" $name))
+    (printf "%q cannot begin a Service's name: set fullnameOverride to at most 50 lower-case letters, digits and hyphens, starting with a letter" $name))
+  (list (and (not $values.secrets.cluster.name) (not $values.secrets.adminKey.name) (eq $values.secrets.cluster.key $values.secrets.adminKey.key))
+    "secrets.cluster.key and secrets.adminKey.key must differ")
+  (list (and $values.secrets.apiKey.name (deepEqual $values.secrets.apiKey $values.secrets.adminKey))
+    "secrets.apiKey and secrets.adminKey must differ, or every client is an admin")
+  (list (and (eq $rdma.mode "none") (or $rdma.resources $rdma.devices))
+    "rdma.resources and rdma.devices need an rdma.mode: devicePlugin, hostNetwork or sriov")
+  (list (and (ne $rdma.mode "none") (not $rdma.resources))
+    "rdma.resources is required: only a device plugin can give a pod that is not privileged /dev/infiniband")
+  (list (and (eq $rdma.mode "sriov") (not $rdma.networks))
+    "rdma.mode=sriov needs rdma.networks, the names of its network attachments")
+  (list (and $rdma.networks (has $rdma.mode (list "none" "hostNetwork")))
+    "rdma.networks needs rdma.mode=sriov or devicePlugin")
+  (list (and $values.router.autoBalance $scales)
+    "router.autoBalance and autoscaling would undo each other, as a switched worker stays in its Deployment: choose one")
+  (list (and $values.router.autoBalance (not $prefills))
+    "router.autoBalance needs prefill.replicas of at least 1")
+  (list (and $scales (not $values.autoscaler.prometheusUrl))
+    "autoscaling needs autoscaler.prometheusUrl, where KEDA asks for the metrics")
+  (list (and (not $scraped) (or $scales $values.monitoring.alerts.enabled))
+    "alerts and autoscaling need monitoring.serviceMonitor.enabled, whose labels they select by")
+  (list (ne (empty $values.autoscaler.triggerAuthentication) (empty $values.autoscaler.authModes))
+    "autoscaler.triggerAuthentication and autoscaler.authModes go together")
+  (list (and $values.ingress.enabled (not $values.ingress.host))
+    "ingress.enabled needs ingress.host")
+  (list (and $values.ingress.enabled (not $values.secrets.apiKey.name) (not $values.ingress.allowAnonymous))
+    "the Ingress would let anyone use the model: set secrets.apiKey.name, or ingress.allowAnonymous")
+  (list (and $values.networkPolicy.metricsFrom (not $values.networkPolicy.enabled))
+    "networkPolicy.metricsFrom needs networkPolicy.enabled")
+-}}
+
+{{- range $kind, $cache := $values.cache -}}
+  {{- $checks = concat $checks (list
+    (list (and $cache.volume $cache.claim.size)
+      (printf "cache.%s has both a volume and a claim.size: choose one" $kind))
+    (list (and $cache.claim.storageClassName (not $cache.claim.size))
+      (printf "cache.%s.claim needs a size" $kind))) -}}
+{{- end -}}
+
+{{- /* Flags that the chart sets, or that would break its probes, and what to use instead. */ -}}
+{{- $managed := dict
+  "model" "model" "revision" "revision" "served-model-name" "servedModelName" "device" "device"
+  "tp-size" "tensorParallelSize" "gpu" "gpuResource" "ib-device" "rdma.devices"
+  "transport" "rdma.mode (ipc does not work between pods)"
+  "host" "router.host (workers listen on their pod's address)" "port" "port" "message-port" "port"
+  "prefill" "prefill.replicas" "decode" "decode.replicas"
+  "worker-wait" "router.workerWaitSeconds" "drain-timeout" "drainSeconds"
+  "auto-balance" "router.autoBalance" "no-auto-balance" "router.autoBalance"
+  "log-level" "logging.level" "log-format" "logging.format" "otlp-endpoint" "tracing.otlpEndpoint"
+  "secret-file" "secrets.cluster" "api-key" "secrets.apiKey" "admin-key" "secrets.adminKey"
+  "tls-cert-file" "ingress.tlsSecretName" "tls-key-file" "ingress.tlsSecretName" -}}
+
+{{- $ports := dict -}}
+{{- range $group := include "baton.groups" . | fromJsonArray -}}
+  {{- $role := $group.role -}}
+  {{- $settings := $group.settings -}}
+  {{- $stuck := list "0" "0%" -}}
+  {{- $checks = concat $checks (list
+    (list (not (or $values.image.repository $settings.image))
+      "image.repository is required: push the images with `make image REPOSITORY=...`, and give the same here")
+    (list (and (has (toString $settings.maxSurge) $stuck) (has (toString $settings.maxUnavailable) $stuck))
+      (printf "%s could never be updated with both maxSurge and maxUnavailable at 0" $role))) -}}
+  {{- range $settings.extraArgs -}}
+    {{- $flag := regexFind "^--[^= ]+" . -}}
+    {{- $instead := get $managed (trimPrefix "--" $flag) -}}
+    {{- $checks = concat $checks (list
+      (list $instead (printf "extraArgs must not have %s: use %s" $flag $instead))
+      (list (regexMatch "^--[^= ]+ " .) (printf "write %s=VALUE in extraArgs, not %q" $flag .))) -}}
+  {{- end -}}
+  {{- range include "baton.env" (dict "root" $ "group" $group) | fromYamlArray -}}
+    {{- $variable := .name -}}
+    {{- range $settings.extraEnv -}}
+      {{- $checks = append $checks (list (eq .name $variable) (printf "extraEnv must not have %s, which the chart sets" $variable)) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $label, $_ := $settings.podLabels -}}
+    {{- $checks = append $checks (list (hasKey $group.selector $label) (printf "podLabels must not have %s, by which the chart selects pods" $label)) -}}
+  {{- end -}}
+
+  {{- if ne $role "router" -}}
+    {{- $shared := gt (int $settings.perNode) 1 -}}
+    {{- $scaling := $settings.autoscaling -}}
+    {{- $asked := $settings.resources | default dict -}}
+    {{- $checks = concat $checks (list
+      (list (gt (int $settings.tensorParallelSize) 1)
+        (printf "tensorParallelSize is %d for %s, and this release supports only 1: the model must fit on one GPU" (int $settings.tensorParallelSize) $role))
+      (list (or (hasKey ($asked.limits | default dict) $settings.gpuResource) (hasKey ($asked.requests | default dict) $settings.gpuResource))
+        (printf "resources must not have %s: with device=cuda, a worker gets tensorParallelSize GPUs" $settings.gpuResource))
+      (list (and $shared (ne $rdma.mode "hostNetwork"))
+        "perNode applies only to rdma.mode=hostNetwork: otherwise any number of workers can share a node")
+      (list (and $shared $scaling.enabled)
+        (printf "%s.autoscaling needs a perNode of 1, since it scales a single Deployment" $role))
+      (list (and $scaling.enabled (gt (int $scaling.minReplicas) (int $scaling.maxReplicas)))
+        (printf "%s.autoscaling.minReplicas exceeds its maxReplicas" $role))
+      (list (and $rdma.networks (hasKey ($settings.podAnnotations | default dict) "k8s.v1.cni.cncf.io/networks"))
+        "podAnnotations must not name networks beside rdma.networks: list them all there")) -}}
+    {{- range $port := list (int $group.port) (int (add1 $group.port)) -}}
+      {{- $checks = concat $checks (list
+        (list (and (ge $port 15000) (le $port 17000))
+          (printf "%s.port must keep clear of 15000-17000, which is Mooncake's" $role))
+        (list (and (eq $rdma.mode "hostNetwork") (hasKey $ports (toString $port)))
+          "prefill.port and decode.port collide on the host's network: each worker of perNode takes two ports")) -}}
+      {{- $_ := set $ports (toString $port) true -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $problems := list -}}
+{{- range $checks -}}
+  {{- if first . -}}
+    {{- $problems = append $problems (last .) -}}
+  {{- end -}}
+{{- end -}}
+{{- with $problems -}}
+  {{- fail (print "\n- " (join "\n- " (uniq .))) -}}
+{{- end -}}

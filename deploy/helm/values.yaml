@@ -1,0 +1,193 @@
+# docs/kubernetes.md is the manual. A key that is not listed here is refused.
+
+# Required: a Hugging Face model name, or a folder that workers.extraVolumeMounts provides.
+model: ""
+# The model's branch, tag or commit. Name a commit, or pods that start later may load other weights.
+revision: ""
+# The name that clients use. Default: model.
+servedModelName: ""
+# cuda or cpu.
+device: cuda
+
+# What `make image` pushed: REPOSITORY:TAG-router, and REPOSITORY:TAG-cuda or -cpu.
+image:
+  # Required.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# What the objects' names begin with. Default: the release's name, with -baton unless it has that.
+fullnameOverride: ""
+
+# Existing Secrets in the release's namespace.
+secrets:
+  # Without a name, the chart makes these two and keeps them through upgrades.
+  cluster: {name: "", key: cluster-secret}
+  adminKey: {name: "", key: admin-key}
+  # Without one, anyone who reaches the router can use the model.
+  apiKey: {name: "", key: api-key}
+  # For gated and private models.
+  hubToken: {name: "", key: token}
+
+logging:
+  # json or text.
+  format: json
+  level: info
+tracing:
+  # An OpenTelemetry collector that takes OTLP over HTTP, such as http://collector:4318.
+  otlpEndpoint: ""
+
+# The router also takes every key of `workers` from `image` down.
+router:
+  replicas: 2
+  # "::" in an IPv6 cluster.
+  host: 0.0.0.0
+  port: 8000
+  # How long requests wait while no decode worker is ready. The router stays in its Service so long.
+  workerWaitSeconds: 60
+  # Let the router switch workers between the roles. Not together with autoscaling.
+  autoBalance: false
+  drainSeconds: 120
+  # New routers all start at once, and old ones leave only as new ones can serve.
+  maxSurge: 100%
+  maxUnavailable: 0
+  minReadySeconds: 0
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+
+# For both roles. `prefill` and `decode` take each of these keys too: there a list is appended, a
+# map is merged, and anything else replaces the value here.
+workers:
+  # GPUs for each worker. Only 1 is supported.
+  tensorParallelSize: 1
+  gpuResource: nvidia.com/gpu
+  # The most time that a start may take, with its download and kernel compilation.
+  startupSeconds: 1800
+  shmSize: 1Gi
+  # With rdma.mode=hostNetwork, how many workers of a role may share a node.
+  perNode: 1
+
+  # A whole reference, such as one with a digest, in place of the one made from `image`.
+  image: ""
+  # How long a pod that is told to stop may finish its streams. It exits as soon as it has none.
+  drainSeconds: 120
+  # 0 and 1 need no spare GPU. With one to spare, 1 and 0 keep the full capacity.
+  maxSurge: 0
+  maxUnavailable: 1
+  # The pause before the next pod is replaced, in which new routers take over from old ones.
+  minReadySeconds: 45
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # The chart adds the GPUs and rdma.resources.
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  # Flags, such as --kv-dtype=fp8. Those that the chart sets are refused.
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+  # Merged into the chart's own. A null removes a field.
+  podSecurityContext: {}
+  securityContext: {}
+
+prefill:
+  # With 0, decode workers compute the prompts, which is best on a single GPU.
+  replicas: 1
+  # HTTP. ZeroMQ takes the next port, and each further worker of perNode the next two.
+  port: 8100
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # Prompt tokens that may wait on each worker, averaged over a minute.
+    targetQueuedTokens: 16384
+
+decode:
+  replicas: 1
+  port: 8200
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # The share of each KV pool that may be in use, averaged over a minute.
+    targetKvUsage: 0.7
+
+# Autoscaling needs KEDA and monitoring.serviceMonitor.
+autoscaler:
+  prometheusUrl: ""
+  # For a Prometheus that needs credentials: a KEDA TriggerAuthentication, and its modes (bearer).
+  triggerAuthentication: ""
+  authModes: ""
+  # How long the load must stay low before a worker is removed.
+  scaleDownSeconds: 600
+
+# Each is an emptyDir, which a new pod must fill again, unless it has a volume or a claim.size.
+cache:
+  models:
+    # Any volume source, such as {persistentVolumeClaim: {claimName: models}}.
+    volume: {}
+    # A claim that the chart makes, and that all workers share.
+    claim: {size: "", storageClassName: "", accessMode: ReadWriteMany}
+  kernels:
+    volume: {}
+    claim: {size: "", storageClassName: "", accessMode: ReadWriteMany}
+
+rdma:
+  # none (KV moves over TCP), devicePlugin, hostNetwork or sriov.
+  mode: none
+  # Required in the other modes: what a device plugin calls the NICs, such as {rdma/hca: 1}.
+  resources: {}
+  # Required for sriov: the Multus network attachments.
+  networks: []
+  # Such as [mlx5_0]. Default: each GPU's nearest.
+  devices: []
+  # IPC_LOCK has no effect for other users. false needs unlimited memlock in the container runtime.
+  runAsRoot: true
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the workers' HTTP port, beside the release. Default: anyone.
+  metricsFrom: []
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  paths: [/v1]
+  tlsSecretName: ""
+  annotations: {}
+  # Publish the model without secrets.apiKey, as behind a gateway that checks keys itself.
+  allowAnonymous: false
+
+# The labels are those by which your Prometheus or Grafana selects each kind of object.
+monitoring:
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+    # Names of alerts to leave out.
+    disabled: []
+    firstTokenSeconds: 5
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
