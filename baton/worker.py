@@ -28,6 +28,7 @@ from common.runners.load import Loaded, choose_device, load
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
 from common.telemetry.logs import configure_logging
+from common.telemetry.traces import Tracer, open_tracer
 from common.wire.address import Address
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
@@ -36,7 +37,9 @@ from common.worker.device import Device
 from common.worker.http import Serving, WorkerHttp
 from common.worker.loop import Loop
 from common.worker.messenger import Messenger
+from common.worker.metrics import WorkerMetrics
 from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings
+from common.worker.stages import StageTimer
 from decode_node.admission import Estimates
 from decode_node.learned import LearnedEstimates
 from decode_node.policy import DecodePolicy
@@ -88,6 +91,7 @@ class _Parts:
 def run_worker(role: Role, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level, settings.log_format)
     _note_other_roles_flags(role, settings)
+    tracer = open_tracer(settings.otlp_endpoint, "baton-worker")
     secret = Secret.load(settings.secret_file)
     host = _advertised_host(settings, secret)
     address = Address(settings.host, settings.port or DEFAULT_PORTS[role])
@@ -111,7 +115,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
     cache = PrefixCache(WEIGHT_VERSION) if settings.prefix_cache else None
     pool = PagePool(len(memory), loaded.runner.cache.page_size, cache)
-    roster = Roster(messenger.reply)
+    timer = StageTimer(tracer)
+    roster = Roster(messenger.reply, timer)
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
     policies: dict[Role, Policy] = {
@@ -132,11 +137,12 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     info = _describe(role, host, engine, parts, processors, secret is not None)
     workshop.wait_until_ready()
     _tune_interpreter()
+    metrics = WorkerMetrics(engine, loop, timer)
     http.serving = Serving(
-        engine, loop, info, files, threads.profile, policies, settings.drain_timeout
+        engine, loop, info, files, threads.profile, policies, settings.drain_timeout, metrics
     )
     log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
-    _serve_and_exit(loop, engine, threads)
+    _serve_and_exit(loop, engine, threads, tracer)
 
 
 def _prefill_policy(parts: _Parts) -> PrefillPolicy:
@@ -257,7 +263,7 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)
 
 
-def _serve_and_exit(loop: Loop, engine: Engine, threads: Device) -> None:
+def _serve_and_exit(loop: Loop, engine: Engine, threads: Device, tracer: Tracer | None) -> None:
     """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
     try:
         loop.run(engine, threads.launch)
@@ -265,5 +271,7 @@ def _serve_and_exit(loop: Loop, engine: Engine, threads: Device) -> None:
         log.exception("the engine loop failed")
         os._exit(1)
     log.info("drained")
+    if tracer:
+        tracer.close()
     time.sleep(FAREWELL_SECONDS)
     os._exit(0)

@@ -49,6 +49,7 @@ class DecodePolicy:
     ) -> None:
         self._pool, self._roster, self._limits, self._estimates = pool, roster, limits, estimates
         self._yield_seconds = yield_seconds
+        self._enter = roster.watcher.enter
         self.puller = Puller(pulls, self)
         self._waiting: Queue = {}
         self._retracted: Queue = {}
@@ -88,6 +89,7 @@ class DecodePolicy:
         elif order.tail is not None:
             self._tails[sequence.attempt] = order.tail
         self._waiting[sequence.attempt] = sequence
+        self._enter(sequence, "decode_queue")
         self._refused_at = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -146,6 +148,8 @@ class DecodePolicy:
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         """Nobody waits for a decode worker's pages."""
+        for row in filter(batch.is_current, batch.step.draws[batch.step.decodes :]):
+            self._enter(batch.sequences[row], "decode")
 
     def tick(self, now: float) -> None:
         self.puller.tick(now)
@@ -187,6 +191,9 @@ class DecodePolicy:
 
     # What the puller reports
 
+    def prefilled(self, attempt: int) -> None:
+        self._enter(self._admitted[attempt], "transfer")
+
     def pulled(self, confirm: Confirm) -> None:
         sequence = self._admitted[confirm.attempt]
         if confirm.token >= self._limits.vocab_size:
@@ -194,6 +201,7 @@ class DecodePolicy:
         sequence.launched, sequence.cached = len(sequence.tokens), confirm.cached
         publish(self._pool, sequence, len(sequence.tokens))
         self._run(sequence)
+        self._enter(sequence, "decode")
         self._refused_at = None
         self.drawn(Draws.one(sequence, confirm.token, confirm.logprobs))
 
@@ -229,6 +237,7 @@ class DecodePolicy:
             fork.keys = sequence.keys.copy()
             self._running[fork.attempt] = fork
             self._forked.append(fork)
+            self._enter(fork, "decode")
         sequence.forks = []
 
     def _admit(self, now: float) -> None:
@@ -273,6 +282,7 @@ class DecodePolicy:
         sequence.forks = family[1:count]
         if rest := family[count:]:
             self._waiting[rest[0].attempt], rest[0].forks = rest[0], rest[1:]
+            self._enter(rest[0], "decode_queue")
 
     def _may_be_overtaken(self, sequence: Sequence, now: float) -> bool:
         if sequence.attempt in self._retracted:
@@ -285,6 +295,7 @@ class DecodePolicy:
         attempt, self._refused_at = sequence.attempt, None
         queue = self._retracted if attempt in self._retracted else self._waiting
         self._admitted[attempt] = queue.pop(attempt)
+        self._enter(sequence, "wait_prefill" if attempt in self._sources else "local_prefill")
         place(self._pool, sequence, reuse, partial(self._placed.update, {attempt: sequence}))
         assert sequence.hold
         for fork in sequence.family[1:]:
@@ -325,3 +336,4 @@ class DecodePolicy:
         publish_output(self._pool, sequence)
         sequence.drop_pages()
         self._retractions += 1
+        self._enter(sequence, "retracted")

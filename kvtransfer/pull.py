@@ -71,6 +71,9 @@ class _Pull:
 
 
 class Outcomes(Protocol):
+    def prefilled(self, attempt: int) -> None:
+        """All its pages are on offer."""
+
     def pulled(self, confirm: Confirm) -> None: ...
 
     def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None: ...
@@ -197,6 +200,8 @@ class Puller:
         band = range(pull.layers_asked, lease.ready_layers)
         blocks = page_blocks(layout, lease.pages[start:end], ours[start:end], rest)
         blocks += page_blocks(layout, lease.pages[end:], ours[end:], band)
+        if start < end == len(ours):
+            self._outcomes.prefilled(pull.attempt)
         pull.pages_asked, pull.layers_asked = end, max(pull.layers_asked, lease.ready_layers)
         if blocks:
             self._start(pull, Read(pull.lease.segment, pull.lease.base, blocks), now)

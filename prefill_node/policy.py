@@ -33,6 +33,7 @@ class PrefillPolicy:
         self, pool: PagePool, roster: Roster, leases: LeaseSetup, bands: tuple[int, ...]
     ) -> None:
         self._pool, self._roster, self._bands = pool, roster, bands
+        self._enter = roster.watcher.enter
         self.lessor = Lessor(leases, self)
         self.resume_at: float | None = None
         self._urgent: Queue = {}
@@ -48,6 +49,7 @@ class PrefillPolicy:
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         if not isinstance(order, Prefill):
             raise Rejected("this is a prefill worker")
+        self._enter(sequence, "prefill_queue")
         if order.handoff:
             self._unclaimed[sequence.attempt] = sequence
             self.lessor.open(sequence.attempt)
@@ -106,6 +108,7 @@ class PrefillPolicy:
             end = batch.step.starts[row] + batch.step.counts[row]
             if end == len(sequence.tokens) and layers is None:
                 handoff.ready_pages, handoff.computed_at = self._pages_for(sequence), now
+                self._enter(sequence, "wait_decode")
             elif end == len(sequence.tokens) and layers:
                 handoff.ready_layers = layers
             elif layers is None:
@@ -173,6 +176,7 @@ class PrefillPolicy:
             self._start(batch, sequence)
 
     def _start(self, batch: Batch, sequence: Sequence) -> None:
+        self._enter(sequence, "prefill")
         place(self._pool, sequence, look_up(self._pool, sequence), partial(self._placed, sequence))
         if sequence.attempt in self._computing:
             self._continue(batch, [sequence])
@@ -216,3 +220,4 @@ class PrefillPolicy:
         handoff.source, handoff.ready_pages, handoff.ready_layers = None, 0, 0
         sequence.drop_pages()
         self._evictions += 1
+        self._enter(sequence, "prefill_queue")

@@ -5,11 +5,15 @@ from pathlib import Path
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
+from common.telemetry.buckets import STAGE_SECONDS
 from router.core.actions import IncidentKind, ReplanCause, Route
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+def forget_process(shared_folder: Path, pid: int | None) -> None:
+    """What a process has counted stays when it ends, but its gauges no longer hold."""
+    mark_process_dead(pid, str(shared_folder))
 
 
 class Metrics:
@@ -43,6 +47,8 @@ class Metrics:
             for label in get_args(labels):
                 if label != "uncached":
                     counter.labels(label)  # A series that starts at 0 shows its first increase.
+        for status in 200, 429, 500, 503:
+            self.requests.labels(status)
 
         self.open = self._gauge("requests_open", "Requests being served.")
         self.queued = self._gauge("requests_queued", "Requests that wait in the router.")
@@ -51,14 +57,16 @@ class Metrics:
             "Workers that take new requests.",
             ["role"],
             registry=self._own,
-            multiprocess_mode="min",
+            multiprocess_mode="livemin",
         )
         self.index_pages = Gauge(
             "baton_router_cache_index_pages",
             "Cached pages that the router knows of, once for each worker that holds them.",
             registry=self._own,
-            multiprocess_mode="max",
+            multiprocess_mode="livemax",
         )
+        self.prepare = self._histogram("prepare", "From a request to its prompt's tokens.")
+        self.queue = self._histogram("queue", "Each wait of a choice for room on a worker.")
         self.first_token = self._histogram("first_token", "From a request to its first token.")
         self.token_gap = self._histogram("token_gap", "Each request's mean time between tokens.")
         self.duration = self._histogram("request", "From a request to its last token.")
@@ -70,9 +78,11 @@ class Metrics:
         return Counter(f"baton_router_{name}", meaning, labels, registry=self._own)
 
     def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(f"baton_router_{name}", meaning, registry=self._own, multiprocess_mode="sum")
+        return Gauge(
+            f"baton_router_{name}", meaning, registry=self._own, multiprocess_mode="livesum"
+        )
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(
-            f"baton_router_{name}_seconds", meaning, buckets=_SECONDS, registry=self._own
+            f"baton_router_{name}_seconds", meaning, buckets=STAGE_SECONDS, registry=self._own
         )

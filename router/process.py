@@ -17,6 +17,7 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from common.telemetry.traces import open_tracer
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
@@ -58,6 +59,7 @@ class RouterProcess:
     async def _serve(self, listener: socket.socket) -> None:
         settings = self.settings
         metrics = Metrics(self.shared_folder)
+        tracer = open_tracer(settings.otlp_endpoint, "baton-router")
         prefill_wait = settings.prefill_wait if settings.prefill else 0
         policy = Policy(
             settings.worker_wait,
@@ -67,10 +69,10 @@ class RouterProcess:
             settings.local_prefill_tokens,
             settings.cache_index_pages,
         )
-        driver = Driver(policy, self.secret, metrics)
+        driver = Driver(policy, self.secret, metrics, tracer)
         edits = Edits(self.shared_folder)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
-        service = Service(settings, driver, discovery, metrics)
+        service = Service(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(driver.fleet)
         admin = Admin(service.keys, driver.fleet, discovery, settings.host)
         app = build_app(service, catalog, admin, discovery, metrics)
@@ -88,6 +90,8 @@ class RouterProcess:
                 await serving
                 for task in background:
                     task.cancel()
+        if tracer:  # While the loop still takes signals, or one would end the process here.
+            tracer.close()
 
     async def _until_drained(self, service: Service, catalog: Catalog) -> None:
         """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""

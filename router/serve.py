@@ -12,12 +12,16 @@ import ssl
 import tempfile
 from dataclasses import replace
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from common.telemetry.logs import configure_logging
+from common.telemetry.traces import check_tracing
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
+from router.metrics import forget_process
 from router.process import BACKLOG, RouterProcess
 from router.settings import RouterSettings
 from router.text.model import TextOptions
@@ -32,6 +36,7 @@ def run_router(settings: RouterSettings) -> None:
         signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
     try:
         _check(settings)
+        check_tracing(settings.otlp_endpoint)
         secret = Secret.load(settings.secret_file)
         process = RouterProcess(settings, _names(settings), secret, _text_options(settings))
         listeners = listen(settings)
@@ -142,10 +147,13 @@ def _run_several(process: RouterProcess, listeners: list[socket.socket]) -> None
 
     signal.signal(signal.SIGTERM, forward)
     signal.signal(signal.SIGINT, forward)
-    wait([child.sentinel for child in children])
+    running: dict[Any, BaseProcess] = {child.sentinel: child for child in children}
+    wait(running)
     forward(signal.SIGTERM)
-    for child in children:
-        child.join()
+    while running:
+        ended = running.pop(wait(running)[0])
+        ended.join()
+        forget_process(folder, ended.pid)
     shutil.rmtree(folder, ignore_errors=True)
     if failures := [child.exitcode for child in children if child.exitcode]:
         raise SystemExit(f"error: a router process ended with status {failures[0]}")

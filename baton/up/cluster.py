@@ -19,6 +19,7 @@ from baton.up.settings import UpSettings
 from baton.up.supervisor import Service, Supervisor, Timing
 from common.models.checkpoint import fetch
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
+from common.telemetry.traces import check_tracing
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
@@ -47,6 +48,7 @@ def run_cluster(settings: UpSettings) -> None:
     worker = WorkerSettings(**settings.worker)
     roles = settings.shape.roles()
     configure_logging("up", worker.log_level, worker.log_format)
+    check_tracing(worker.otlp_endpoint)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
 

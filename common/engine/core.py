@@ -277,6 +277,7 @@ class Engine:
         batch.keep_prompt_scores(result)
         draws = batch.current_draws(result)
         self._generated_tokens += len(draws.tokens)
+        self.roster.watcher.stepped(step.decodes)
         self.policy.drawn(draws)
         self.policy.computed(batch, None, now)
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from common.engine.sequence import Sequence
 from common.engine.step import Draws
+from common.engine.watcher import Watcher
 from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
 
 Value = TypeVar("Value")
@@ -19,8 +20,10 @@ first run's confirmation would vouch for pages that were read after their lease 
 
 
 class Roster:
-    def __init__(self, send: Callable[[bytes, Message], None]) -> None:
-        self.send = send
+    def __init__(
+        self, send: Callable[[bytes, Message], None], watcher: Watcher | None = None
+    ) -> None:
+        self.send, self.watcher = send, watcher or Watcher()
         self.sequences: dict[int, Sequence] = {}
         self._ended: set[int] = set()
         self._ended_earlier: set[int] = set()
@@ -61,6 +64,7 @@ class Roster:
         self.bar(sequence.attempt)
         sequence.ended = True
         sequence.drop_pages()
+        self.watcher.ended(sequence)
 
     def bar(self, attempt: int) -> None:
         """Take no order for this attempt."""
@@ -69,6 +73,7 @@ class Roster:
     def report(self, sequence: Sequence, cause: Cause, detail: str) -> None:
         """Tell the router that this worker gives the attempt up."""
         self.send(sequence.router, Failed(sequence.attempt, cause, detail))
+        self.watcher.gave_up(sequence, cause, detail)
 
     def tick(self, now: float) -> None:
         if now >= self._forget_at:

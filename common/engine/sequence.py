@@ -22,6 +22,7 @@ class Sequence:
         "launched",
         "listed_at",
         "max_length",
+        "origin",
         "placed",
         "prompt_length",
         "prompt_scores",
@@ -32,7 +33,7 @@ class Sequence:
     )
 
     def __init__(self, job: Job, router: bytes, now: float) -> None:
-        self.attempt, self.sampling = job.attempt, job.sampling
+        self.attempt, self.sampling, self.origin = job.attempt, job.sampling, job.origin
         self.tokens = job.prompt + job.output
         self.prompt_length = len(job.prompt)
         self.max_length = self.prompt_length + job.max_new_tokens

@@ -82,6 +82,14 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.penalizes or bool(changes) or self.grammar is not None
 
 
+class Origin(msgspec.Struct, frozen=True, array_like=True):
+    """The request that a job belongs to, for logs and traces alone."""
+
+    request_id: Annotated[str, Meta(max_length=256)] = ""
+    trace_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
+    """Empty unless the request is traced."""
+
+
 class Job(msgspec.Struct, frozen=True):
     """All that a worker needs to continue a sequence."""
 
@@ -96,6 +104,7 @@ class Job(msgspec.Struct, frozen=True):
     """Workers have died on this sequence. A worker that takes it says so at once, in a Pong."""
     cache_salt: str = ""
     """Only jobs with the same salt share cached pages."""
+    origin: Origin = Origin()
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -5,7 +5,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,6 @@ import msgspec
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from common.engine.core import Engine
 from common.engine.duty import Conflict, Drain
@@ -25,33 +24,9 @@ from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
 from common.worker.loop import Loop
+from common.worker.metrics import WorkerMetrics
 
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False)]
-
-GAUGES = {
-    "kv_tokens_total": "The KV pool's size",
-    "kv_tokens_used": "KV tokens in pages that are held, leased or quarantined",
-    "kv_tokens_cached": "KV tokens in free pages that the prefix cache keeps",
-    "host_tokens_total": "The host cache's size",
-    "host_tokens_cached": "KV tokens in the host cache",
-    "requests_active": "Requests held, waiting ones included",
-    "requests_waiting": "Requests that wait for pages",
-    "queued_prompt_tokens": "Prompt tokens that it holds and has yet to compute",
-}
-COUNTERS = {
-    "prefill_tokens": "Prompt tokens computed here",
-    "cache_hit_tokens": "Tokens found in the cache, and so neither computed here nor pulled",
-    "host_hit_tokens": "Those of them that came from host memory",
-    "generated_tokens": "Tokens drawn here",
-    "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
-    "transfer_seconds": "Time in which any KV pages were being read",
-    "handoffs": "Hand-offs completed",
-    "handoff_tail_seconds": "Time from the end of each prefill to its request being ready here",
-    "retractions": "Running requests that gave up their pages",
-    "evictions": "Unclaimed prompts that gave up their pages",
-    "steps": "Forward passes",
-    "step_seconds": "Time in forward passes",
-}
 
 
 @dataclass(frozen=True)
@@ -65,11 +40,7 @@ class Serving:
     profile: Callable[[float, Path], None]
     policies: Mapping[Role, Policy]
     drain_timeout: float
-
-    def collect(self) -> Iterator[Metric]:
-        for name, value in self.engine.stats().items():
-            kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
-            yield kind(f"baton_worker_{name}", (GAUGES | COUNTERS)[name], value)
+    metrics: WorkerMetrics
 
 
 class WorkerHttp:
@@ -109,7 +80,7 @@ class WorkerHttp:
         return _json({"status": state})
 
     async def metrics(self) -> Response:
-        text = generate_latest(self.serving) if self.serving else b""
+        text = generate_latest(self.serving.metrics) if self.serving else b""
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def info(self) -> Response:

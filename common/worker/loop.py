@@ -16,6 +16,7 @@ from common.wire.messages import SILENCE_SECONDS
 from common.worker.messenger import Messenger
 
 TICK_SECONDS = 0.05
+LOAD_TICKS = 100
 
 
 class Loop:
@@ -25,6 +26,8 @@ class Loop:
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
         messenger.wake_on(self._wakeup)
         self._ticked_at: float | None = None
+        self.load = 0.0
+        """The policy's, smoothed over about `LOAD_TICKS` ticks."""
 
     @property
     def stalled(self) -> bool:
@@ -51,4 +54,5 @@ class Loop:
             if self._ticked_at is None or now - self._ticked_at >= TICK_SECONDS:
                 self._ticked_at = now
                 engine.tick(now)
+                self.load += (engine.policy.load(bool(engine.running)) - self.load) / LOAD_TICKS
                 self._messenger.close_idle(now)

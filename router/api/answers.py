@@ -13,6 +13,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.connection import Connection
 from router.api.errors import ApiError
@@ -101,7 +102,8 @@ class Choice:
         try:
             wanted = self._answer.add(self, text, token, scored, finish)
         except Exception:  # Or one answer's fault would cost other streams this step's tokens.
-            log.exception("cannot write an answer")
+            origin = self.sequence.origin
+            log.exception("cannot write an answer", extra=about(origin.request_id, origin.trace_id))
             self._answer.end(ApiError(500, "the router failed to write the answer: see its log"))
             return False
         if finish:

@@ -1,7 +1,6 @@
 """The life of a request that needs a model, from its first byte to its last."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,15 +9,16 @@ from typing import Any, Protocol
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from common.telemetry.traces import Parent, Tracer
 from router.api.answers import Answer, json_response
 from router.api.body import Place, check_structure
 from router.api.calls import Reader
 from router.api.connection import Connection
 from router.api.errors import ApiError, ClientLeft, ShuttingDown
-from router.api.headers import request_id
 from router.api.keys import Keys
 from router.api.preparation import Preparer
 from router.api.prompts import Prompt, ServedModel
+from router.api.record import Record
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.admission import Admission
@@ -26,8 +26,6 @@ from router.metrics import Metrics
 from router.settings import RouterSettings
 
 CLIENT_LEFT = 499
-
-log = logging.getLogger(__name__)
 
 
 class Query(Protocol):
@@ -41,7 +39,12 @@ class Query(Protocol):
 
 class Service:
     def __init__(
-        self, settings: RouterSettings, driver: Driver, discovery: Discovery, metrics: Metrics
+        self,
+        settings: RouterSettings,
+        driver: Driver,
+        discovery: Discovery,
+        metrics: Metrics,
+        tracer: Tracer | None,
     ) -> None:
         self.keys = Keys(settings.api_key, settings.admin_key)
         self.admission = Admission(settings.max_requests, settings.max_open_bytes)
@@ -52,6 +55,7 @@ class Service:
         self._driver = driver
         self._discovery = discovery
         self._metrics = metrics
+        self._tracer = tracer
         self._answers: set[Answer] = set()
         self._preparer = Preparer()
 
@@ -66,16 +70,17 @@ class Service:
             self._cancel(answer)
 
     async def generate(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
+        record, status = Record(scope, self._metrics, self._tracer), 500
         try:
             with self._admit(scope) as place, self._metrics.open.track_inprogress():
-                arrived = time.monotonic()
                 body = await self._read_body(place, scope, receive)
                 answer = await self._prepare(read, body, place, Connection.of(scope))
                 try:
+                    record.prepared(answer)
                     await answer.begin(send)
-                    error = await self._generate(answer)
+                    error = await self._generate(answer, record.parent)
                     await answer.conclude(scope, receive, send)
-                    self._observe(answer, arrived)
+                    record.answered(answer)
                 finally:
                     answer.choices.clear()  # A cycle would wait for the garbage collector.
                 status = error.status if error else 200
@@ -84,8 +89,8 @@ class Service:
             await refusal.response()(scope, receive, send)
         except ClientLeft:
             status = CLIENT_LEFT
-        self._metrics.requests.labels(status).inc()
-        log.debug("request %r to %s ended with %d", request_id(scope), scope["path"], status)
+        finally:
+            record.end(status)
 
     async def query(
         self, read: Callable[[bytes], Query], scope: Scope, receive: Receive, send: Send
@@ -155,12 +160,12 @@ class Service:
             if self._stopped:
                 raise ShuttingDown()
 
-    async def _generate(self, answer: Answer) -> ApiError | None:
+    async def _generate(self, answer: Answer, parent: Parent | None) -> ApiError | None:
         if answer.client.closed.done():
             raise ClientLeft
         self._answers.add(answer)
         try:
-            self._driver.submit_all({choice.sequence: choice for choice in answer.choices})
+            self._driver.submit_all({choice.sequence: choice for choice in answer.choices}, parent)
             self._metrics.prompt_tokens.inc(answer.prompt_tokens)
             endings: list[asyncio.Future[Any]] = [answer.ended, answer.client.closed]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -176,12 +181,3 @@ class Service:
         # From the last, or each cancellation would make room for the next choice to start.
         for choice in reversed(answer.choices):
             self._driver.cancel(choice.sequence)
-
-    def _observe(self, answer: Answer, arrived: float) -> None:
-        now = time.monotonic()
-        self._metrics.duration.observe(now - arrived)
-        tokens = max(choice.tokens for choice in answer.choices)
-        if tokens:
-            self._metrics.first_token.observe(answer.first_token_at - arrived)
-        if tokens > 1:
-            self._metrics.token_gap.observe((now - answer.first_token_at) / (tokens - 1))

@@ -18,6 +18,11 @@ def request_id(scope: Scope) -> str:
     return scope[_SCOPE_KEY]
 
 
+def trace_headers(scope: Scope) -> dict[str, str]:
+    wanted = b"traceparent", b"tracestate"
+    return {k.decode(): v.decode("latin-1") for k, v in scope["headers"] if k in wanted}
+
+
 def with_request_ids(app: ASGIApp) -> ASGIApp:
     """Answer with the client's X-Request-Id, or a new one. It is a label and need not be unique."""
 

@@ -11,10 +11,13 @@ from typing import Protocol
 import msgspec
 import zmq
 
+from common.telemetry.logs import about
+from common.telemetry.traces import Parent, Tracer
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
+from router.cluster.journeys import Journeys
 from router.cluster.link import Link
 from router.core.actions import (
     Abort,
@@ -47,11 +50,14 @@ class Listener(Protocol):
 
 
 class Driver:
-    def __init__(self, policy: Policy, secret: Secret | None, metrics: Metrics) -> None:
+    def __init__(
+        self, policy: Policy, secret: Secret | None, metrics: Metrics, tracer: Tracer | None
+    ) -> None:
         self._core = Dispatcher(policy, Random(), time.monotonic())
         self.fleet = self._core.fleet
         self._secret = secret
         self._metrics = metrics
+        self._journeys = Journeys(metrics, tracer)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16_384)  # A link takes three.
         self._links: dict[str, Link] = {}
@@ -93,18 +99,17 @@ class Driver:
                         hashed = 0
                         await asyncio.sleep(0)
 
-    def submit(self, sequence: Sequence, listener: Listener) -> None:
-        self.submit_all({sequence: listener})
-
-    def submit_all(self, listeners: Mapping[Sequence, Listener]) -> None:
+    def submit_all(self, listeners: Mapping[Sequence, Listener], parent: Parent | None) -> None:
         """Choices that are submitted together share one prefill."""
         self._listeners.update(listeners)
         for sequence in listeners:
+            self._journeys.begin(sequence, parent)
             self._core.submit(sequence)
         self._act()
 
     def cancel(self, sequence: Sequence) -> None:
         if self._listeners.pop(sequence, None):
+            self._journeys.end(sequence)
             self._core.cancel(sequence)
             self._act()
 
@@ -154,6 +159,7 @@ class Driver:
                     tokens += action.token is not None
                     if not listener.on_token(action.token, action.logprobs, action.finish):
                         del listeners[action.sequence]
+                        self._journeys.end(action.sequence)
                         self._core.cancel(action.sequence)
         if tokens:
             self._metrics.output_tokens.inc(tokens)
@@ -165,18 +171,25 @@ class Driver:
                     link.send(self._encode(message))
                 if isinstance(message, ListCache):
                     self._metrics.index_repairs.inc()
-            case Planned(route):
+            case Planned(route, attempts):
                 self._metrics.attempts.labels(route).inc()
-            case Replanned("uncached"):
-                self._metrics.tails_refused.inc()
-            case Replanned(cause):
-                self._metrics.failovers.labels(cause).inc()
+                for attempt in attempts:
+                    self._journeys.planned(attempt, route)
+            case Replanned(cause, attempt):
+                if cause == "uncached":
+                    self._metrics.tails_refused.inc()
+                else:
+                    self._metrics.failovers.labels(cause).inc()
+                self._journeys.replanned(attempt, cause)
             case Abort(sequence, reason, detail):
+                self._journeys.end(sequence, reason)
                 if listener := self._listeners.pop(sequence, None):
                     listener.on_abort(reason, detail)
             case Disconnect(address):
                 self._links.pop(address).close()
                 self._garbled.discard(address)
-            case Incident(kind, detail):
+            case Incident(kind, detail, sequence):
                 self._metrics.incidents.labels(kind).inc()
-                log.warning("%s", detail)
+                origin = sequence.origin if sequence else None
+                extra = about(origin.request_id, origin.trace_id) if origin else None
+                log.warning("%s", detail, extra=extra)

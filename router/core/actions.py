@@ -6,6 +6,7 @@ import msgspec
 
 from common.wire.messages import FinishReason, Logprobs, ToWorker
 from router.core.sequence import Sequence
+from router.core.worker import Attempt
 
 AbortReason = Literal["rejected", "unavailable", "poison"]
 IncidentKind = Literal[
@@ -65,10 +66,14 @@ class Abort(msgspec.Struct):
 
 class Planned(msgspec.Struct):
     route: Route
+    attempts: list[Attempt]
+    """One for each choice that shares the prefill."""
 
 
 class Replanned(msgspec.Struct):
     cause: ReplanCause
+    attempt: Attempt
+    """The one that is over."""
 
 
 class Incident(msgspec.Struct):
@@ -76,6 +81,8 @@ class Incident(msgspec.Struct):
 
     kind: IncidentKind
     detail: str
+    sequence: Sequence | None = None
+    """If it is about one."""
 
 
 Action = Send | Disconnect | Emit | Abort | Planned | Replanned | Incident

@@ -36,7 +36,7 @@ class Attempts:
             seeds = [Fork(other.id, other.sequence.sampling.seed) for other in others]
             source = prefill.message_address if prefill else None
             self._actions.append(Send(decode.address, Generate(job, source, seeds, plan.tail)))
-        self._actions.append(Planned(plan.route))
+        self._actions.append(Planned(plan.route, list(attempt.family or [attempt])))
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take the current attempt back from its workers."""

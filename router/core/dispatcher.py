@@ -342,10 +342,11 @@ class Dispatcher:
         sequence = attempt.sequence
         if blame.lone_deaths(sequence) >= self._policy.max_worker_deaths:
             detail = f"{sequence.deaths} workers in a row failed while computing this request"
-            self._actions.append(Incident("poison_request", f"gave up a request: {detail}"))
+            incident = Incident("poison_request", f"gave up a request: {detail}", sequence)
+            self._actions.append(incident)
             return self._abort(sequence, "poison", f"{detail}, so it is not tried again")
         self._withdraw(sequence)
-        self._actions.append(Replanned(cause))
+        self._actions.append(Replanned(cause, attempt))
         self.submit(sequence)
 
     def _review_stranded(self) -> None:

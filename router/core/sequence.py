@@ -7,8 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from common.wire.info import WorkerInfo
-from common.wire.messages import Job, Sampling
+from common.wire.messages import Job, Origin, Sampling
 from router.core.keys import PromptKeys
+
+_NO_ORIGIN = Origin()
 
 
 class ModelKey(NamedTuple):
@@ -34,6 +36,7 @@ class Sequence:
     siblings: "list[Sequence]" = field(default_factory=list, repr=False)
     """All the choices for its prompt, if there are several and it has not ended."""
     cache_salt: str = ""
+    origin: Origin = _NO_ORIGIN
     keys: PromptKeys = field(init=False, repr=False)
     cached_tokens: int = 0
     """Of the prompt, as reported with the first token."""
@@ -74,4 +77,5 @@ class Sequence:
 
     def job(self, attempt: int, suspect: bool) -> Job:
         output, limit = list(self.output), self.max_new_tokens
-        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, self.cache_salt)
+        salt, origin = self.cache_salt, self.origin
+        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, salt, origin)

@@ -80,7 +80,7 @@ def test_a_refused_tail_goes_through_prefill_and_is_nobodys_fault(n):
 
     assert rig.routes == ["local_tail", "handoff"]
     assert len(rig.sent(Generate)[-1].message.forks) == n - 1
-    assert rig.seen(Replanned) == [Replanned("uncached")] * n
+    assert [moved.cause for moved in rig.seen(Replanned)] == ["uncached"] * n
     assert not rig.seen(Incident) and not sequence.failed_handoffs and not sequence.deaths
 
 

@@ -89,7 +89,7 @@ def test_a_token_out_of_line_starts_a_new_attempt_and_silences_the_old(rig, posi
     old = rig.attempt
     rig.token("d:1", position, 6)
     rig.receive("d:1", Tokens([old], [1], [7]))
-    assert rig.seen(Replanned) == [Replanned(cause)]
+    assert [moved.cause for moved in rig.seen(Replanned)] == [cause]
     assert rig.stream == [(5, None)]
 
 
@@ -103,7 +103,7 @@ def test_a_failed_transfer_does_not_hide_that_the_prompt_killed_prefill(rig, die
         rig.core.disconnected("p:1")
     rig.receive("p:1", Pong(0, "ready", []))
 
-    assert rig.seen(Replanned) == [Replanned(cause)]
+    assert [moved.cause for moved in rig.seen(Replanned)] == [cause]
     assert rig.sequence.deaths == dies
 
 

@@ -1,0 +1,89 @@
+"""Times each request's stages on a worker, for its metrics, its log and its trace."""
+
+import logging
+import time
+from bisect import bisect_left
+from itertools import accumulate
+from typing import get_args
+
+from common.engine.sequence import Sequence
+from common.engine.watcher import Stage, Watcher
+from common.telemetry.buckets import GAP_SECONDS, STAGE_SECONDS
+from common.telemetry.logs import about
+from common.telemetry.traces import Parent, Tracer
+from common.wire.messages import Cause
+
+_ROUTINE = Cause.REJECTED, Cause.UNCACHED, Cause.BUSY
+
+log = logging.getLogger(__name__)
+
+
+class Tally:
+    """A histogram that counts all of a step's rows at once, which prometheus_client's cannot."""
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds, self._counts = bounds, [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, seconds: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += times
+        self.sum += seconds * times
+
+    def buckets(self) -> list[tuple[str, float]]:
+        labels = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(labels, accumulate(self._counts.copy()), strict=True))
+
+
+class StageTimer(Watcher):
+    def __init__(self, tracer: Tracer | None) -> None:
+        self.stages: dict[Stage, Tally] = {s: Tally(STAGE_SECONDS) for s in get_args(Stage)}
+        self.token_gaps = Tally(GAP_SECONDS)
+        self._tracer = tracer
+        self._present: dict[Sequence, tuple[Stage, float]] = {}
+        self._decoding = 0
+        self._token_at = 0.0
+
+    def enter(self, sequence: Sequence, stage: Stage) -> None:
+        self._leave(sequence)
+        self._present[sequence] = stage, (now := time.monotonic())
+        if stage == "decode":
+            if not self._decoding:  # The time for which the worker was idle is nobody's gap.
+                self._token_at = now
+            self._decoding += 1
+
+    def gave_up(self, sequence: Sequence, cause: Cause, detail: str) -> None:
+        # The reason for a rejection may quote the client's grammar.
+        why = cause.value if cause is Cause.REJECTED else f"{cause.value}: {detail}"
+        self._leave(sequence, why)
+        level = logging.DEBUG if cause in _ROUTINE else logging.INFO
+        log.log(level, "gave up the request (%s)", why, extra=_about(sequence))
+
+    def ended(self, sequence: Sequence) -> None:
+        self._leave(sequence)
+
+    def stepped(self, decodes: int) -> None:
+        if decodes and self._decoding:
+            now = time.monotonic()
+            self.token_gaps.add(now - self._token_at, decodes)
+            self._token_at = now
+
+    def _leave(self, sequence: Sequence, error: str | None = None) -> None:
+        if not (present := self._present.pop(sequence, None)):
+            return
+        stage, seconds = present[0], time.monotonic() - present[1]
+        self._decoding -= stage == "decode"
+        self.stages[stage].add(seconds)
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("%s took %.4f s", stage, seconds, extra=_about(sequence))
+        if self._tracer and (trace_id := sequence.origin.trace_id):
+            attributes: dict[str, str | int] = {"baton.tokens": len(sequence.tokens)}
+            if stage in ("prefill", "local_prefill"):
+                attributes["baton.cached_tokens"] = sequence.cached
+            # The router gives an attempt's span the attempt's own number.
+            parent = Parent(trace_id, sequence.attempt)
+            self._tracer.record(stage, parent, seconds, attributes, error)
+
+
+def _about(sequence: Sequence) -> dict[str, object]:
+    origin = sequence.origin
+    return about(origin.request_id, origin.trace_id, attempt=f"{sequence.attempt:016x}")

@@ -1,0 +1,82 @@
+"""Follows each sequence through the queue and its attempts, for metrics, the log and its trace."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from common.telemetry.logs import about
+from common.telemetry.traces import Parent, Tracer
+from router.core.actions import ReplanCause, Route
+from router.core.sequence import Sequence
+from router.core.worker import Attempt
+from router.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Journey:
+    parent: Parent | None
+    since: float
+    plan: tuple[Attempt, Route] | None = None
+    """None while it is queued."""
+    attempts: int = 0
+
+
+class Journeys:
+    def __init__(self, metrics: Metrics, tracer: Tracer | None) -> None:
+        self._metrics, self._tracer = metrics, tracer
+        self._open: dict[Sequence, _Journey] = {}
+
+    def begin(self, sequence: Sequence, parent: Parent | None) -> None:
+        self._open[sequence] = _Journey(parent, time.monotonic())
+
+    def planned(self, attempt: Attempt, route: Route) -> None:
+        if journey := self._open.get(attempt.sequence):
+            self._leave(journey)
+            journey.plan = attempt, route
+            journey.attempts += 1
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("planned as %s", route, extra=_about(attempt))
+
+    def replanned(self, attempt: Attempt, cause: ReplanCause) -> None:
+        routine = cause == "uncached"
+        level, tokens = logging.DEBUG if routine else logging.INFO, len(attempt.sequence.output)
+        message = "the request moves to other workers after %d tokens"
+        log.log(level, message, tokens, extra=_about(attempt, cause=cause))
+        if journey := self._open.get(attempt.sequence):
+            self._leave(journey, cause)
+
+    def end(self, sequence: Sequence, error: str | None = None) -> None:
+        if journey := self._open.pop(sequence, None):
+            self._leave(journey, error)
+
+    def _leave(self, journey: _Journey, error: str | None = None) -> None:
+        """Its attempt is over, or its wait in the queue."""
+        now, plan = time.monotonic(), journey.plan
+        seconds, journey.since, journey.plan = now - journey.since, now, None
+        if not plan:
+            self._metrics.queue.observe(seconds)
+        if not self._tracer or not journey.parent:
+            return
+        if not plan:
+            return self._tracer.record("queue", journey.parent, seconds, {}, error)
+        attempt, route = plan
+        facts: dict[str, str | int] = {
+            "attempt": journey.attempts,
+            "route": route,
+            "first_position": attempt.start,
+            **_workers(attempt),
+        }
+        attributes = {f"baton.{name}": value for name, value in facts.items()}
+        # Workers know the attempt's number, and so need not be told their spans' parent.
+        self._tracer.record("attempt", journey.parent, seconds, attributes, error, attempt.id)
+
+
+def _workers(attempt: Attempt) -> dict[str, str]:
+    return {f"{worker.info.role}_worker": worker.address for worker in attempt.workers}
+
+
+def _about(attempt: Attempt, **more: object) -> dict[str, object]:
+    origin, number = attempt.sequence.origin, f"{attempt.id:016x}"
+    return about(origin.request_id, origin.trace_id, attempt=number, **_workers(attempt), **more)
