@@ -68,11 +68,23 @@ def _doctor() -> typer.Typer:
     return command(DoctorSettings, run, "Check this machine, and the path to a worker.")
 
 
+def _status() -> typer.Typer:
+    from baton.status.settings import StatusSettings
+
+    def run(settings: StatusSettings) -> None:
+        from baton.status.run import run_status
+
+        run_status(settings)
+
+    return command(StatusSettings, run, "Show a router's workers, and which role limits them.")
+
+
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {
     "up": _up,
     "router": _router,
     "prefill-node": partial(_worker, "prefill", "Run a worker that computes prompts."),
     "decode-node": partial(_worker, "decode", "Run a worker that generates tokens."),
+    "status": _status,
     "bench": _bench,
     "plan": _plan,
     "doctor": _doctor,

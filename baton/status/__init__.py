@@ -1,0 +1,1 @@
+"""`baton status`: the fleet as one router sees it."""
