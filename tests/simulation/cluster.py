@@ -32,7 +32,8 @@ class Cluster:
         self.network = Network(self.timeline, self.random, trace)
         # A request that is alone at death after death cannot be told from the one that kills.
         accidents = sum(fault.kind in DEADLY for fault in scenario.faults)
-        self.policy = Policy(max_worker_deaths=Policy.max_worker_deaths + accidents)
+        deaths = Policy.max_worker_deaths + accidents
+        self.policy = Policy(max_worker_deaths=deaths, **scenario.routing)
         self.peers = {}
         """By connection identity: the process at its far end, its handler and its name for it."""
         self.workers = {}

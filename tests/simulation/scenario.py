@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from random import Random
+from typing import get_args
 
+from router.core.choice import Routing
 from tests.simulation.model import VOCABULARY
 
 MAX_MODEL_LEN = 4000
@@ -74,6 +76,8 @@ class Scenario:
     routers: int = 1
     read_seconds: float = 0.003
     restart_seconds: float = 1.0
+    routing: dict = field(default_factory=dict)
+    """Fields of the router's `Policy`."""
     rounding: bool = False
     """Whether a draw may give the runner-up, as in 16 bits. Two attempts then part ways."""
 
@@ -115,6 +119,11 @@ def draw(random: Random, faults: bool, poison: bool) -> Scenario:
         routers,
         read_seconds=random.choice([0.001, 0.01, 0.06]),
         restart_seconds=random.choice([0.01, 0.05, 0.3, 1.5]),
+        routing={
+            "routing": random.choice(["cache-aware", *get_args(Routing)]),
+            "local_prefill_tokens": random.choice([0, 2, 4, 4, 512]),
+            "cache_index_pages": random.choice([12, 1000]),
+        },
         rounding=random.random() < 0.5,
     )
 
