@@ -68,17 +68,19 @@ class Pieces(dict[int, str | bytes]):
 class Detokenizer:
     """One sequence's text. A character is held until it is whole, and dropped if it never is."""
 
-    __slots__ = ("_opening", "_partial", "_pieces")
+    __slots__ = ("_inherited", "_opening", "_partial", "_pieces")
 
     def __init__(self, pieces: Pieces, continues_prompt: bool) -> None:
         self._pieces = pieces
         self._opening = not continues_prompt
         self._partial = b""
+        self._inherited = False
 
     def follow(self, prompt: list[int]) -> None:
         """Take over the character that a prompt of ids may have left unfinished."""
         for token in prompt[-_LONGEST_PARTIAL:]:
             self.push(token)
+        self._inherited = bool(self._partial)
 
     def push(self, token: int) -> str:
         piece = self._pieces[token]
@@ -92,6 +94,9 @@ class Detokenizer:
         data = self._partial + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
+        if self._inherited and text:  # The prompt's broken character is no part of the output.
+            self._inherited = False
+            return text.removeprefix(_REPLACEMENT)
         return text
 
 
