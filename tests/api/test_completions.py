@@ -137,6 +137,7 @@ def test_every_generating_route_hands_off(api, path, stream):
         "/v1/responses": {"input": text, "max_output_tokens": 16},
         "/generate": {"text": text, "sampling_params": {"max_new_tokens": 16, "temperature": 0}},
     }[path] | ({} if path == "/generate" else {"temperature": 0})
+    body["cache_salt"] = text[:40]  # Or the chat template's first page would be cached.
     received, own = (api.total("decode", name) for name in ("kv_bytes_received", "prefill_tokens"))
     response = api.routers[0].http.post(path, json=body | {"stream": stream})
     assert response.status_code == 200 and '"error":{' not in response.text

@@ -116,7 +116,10 @@ def test_choices_share_one_prefill_and_one_transfer_and_are_right(cluster, lengt
     case, start = cluster.reference.case(length, 20), counters()
     assert choices_of(cluster, case.prompt, 20, temperature=0) == [case.expected]
     between = counters()
-    assert choices_of(cluster, case.prompt, 20, temperature=0, n=5) == [case.expected] * 5
+    assert (
+        choices_of(cluster, case.prompt, 20, temperature=0, n=5, cache_salt="new")
+        == [case.expected] * 5
+    )
     assert (counters() - between).tolist() == (between - start).tolist()
     assert (between - start).tolist()[:3] == [length, 0, 1]
 
