@@ -75,8 +75,7 @@ class DecodePolicy:
         self._retractions = 0
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
-        if not isinstance(order, Generate):
-            raise Rejected("this is a decode worker")
+        assert isinstance(order, Generate)
         for member in sequence.family:
             member.max_length = min(member.max_length, self._pool.tokens_total)
         if sequence.generated >= sequence.limit:

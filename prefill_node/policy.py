@@ -8,7 +8,6 @@ rules, workers with tight pools would wait for each other for ever.
 from functools import partial
 
 from common.cache.pages import PagePool
-from common.engine.policy import Rejected
 from common.engine.reuse import look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
@@ -47,8 +46,7 @@ class PrefillPolicy:
         self._evictions = 0
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
-        if not isinstance(order, Prefill):
-            raise Rejected("this is a prefill worker")
+        assert isinstance(order, Prefill)
         self._enter(sequence, "prefill_queue")
         if order.handoff:
             self._unclaimed[sequence.attempt] = sequence

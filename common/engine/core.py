@@ -59,7 +59,7 @@ class Engine:
         self._broken = False
         """Whether that fault is for good."""
         self._drain: Drain | None = None
-        self._earlier_counters: dict[str, float] | None = None
+        self._earlier_counters: dict[str, float] = {}
         """Of the roles that it has left, if any."""
         self._routers: dict[bytes, float] = {}
         self._step_began = 0.0
@@ -96,7 +96,7 @@ class Engine:
             "steps": self._steps,
             "step_seconds": self._step_seconds,
             **self.pool.cache_stats(),
-            **(self._earlier_counters or {}),
+            **self._earlier_counters,
         } | self.policy.counters()
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
@@ -203,8 +203,9 @@ class Engine:
                 roster.sequences[fork.attempt] = sequence.forks[-1]
         if self.state != "ready":
             return self._refuse(sequence, *self._unavailable())
-        if self._earlier_counters and isinstance(order, Prefill) != (self.policy.role == "prefill"):
-            return self._refuse(sequence, Cause.DRAINING, "the worker has changed its role")
+        if isinstance(order, Prefill) != (self.policy.role == "prefill"):
+            # Meant for the worker that was at this address before a switch or a restart.
+            return self._refuse(sequence, Cause.DRAINING, f"this is a {self.policy.role} worker")
         if busy:
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
@@ -285,7 +286,7 @@ class Engine:
         """Weights and caches stay. It waits for pages in quarantine, since a role watches them."""
         if self.roster.sequences or self.pool.tokens_used:
             return
-        self._earlier_counters = (self._earlier_counters or {}) | self.policy.counters()
+        self._earlier_counters = self._earlier_counters | self.policy.counters()
         self.policy = policy
         self.instance = instance  # Last, so that whoever sees it also sees the new role.
         log.info("now a %s worker", policy.role)
