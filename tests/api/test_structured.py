@@ -98,7 +98,9 @@ def test_a_named_tool_is_called_and_its_result_taken(api, stream):
         choice.message.model_dump(),
         {"role": "tool", "tool_call_id": call.id, "content": "Rain"},
     ]
-    assert chat(api, stream, messages, tools=TOOLS, max_tokens=2).usage.completion_tokens == 2
+    # The call's random id is in the prompt, so any token may come first.
+    reply = chat(api, stream, messages, tools=TOOLS, max_tokens=2, ignore_eos=True)
+    assert reply.usage.completion_tokens == 2
 
 
 @both_ways
