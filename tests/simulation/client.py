@@ -35,9 +35,10 @@ class Client:
         self.outcome = finish
 
     def on_abort(self, reason, detail):
-        if self.outcome or reason != "poison" or not self.spec.poison:
+        """It may come in one batch of actions with the token after which the client left."""
+        if self.outcome not in (None, "cancelled") or reason != "poison" or not self.spec.poison:
             self._fail(f"failed: {detail}")
-        self.outcome = reason
+        self.outcome = self.outcome or reason
 
     def verify(self):
         """Each token must follow from the ones before it, and the end must be where it belongs."""

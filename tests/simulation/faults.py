@@ -67,6 +67,9 @@ class Faults:
             self.pending -= 1
             worker.switch(worker.spec.role, 0)
 
+        pools = [spec.tokens for spec in self._cluster.scenario.workers if spec.role == "decode"]
+        if worker.spec.tokens > max(pools):
+            return  # A stream could grow there beyond what any other worker can take over.
         self.pending += 1
         worker.switch(OTHER[worker.spec.role], self._random.choice([0, 0.1]))
         self._timeline.after(seconds, back)
