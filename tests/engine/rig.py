@@ -30,7 +30,7 @@ class Rig:
         cache = PrefixCache() if more.get("cache") or "host" in more else None
         if "host" in more:
             cache.add_host_tier(more["host"], self.copies.append)
-        self.pool, roster = PagePool(pages, PAGE, cache), Roster(self._send)
+        self.pool, roster = PagePool(pages, PAGE, cache), Roster(self._send, more.get("watcher"))
         limits = Limits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
         if role == "decode":
             pulls = PullSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
