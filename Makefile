@@ -5,7 +5,7 @@ BIN := .venv/bin
 # FlashInfer looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint constraints
+.PHONY: run test test-chart lint image constraints
 
 run:
 	@scripts/setup
@@ -15,12 +15,28 @@ test:
 	@scripts/setup dev
 	$(BIN)/pytest $(ARGS)
 
+test-chart:
+	@scripts/setup dev
+	scripts/test-chart $(ARGS)
+
 lint:
 	@scripts/setup dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds and pushes REPOSITORY:TAG-TARGET for each target, as the chart's `image` values name them.
+TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/helm/Chart.yaml)
+TARGETS ?= router cuda
+DOCKER ?= docker
+image:
+	$(if $(REPOSITORY),,$(error Say where to push: make image REPOSITORY=registry.example.com/baton))
+	for target in $(TARGETS); do \
+	  image="$(REPOSITORY):$(TAG)-$$target"; \
+	  $(DOCKER) build --platform linux/amd64 --target $$target --tag "$$image" $(ARGS) . && \
+	    $(DOCKER) push "$$image" || exit; \
+	done
 
 # Needs uv. Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
 constraints:

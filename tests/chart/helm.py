@@ -1,0 +1,82 @@
+"""Runs helm on the chart, and finds objects in what it renders."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy" / "helm"
+EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
+TOOLS_VARIABLE = "BATON_CHART_TOOLS"
+NAMESPACE = "llm"
+REPOSITORY = "registry.example.com:5000/baton"
+
+
+class Refused(Exception):
+    pass
+
+
+def tool(name):
+    return str(Path(os.environ[TOOLS_VARIABLE]) / name)
+
+
+def helm(*arguments, values=None, kubeconfig=os.devnull):
+    """Its output. The environment is bare, so that it cannot find a cluster of the user's."""
+    command = [tool("helm"), *map(str, arguments), *(["--values=-"] if values else [])]
+    env = {"KUBECONFIG": str(kubeconfig), "HOME": str(ROOT / ".chart_cache")}
+    ended = subprocess.run(
+        command, input=json.dumps(values), env=env, capture_output=True, text=True
+    )
+    if ended.returncode:
+        raise Refused(ended.stdout + ended.stderr)
+    return ended.stdout
+
+
+def options(example=None):
+    """The least that an installation needs, or one of the examples."""
+    rest = f"--values={CHART}/examples/{example}.yaml" if example else "--set=model=org/model"
+    return [CHART, f"--set=image.repository={REPOSITORY}", rest]
+
+
+def render(example=None, /, *more, release="baton", **values):
+    arguments = [release, *options(example), f"--namespace={NAMESPACE}", *more]
+    return Manifest(helm("template", *arguments, values=values))
+
+
+def notes(example=None, /, **values):
+    text = helm("install", "baton", *options(example), "--dry-run=client", values=values)
+    return " ".join(text.partition("\nNOTES:\n")[2].split())
+
+
+class Manifest:
+    def __init__(self, text):
+        self.objects = list(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
+
+    def all(self, kind):
+        return {each["metadata"]["name"]: each for each in self.objects if each["kind"] == kind}
+
+    def one(self, kind):
+        [found] = self.all(kind).values()
+        return found
+
+    def deployment(self, role):
+        return self.all("Deployment")[f"baton-{role}"]["spec"]
+
+    def pod(self, role):
+        return self.deployment(role)["template"]["spec"]
+
+    def container(self, role):
+        [found] = self.pod(role)["containers"]
+        return found
+
+
+def selects(selector, labels):
+    """Whether a label selector matches. The chart's only operator is In."""
+    expressions = selector.get("matchExpressions", [])
+    assert all(each["operator"] == "In" for each in expressions)
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        labels.get(each["key"]) in each["values"] for each in expressions
+    )
