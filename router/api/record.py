@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 class Record:
     def __init__(self, scope: Scope, metrics: Metrics, tracer: Tracer | None) -> None:
         self._metrics, self._tracer, self._path = metrics, tracer, scope["path"]
-        self._arrived = time.monotonic()
         self._root = tracer.begin(f"POST {self._path}", trace_headers(scope)) if tracer else None
+        self._arrived = time.monotonic()
         self.parent = self._root.parent if self._root else None
         self.origin = Origin(request_id(scope), self.parent.trace_id if self.parent else "")
         self._tokens: dict[str, int] = {}
