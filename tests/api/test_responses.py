@@ -179,6 +179,12 @@ def test_the_token_limit_leaves_the_last_item_incomplete(responses, worker, befo
     assert [(item.type, item.status) for item in response.output] == [(kind, "incomplete")]
 
 
+def test_a_call_that_the_model_breaks_off_is_incomplete(responses, worker):
+    worker.say(CALLS[: CALLS.index("日本")])
+    (call,) = create(responses, tools=[WEATHER]).output
+    assert (call.type, call.status) == ("function_call", "incomplete")
+
+
 def test_logprobs_are_those_of_the_message(responses, worker):
     worker.say("<think>Hm</think>one two")
     *events, last = raw_events(responses, top_logprobs=2)

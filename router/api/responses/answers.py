@@ -67,7 +67,8 @@ class _Response(Answer):
     def _finish(self, error: ApiError | None) -> Json:
         (choice,) = self.choices
         complete = not error and choice.finish == "stop"
-        self._output.finish("completed" if complete else "incomplete")
+        cut_call = choice.parser and choice.parser.calls and not choice.parser.has_whole_calls
+        self._output.finish("completed" if complete and not cut_call else "incomplete")
         ending: Json
         if error:
             code = "server_error" if error.status >= 500 else "invalid_prompt"
