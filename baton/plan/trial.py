@@ -14,7 +14,7 @@ GOOD_PERCENT = 90
 WARM_UP_SHARE = 0.25
 """Before the window, this share of its length fills the queues and caches, and is not judged."""
 BACKLOG_SHARE = 0.05
-"""The open requests may grow by this share of the judged ones while those arrive. An overloaded
+"""The queued requests may grow by this share of the judged ones while those arrive. An overloaded
 fleet meets any targets until its queues have grown, which a short window would not show."""
 
 Miss = Literal["first token", "gap", "backlog"]
@@ -77,7 +77,7 @@ class Trial:
         self._needed = -(-len(self._window) * GOOD_PERCENT // 100)
         self._judged: list[Stream] = []
         self._undecided: set[Stream] = set()
-        self._good = self._late = self._slow = self._open_before = 0
+        self._good = self._late = self._slow = self._queued_before = 0
         self._sent = self._prompt_tokens = 0
         self._verdict: Figures | Miss | None = None
 
@@ -92,10 +92,10 @@ class Trial:
         self._timeline.at(self._began + at, self._arrive, index, request)
 
     def _arrive(self, index: int, request: Request) -> None:
-        window, waiting = self._window, len(self._cluster.open)
+        window, most = self._window, self._queued_before + BACKLOG_SHARE * len(self._window)
         if index == window.start:
-            self._open_before = waiting
-        if index == window.stop and waiting - self._open_before > BACKLOG_SHARE * len(window):
+            self._queued_before = self._queued()
+        if index == window.stop and self._queued() > most:
             return self._conclude("backlog")
         stream = self._cluster.submit(request)
         self._sent += 1
@@ -106,6 +106,10 @@ class Trial:
             self._timeline.after(self._targets.first_token, self._first_token_due, stream)
         self._post_arrival()
         self._review()
+
+    def _queued(self) -> int:
+        """A first token may come from a prefill worker before any decode worker has room."""
+        return sum(stream.tokens < 2 for stream in self._cluster.open.values())
 
     def _first_token_due(self, stream: Stream) -> None:
         if stream not in self._undecided:
