@@ -25,6 +25,8 @@ def tool(name):
 
 def helm(*arguments, values=None, kubeconfig=os.devnull):
     """Its output. The environment is bare, so that it cannot find a cluster of the user's."""
+    # Without a kubeconfig, any other command could try whatever listens on localhost:8080.
+    assert kubeconfig != os.devnull or arguments[0] in ("lint", "template")
     command = [tool("helm"), *map(str, arguments), *(["--values=-"] if values else [])]
     env = {"KUBECONFIG": str(kubeconfig), "HOME": str(ROOT / ".chart_cache")}
     ended = subprocess.run(
@@ -44,11 +46,6 @@ def options(example=None):
 def render(example=None, /, *more, release="baton", **values):
     arguments = [release, *options(example), f"--namespace={NAMESPACE}", *more]
     return Manifest(helm("template", *arguments, values=values))
-
-
-def notes(example=None, /, **values):
-    text = helm("install", "baton", *options(example), "--dry-run=client", values=values)
-    return " ".join(text.partition("\nNOTES:\n")[2].split())
 
 
 class Manifest:

@@ -74,3 +74,32 @@ def test_upgrades_restart_nothing_and_keep_the_size_that_an_autoscaler_chose(ser
 
     assert decode() == 7
     assert [each["spec"]["template"] for each in deployments(server, "scaled")] == before
+
+
+WARNINGS = {
+    "tcp": "KV pages move over TCP",
+    "policy": "There is no NetworkPolicy",
+    "host": "does not cover the host's network",
+    "attachment": "does not cover the interfaces of rdma.networks",
+    "fabric": "RDMA traffic bypasses",
+    "memlock": "IPC_LOCK has no effect",
+    "gap": "stop every decode worker at once",
+}
+
+
+@pytest.mark.parametrize(
+    ("example", "values", "expected"),
+    [
+        (None, {}, {"tcp", "gap"}),
+        (None, {"prefill": {"replicas": 0}, "decode": {"maxSurge": 1, "maxUnavailable": 0}}, set()),
+        ("cpu", {"networkPolicy": {"enabled": False}}, {"policy"}),
+        ("rdma", {"rdma": {"runAsRoot": False}}, {"fabric", "memlock"}),
+        ("rdma-host-network", {"decode": {"replicas": 6}}, {"host", "fabric", "gap"}),
+        ("rdma-sriov", {}, {"attachment", "fabric"}),
+    ],
+)
+def test_the_notes_warn(server, example, values, expected):
+    output = server.helm("install", "baton", *options(example), "--dry-run=client", values=values)
+    text = " ".join(output.partition("\nNOTES:\n")[2].split())
+    assert "Baton serves" in text
+    assert {name for name, words in WARNINGS.items() if words in text} == expected

@@ -10,7 +10,7 @@ import typer
 import yaml
 
 from baton.cli import COMMANDS
-from tests.chart.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, notes, render, selects
+from tests.chart.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, render, selects
 
 ROLES = "router", "prefill", "decode"
 
@@ -224,34 +224,6 @@ def test_the_dashboard_is_shipped_unchanged():
     shipped = render(monitoring={"dashboard": {"enabled": True}}).one("ConfigMap")
     assert shipped["data"] == {"baton.json": (CHART / "files" / "dashboard.json").read_text()}
     assert shipped["metadata"]["labels"]["grafana_dashboard"] == "1"
-
-
-WARNINGS = {
-    "tcp": "KV pages move over TCP",
-    "policy": "There is no NetworkPolicy",
-    "host": "does not cover the host's network",
-    "attachment": "does not cover the interfaces of rdma.networks",
-    "fabric": "RDMA traffic bypasses",
-    "memlock": "IPC_LOCK has no effect",
-    "gap": "stop every decode worker at once",
-}
-
-
-@pytest.mark.parametrize(
-    ("example", "values", "expected"),
-    [
-        (None, {}, {"tcp", "gap"}),
-        (None, {"prefill": {"replicas": 0}, "decode": {"maxSurge": 1, "maxUnavailable": 0}}, set()),
-        ("cpu", {"networkPolicy": {"enabled": False}}, {"policy"}),
-        ("rdma", {"rdma": {"runAsRoot": False}}, {"fabric", "memlock"}),
-        ("rdma-host-network", {"decode": {"replicas": 6}}, {"host", "fabric", "gap"}),
-        ("rdma-sriov", {}, {"attachment", "fabric"}),
-    ],
-)
-def test_the_notes_warn(example, values, expected):
-    text = notes(example, **values)
-    assert "Baton serves" in text
-    assert {name for name, words in WARNINGS.items() if words in text} == expected
 
 
 def test_make_image_pushes_what_the_chart_pulls(default):
