@@ -62,6 +62,8 @@ class DecodePolicy:
         self._sources: dict[int, str] = {}
         self._tails: dict[int, int] = {}
         """By attempt that was sent here for its cached prefix, the most that may be computed."""
+        self._tail_launched = False
+        """Whether the last step ended a tail."""
         self._starved = False
         """Whether running requests wait for pages, which admission must then leave to them."""
         self._placed: Queue = {}
@@ -122,7 +124,9 @@ class DecodePolicy:
         self._admit(now)
         self._begin_placed(now)
         # On a shared GPU a step takes time from the prompts that would make the batch larger.
-        if self.puller and now < self._launched_at + self._yield_seconds:
+        # A tail is such a prompt too, and is hurried to its second token.
+        hurried = self._tail_launched or not self._tails.keys().isdisjoint(self._prefilling)
+        if self.puller and now < self._launched_at + self._yield_seconds and not hurried:
             self.resume_at = self._launched_at + self._yield_seconds if self._running else None
             return
         self.resume_at = None
@@ -220,12 +224,13 @@ class DecodePolicy:
                 self._prefilling[attempt] = sequence
 
     def _add_chunks(self, batch: Batch) -> None:
+        self._tail_launched = False
         for sequence in list(self._prefilling.values()):
             most = self._limits.chunk_tokens
             if batch.step.decodes and sequence.attempt in self._tails:
                 most = TAIL_STEP_TOKENS - batch.prompt_tokens
             if not batch.full and most > 0 and batch.add_chunk(sequence, most):
-                self._tails.pop(sequence.attempt, None)
+                self._tail_launched |= self._tails.pop(sequence.attempt, None) is not None
                 self._run(self._prefilling.pop(sequence.attempt))
 
     def _run(self, sequence: Sequence) -> None:

@@ -142,6 +142,15 @@ def test_tails_keep_to_a_budget_while_others_stream(streams, most):
     assert [rig.output(attempt) for attempt in (3, 4, 5)] == [[308]] * 3
 
 
+def test_a_tail_does_not_wait_for_the_prompts_on_a_shared_gpu():
+    rig = Rig(pages=1000, cache=True, yield_seconds=0.2)
+    computed(rig, 1, 9)
+    rig.generate(2, 50, 9, SOURCE, salt="other")
+    rig.generate(3, 308, 9, tail=300)
+    rig.run()
+    assert rig.output(3) == [308, 309]
+
+
 @pytest.mark.parametrize("tier", [{"cache": True}, {"host": 8}])
 def test_a_flush_forgets_also_what_is_running_or_being_saved(tier):
     rig = Rig(**tier)
