@@ -3,7 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import get_args
 
 from fastapi import FastAPI, Request
@@ -26,6 +28,8 @@ POLL_SECONDS = 0.02
 class Admin:
     def __init__(self, keys: Keys, fleet: Fleet, discovery: Discovery, host: str) -> None:
         self._keys, self._fleet, self._discovery, self._host = keys, fleet, discovery, host
+        self._leaving: Counter[str] = Counter()
+        """Workers that are being taken away, which the fleet may not show yet."""
 
     def add_routes(self, app: FastAPI) -> None:
         app.get("/workers")(self.workers)
@@ -49,15 +53,15 @@ class Admin:
 
     async def remove(self, request: Request, name: str) -> Response:
         address = self._find(request, name, "force")
-        self._keep_a_decode_worker(request, address)
-        self._discovery.remove(address)
-        return await self._when(address, lambda worker: self._target(address) is None)
+        with self._taking_away(request, address):
+            self._discovery.remove(address)
+            return await self._when(address, lambda worker: self._target(address) is None)
 
     async def drain(self, request: Request, name: str) -> Response:
         address = self._find(request, name, "force", "seconds")
-        self._keep_a_decode_worker(request, address)
-        await self._command(address, f"/drain?{_seconds(request)}")
-        return await self._when(address, lambda w: not w or not (w.ready or w.requests))
+        with self._taking_away(request, address):
+            await self._command(address, f"/drain?{_seconds(request)}")
+            return await self._when(address, lambda w: not w or not (w.ready or w.requests))
 
     async def resume(self, request: Request, name: str) -> Response:
         address = self._find(request, name)
@@ -68,10 +72,9 @@ class Admin:
         address = self._find(request, name, "force", "seconds")
         if role not in get_args(Role):
             raise ApiError(400, "the role must be prefill or decode", param="role")
-        if role == "prefill":
-            self._keep_a_decode_worker(request, address)
-        await self._command(address, f"/role?to={role}&{_seconds(request)}")
-        return await self._when(address, lambda w: bool(w and w.ready and w.info.role == role))
+        with self._taking_away(request, address) if role == "prefill" else nullcontext():
+            await self._command(address, f"/role?to={role}&{_seconds(request)}")
+            return await self._when(address, lambda w: bool(w and w.ready and w.info.role == role))
 
     def _parse(self, request: Request, name: str, *options: str) -> Address:
         self._keys.check_change(request.scope, self._host)
@@ -92,14 +95,22 @@ class Admin:
         targets = self._discovery.targets
         return targets.get(("prefill", address)) or targets.get(("decode", address))
 
-    def _keep_a_decode_worker(self, request: Request, address: Address) -> None:
+    @contextmanager
+    def _taking_away(self, request: Request, address: Address) -> Iterator[None]:
         force = request.query_params.get("force", "false")
         if force not in ("true", "false"):
             raise ApiError(400, "force must be true or false", param="force")
-        decoders = [worker.address for worker in self._fleet.serving("decode")]
+        decoders = [
+            w.address for w in self._fleet.serving("decode") if not self._leaving[w.address]
+        ]
         if force == "false" and decoders == [str(address)]:
             message = f"{address} is the last decode worker: add another, or send ?force=true"
             raise ApiError(409, message, code="last_decode_worker")
+        self._leaving += Counter([str(address)])
+        try:
+            yield
+        finally:
+            self._leaving -= Counter([str(address)])
 
     async def _command(self, address: Address, path: str) -> None:
         if problem := await self._discovery.command(address, path):

@@ -68,7 +68,7 @@ def build_app(
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache(request: Request) -> Response:
-        service.keys.check_admin(request.scope)
+        service.keys.check_command(request.scope)
         return await flush_fleet(discovery)
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

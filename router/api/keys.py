@@ -25,11 +25,18 @@ class Keys:
         elif self.api is not None:
             raise ApiError(403, "this route is closed: start the router with --admin-key")
 
-    def check_change(self, scope: Scope, host: str) -> None:
-        """Without a key, only programs on this machine may change the fleet, and no web page."""
+    def check_command(self, scope: Scope) -> None:
+        """A web page can send requests to any address that its visitor reaches."""
         self.check_admin(scope)
-        from_page = any(field == b"origin" for field, _ in scope["headers"])
-        if self.admin is None and (from_page or host not in LOOPBACK):
+        headers = dict(scope["headers"])
+        from_page = b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none"
+        if self.admin is None and from_page:
+            raise ApiError(403, "for a web page to do this, start the router with --admin-key")
+
+    def check_change(self, scope: Scope, host: str) -> None:
+        """Without a key, only programs on this machine may change the fleet."""
+        self.check_command(scope)
+        if self.admin is None and host not in LOOPBACK:
             raise ApiError(403, "to change the fleet, start the router with --admin-key")
 
 

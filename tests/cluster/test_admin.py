@@ -133,6 +133,17 @@ def test_without_an_admin_key_no_web_page_changes_the_fleet(fleet):
     path = f"/workers/{fleet.prefills[0].address}/drain"
     answer = fleet.routers[0].http.post(path, headers={"Origin": "http://page.test"})
     assert (answer.status_code, fleet.prefills[0].status("/ready")) == (403, 200)
+    image = fleet.routers[0].http.get("/flush_cache", headers={"Sec-Fetch-Site": "cross-site"})
+    assert image.status_code == 403
+
+
+def test_two_drains_at_once_leave_a_decode_worker(fleet):
+    router = fleet.routers[0]
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda w: router.http.post(f"/workers/{w.address}/drain"), fleet.decodes)
+        assert sorted(answer.status_code for answer in answers) == [200, 409]
+    for worker in fleet.decodes:
+        change(router, "POST", worker, "/resume")
 
 
 def test_auto_balance_gives_prefill_a_worker_when_prompts_queue(fleet):
