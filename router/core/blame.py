@@ -21,8 +21,14 @@ def is_suspect(sequence: Sequence) -> bool:
 
 
 def lone_deaths(sequence: Sequence) -> int:
-    """Of all the choices for its prompt, or each would get its own share of workers to kill."""
-    return sum(choice.lone_deaths for choice in sequence.siblings or [sequence])
+    """Of all the choices for its prompt, or each would get its own share of workers to kill.
+
+    Outside a trial, another router's request may have arrived unseen and been the cause. So those
+    deaths count no higher for many choices than they can for one.
+    """
+    choices = sequence.siblings or [sequence]
+    on_trial = sum(choice.trial_deaths for choice in choices)
+    return min(sum(choice.lone_deaths for choice in choices), SUSPECT_AFTER_DEATHS + on_trial)
 
 
 def record_death(worker: Worker, attempts: list[Attempt], silent: bool) -> None:
@@ -32,10 +38,11 @@ def record_death(worker: Worker, attempts: list[Attempt], silent: bool) -> None:
         attempt.sequence.deaths += 1
         if len(exposed) == 1 and (attempt.id == worker.trial or not worker.foreign_requests):
             attempt.sequence.lone_deaths += 1
+            attempt.sequence.trial_deaths += attempt.id == worker.trial
 
 
 def clear(sequence: Sequence) -> None:
-    sequence.deaths = sequence.lone_deaths = sequence.failed_handoffs = 0
+    sequence.deaths = sequence.lone_deaths = sequence.trial_deaths = sequence.failed_handoffs = 0
 
 
 def _may_have_caused(worker: Worker, attempt: Attempt, silent: bool) -> bool:

@@ -47,11 +47,13 @@ class Sequence:
     """Every attempt so far, until the sequence ends."""
     current: int | None = None
 
-    # These three count from the last token that a decode worker generated.
+    # These four count from the last token that a decode worker generated.
     deaths: int = 0
     """Workers that died or fell sick while they may have been computing this sequence."""
     lone_deaths: int = 0
     """Those of the deaths that no other sequence can explain."""
+    trial_deaths: int = 0
+    """Those of the lone deaths in which it was on trial."""
     failed_handoffs: int = 0
 
     def __post_init__(self) -> None:
