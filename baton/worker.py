@@ -1,6 +1,7 @@
 """Puts a worker together from engine, policy and transfer, and runs it."""
 
 import gc
+import hashlib
 import ipaddress
 import logging
 import os
@@ -14,6 +15,8 @@ from functools import partial
 from random import SystemRandom
 
 import torch
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from common.cache.host import Copy
 from common.cache.pages import PagePool
@@ -135,6 +138,7 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
             stop, lambda *_: loop.post(lambda t: engine.drain(t + settings.drain_timeout))
         )
     info = _describe(role, host, engine, parts, processors, secret is not None)
+    info = replace(info, text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16])
     workshop.wait_until_ready()
     _tune_interpreter()
     metrics = WorkerMetrics(engine, loop, timer)

@@ -52,6 +52,8 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     logits_processors: tuple[str, ...] = ()
     has_secret: bool | None = None
     prefix_cache: bool = False
+    text_digest: str = ""
+    """Of its `ModelFiles`. Where it is equal, a request means the same to two checkpoints."""
     started_as: Role | None = None
     """Its first role, if it has been switched to the other."""
     mooncake_port: int | None = None

@@ -29,6 +29,7 @@ class Fleet:
         """By instance: a read also fails when its source dies, and a successor may be fine."""
         self._lineup: Lineup | None = None
         self._turn = 0
+        self._text_digests: dict[ModelKey, str] = {}
 
     @property
     def lineup(self) -> Lineup:
@@ -40,6 +41,7 @@ class Fleet:
         assert address not in self.workers
         worker = Worker(address, info, now, self.index.add_worker(), self.reloaded)
         self.workers[address] = worker
+        self._text_digests[worker.model] = info.text_digest
         return worker
 
     def remove(self, worker: Worker) -> None:
@@ -130,6 +132,11 @@ class Fleet:
         """The checkpoint for a new request. One name has two while a fleet is being rolled."""
         decoders = self._sample(self.lineup.offers.get(name, []))
         return min(decoders, key=lambda worker: worker.requests).model if decoders else None
+
+    def successor(self, model: ModelKey) -> ModelKey | None:
+        """The checkpoint that now serves under its name, if that reads prompts the same way."""
+        present, digests = self.choose_model(model.name), self._text_digests
+        return present if present and digests[present] == digests.get(model) != "" else None
 
     def limits(self, model: ModelKey) -> Limits:
         """What a new request for a model from `choose_model` must keep to."""

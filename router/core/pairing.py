@@ -8,7 +8,7 @@ from router.core.choice import Chooser, Options, Plan
 from router.core.fleet import Fleet
 from router.core.keys import KeySpace
 from router.core.lineup import NOBODY
-from router.core.sequence import Sequence
+from router.core.sequence import ModelKey, Sequence
 from router.core.worker import Worker
 
 MAX_FAILED_HANDOFFS = 3
@@ -40,6 +40,9 @@ class Pairing:
 
     def review_stranded(self, since: float) -> list[Sequence]:
         """Queue again what can be served now, and return what has been stranded `since`."""
+        for sequence in self._stranded:
+            if successor := self._fleet.successor(sequence.model):
+                _move_if_unstarted(sequence, successor)
         for sequence in [s for s in self._stranded if self._options(s)]:
             del self._stranded[sequence]
             self.add(sequence)
@@ -107,3 +110,11 @@ class Pairing:
         if paired:
             return Options(prefillers, paired, stand_ins)
         return Options(NOBODY, decoders, NOBODY)
+
+
+def _move_if_unstarted(sequence: Sequence, model: ModelKey) -> None:
+    """One answer never mixes two checkpoints, in any of its choices."""
+    choices = sequence.siblings or [sequence]
+    if sequence.model != model and not any(c.output or c.current is not None for c in choices):
+        for choice in choices:
+            choice.model = model

@@ -14,7 +14,7 @@ _NO_ORIGIN = Origin()
 
 
 class ModelKey(NamedTuple):
-    """A sequence never moves between workers that differ in this."""
+    """A sequence that has a token never moves between workers that differ in this."""
 
     name: str
     checkpoint: str

@@ -162,3 +162,27 @@ def test_long_steps_are_no_fault_where_the_context_is_as_long(context, slow):
     assert not any(list(verdicts(500, 100, [])))
     peer, pace = pace.rates, Pace()
     assert any(verdicts(25, context, [peer])) == slow
+
+
+@pytest.mark.parametrize(
+    ("new_text", "output", "moves"),
+    [("same", [], True), ("same", [5], False), ("other", [], False)],
+)
+def test_an_unstarted_request_follows_a_roll_to_weights_that_read_it_alike(new_text, output, moves):
+    def join(name, instance, checkpoint, text):
+        info = describe(name, WorkerSpec("decode"), instance)
+        weights = replace(info.compatibility, checkpoint=checkpoint)
+        core.join(name, replace(info, compatibility=weights, text_digest=text))
+        core.receive(name, Pong(instance, "ready", []))
+
+    core = Dispatcher(Policy(), Random(0), 0.0)
+    join("old:1", 1, "hash", "same")
+    core.submit(Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(), output))
+    core.take_actions()
+    join("new:1", 2, "new", new_text)
+    core.disconnected("old:1")
+    core.take_actions()
+    core.tick(1.0)
+
+    sends = [action for action in core.take_actions() if isinstance(action, Send)]
+    assert [s.address for s in sends if isinstance(s.message, Generate)] == ["new:1"] * moves
