@@ -96,9 +96,11 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         """Each term, scaled by the size that it stands for."""
         step, fitted = self.step, self.shape
         arithmetic = shape.layer_weights / fitted.layer_weights
+        # A fit may put the reading of the weights into either of the first two terms.
+        reading = shape.bytes_read / fitted.bytes_read
         return StepCost(
-            step.fixed * shape.layers / fitted.layers,
-            step.weights * shape.bytes_read / fitted.bytes_read,
+            step.fixed * reading,
+            step.weights * reading,
             step.per_token * arithmetic,
             step.per_decode * arithmetic,
             step.per_decode_context * shape.kv_token_bytes / fitted.kv_token_bytes,

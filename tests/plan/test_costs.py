@@ -62,6 +62,12 @@ def test_costs_and_pool_follow_the_shape():
     assert costs.kv_tokens_for(replace(QWEN3_8B, layers=360)) == 0
 
 
+def test_a_lone_stream_takes_as_long_as_its_weights_take_to_read():
+    costs, wider = load(SHIPPED), replace(QWEN3_8B, hidden_size=3 * 4096)
+    ratio = costs.step_for(wider).seconds(1, 100, 0, 0) / costs.step.seconds(1, 100, 0, 0)
+    assert ratio == pytest.approx(3, rel=0.01)
+
+
 def test_a_saved_file_loads(tmp_path):
     save(load(SHIPPED), tmp_path / "costs.json")
     assert load(tmp_path / "costs.json") == load(SHIPPED)
