@@ -17,6 +17,7 @@ from tests.support.reference import TIE, Reference
 def assert_survives(folder, *flags):
     log = folder / "log"
     command = [sys.executable, "-m", "tests.chaos", "--distinct=24", f"--log={log}", *flags]
+    command.append("--seconds=60")  # On a slow machine, restarts leave streams little of the CPU.
     ended = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=280)
     print(log.read_text())
     figures = json.loads(ended.stdout)

@@ -180,7 +180,6 @@ def test_malformed_messages_harm_no_worker(fleet, role):
         Generate(job(12, max_new_tokens=0), None),
         Generate(job(13, prompt=[30] * 5000), None),
         Generate(job(14), "no address"),
-        Prefill(job(15), True),
     ],
     ids=lambda order: str(order.job.attempt),
 )
@@ -191,6 +190,16 @@ def test_impossible_jobs_are_rejected(fleet, order):
         failed, _ = receive(dealer, Failed)
 
     assert (failed.attempt, failed.cause) == (order.job.attempt, Cause.REJECTED)
+
+
+def test_an_order_for_the_other_role_is_handed_back(fleet):
+    """Its router may not have seen a switch or a restart yet, and can try elsewhere."""
+    with connect(fleet.decodes[0]) as dealer:
+        dealer.send(encode(Prefill(job(15), True)))
+
+        failed, _ = receive(dealer, Failed)
+
+    assert failed == Failed(15, Cause.DRAINING, "this is a decode worker")
 
 
 @pytest.mark.parametrize(
