@@ -13,7 +13,7 @@ import torch
 
 from common.kernels.cpu import CpuAttention, CpuKernels
 from common.kernels.interface import KVCache
-from common.models.checkpoint import weight_files
+from common.models.checkpoint import fetch, weight_files
 from common.models.dense import EMBEDDING, HEAD, DenseModel
 from common.models.layers import Loader, Shard
 from common.models.spec import read_spec
@@ -197,6 +197,16 @@ def test_a_missing_or_damaged_file_is_refused_by_name(tmp_path, pattern, cut):
 def test_a_configuration_that_would_run_wrong_is_refused(tmp_path, config, message):
     with pytest.raises(ValueError, match=message):
         start(save(tmp_path, tiny_model("mistral"), **config))
+
+
+def test_a_model_in_the_hubs_cache_is_found_offline_by_its_branch(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    snapshot = shutil.copytree(tiny_model(), repository / "snapshots" / "copied")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fetch("some/model", None, weights=True) == snapshot
 
 
 def test_only_dummy_weights_need_no_files(tmp_path):
