@@ -43,15 +43,14 @@ from common.worker.messenger import Messenger
 from common.worker.metrics import WorkerMetrics
 from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings
 from common.worker.stages import StageTimer
-from decode_node.admission import Estimates
-from decode_node.learned import LearnedEstimates
+from decode_node.learned import ESTIMATES
 from decode_node.policy import DecodePolicy
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.mooncake import Mooncake, Transport, choose_transport
 from kvtransfer.pull import PullSetup, Read
 from kvtransfer.ranges import PageLayout
 from kvtransfer.reader import Reader
-from prefill_node.policy import PrefillPolicy
+from prefill_node.policy import PrefillPolicy, band_ends
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +151,6 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
 def _prefill_policy(parts: _Parts) -> PrefillPolicy:
     mooncake, layers = parts.mooncake, parts.layout.layers
     bands = parts.settings.transfer_bands or (1 if parts.transport == "ipc" else 4)
-    ends = {layers * band // bands for band in range(1, bands)} - {0}
     leases = LeaseSetup(
         mooncake.segment,
         mooncake.base,
@@ -161,7 +159,7 @@ def _prefill_policy(parts: _Parts) -> PrefillPolicy:
         parts.messenger.reply,
         SystemRandom(),
     )
-    return PrefillPolicy(parts.pool, parts.roster, leases, tuple(sorted(ends)))
+    return PrefillPolicy(parts.pool, parts.roster, leases, band_ends(layers, bands))
 
 
 def _decode_policy(parts: _Parts) -> DecodePolicy:
@@ -177,12 +175,13 @@ def _decode_policy(parts: _Parts) -> DecodePolicy:
 
     reader = Reader(parts.mooncake, ended, runner.enter_thread, fence)
     digest, send = parts.compatibility.digest(), parts.messenger.send
-    estimates = LearnedEstimates if settings.admission == "learned" else Estimates
     policy = DecodePolicy(
         parts.pool,
         parts.roster,
         parts.loaded.limits,
-        estimates(settings.clip_max_new_tokens, settings.reserved_decode_tokens),
+        ESTIMATES[settings.admission](
+            settings.clip_max_new_tokens, settings.reserved_decode_tokens
+        ),
         PullSetup(parts.layout, digest, settings.transfer_timeout, send, reader.start),
         settings.yield_to_prefill_ms / 1000,
     )

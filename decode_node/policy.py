@@ -150,7 +150,7 @@ class DecodePolicy:
             self.remove(sequence)
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
-        """Nobody waits for a decode worker's pages."""
+        """Nobody waits for a decode worker's pages, so this only ends its prompts' stage."""
         for row in filter(batch.is_current, batch.step.draws[batch.step.decodes :]):
             self._enter(batch.sequences[row], "decode")
 

@@ -108,7 +108,7 @@ class Puller:
 
     def pages_in_transfer(self) -> int:
         """Pages that cannot be taken back: those of open pulls, and those in quarantine."""
-        return sum(pull.lacking for pull in {*self._pulls.values(), *self._reads.values()})
+        return sum(self.pages_by_state().values())
 
     def pages_by_state(self) -> dict[str, int]:
         """The two parts of `pages_in_transfer`. Safe on any thread."""

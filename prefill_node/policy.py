@@ -8,7 +8,7 @@ rules, workers with tight pools would wait for each other for ever.
 from functools import partial
 
 from common.cache.pages import PagePool
-from common.engine.reuse import look_up, place
+from common.engine.reuse import Reuse, look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
@@ -21,6 +21,11 @@ UNCLAIMED_SHARE = 0.5
 
 Queue = dict[int, Sequence]
 """By attempt, oldest first."""
+
+
+def band_ends(layers: int, bands: int) -> tuple[int, ...]:
+    """The layer counts that divide a forward pass into so many bands."""
+    return tuple(sorted({layers * band // bands for band in range(1, bands)} - {0}))
 
 
 class PrefillPolicy:
@@ -74,9 +79,9 @@ class PrefillPolicy:
         self._continue(batch, [s for s in self._computing.values() if not self._is_evictable(s)])
         while self._urgent and not batch.full:
             sequence = next(iter(self._urgent.values()))
-            if not self._make_room(sequence):
+            if (reuse := self._make_room(sequence)) is None:
                 return
-            self._start(batch, self._urgent.pop(sequence.attempt))
+            self._start(batch, self._urgent.pop(sequence.attempt), reuse)
         self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
         if self._unclaimed and not batch.full:
             self._start_unclaimed(batch)
@@ -168,14 +173,15 @@ class PrefillPolicy:
         while self._unclaimed and not batch.full:
             sequence = next(iter(self._unclaimed.values()))
             held += self._pages_for(sequence)
-            if self._shortage(sequence) > 0 or held > self._pool.total * UNCLAIMED_SHARE:
+            reuse = look_up(self._pool, sequence)
+            if self._shortage(sequence, reuse) > 0 or held > self._pool.total * UNCLAIMED_SHARE:
                 return
             self._evictable[sequence.attempt] = self._unclaimed.pop(sequence.attempt)
-            self._start(batch, sequence)
+            self._start(batch, sequence, reuse)
 
-    def _start(self, batch: Batch, sequence: Sequence) -> None:
+    def _start(self, batch: Batch, sequence: Sequence, reuse: Reuse) -> None:
         self._enter(sequence, "prefill")
-        place(self._pool, sequence, look_up(self._pool, sequence), partial(self._placed, sequence))
+        place(self._pool, sequence, reuse, partial(self._placed, sequence))
         if sequence.attempt in self._computing:
             self._continue(batch, [sequence])
 
@@ -195,21 +201,24 @@ class PrefillPolicy:
                 if sequence.attempt in self.lessor.handoffs:
                     batch.step.bands = self._bands
 
-    def _shortage(self, sequence: Sequence) -> int:
+    def _shortage(self, sequence: Sequence, reuse: Reuse) -> int:
         """How many more pages would have to be free for it to start."""
-        return self._pages_for(sequence) - look_up(self._pool, sequence).held - self._pool.free
+        return self._pages_for(sequence) - reuse.held - self._pool.free
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Evict unclaimed prompts, newest first, if that may make room for this one at once."""
-        if (shortage := self._shortage(sequence)) <= 0:
-            return True
+    def _make_room(self, sequence: Sequence) -> Reuse | None:
+        """What the cache has of it, if it can start. Evicts unclaimed prompts, newest first."""
+        reuse = look_up(self._pool, sequence)
+        if (shortage := self._shortage(sequence, reuse)) <= 0:
+            return reuse
         idle = [s for s in self._evictable.values() if s.hold and s.hold.users == 1]
         if sum(map(self._pages_for, idle)) < shortage:
-            return False
-        while idle and shortage > 0 and not self._pool.saving:
+            return None
+        while idle and not self._pool.saving:
             self._evict(idle.pop())
-            shortage = self._shortage(sequence)
-        return shortage <= 0
+            reuse = look_up(self._pool, sequence)
+            if self._shortage(sequence, reuse) <= 0:
+                return reuse
+        return None
 
     def _evict(self, sequence: Sequence) -> None:
         del self._evictable[sequence.attempt]

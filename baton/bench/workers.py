@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.bench import BenchError
 from baton.bench.client import Client
 from common.wire.address import Address
-from common.wire.secret import Secret
+from common.wire.secret import Secret, http_headers
 
 
 class _Listed(msgspec.Struct):
@@ -47,7 +47,7 @@ class Workers:
 
     def __init__(self, addresses: list[Address], secret: Secret | None = None) -> None:
         self.addresses = addresses
-        self._headers = {"Authorization": f"Bearer {secret.http_token}"} if secret else {}
+        self._headers = http_headers(secret)
 
     def get(self, worker: Address, route: str) -> httpx.Response:
         try:

@@ -17,7 +17,7 @@ from common.wire import sockets
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Ping, Pong, ToRouter
-from common.wire.secret import SECRET_VARIABLE, Secret
+from common.wire.secret import SECRET_VARIABLE, Secret, http_headers
 from kvtransfer.mooncake import Transport
 
 _LARGEST_INFO = 1 << 20
@@ -108,7 +108,7 @@ class _Visit:
 
     def _get_info(self) -> tuple[int, bytes]:
         secret, url = self.caller.secret, f"http://{self.address}/info"
-        headers = {"Authorization": f"Bearer {secret.http_token}"} if secret else {}
+        headers = http_headers(secret)
         # Without trust_env, a proxy's variables would send the token elsewhere.
         with httpx.stream(
             "GET", url, headers=headers, timeout=self.caller.timeout, trust_env=False

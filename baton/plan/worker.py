@@ -18,13 +18,12 @@ from common.engine.step import Limits, Progress, Result
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Message, ToDecode, ToWorker
 from common.worker.loop import TICK_SECONDS
-from decode_node.admission import Estimates
-from decode_node.learned import LearnedEstimates
+from decode_node.learned import ESTIMATES
 from decode_node.policy import DecodePolicy
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.pull import PullSetup, Read
 from kvtransfer.ranges import PageLayout
-from prefill_node.policy import PrefillPolicy
+from prefill_node.policy import PrefillPolicy, band_ends
 
 ROUTER = b"router"
 MODEL = "planned"
@@ -101,10 +100,9 @@ class Worker:
 
     def _prefill_policy(self, pool: PagePool, roster: Roster) -> Policy:
         layers, digest = self._deployment.shape.layers, self.info.compatibility.digest()
-        ends = {layers * band // BANDS for band in range(1, BANDS)} - {0}
         random = Random(self.info.instance)
         leases = LeaseSetup(self.address, 0, pool.total, digest, self._reply, random)
-        return PrefillPolicy(pool, roster, leases, tuple(sorted(ends)))
+        return PrefillPolicy(pool, roster, leases, band_ends(layers, BANDS))
 
     def _decode_policy(self, pool: PagePool, roster: Roster, limits: Limits) -> Policy:
         def start(read: Read) -> None:
@@ -121,7 +119,7 @@ class Worker:
         layout = PageLayout(layers, same.page_bytes // layers)
         # A simulated read may be slow, but it never stalls.
         pulls = PullSetup(layout, same.digest(), inf, self._send, start)
-        kind = LearnedEstimates if deployment.admission == "learned" else Estimates
+        kind = ESTIMATES[deployment.admission]
         estimates = kind(deployment.clip_max_new_tokens, deployment.reserved_decode_tokens)
         policy = DecodePolicy(pool, roster, limits, estimates, pulls)
         return policy

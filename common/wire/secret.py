@@ -41,3 +41,8 @@ class Secret:
 
     def _derive(self, purpose: str) -> bytes:
         return hashlib.sha256(f"baton-{purpose}:{self.text}".encode()).digest()
+
+
+def http_headers(secret: Secret | None) -> dict[str, str]:
+    """What a worker's guarded routes ask for."""
+    return {"Authorization": f"Bearer {secret.http_token}"} if secret else {}

@@ -13,7 +13,7 @@ import msgspec
 from common.wire.address import Address
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
-from common.wire.secret import Secret
+from common.wire.secret import Secret, http_headers
 from router.cluster.driver import Driver
 from router.cluster.edits import Edits
 from router.core.sequence import ModelKey
@@ -68,7 +68,7 @@ class Discovery:
         self._has_secret = secret is not None
         self._loading = asyncio.Lock()
         self._http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {secret.http_token}"} if secret else {},
+            headers=http_headers(secret),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # A proxy from the environment is for the internet, not for workers.
         )
