@@ -18,6 +18,7 @@ import torch
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from baton.updates import attach_updates, rank_jobs
 from common.cache.host import Copy
 from common.cache.pages import PagePool
 from common.cache.prefix import PrefixCache
@@ -54,7 +55,6 @@ from prefill_node.policy import PrefillPolicy, band_ends
 
 log = logging.getLogger(__name__)
 
-WEIGHT_VERSION = "0"
 FAREWELL_SECONDS = 0.3
 """For the last messages to leave."""
 
@@ -81,7 +81,7 @@ class _Parts:
             protocol=PROTOCOL_VERSION,
             transport=self.transport,
             checkpoint=self.loaded.checkpoint,
-            weight_version=WEIGHT_VERSION,
+            weight_version=self.settings.weight_version,
             dtype=str(self.loaded.dtype).removeprefix("torch."),
             kv_dtype=self.settings.kv_dtype,
             quantization=self.settings.quantization,
@@ -108,23 +108,21 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     processors = Processors(settings.logits_processor or [])
     device = choose_device(settings)
     transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
-    folder = fetch(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    weights = settings.load_format != "dummy"
+    folder = fetch(settings.model, settings.revision, weights, settings.model_impl)
     files = text_files(folder)
-    loop, vocab_size = Loop(messenger), read_spec(folder).vocab_size
+    loop, vocab_size = Loop(messenger), read_spec(folder, settings.model_impl).vocab_size
     workshop = Workshop(folder / "tokenizer.json", vocab_size, processors, loop.post)
     loaded = load(settings, folder, device)
     memory = loaded.runner.cache.pool
     mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
-    cache = PrefixCache(WEIGHT_VERSION) if settings.prefix_cache else None
+    cache = PrefixCache(settings.weight_version) if settings.prefix_cache else None
     pool = PagePool(len(memory), loaded.runner.cache.page_size, cache)
     timer = StageTimer(tracer)
     roster = Roster(messenger.reply, timer)
     parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
 
-    policies: dict[Role, Policy] = {
-        "prefill": _prefill_policy(parts),
-        "decode": _decode_policy(parts),
-    }
+    policies = _policies(parts, parts.compatibility)
     instance = secrets.randbits(63)
     engine = Engine(
         instance, loaded.limits, pool, roster, policies[role], settings.step_timeout, workshop.equip
@@ -144,25 +142,36 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     http.serving = Serving(
         engine, loop, info, files, threads.profile, policies, settings.drain_timeout, metrics
     )
+    jobs = rank_jobs(settings, loaded)
+
+    def everywhere(name: str, payload: bytes) -> None:
+        threads.between_steps(partial(jobs[name], payload))
+
+    attach_updates(http, settings, everywhere, partial(_policies, parts))
     log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
     _serve_and_exit(loop, engine, threads, tracer)
 
 
-def _prefill_policy(parts: _Parts) -> PrefillPolicy:
+def _policies(parts: _Parts, compatibility: Compatibility) -> dict[Role, Policy]:
+    digest = compatibility.digest()
+    return {"prefill": _prefill_policy(parts, digest), "decode": _decode_policy(parts, digest)}
+
+
+def _prefill_policy(parts: _Parts, digest: str) -> PrefillPolicy:
     mooncake, layers = parts.mooncake, parts.layout.layers
     bands = parts.settings.transfer_bands or (1 if parts.transport == "ipc" else 4)
     leases = LeaseSetup(
         mooncake.segment,
         mooncake.base,
         parts.pool.total,
-        parts.compatibility.digest(),
+        digest,
         parts.messenger.reply,
         SystemRandom(),
     )
     return PrefillPolicy(parts.pool, parts.roster, leases, band_ends(layers, bands))
 
 
-def _decode_policy(parts: _Parts) -> DecodePolicy:
+def _decode_policy(parts: _Parts, digest: str) -> DecodePolicy:
     settings, runner = parts.settings, parts.loaded.runner
 
     def ended(read: Read, ok: bool) -> None:
@@ -174,7 +183,7 @@ def _decode_policy(parts: _Parts) -> DecodePolicy:
             torch.cuda.default_stream(runner.cache.pool.device).synchronize()
 
     reader = Reader(parts.mooncake, ended, runner.enter_thread, fence)
-    digest, send = parts.compatibility.digest(), parts.messenger.send
+    send = parts.messenger.send
     policy = DecodePolicy(
         parts.pool,
         parts.roster,

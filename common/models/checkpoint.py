@@ -22,7 +22,7 @@ INDEX_FILE = "model.safetensors.index.json"
 FINGERPRINT_SAMPLES = 256
 
 
-def fetch(model: str, revision: str | None, weights: bool) -> Path:
+def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -> Path:
     """The folder that holds `model`, downloaded first if it names a model on the hub."""
     if Path(model).is_dir():
         if revision:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from common.kernels.interface import Attention, Kernels, Linear
+from common.kernels.interface import Attention, Kernels, KVCache, Linear
 from common.models.layers import Loader
 from common.models.spec import ModelSpec
 
@@ -35,18 +35,26 @@ class Block:
 
 
 class DenseModel:
+    capturable = True
+
     def __init__(self, spec: ModelSpec, load: Loader, kernels: Kernels) -> None:
         if spec.query_heads % load.shard.size:
             raise ValueError(
                 f"{spec.query_heads} query heads cannot be split among {load.shard.size} ranks"
             )
-        self.spec, self.kernels = spec, kernels
+        self.spec, self.kernels, self.ranks = spec, kernels, load.ranks
         self.query_heads = load.shard.count(spec.query_heads)
         self.kv_heads = load.shard.count(spec.kv_heads)
         self.embedding, head = _load_tables(spec, load)
         self.head = Linear(head)
         self.blocks = [Block(spec, load, f"model.layers.{i}") for i in range(spec.layers)]
         self.norm = load.norm("model.norm", spec.hidden_size, spec.norm_eps)
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        return self.spec.layers, 2, page_size, self.kv_heads, self.spec.head_dim
+
+    def cache_on(self, pool: Tensor, positions: int) -> KVCache:
+        return KVCache(pool, self.spec.rope_table(positions).to(pool.device), self.query_heads)
 
     def forward(
         self,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from common.kernels.interface import FP8, FP8_MAX, Linear, Norm
 from common.kernels.scales import SCALE_GROUP
+from common.models.ranks import ALONE, Ranks
 from common.models.weights import Weights
 
 ALL = slice(None)
@@ -37,6 +38,8 @@ class Loader:
     dtype: torch.dtype
     quantize: bool = False
     shard: Shard = Shard()
+    """Of all but the experts."""
+    ranks: Ranks = ALONE
 
     def tensor(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
         return self.weights.read(name, shape, (part,)).to(self.device, self.dtype)

@@ -34,12 +34,17 @@ class ModelSpec:
     """RoPE's angle for each position, [head_dim / 2]."""
     rope_scale: float
 
+    @property
+    def cached_heads(self) -> int:
+        """The heads of a whole page, over all ranks."""
+        return self.kv_heads
+
     def rope_table(self, positions: int) -> Tensor:
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_scale
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, impl: str = "auto") -> ModelSpec:
     check_supported(folder)
     from transformers import AutoConfig
 

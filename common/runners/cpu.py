@@ -9,7 +9,7 @@ import torch
 
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.cpu import CpuAttention, sample
-from common.models.dense import DenseModel
+from common.models.model import Model
 from common.runners.runner import Outcome, PoolPlan, copy_pages, keys_of
 from common.runners.scores import collect_draws, collect_prompts, score_draws, score_prompts
 from common.steering.logits import steer
@@ -20,8 +20,8 @@ DEFAULT_POOL_SHARE = 0.25
 
 
 class CpuRunner:
-    def __init__(self, model: DenseModel, limits: Limits, plan: PoolPlan) -> None:
-        self._model, self._limits = model, limits
+    def __init__(self, model: Model, limits: Limits, plan: PoolPlan) -> None:
+        self.model, self._limits = model, limits
         spare = (
             _memory_bytes() * plan.memory_fraction * (1 if plan.kv_tokens else DEFAULT_POOL_SHARE)
         )
@@ -42,14 +42,17 @@ class CpuRunner:
         ends = list(accumulate(step.counts))
         keep = torch.tensor([ends[row] - 1 for row in step.draws], dtype=torch.long)
         copy_pages(step, self.cache)
-        model, attend = self._model, CpuAttention(self.cache, step)
+        model, attend = self.model, CpuAttention(self.cache, step)
         embedded = model.embedding[tokens]
         hidden = model.forward(embedded, attend, None if step.scored else keep, cached)
         prompts = score_prompts(step, hidden, model.logits, self._limits.max_rows)
         logits = model.logits(hidden[keep] if step.scored else hidden)
         steered, failures = steer(logits, step, lambda: self._drawn)
-        self._drawn = sample(steered, step.samplings, keys_of(step))
-        logprobs = collect_draws(step, score_draws(step, logits, torch.tensor(self._drawn)))
+        drawn = torch.tensor(sample(steered, step.samplings, keys_of(step)))
+        if step.draws:
+            model.ranks.share(drawn)
+        self._drawn = drawn.tolist()
+        logprobs = collect_draws(step, score_draws(step, logits, drawn))
         result = Result(self._drawn, logprobs, collect_prompts(step, prompts), failures)
         expect(lambda: result)
 

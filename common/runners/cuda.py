@@ -19,7 +19,7 @@ from common.kernels.cuda.pointwise import embed
 from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
 from common.kernels.cuda.tiles import chunk_tile, spare_items
 from common.kernels.interface import KVCache
-from common.models.dense import DenseModel
+from common.models.model import Model
 from common.runners.runner import Outcome, copy_pages, keys_of
 from common.runners.scores import Scores, collect_draws, collect_prompts, score_draws, score_prompts
 from common.steering.logits import steer
@@ -33,8 +33,8 @@ SHORT_STEP_TOKENS = 512
 class CudaRunner:
     """`cache` may be replaced until the first graph is captured."""
 
-    def __init__(self, model: DenseModel, cache: KVCache, limits: Limits, processors: int) -> None:
-        self.cache, self._model, self._limits = cache, model, limits
+    def __init__(self, model: Model, cache: KVCache, limits: Limits, processors: int) -> None:
+        self.cache, self.model, self._limits = cache, model, limits
         self._device, dtype = model.embedding.device, model.embedding.dtype
         # Not the default stream, on which Mooncake's copies would wait for whole steps.
         self._stream = torch.cuda.Stream(self._device)
@@ -97,7 +97,7 @@ class CudaRunner:
                 hidden = self._forward(shape, flash, step.decodes, None, cached)[keep]
             else:
                 hidden = self._forward(shape, flash, step.decodes, keep, cached)
-        prompts = score_prompts(step, self._hidden, self._model.logits, self._limits.max_rows)
+        prompts = score_prompts(step, self._hidden, self.model.logits, self._limits.max_rows)
         expect(self._draw(step, hidden, draws, _download(prompts)))
 
     def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
@@ -128,17 +128,18 @@ class CudaRunner:
         cached: Callable[[int], None] = lambda layers: None,
     ) -> Tensor:
         inputs, hidden = carve(self._inputs, shape), self._hidden[: shape.tokens]
-        embed(inputs.tokens, self._drawn, self._model.embedding, hidden)
+        embed(inputs.tokens, self._drawn, self.model.embedding, hidden)
         attend = CudaAttention(self.cache, inputs, self._counters, flash, decodes)
-        return self._model.forward(hidden, attend, keep, cached)
+        return self.model.forward(hidden, attend, keep, cached)
 
     def _draw(self, step: Step, hidden: Tensor, draws: Tensor, prompts: Scores) -> Outcome:
         if not step.draws:
             return self._when_done(lambda: Result([], {}, collect_prompts(step, prompts)))
-        logits, drawn = self._model.logits(hidden), self._drawn[: len(hidden)]
+        logits, drawn = self.model.logits(hidden), self._drawn[: len(hidden)]
         steered, failures = steer(logits, step, self._drawn_before)
         sample(steered, step.samplings, draws, drawn)
         del steered
+        self.model.ranks.share(drawn)
         tokens, scores = _download((drawn,))[0], _download(score_draws(step, logits, drawn))
         self._drawn_before = await_tokens = self._when_done(tokens.tolist)
         return lambda: Result(

@@ -13,8 +13,8 @@ from common.engine.step import Limits, Step
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.kernels.interface import FP8
-from common.models.dense import DenseModel
 from common.models.layers import Loader
+from common.models.model import build_model
 from common.models.spec import ModelSpec
 from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
 from common.runners.runner import Outcome, PoolPlan
@@ -54,7 +54,7 @@ def start_cuda_runner(
     budget = _claim_memory(device, plan.memory_fraction)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     try:
-        model = DenseModel(spec, loader, CudaKernels(device, processors))
+        model = build_model(spec, loader, CudaKernels(device, processors))
         runner = CudaRunner(model, plan.allocate(model, limits, 1), limits, processors)
         runner.enter_thread()
         spare = budget - _measure_need(runner, limits)

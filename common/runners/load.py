@@ -10,8 +10,9 @@ from common.engine.step import Limits
 from common.kernels.cpu import CpuKernels
 from common.kernels.interface import FP8
 from common.models.checkpoint import fingerprint, weight_files
-from common.models.dense import DenseModel
-from common.models.layers import Loader
+from common.models.layers import Loader, Shard
+from common.models.model import build_model
+from common.models.ranks import ALONE, Ranks
 from common.models.spec import ModelSpec, read_spec
 from common.models.weights import RandomWeights, StoredWeights
 from common.runners.cpu import CpuRunner
@@ -38,9 +39,11 @@ def choose_device(settings: WorkerSettings) -> torch.device:
     return torch.device("cuda", settings.gpu)
 
 
-def load(settings: WorkerSettings, folder: Path, device: torch.device) -> Loaded:
+def load(
+    settings: WorkerSettings, folder: Path, device: torch.device, ranks: Ranks = ALONE
+) -> Loaded:
     """The runner is ready for both roles, so that a switch between them compiles nothing."""
-    spec, on_gpu = read_spec(folder), device.type == "cuda"
+    spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
     dtype = _choose_dtype(settings, spec, on_gpu)
     limits = Limits(
         spec.vocab_size,
@@ -56,7 +59,8 @@ def load(settings: WorkerSettings, folder: Path, device: torch.device) -> Loaded
     )
     files = [] if settings.load_format == "dummy" else weight_files(folder)
     weights = StoredWeights(files) if files else RandomWeights(device)
-    loader = Loader(weights, device, dtype, quantize=settings.quantization == "fp8")
+    shard = Shard() if ranks.own_tokens else Shard(ranks.rank, ranks.size)
+    loader = Loader(weights, device, dtype, settings.quantization == "fp8", shard, ranks)
     log.info("loading %s as %s on %s", settings.model, dtype, device)
     runner: Runner
     if on_gpu:
@@ -66,7 +70,7 @@ def load(settings: WorkerSettings, folder: Path, device: torch.device) -> Loaded
 
         runner = start_cuda_runner(spec, loader, limits, plan)
     else:
-        runner = CpuRunner(DenseModel(spec, loader, CpuKernels()), limits, plan)
+        runner = CpuRunner(build_model(spec, loader, CpuKernels()), limits, plan)
     checkpoint = fingerprint(folder, files) + ("" if files else f"-dummy-{device.type}")
     return Loaded(runner, limits, checkpoint, dtype)
 
@@ -82,10 +86,6 @@ def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> to
 
 def _choose_max_model_len(settings: WorkerSettings, spec: ModelSpec) -> int:
     most, reason = spec.max_positions, "the model's context"
-    if spec.sliding_window and spec.sliding_window < most:
-        # Within the window, full attention is the same as sliding attention.
-        most, reason = spec.sliding_window, "the model's sliding window, which cannot slide here"
-        log.warning("requests are limited to %d tokens: %s", most, reason)
     if settings.max_model_len and settings.max_model_len > most:
         raise ValueError(f"--max-model-len {settings.max_model_len} exceeds {most}, {reason}")
     return settings.max_model_len or most

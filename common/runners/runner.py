@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.interface import KVCache
 from common.kernels.noise import draw_keys
-from common.models.dense import DenseModel
+from common.models.model import Model
 
 Outcome = Callable[[], Progress | Result]
 """Blocks until the device has got that far."""
@@ -19,6 +19,7 @@ Outcome = Callable[[], Progress | Result]
 
 class Runner(Protocol):
     cache: KVCache
+    model: Model
 
     def enter_thread(self) -> None:
         """Prepare the calling thread to use the device."""
@@ -35,12 +36,12 @@ class PoolPlan:
     """None takes what `memory_fraction` of the device's memory allows."""
     memory_fraction: float
 
-    def page_bytes(self, model: DenseModel) -> int:
-        return int(np.prod(self._page_shape(model))) * self.kv_dtype.itemsize
+    def page_bytes(self, model: Model) -> int:
+        return int(np.prod(model.page_shape(self.page_size))) * self.kv_dtype.itemsize
 
-    def pages(self, model: DenseModel, limits: Limits, spare_bytes: int, remedy: str) -> int:
+    def pages(self, model: Model, limits: Limits, spare_bytes: int, remedy: str) -> int:
         """The pool's size, given the memory that is left for it."""
-        fitting = max(0, spare_bytes // self.page_bytes(model))
+        fitting = model.ranks.least(max(0, spare_bytes // self.page_bytes(model)))
         useful = limits.max_rows * -(-limits.max_model_len // self.page_size)
         pages = -(-self.kv_tokens // self.page_size) if self.kv_tokens else min(fitting, useful)
         if not 0 < pages <= fitting:
@@ -50,14 +51,10 @@ class PoolPlan:
             )
         return pages
 
-    def allocate(self, model: DenseModel, limits: Limits, pages: int) -> KVCache:
-        device = model.embedding.device
-        pool = torch.empty(pages, *self._page_shape(model), dtype=self.kv_dtype, device=device)
-        rope = model.spec.rope_table(limits.max_model_len).to(device)
-        return KVCache(pool, rope, model.query_heads)
-
-    def _page_shape(self, model: DenseModel) -> tuple[int, ...]:
-        return model.spec.layers, 2, self.page_size, model.kv_heads, model.spec.head_dim
+    def allocate(self, model: Model, limits: Limits, pages: int) -> KVCache:
+        shape = pages, *model.page_shape(self.page_size)
+        pool = model.embedding.new_empty(shape, dtype=self.kv_dtype)
+        return model.cache_on(pool, limits.max_model_len)
 
 
 def copy_pages(step: Step, cache: KVCache) -> None:

@@ -32,14 +32,15 @@ class Device:
 
     def profile(self, seconds: float, path: Path) -> None:
         """Write a Chrome trace of the coming seconds. Blocks the calling thread."""
+        # It sees only the thread that started it.
         profiler = torch.profiler.profile()
-        self._between_steps(profiler.start)
+        self.between_steps(profiler.start, self._engine.step_timeout)
         time.sleep(seconds)
-        self._between_steps(profiler.stop)
+        self.between_steps(profiler.stop, self._engine.step_timeout)
         profiler.export_chrome_trace(str(path))
 
-    def _between_steps(self, call: Callable[[], None]) -> None:
-        """The profiler sees only the thread that started it."""
+    def between_steps(self, call: Callable[[], None], timeout: float | None = None) -> None:
+        """Make the call on the thread that launches steps, and wait for it."""
         done: Future[None] = Future()
 
         def attempt() -> None:
@@ -50,7 +51,7 @@ class Device:
                 done.set_exception(error)
 
         self._calls.put(attempt)
-        done.result(self._engine.step_timeout)
+        done.result(timeout)
 
     def _launch_next(self) -> None:
         self._calls.get()()

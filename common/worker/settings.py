@@ -143,3 +143,44 @@ class WorkerSettings:
     otlp_endpoint: Annotated[
         str | None, Option(help="Send traces to this OTLP/HTTP collector: http://host:4318.")
     ] = None
+
+    ep_size: Annotated[
+        int, Option(min=1, help="Deal the experts out to so many groups of the --tp-size ranks.")
+    ] = 1
+    dp_attention: Annotated[
+        bool,
+        Option(
+            "--dp-attention",
+            help="Each rank serves requests of its own, on --port plus its number, and only "
+            "experts are split.",
+        ),
+    ] = False
+    nnodes: Annotated[int, Option(min=1, help="Hosts that the --tp-size ranks span.")] = 1
+    node_rank: Annotated[int, Option(min=0, help="Which of them this is. 0 takes requests.")] = 0
+    dist_init_addr: Annotated[
+        str | None, Option(help="With --nnodes: host:port at which the others meet host 0.")
+    ] = None
+
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        Option(help="Whose layers to run. auto: Baton's own if it has them, else transformers'."),
+    ] = "auto"
+    attention_backend: Annotated[
+        Literal["auto", "flashinfer", "triton", "torch"],
+        Option(help="auto: the fastest that suits the device and the model."),
+    ] = "auto"
+    weight_version: Annotated[
+        str, Option(help="The name of these weights, until an update gives another.")
+    ] = "0"
+
+    speculative: Annotated[
+        Literal["off", "ngram", "eagle", "mtp"],
+        Option(help="Guess tokens ahead: from the text so far, an EAGLE-3 head, or the model's."),
+    ] = "off"
+    draft_model: Annotated[
+        str | None, Option(help="For eagle: the head's Hugging Face name, or its folder.")
+    ] = None
+    draft_tokens: Annotated[
+        int | None,
+        Option(min=1, max=15, help="Most guesses at once. Default: 7 ngram, 3 eagle, 1 mtp."),
+    ] = None

@@ -1,0 +1,47 @@
+"""What a runner asks of a model, and which class serves a configuration."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from common.kernels.interface import Attention, Kernels, KVCache
+from common.models.dense import DenseModel
+from common.models.layers import Loader
+from common.models.ranks import Ranks
+from common.models.spec import ModelSpec
+
+
+class Model(Protocol):
+    spec: ModelSpec
+    kernels: Kernels
+    ranks: Ranks
+    embedding: Tensor
+    """[vocabulary, hidden]"""
+    capturable: bool
+    """Whether `forward` may be recorded in a CUDA graph."""
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        """Of this rank's part of a page."""
+
+    def cache_on(self, pool: Tensor, positions: int) -> KVCache: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        attend: Attention,
+        keep: Tensor | None = None,
+        cached: Callable[[int], None] = ...,
+    ) -> Tensor:
+        """From embedded tokens to the last hidden state of those at the indices `keep`.
+
+        Without `keep`, the result is `x` itself. `cached` is told each time that one more layer's
+        keys and values have been written. In a native model, `x` is then that layer's input.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For the whole vocabulary, with no call to other ranks."""
+
+
+def build_model(spec: ModelSpec, load: Loader, kernels: Kernels) -> Model:
+    return DenseModel(spec, load, kernels)
