@@ -20,6 +20,7 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
 from decode_node.admission import Budget, Estimates, shared_pages
+from decode_node.speculation import Speculator
 from kvtransfer.pull import Puller, PullSetup
 
 OVERTAKE_SECONDS = 2.0
@@ -46,9 +47,10 @@ class DecodePolicy:
         estimates: Estimates,
         pulls: PullSetup,
         yield_seconds: float = 0.0,
+        speculator: Speculator | None = None,
     ) -> None:
         self._pool, self._roster, self._limits, self._estimates = pool, roster, limits, estimates
-        self._yield_seconds = yield_seconds
+        self._yield_seconds, self._speculator = yield_seconds, speculator
         self._enter = roster.watcher.enter
         self.puller = Puller(pulls, self)
         self._waiting: Queue = {}
@@ -110,6 +112,8 @@ class DecodePolicy:
         self._tails.pop(attempt, None)
         self._refused_at = None
         self.puller.cancel(attempt)
+        if self._speculator:
+            self._speculator.forget(sequence)
         publish_output(self._pool, sequence)
         self._roster.end(sequence)
         for fork in sequence.family:
@@ -129,16 +133,21 @@ class DecodePolicy:
         if self.puller and now < self._launched_at + self._yield_seconds and not hurried:
             self.resume_at = self._launched_at + self._yield_seconds if self._running else None
             return
-        self.resume_at = None
+        self.resume_at, speculator = None, self._speculator
+        if speculator and speculator.verifying:
+            return
         rows = [s for s in self._running.values() if s.launched + 1 < s.max_length]
         rows = [s for s in rows if not s.guide or s.guide.may_join(s.tokens, s.is_drawing)]
-        if not self._grow(rows, device_idle):
+        plan = speculator.plan(rows, device_idle) if speculator and not self._prefilling else {}
+        if (plan and not device_idle) or not self._grow(rows, device_idle):
             return
         batch.set_decodes(rows)
         while self._forked:
             if (hold := self._forked.pop().hold) and hold.original is not None:
                 batch.step.copies.append((hold.original, hold.pages[-1]))
         self._add_chunks(batch)
+        if speculator and batch.sequences:
+            speculator.add(batch, plan)
         if batch.sequences or not self._running:
             self._launched_at = now
 
@@ -150,7 +159,9 @@ class DecodePolicy:
             self.remove(sequence)
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
-        """Nobody waits for a decode worker's pages, so this only ends its prompts' stage."""
+        """Nobody waits for a decode worker's pages, so this only keeps accounts."""
+        if self._speculator and batch.step.guesses:
+            self._speculator.settled(batch)
         for row in filter(batch.is_current, batch.step.draws[batch.step.decodes :]):
             self._enter(batch.sequences[row], "decode")
 
@@ -179,6 +190,8 @@ class DecodePolicy:
             "transfer_seconds": self.puller.read_seconds,
             "handoffs": self.puller.handoffs,
             "handoff_tail_seconds": self.puller.tail_seconds,
+            "draft_tokens": self._speculator.guessed if self._speculator else 0,
+            "accepted_draft_tokens": self._speculator.accepted if self._speculator else 0,
         }
 
     def unlaunched_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import add
 from typing import TypeVar
 
 from common.engine.sequence import Sequence
@@ -35,16 +36,19 @@ class Roster:
     def emit(self, draws: Draws) -> list[Sequence]:
         """Send the tokens, in one message for each router. Returns the sequences that they end.
 
-        Each token must be the one that follows its sequence's `tokens`.
+        Each token must be the one that follows its sequence's `tokens`, or its token before.
         """
-        sequences, tokens, logprobs = draws
+        sequences, tokens, logprobs, ahead = draws
+        positions = [len(s.tokens) - s.prompt_length for s in sequences]
+        if ahead:
+            positions = [*map(add, positions, ahead)]
         finished: dict[int, FinishReason] = {
             row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
             for row, s in enumerate(sequences)
-            if tokens[row] in s.sampling.stop_token_ids or len(s.tokens) + 1 >= s.max_length
+            if tokens[row] in s.sampling.stop_token_ids
+            or s.prompt_length + positions[row] + 1 >= s.max_length
         }
         attempts = [s.attempt for s in sequences]
-        positions = [len(s.tokens) - s.prompt_length for s in sequences]
         firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
         cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
         whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)

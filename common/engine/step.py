@@ -34,6 +34,20 @@ class Scored(NamedTuple):
     alternatives: int
 
 
+class Guess(NamedTuple):
+    """Decode rows whose tokens are guessed to follow that of `row`, each after the one before."""
+
+    row: int
+    first_row: int
+    tokens: int
+    after_draw: int
+    """The draw of the step before that gave `row` its token, from which a draft head goes on."""
+
+    @property
+    def rows(self) -> list[int]:
+        return [self.row, *range(self.first_row, self.first_row + self.tokens)]
+
+
 @dataclass(eq=False)
 class Step:
     """All that a runner needs. A row is consecutive tokens of one sequence."""
@@ -61,6 +75,10 @@ class Step:
     """Pages to copy beforehand, each from the first to the second."""
     bands: tuple[int, ...] = ()
     """Report when this many layers are done."""
+    guesses: list[Guess] = field(default_factory=list)
+    """A runner with a draft head writes their tokens into `tokens`."""
+    following: dict[int, int] = field(default_factory=dict)
+    """By row without a draw, the prompt's next token."""
 
     @property
     def context(self) -> int:
@@ -94,6 +112,8 @@ class Draws(NamedTuple):
     sequences: list[Sequence]
     tokens: list[int]
     logprobs: dict[int, Logprobs]
+    ahead: list[int] | None = None
+    """Where a sequence has several tokens: by token, how many of them come before it."""
 
     @classmethod
     def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Draws":
@@ -109,6 +129,9 @@ class Batch:
         self.holds: list[Hold] = []
         self._limits, self._page_size = limits, page_size
         self.prompt_tokens = 0
+        self.right: list[int] = []
+        """Once it has ended: by guess, how many of its tokens were right."""
+        self._drawn_before: list[int] = []
 
     @property
     def full(self) -> bool:
@@ -132,9 +155,19 @@ class Batch:
         pages = step.pages
         for hold in holds:
             pages += hold.pages
+        self._drawn_before = [s.drawing for s in sequences]
         for row, sequence in enumerate(sequences):
             sequence.drawing = row
             sequence.launched += 1
+
+    def add_guesses(self, row: int, tokens: list[int]) -> None:
+        """Before any chunk. The row's sequence must have pages for them."""
+        step = self.step
+        step.guesses.append(Guess(row, step.decodes, len(tokens), self._drawn_before[row]))
+        step.tokens += tokens
+        step.decodes += len(tokens)
+        for _ in tokens:
+            self._add_row(self.sequences[row], 1, draw=True)
 
     def add_chunk(self, sequence: Sequence, most: int = sys.maxsize) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
@@ -144,6 +177,8 @@ class Batch:
         if sequence.scores_prompt:
             targets = sequence.tokens[start + 1 : start + 1 + len(chunk)]
             self.step.scored[len(self.sequences)] = Scored(targets, sequence.sampling.logprobs or 0)
+        if not last:
+            self.step.following[len(self.sequences)] = sequence.tokens[start + len(chunk)]
         self.step.tokens += chunk
         self.prompt_tokens += len(chunk)
         self._add_row(sequence, len(chunk), draw=last)
@@ -166,19 +201,40 @@ class Batch:
                 sequence.prompt_scores = []
 
     def current_draws(self, result: Result) -> Draws:
-        """The result, without the tokens of rows that are no longer current."""
+        """The result, without the tokens of rows that are no longer current or guessed wrong."""
         sequences, holds, rows = self.sequences, self.holds, self.step.draws
         if len(result.tokens) != len(rows):
             raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
-        if len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
+        ahead = self._verify(result.tokens) if self.step.guesses else None
+        if not ahead and len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
             return Draws(sequences, result.tokens, result.logprobs)
-        kept = [draw for draw, row in enumerate(rows) if sequences[row].hold is holds[row]]
+        kept = [d for d in ahead or range(len(rows)) if sequences[rows[d]].hold is holds[rows[d]]]
         tokens, scored = result.tokens, result.logprobs
         return Draws(
             [sequences[rows[draw]] for draw in kept],
             [tokens[draw] for draw in kept],
             {at: scored[draw] for at, draw in enumerate(kept) if draw in scored} if scored else {},
+            [ahead[draw] for draw in kept] if ahead else None,
         )
+
+    def _verify(self, drawn: list[int]) -> dict[int, int]:
+        """The draws that count, each with the number of its sequence's draws before it.
+
+        Sequences go back to the last of them. In decode rows, a draw has its row's number.
+        """
+        step = self.step
+        chains = {row: [row] for row in range(step.guesses[0].first_row)}
+        for guess in step.guesses:
+            sequence, chain = self.sequences[guess.row], chains[guess.row]
+            for row in guess.rows[1:]:
+                token = drawn[chain[-1]]
+                if token != step.tokens[row] or token in sequence.sampling.stop_token_ids:
+                    break
+                chain.append(row)
+            self.right.append(len(chain) - 1)
+            if self.is_current(guess.row):
+                sequence.launched, sequence.drawing = step.starts[chain[-1]] + 1, chain[-1]
+        return {row: before for chain in chains.values() for before, row in enumerate(chain)}
 
     def _add_row(self, sequence: Sequence, count: int, draw: bool) -> None:
         step, hold = self.step, sequence.hold

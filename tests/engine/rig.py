@@ -11,6 +11,7 @@ from common.engine.step import Limits, Result
 from common.wire.messages import Generate, Job, Lease, Offer, Prefill, Sampling, Tokens
 from decode_node.admission import Estimates
 from decode_node.policy import DecodePolicy
+from decode_node.speculation import Speculator
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.pull import PullSetup
 from kvtransfer.ranges import PageLayout
@@ -36,7 +37,11 @@ class Rig:
             pulls = PullSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
             estimates = more.get("estimates") or Estimates(clip, reserve)
             pause = more.get("yield_seconds", 0.0)
-            self.policy = DecodePolicy(self.pool, roster, limits, estimates, pulls, pause)
+            guesser = more.get("guesser")
+            speculator = Speculator(guesser, 4, self.pool, rows) if guesser else None
+            self.policy = DecodePolicy(
+                self.pool, roster, limits, estimates, pulls, pause, speculator
+            )
         else:
             leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
             self.policy = PrefillPolicy(self.pool, roster, leases, ())

@@ -19,7 +19,10 @@ CLEAN_SECONDS = 90.0
 """After faults: long enough for a worker with a read that never ends to be restarted."""
 CALM_CLEAN_SECONDS = 1.5
 """Without faults: too short for any timeout to have helped."""
-ENGINE_COUNTERS = "retractions", "evictions", "handoffs", "cache_hit_tokens", "host_hit_tokens"
+ENGINE_COUNTERS = (
+    *("retractions", "evictions", "handoffs", "cache_hit_tokens", "host_hit_tokens"),
+    *("draft_tokens", "accepted_draft_tokens"),
+)
 
 
 class Cluster:

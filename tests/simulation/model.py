@@ -4,6 +4,7 @@ A pool is a list of numbers, page-major like the real one, with one cell for a t
 """
 
 from common.wire.messages import Logprobs
+from decode_node.speculation import HeadGuesser
 
 LAYERS = 3
 VOCABULARY = 1 << 20
@@ -40,3 +41,17 @@ def continuations(tokens, seed, salt):
 
 def logprobs_of(token):
     return Logprobs(-float(token), [token], [-float(token)])
+
+
+class Guesser(HeadGuesser):
+    """Mostly right."""
+
+    def __init__(self, random):
+        self._random = random
+
+    def guess(self, sequence, most):
+        tokens = list(sequence.tokens)
+        for _ in range(self._random.randint(0, most)):
+            after = continuations(tokens, sequence.sampling.seed, sequence.cache_salt)
+            tokens.append(after(len(tokens))[self._random.random() < 0.2])
+        return tokens[len(sequence.tokens) :]

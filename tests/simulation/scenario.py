@@ -27,6 +27,7 @@ class WorkerSpec:
     host_pages: int = 0
     past_outputs: tuple[int, ...] = ()
     """If there are any, admission is learned, and has seen outputs of these lengths."""
+    guesses: int = 0
 
     @property
     def tokens(self):
@@ -146,6 +147,7 @@ def _draw_workers(random, step_seconds):
             cache=random.random() < 0.85,
             host_pages=random.choice([0, 0, 0, 2, pages, 4 * pages]),
             past_outputs=random.choice([(), (), (), (1,), (2, 5, 12)]),
+            guesses=random.choice([0, 0, 1, 5]),
         )
 
     roles = ["prefill"] * random.choice([0, 1, 1, 1, 2, 2, 2, 3])

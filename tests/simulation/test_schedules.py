@@ -33,6 +33,7 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
         "attempts: local_tail",
         "cache_hit_tokens",
         "host_hit_tokens",
+        "accepted_draft_tokens",
         "workers drained",
     ]
     assert [case for case in expected if not total[case]] == []

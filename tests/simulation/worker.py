@@ -15,6 +15,7 @@ from common.wire.messages import PROTOCOL_VERSION
 from decode_node.admission import Estimates
 from decode_node.learned import ENOUGH, LearnedEstimates
 from decode_node.policy import DecodePolicy
+from decode_node.speculation import Speculator
 from kvtransfer.lease import LeaseSetup
 from kvtransfer.pull import PullSetup
 from kvtransfer.ranges import PageLayout
@@ -22,7 +23,7 @@ from prefill_node.policy import PrefillPolicy
 from tests.simulation.device import Device
 from tests.simulation.host import Host
 from tests.simulation.memory import Memory
-from tests.simulation.model import LAYERS, VOCABULARY
+from tests.simulation.model import LAYERS, VOCABULARY, Guesser
 from tests.simulation.scenario import MAX_MODEL_LEN
 from tests.simulation.timeline import Process
 from tests.simulation.transfers import Transfers
@@ -168,7 +169,10 @@ class Worker(Process):
         estimates = (LearnedEstimates if spec.past_outputs else Estimates)(spec.clip, spec.reserve)
         for length in spec.past_outputs * ENOUGH:
             estimates.ended(SimpleNamespace(generated=length))
-        return DecodePolicy(self.memory, roster, limits, estimates, pulls, spec.yield_seconds)
+        guesser = Guesser(self._cluster.random)
+        speculator = Speculator(guesser, spec.guesses, self.memory, spec.max_rows)
+        more = spec.yield_seconds, speculator if spec.guesses else None
+        return DecodePolicy(self.memory, roster, limits, estimates, pulls, *more)
 
 
 def describe(name, spec, instance):

@@ -1,0 +1,133 @@
+"""When to guess tokens ahead, and how many.
+
+A guess is one more decode row of its sequence, and counts only if it equals the token that the row
+before it draws. How far a sequence has got is then unknown until the step ends, so such a step
+overlaps with no other. That is worth it only while enough guesses are right.
+"""
+
+from math import ceil
+from typing import Protocol
+
+from common.cache.pages import PagePool
+from common.engine.sequence import Sequence
+from common.engine.step import Batch
+from decode_node.lookup import Lookup
+
+DEFAULT_GUESSES = {"ngram": 7, "eagle": 3, "mtp": 1}
+STEP_ROWS = 64
+"""Up to about so many, reading the weights is all of a step's cost."""
+WORTH = 0.4
+"""The right guesses to expect for each running sequence, below which none is made."""
+MEMORY = 4
+"""About so many steps make up what is expected of a sequence."""
+RECOVERY = 0.003
+"""What that gains with each token drawn without a guess, so that guessing is tried again."""
+
+
+class Guesser(Protocol):
+    def guess(self, sequence: Sequence, most: int) -> list[int]:
+        """What may follow the tokens that are known."""
+
+    def launched(self, sequences: list[Sequence]) -> None:
+        """Those of the newest step."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class HeadGuesser:
+    """A draft head goes on from the state that the last step has left on the device.
+
+    So its guesses are only places here, which the runner fills.
+    """
+
+    def __init__(self) -> None:
+        self._latest: list[Sequence] = []
+
+    def guess(self, sequence: Sequence, most: int) -> list[int]:
+        return [0] * most if sequence in self._latest else []
+
+    def launched(self, sequences: list[Sequence]) -> None:
+        self._latest = sequences
+
+    def forget(self, sequence: Sequence) -> None:
+        """The next step replaces all."""
+
+
+Plan = dict[Sequence, list[int]]
+
+
+class Speculator:
+    def __init__(self, guesser: Guesser, most: int, pool: PagePool, max_rows: int) -> None:
+        self._guesser, self._most, self._pool = guesser, most, pool
+        self._rows = min(STEP_ROWS, max_rows)
+        self._records: dict[int, tuple[float, int]] = {}
+        """By attempt: its mean of right guesses, and its length when it last guessed."""
+        self._awaited: Plan = {}
+        self.verifying = False
+        self.guessed = self.accepted = 0
+
+    def plan(self, rows: list[Sequence], device_idle: bool) -> Plan:
+        """The guesses worth making. While a step runs, any are a reason to wait for its end."""
+        room = min(self._most, self._rows // len(rows) - 1) if rows else 0
+        plan: Plan = {}
+        gain = 0.0
+        for sequence in rows if room > 0 else ():
+            # A guide's state follows the tokens one at a time, and cannot be taken back.
+            if sequence.guide:
+                continue
+            expected = self._expected(sequence)
+            most = min(room, ceil(2 * expected) + 1, sequence.max_length - len(sequence.tokens) - 1)
+            if most > 0 and (guesses := self._guesser.guess(sequence, most)):
+                plan[sequence] = guesses
+                gain += min(expected, most)
+        if device_idle:
+            for sequence in self._awaited.keys() - plan.keys():
+                self._observe(sequence, 0)
+        if gain < WORTH * len(rows):
+            plan = {}
+        self._awaited = {} if device_idle else plan
+        return plan
+
+    def add(self, batch: Batch, plan: Plan) -> None:
+        """Complete any step. Guesses get rows as far as that leaves each sequence a free page."""
+        pool, rows = self._pool, list(batch.sequences) if plan else []
+        for row, sequence in enumerate(rows):
+            if guesses := plan.get(sequence):
+                hold = batch.holds[row]
+                wanted = pool.pages_for(sequence.launched + len(guesses))
+                while len(hold.pages) < wanted and pool.free > len(rows):
+                    pool.grow(hold)
+                if guesses := guesses[: len(hold.pages) * pool.page_size - sequence.launched]:
+                    batch.add_guesses(row, guesses)
+        self.verifying = bool(batch.step.guesses)
+        self._guesser.launched(batch.sequences)
+
+    def settled(self, batch: Batch) -> None:
+        """The step's tokens have been added to their sequences."""
+        self.verifying = False
+        for guess, right in zip(batch.step.guesses, batch.right, strict=True):
+            self.guessed += guess.tokens
+            self.accepted += right
+            if batch.is_current(guess.row):
+                self._observe(batch.sequences[guess.row], right)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._records.pop(sequence.attempt, None)
+        self._awaited.pop(sequence, None)
+        self._guesser.forget(sequence)
+
+    def _expected(self, sequence: Sequence) -> float:
+        hope, length = max(1.0, self._most / 2), len(sequence.tokens)
+        mean, since = self._records.get(sequence.attempt, (hope, length))
+        return max(mean, min(hope, mean + (length - since) * RECOVERY))
+
+    def _observe(self, sequence: Sequence, right: int) -> None:
+        mean = self._expected(sequence)
+        self._records[sequence.attempt] = mean + (right - mean) / MEMORY, len(sequence.tokens)
+
+
+def make_speculator(method: str, most: int | None, pool: PagePool, rows: int) -> Speculator | None:
+    if method == "off":
+        return None
+    guesser = Lookup() if method == "ngram" else HeadGuesser()
+    return Speculator(guesser, most or DEFAULT_GUESSES[method], pool, rows)
