@@ -32,6 +32,8 @@ COUNTERS = {
     "cache_hit_tokens": "Tokens found in the cache, and so neither computed here nor pulled",
     "host_hit_tokens": "Those of them that came from host memory",
     "generated_tokens": "Tokens drawn here",
+    "draft_tokens": "Tokens guessed ahead by --speculative",
+    "accepted_draft_tokens": "Those of them that were right",
     "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
     "transfer_seconds": "Time in which any KV pages were being read",
     "handoffs": "Hand-offs completed",
