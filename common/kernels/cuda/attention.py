@@ -9,7 +9,7 @@ from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.kv_write import rotate_and_cache
 from common.kernels.cuda.paged import attend
 from common.kernels.cuda.tiles import chunk_tile, decode_tile
-from common.kernels.interface import KVCache, Norm
+from common.kernels.interface import FULL, KVCache, Latent, Norm, View
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,31 @@ class CudaAttention:
     inputs: Inputs[Tensor]
     counters: Tensor
     flash: ChunkAttention | None = None
+    """For the chunks, in layers without a window. The others need the chunks' items."""
     decodes: int = 0
     """The tokens that come before those of `flash`."""
 
-    def __call__(self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None) -> Tensor:
-        cache, inputs = self.cache, self.inputs
-        rotate_and_cache(cache, layer, qkv, qk_norms, inputs.positions, inputs.token_pages)
+    @property
+    def positions(self) -> Tensor:
+        return self.inputs.positions
+
+    def __call__(
+        self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, view: View = FULL
+    ) -> Tensor:
+        cache, inputs, window = self.cache, self.inputs, view.window
+        rotate_and_cache(cache, layer, qkv, qk_norms, inputs.positions, inputs.token_pages, view)
         out = qkv.new_empty(len(qkv), cache.query_heads, cache.head_dim)
         if len(items := inputs.decode_items):
             tile = decode_tile(cache, len(qkv))
-            attend(cache, layer, qkv, items, inputs.pages, out, tile, self.counters)
-        if len(items := inputs.chunk_items):
-            attend(cache, layer, qkv, items, inputs.pages, out, chunk_tile(cache.group))
-        if self.flash:
+            attend(cache, layer, qkv, items, inputs.pages, out, tile, self.counters, window)
+        if self.flash and window is None:
             self.flash(layer, qkv[self.decodes :], out[self.decodes :])
+        elif len(items := inputs.chunk_items):
+            tile = chunk_tile(cache.group, cache.head_dim)
+            attend(cache, layer, qkv, items, inputs.pages, out, tile, None, window)
+        elif self.flash:
+            raise ValueError("a layer with a window needs items for the step's chunks")
         return out.flatten(1)
+
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+        raise ValueError("this cache holds keys and values, not latents")

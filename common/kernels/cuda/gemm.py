@@ -17,7 +17,8 @@ from common.kernels.cuda.overlap import (
     prefetch,
     start_next,
 )
-from common.kernels.interface import Linear
+from common.kernels.cuda.pointwise import activate
+from common.kernels.interface import Activation, Linear
 from common.kernels.scales import SCALE_GROUP
 
 
@@ -34,7 +35,13 @@ class GemmTile(NamedTuple):
 
 
 def gemm(
-    x: Tensor, linear: Linear, out: Tensor, add: bool, tile: GemmTile, counters: Tensor
+    x: Tensor,
+    linear: Linear,
+    out: Tensor,
+    add: bool,
+    tile: GemmTile,
+    counters: Tensor,
+    activation: Activation = "silu",
 ) -> None:
     """With half as many outputs as the weight has rows, the first half gates the second.
 
@@ -50,7 +57,7 @@ def gemm(
         *(x, linear.weight, linear.scale, linear.bias, out, partial, counters, len(x)),
         *(out.shape[1], inputs, tile.tokens, tile.rows, tile.width, tile.splits),
         min(tile.ahead, inputs // tile.splits * linear.weight.itemsize // 16 * 16),
-        *(SCALE_GROUP if grouped else 0, rows != out.shape[1], add),
+        *(SCALE_GROUP if grouped else 0, rows != out.shape[1], add, activation),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=SUPPORTED,
@@ -77,6 +84,7 @@ def _gemm(
     GROUP: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     tl.static_assert(SPLITS == 1 or INPUTS % (SPLITS * WIDTH) == 0)
     tl.static_assert(GROUP % WIDTH == 0)
@@ -125,7 +133,7 @@ def _gemm(
         total += tl.load(bias + rows).to(tl.float32)[:, None]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(total, [2, HERE, TOKENS]), [1, 2, 0]))
-        result = gate * tl.sigmoid(gate) * up
+        result = activate(gate, ACTIVATION) * up
     else:
         result = total
     outputs = first + tl.arange(0, HERE)[:, None]

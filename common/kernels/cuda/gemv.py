@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
-from common.kernels.interface import Linear, Norm
+from common.kernels.cuda.pointwise import activate
+from common.kernels.interface import Activation, Linear, Norm
 
 
 class GemvTile(NamedTuple):
@@ -19,14 +20,20 @@ class GemvTile(NamedTuple):
 
 
 def gemv(
-    x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, add: bool, tile: GemvTile
+    x: Tensor,
+    norm: Norm | None,
+    linear: Linear,
+    out: Tensor,
+    add: bool,
+    tile: GemvTile,
+    activation: Activation = "silu",
 ) -> None:
     """With half as many outputs as the weight has rows, the first half gates the second."""
     rows, inputs = linear.weight.shape
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     _gemv[(triton.cdiv(rows, tile.rows),)](
         *(x, gain, eps, linear.weight, linear.scale, linear.bias, out),
-        *(out.shape[1], inputs, tile.rows, tile.width, rows != out.shape[1], add),
+        *(out.shape[1], inputs, tile.rows, tile.width, rows != out.shape[1], add, activation),
         num_warps=tile.warps,
         launch_pdl=SUPPORTED,
     )
@@ -47,6 +54,7 @@ def _gemv(
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     start_next()
     HERE: tl.constexpr = ROWS // 2 if GATED else ROWS
@@ -83,7 +91,7 @@ def _gemv(
         total += tl.load(bias + rows).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(total, [HERE, 2]))
-        result = gate * tl.sigmoid(gate) * up
+        result = activate(gate, ACTIVATION) * up
     else:
         result = total
     outputs = first + tl.arange(0, HERE)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
-from common.kernels.interface import FP8_MAX, KVCache, Norm
+from common.kernels.interface import FP8_MAX, FULL, KVCache, Norm, View
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
@@ -17,16 +17,20 @@ def rotate_and_cache(
     qk_norms: tuple[Norm, Norm] | None,
     positions: Tensor,
     pages: Tensor,
+    view: View = FULL,
 ) -> None:
     """Normalize and rotate queries and keys in place, and write keys and values to `pages`.
 
     Both index tensors are by token. A token whose page is negative is padding.
+    The queries take on the view's scale, so that attention can always use the usual one.
     """
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
-    group = cache.group
+    group, rope = cache.group, cache.rope_of(view)
+    boost = None if view.scale is None else view.scale * cache.head_dim**0.5
     _rotate_and_cache[(len(qkv) * cache.kv_heads,)](
-        *(qkv, *norms, cache.rope, positions, pages, cache.pool, layer, cache.pool.shape[1]),
+        *(qkv, *norms, rope, positions, pages, cache.pool, layer, cache.pool.shape[1]),
         *(cache.page_size, cache.kv_heads, group, triton.next_power_of_2(group), cache.head_dim),
+        boost,
         num_warps=1,
         launch_pdl=SUPPORTED,
     )
@@ -49,6 +53,7 @@ def _rotate_and_cache(
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
+    BOOST: tl.constexpr,
 ) -> None:
     """A program takes one token's key and value of one head, and the queries that share them."""
     start_next()
@@ -56,7 +61,11 @@ def _rotate_and_cache(
     position, page = tl.load(positions + token), tl.load(pages + token)
     HALF: tl.constexpr = DIM // 2
     half, members = tl.arange(0, HALF)[None, :], tl.arange(0, GROUP_BLOCK)[:, None]
-    cos, sin = tl.load(rope + position * DIM + half), tl.load(rope + position * DIM + HALF + half)
+    if rope is not None:
+        cos = tl.load(rope + position * DIM + half)
+        sin = tl.load(rope + position * DIM + HALF + half)
+    else:
+        cos, sin = tl.full([1, HALF], 1.0, tl.float32), tl.zeros([1, HALF], tl.float32)
     row = qkv + token.to(tl.int64) * (GROUP + 2) * KV_HEADS * DIM + half
     queries, present = row + (head * GROUP + members) * DIM, members < GROUP
     key = row + (GROUP * KV_HEADS + head) * DIM
@@ -67,6 +76,8 @@ def _rotate_and_cache(
     v_low, v_high = tl.load(key + KV_HEADS * DIM), tl.load(key + KV_HEADS * DIM + HALF)
     q_low, q_high = _rotate(q_low, q_high, query_gain, eps, cos, sin, HALF)
     k_low, k_high = _rotate(k_low, k_high, key_gain, eps, cos, sin, HALF)
+    if BOOST is not None:
+        q_low, q_high = q_low * BOOST, q_high * BOOST
     tl.store(queries, q_low, present)
     tl.store(queries + HALF, q_high, present)
     tl.store(key, k_low)

@@ -8,7 +8,7 @@ from common.kernels.cuda.gemm import GemmTile, gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
 from common.kernels.cuda.pointwise import gate, rms_norm
 from common.kernels.cuda.tiles import linear_tile
-from common.kernels.interface import FP8, Linear, Norm
+from common.kernels.interface import FP8, Activation, Linear, Norm
 
 
 class CudaKernels:
@@ -22,10 +22,13 @@ class CudaKernels:
             return self.fused(x, norm, linear, x.new_empty(len(x), len(linear.weight)), tile)
         return library_product(rms_norm(x, norm), linear)
 
-    def norm_gated_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+    def norm_gated_linear(
+        self, x: Tensor, norm: Norm, linear: Linear, activation: Activation = "silu"
+    ) -> Tensor:
         if tile := linear_tile(len(x), linear, self.processors):
-            return self.fused(x, norm, linear, x.new_empty(len(x), len(linear.weight) // 2), tile)
-        return gate(library_product(rms_norm(x, norm), linear))
+            out = x.new_empty(len(x), len(linear.weight) // 2)
+            return self.fused(x, norm, linear, out, tile, activation)
+        return gate(library_product(rms_norm(x, norm), linear), activation)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         if tile := linear_tile(len(x), linear, self.processors):
@@ -35,14 +38,32 @@ class CudaKernels:
         else:
             residual += library_product(x, linear)
 
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if tile := linear_tile(len(x), linear, self.processors):
+            out = x.new_empty(len(x), len(linear.weight))
+            return self.fused(x, None, linear, out, tile, add=False)
+        return library_product(x, linear)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm)
+
     def fused(
-        self, x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, tile: GemvTile | GemmTile
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        linear: Linear,
+        out: Tensor,
+        tile: GemvTile | GemmTile,
+        activation: Activation = "silu",
+        add: bool = True,
     ) -> Tensor:
-        """A layer without a norm adds to `out`."""
+        """A layer without a norm adds to `out`, unless told not to."""
+        add = add and not norm
         if isinstance(tile, GemvTile):
-            gemv(x, norm, linear, out, not norm, tile)
+            gemv(x.contiguous(), norm, linear, out, add, tile, activation)
         else:
-            gemm(rms_norm(x, norm) if norm else x, linear, out, not norm, tile, self._counters)
+            x = rms_norm(x, norm) if norm else x.contiguous()
+            gemm(x, linear, out, add, tile, self._counters, activation)
         return out
 
 
@@ -52,6 +73,7 @@ def library_product(x: Tensor, linear: Linear) -> Tensor:
     import sgl_kernel
 
     # Many tokens are bound by arithmetic, which is twice as fast with FP8 on both sides.
+    x = x.contiguous()
     quantized, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
     sgl_kernel.sgl_per_token_quant_fp8(x, quantized, scales)
     return sgl_kernel.fp8_scaled_mm(

@@ -73,6 +73,7 @@ def attend(
     out: Tensor,
     tile: PagedTile,
     counters: Tensor | None = None,
+    window: int | None = None,
 ) -> None:
     """Split rows need `counters`: zeros, one for each item and KV head."""
     group, programs = cache.group, len(items) * cache.kv_heads
@@ -85,7 +86,7 @@ def attend(
         *(qkv, cache.pool, items, pages, out, partial, sums, counters, layer),
         *(cache.head_dim**-0.5 * LOG2_E, cache.pool.shape[1], cache.page_size, cache.kv_heads),
         *(group, group_block, cache.head_dim, tile.queries, min(tile.keys, cache.page_size)),
-        ITEM_FIELDS,
+        *(ITEM_FIELDS, window),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=SUPPORTED,
@@ -113,6 +114,7 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     FIELDS: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     start_next()
     program = tl.program_id(0)
@@ -133,7 +135,10 @@ def _attend(
     queries = tl.load(qkv + query_places, present, 0.0)
     last_visible = position + tl.minimum(offsets, count - 1)
     block = pool + (keys[:, None] * KV_HEADS + head) * DIM + dims
-    highest = tl.full([QUERIES], float("-inf"), tl.float32)
+    if WINDOW is not None:
+        begin = tl.maximum(begin, tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS)
+    # With a window, a query may see none of a block or of a span, and -inf less -inf is NaN.
+    highest = tl.full([QUERIES], float("-inf") if WINDOW is None else -1e30, tl.float32)
     weight, mixed = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIM], tl.float32)
     for at in range(begin, end, KEYS):
         slot = (tl.load(table + at // PAGE).to(tl.int64) * LAYERS + layer) * 2 * PAGE + at % PAGE
@@ -143,11 +148,15 @@ def _attend(
         v = tl.load(cached + PAGE * KV_HEADS * DIM, written, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k)) * SCALE
         scores = tl.where(at + keys[None, :] <= last_visible, scores, float("-inf"))
+        if WINDOW is not None:
+            scores = tl.where(at + keys[None, :] > last_visible - WINDOW, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         shares, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
         weight = weight * shrink + tl.sum(shares, 1)
         mixed = tl.dot(shares.to(v.dtype), v, mixed * shrink[:, None])
         highest = higher
+    if WINDOW is not None:
+        weight = tl.where(weight == 0, 1.0, weight)
     mixed /= weight[:, None]
 
     if counters is not None:  # noqa: SIM102 (decided at compile time)

@@ -1,12 +1,11 @@
 """The operations between the linear layers, each on one token at a time."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
-from common.kernels.interface import Norm
+from common.kernels.interface import Activation, Norm
 
 GATE_BLOCK = 2048
 
@@ -20,20 +19,34 @@ def embed(tokens: Tensor, drawn: Tensor, table: Tensor, out: Tensor) -> None:
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    out, size = torch.empty_like(x), x.shape[1]
+    """`x` may be some columns of a wider tensor."""
+    out, size = x.new_empty(x.shape), x.shape[1]
     block = triton.next_power_of_2(size)
     _rms_norm[(len(x),)](
-        x, norm.weight, norm.eps, out, size, block, num_warps=8, launch_pdl=SUPPORTED
+        x, norm.weight, norm.eps, out, size, x.stride(0), block, num_warps=8, launch_pdl=SUPPORTED
     )
     return out
 
 
-def gate(x: Tensor) -> Tensor:
-    """SiLU of the first half of each row, times the second half."""
+def gate(x: Tensor, activation: Activation = "silu") -> Tensor:
+    """The activation of the first half of each row, times the second half."""
     size = x.shape[1] // 2
     out = x.new_empty(len(x), size)
-    _gate[(len(x) * triton.cdiv(size, GATE_BLOCK),)](x, out, size, GATE_BLOCK, launch_pdl=SUPPORTED)
+    _gate[(len(x) * triton.cdiv(size, GATE_BLOCK),)](
+        x, out, size, GATE_BLOCK, activation, launch_pdl=SUPPORTED
+    )
     return out
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        argument = x
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        # (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is twice the root of 2 / pi.
+        argument = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    return x * tl.sigmoid(argument)
 
 
 @triton.jit
@@ -64,19 +77,22 @@ def _rms_norm(
     eps: tl.tensor,
     out: tl.tensor,
     SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     start_next()
-    columns = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    places, inside = row * SIZE + columns, columns < SIZE
     gains = tl.load(gain + columns, inside).to(tl.float32)
     await_previous()
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    values = tl.load(x + (row * STRIDE + columns), inside, 0.0).to(tl.float32)
     tl.store(out + places, values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains, inside)
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(
+    x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+) -> None:
     start_next()
     BLOCKS: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
@@ -84,4 +100,4 @@ def _gate(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr)
     await_previous()
     gates = tl.load(x + row * 2 * SIZE + columns, columns < SIZE).to(tl.float32)
     ups = tl.load(x + (row * 2 + 1) * SIZE + columns, columns < SIZE).to(tl.float32)
-    tl.store(out + row * SIZE + columns, gates * tl.sigmoid(gates) * ups, columns < SIZE)
+    tl.store(out + row * SIZE + columns, activate(gates, ACTIVATION) * ups, columns < SIZE)

@@ -56,12 +56,15 @@ def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
 
 def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
     """A few rows get one program a processor, which then has to hide memory's latency alone."""
-    deep = 1 < tokens <= 16 and ROOMY and cache.head_dim <= 128
-    return PagedTile(max(16, triton.next_power_of_2(cache.group)), 64, 2, 5 if deep else 3)
+    queries = max(16, triton.next_power_of_2(cache.group))
+    if cache.head_dim > 128:
+        return PagedTile(queries, 32, 4, 3)
+    return PagedTile(queries, 64, 2, 5 if 1 < tokens <= 16 and ROOMY else 3)
 
 
-def chunk_tile(group: int) -> PagedTile:
-    return PagedTile(max(64, triton.next_power_of_2(group)), 64, 4, 3)
+def chunk_tile(group: int, head_dim: int = 128) -> PagedTile:
+    """The queries do not depend on the head size."""
+    return PagedTile(max(64, triton.next_power_of_2(group)), 64 if head_dim <= 128 else 32, 4, 3)
 
 
 def spare_items(kv_heads: int, tokens: int, processors: int) -> int:
