@@ -23,5 +23,6 @@ def attach_updates(
     settings: WorkerSettings,
     everywhere: Everywhere,
     make_policies: Callable[[Compatibility], dict[Role, Policy]],
+    loaded: Loaded | None = None,
 ) -> None:
     """Called once `http.serving` is set, before the engine loop runs."""

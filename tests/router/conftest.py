@@ -56,6 +56,7 @@ def router(shared):
     yield node
     for worker in workers:
         worker.pause_at = worker.rejection = worker.script = None
+        worker.burst = 1
     assert not [line for line in node.log if "Traceback" in line or " ERROR " in line]
 
 

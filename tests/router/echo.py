@@ -51,6 +51,8 @@ class EchoWorker:
         """The tokens that it says it had cached, of any prompt."""
         self.listing = wire.CacheChanges(0, [], [], whole=True)
         self.refuses_tails = False
+        self.burst = 1
+        """How many tokens of one attempt go into a message."""
         self.flushes = []
         """The Authorization header of each."""
         self._files = files or model_files(TOKENIZER)
@@ -162,26 +164,34 @@ class EchoWorker:
         pause_at = self.pause_at
         due = [entry for entry in self.open.values() if pause_at is None or entry[2] < pause_at]
         for router, job, position in due:
-            tokens = self.script or job.prompt
-            token = tokens[position % len(tokens)]
-            message = wire.Tokens([job.attempt], [position], [token], {}, {}, {})
-            if position == 0 and self.cached:
-                message.cached[0] = self.cached
-            if token in job.sampling.stop_token_ids:
-                message.finished[0] = "stop"
-            elif position + 1 == job.max_new_tokens:
-                message.finished[0] = "length"
-            if (count := job.sampling.logprobs) is not None:
-                scores = None
-                if job.sampling.score_prompt and position == 0:
-                    scores = [_score(t, -at, count) for at, t in enumerate(job.prompt[1:], 1)]
-                scored = _score(token, -(position + 1) / 4, count)
-                message.logprobs[0] = replace(scored, prompt=scores)
-            self.open[job.attempt] = router, job, position + 1
-            if message.finished or self.role == "prefill":
-                del self.open[job.attempt]
+            message = wire.Tokens([], [], [], {}, {}, {})
+            for row in range(self.burst):
+                self._add_token(message, job, position + row)
+                self.open[job.attempt] = router, job, position + row + 1
+                if message.finished or self.role == "prefill":
+                    del self.open[job.attempt]
+                    break
             self._send(router, message)
         return bool(due)
+
+    def _add_token(self, message, job, position):
+        tokens, row = self.script or job.prompt, len(message.tokens)
+        token = tokens[position % len(tokens)]
+        message.attempts.append(job.attempt)
+        message.positions.append(position)
+        message.tokens.append(token)
+        if position == 0 and self.cached:
+            message.cached[row] = self.cached
+        if token in job.sampling.stop_token_ids:
+            message.finished[row] = "stop"
+        elif position + 1 == job.max_new_tokens:
+            message.finished[row] = "length"
+        if (count := job.sampling.logprobs) is not None:
+            scores = None
+            if job.sampling.score_prompt and position == 0:
+                scores = [_score(t, -at, count) for at, t in enumerate(job.prompt[1:], 1)]
+            scored = _score(token, -(position + 1) / 4, count)
+            message.logprobs[row] = replace(scored, prompt=scores)
 
     def _send(self, router, message):
         self._socket.send_multipart([router, msgspec.msgpack.encode(message)])

@@ -249,3 +249,16 @@ def test_a_second_model_with_a_word_level_tokenizer_and_no_torch(rig):
     assert router.client.complete(COUNT, 2).text == "one two"
     libraries = Path(f"/proc/{router.process.pid}/maps").read_text()
     assert "tokenizers" in libraries and "libtorch" not in libraries
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({}, "length"), ({"stop": "three"}, "stop"), ({"stop_token_ids": [COUNT[2]]}, "stop")],
+)
+def test_several_tokens_in_one_message_give_the_same_answer(router, decode, stream, fields, reason):
+    single = router.client.complete(COUNT, 23, stream, logprobs=1, **fields)
+    assert single.finish_reason == reason and len(single.logprobs) == len(single.tokens)
+    for decode.burst in 2, 5, 32:
+        assert router.client.complete(COUNT, 23, stream, logprobs=1, **fields) == single
+    assert not router.metric("baton_router_failovers_total")
