@@ -1,6 +1,7 @@
-"""The kernel interface in plain torch."""
+"""The kernel interface in plain torch, which runs on any device."""
 
 import math
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common.engine.step import BAD_TOKEN, Step
-from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm
+from common.kernels.interface import (
+    FP8,
+    FP8_MAX,
+    FULL,
+    Activation,
+    Experts,
+    Gating,
+    KVCache,
+    Latent,
+    Linear,
+    Norm,
+    View,
+)
 from common.kernels.noise import gumbel
 from common.wire.messages import Sampling
 
@@ -21,18 +34,63 @@ GROUP_TOKENS = 16_384
 
 class CpuKernels:
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        return F.linear(rms_norm(x, norm), linear.dense(x.dtype), linear.bias)
+        return self.linear(rms_norm(x, norm), linear)
 
-    def norm_gated_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        gate, up = self.norm_linear(x, norm, linear).chunk(2, dim=1)
-        return F.silu(gate) * up
+    def norm_gated_linear(
+        self, x: Tensor, norm: Norm, linear: Linear, activation: Activation = "silu"
+    ) -> Tensor:
+        return _gate(self.norm_linear(x, norm, linear), activation)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        residual += F.linear(x, linear.dense(x.dtype), linear.bias)
+        residual += self.linear(x, linear)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return F.linear(x, linear.dense(x.dtype), linear.bias)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm)
+
+    def experts_add(self, x: Tensor, gating: Gating, experts: Experts, residual: Tensor) -> None:
+        def of(expert: int, weights: Tensor, scales: Tensor | None) -> Linear:
+            return Linear(weights[expert], scale=None if scales is None else scales[expert])
+
+        chosen, shares = route(x, gating)
+        chosen, total = chosen - experts.first, torch.zeros_like(residual, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            if 0 <= expert < len(experts.down):
+                tokens, choices = torch.where(chosen == expert)
+                both = self.linear(x[tokens], of(expert, experts.gate_up, experts.gate_up_scale))
+                out = self.linear(_gate(both), of(expert, experts.down, experts.down_scale))
+                total.index_add_(0, tokens, out * shares[tokens, choices, None])
+        residual += total
+
+
+def route(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their float32 weights, both [tokens, chosen]."""
+    logits = F.linear(x.float(), gating.weight.float())
+    scores = logits.softmax(dim=1) if gating.scoring == "softmax" else logits.sigmoid()
+    merits = scores if gating.bias is None else scores + gating.bias
+    if gating.chosen_groups < gating.groups:
+        grouped = merits.unflatten(1, (gating.groups, -1))
+        worth = grouped.topk(1 if gating.bias is None else 2).values.sum(dim=2)
+        best = worth.topk(gating.chosen_groups).indices
+        barred = torch.ones_like(worth, dtype=torch.bool).scatter_(1, best, False)
+        merits = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
+    chosen = merits.topk(gating.chosen).indices
+    shares = scores.gather(1, chosen)
+    if gating.renormalize:
+        shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
+    return chosen, shares * gating.scale
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.weight
+    normed = F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps)
+    return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype)
+
+
+def _gate(both: Tensor, activation: Activation = "silu") -> Tensor:
+    gate, up = both.chunk(2, dim=1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
 class _Group(NamedTuple):
@@ -44,45 +102,73 @@ class _Group(NamedTuple):
     """[rows, pages], padded."""
     visible: Tensor
     """[rows, 1, count, cached tokens]"""
+    unseen: tuple[Tensor, ...]
+    """The rows and the places of cached tokens that no query sees."""
 
 
 class CpuAttention:
     def __init__(self, cache: KVCache, step: Step) -> None:
         self._cache, self._step = cache, step
+        self._tensor = tensor = partial(torch.tensor, device=cache.pool.device)
+        self._range = partial(torch.arange, device=cache.pool.device)
         self._firsts = [0, *accumulate(step.counts)]
-        counts = torch.tensor(step.counts)
-        shift = torch.tensor(step.starts) - torch.tensor(self._firsts[:-1])
-        self._positions = torch.arange(len(step.tokens)) + shift.repeat_interleave(counts)
-        table = torch.tensor(step.page_starts).repeat_interleave(counts)
-        self._all_pages = torch.tensor(step.pages)
-        self._pages = self._all_pages[table + self._positions // cache.page_size]
-        self._offsets = self._positions % cache.page_size
-        self._cos, self._sin = cache.rope[self._positions, None].chunk(2, dim=-1)
-        self._groups = [self._group(rows) for rows in self._similar_rows()]
+        counts = tensor(step.counts)
+        shift = tensor(step.starts) - tensor(self._firsts[:-1])
+        self.positions = self._range(len(step.tokens)) + shift.repeat_interleave(counts)
+        table = tensor(step.page_starts).repeat_interleave(counts)
+        self._all_pages = tensor(step.pages)
+        self._pages = self._all_pages[table + self.positions // cache.page_size]
+        self._offsets = self.positions % cache.page_size
+        self._groups: dict[int | None, list[_Group]] = {}
+        """By window."""
 
-    def __call__(self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None) -> Tensor:
-        pool = self._cache.pool[:, layer]
+    def __call__(
+        self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, view: View = FULL
+    ) -> Tensor:
         q, k, v = self._cache.split(qkv)
         if qk_norms:
             q, k = rms_norm(q, qk_norms[0]), rms_norm(k, qk_norms[1])
-        q, new = self._rotate(q), torch.stack([self._rotate(k), v], dim=1)
+        if (rope := self._cache.rope_of(view)) is not None:
+            q, k = self._rotate(q, rope), self._rotate(k, rope)
+        return self._attend(layer, q, torch.stack([k, v], dim=1), view).flatten(1)
+
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+        (heads, unrotated, rank), rope = latent.keys.shape, self._cache.rope
+        q, k = queries.unflatten(1, (heads, -1)), compressed[:, None]
+        # With queries taken into the latent's space, it serves every head as key and as value.
+        absorbed = torch.einsum("thd,hdr->thr", q[..., :unrotated], latent.keys)
+        q = torch.cat([absorbed, self._rotate(q[..., unrotated:], rope)], dim=2)
+        k = torch.cat([rms_norm(k[..., :rank], latent.norm), self._rotate(k[..., rank:], rope)], 2)
+        mixed = self._attend(layer, q, k[:, None], View(scale=latent.scale))
+        return torch.einsum("thr,hdr->thd", mixed[..., :rank], latent.values).flatten(1)
+
+    def _attend(self, layer: int, q: Tensor, new: Tensor, view: View) -> Tensor:
+        """`new` is [tokens, K/V, head, dim], and is cached first."""
+        pool, out = self._cache.pool[:, layer], torch.empty_like(q)
         if pool.dtype == FP8:
             new = new.clamp(-FP8_MAX, FP8_MAX).to(FP8)
         pool[self._pages, :, self._offsets] = new
-        out = torch.empty_like(q)
-        for queries, pages, visible in self._groups:
+        if view.window not in self._groups:
+            groups = [self._group(rows, view.window) for rows in self._similar_rows()]
+            self._groups[view.window] = groups
+        for queries, pages, visible, unseen in self._groups[view.window]:
             # [rows, pages, K/V, token, head, dim] to [K/V, rows, cached tokens, head, dim]
             kv = pool[pages].to(q.dtype).movedim(2, 0).flatten(2, 3)
             # Beyond a row's end lies anything, and a masked NaN would still spread.
-            kv[:, ~visible[:, 0, -1]] = 0
-            keys, values = kv.transpose(2, 3)
+            kv[:, unseen[0], unseen[1]] = 0
+            kv = kv.transpose(2, 3)
             out[queries] = F.scaled_dot_product_attention(
-                q[queries].transpose(1, 2), keys, values, visible, enable_gqa=True
+                q[queries].transpose(1, 2),
+                kv[0],
+                kv[-1],
+                visible,
+                scale=view.scale,
+                enable_gqa=True,
             ).transpose(1, 2)
-        return out.flatten(1)
+        return out
 
-    def _rotate(self, x: Tensor) -> Tensor:
-        (low, high), cos, sin = x.chunk(2, dim=-1), self._cos, self._sin
+    def _rotate(self, x: Tensor, rope: Tensor) -> Tensor:
+        (low, high), (cos, sin) = x.chunk(2, dim=-1), rope[self.positions, None].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
     def _similar_rows(self) -> list[list[int]]:
@@ -96,16 +182,20 @@ class CpuAttention:
                 groups.append([row])
         return groups
 
-    def _group(self, rows: list[int]) -> _Group:
+    def _group(self, rows: list[int], window: int | None) -> _Group:
         step, page_size = self._step, self._cache.page_size
-        firsts = torch.tensor([self._firsts[row] for row in rows])
-        queries = firsts[:, None] + torch.arange(step.counts[rows[0]])
-        positions = self._positions[queries]
-        last_pages = positions[:, -1:] // page_size
-        columns = torch.arange(int(last_pages.max()) + 1).minimum(last_pages)
-        tables = torch.tensor([step.page_starts[row] for row in rows])
-        visible = torch.arange(columns.shape[1] * page_size) <= positions[:, None, :, None]
-        return _Group(queries, self._all_pages[tables[:, None] + columns], visible)
+        firsts = self._tensor([self._firsts[row] for row in rows])
+        queries = firsts[:, None] + self._range(step.counts[rows[0]])
+        newest = self.positions[queries]
+        oldest = (newest - window + 1).clamp(min=0) if window else torch.zeros_like(newest)
+        first_pages, last_pages = oldest[:, :1] // page_size, newest[:, -1:] // page_size
+        count = int((last_pages - first_pages).max()) + 1
+        columns = (first_pages + self._range(count)).minimum(last_pages)
+        tables = self._tensor([step.page_starts[row] for row in rows])
+        held = (first_pages * page_size + self._range(count * page_size))[:, None]
+        visible = (oldest[:, :, None] <= held) & (held <= newest[:, :, None])
+        pages = self._all_pages[tables[:, None] + columns]
+        return _Group(queries, pages, visible[:, None], torch.where(~visible.any(dim=1)))
 
 
 def sample(logits: Tensor, samplings: list[Sampling], keys: NDArray[np.uint32]) -> list[int]:

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from common.models.quantization import check_quantization
+from common.models.support import NATIVE, is_native
 from common.wire.info import ModelFiles
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+ARCHITECTURES = tuple(NATIVE)
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
@@ -30,7 +30,10 @@ def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -
         return Path(model)
     folder = _download(model, revision, list(TEXT_FILES))
     # A refusal should not have to wait for the weights.
-    check_supported(folder)
+    if not is_native(read_json(folder / "config.json"), impl):
+        from common.models.spec import read_spec  # Only transformers knows, and it needs torch.
+
+        read_spec(folder, impl)
     text_files(folder)
     # Not by the commit in the folder's name, which some offline caches cannot be asked for.
     wanted = [*TEXT_FILES, INDEX_FILE, "model*.safetensors"]
@@ -48,16 +51,8 @@ def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
 
 
 def check_supported(folder: Path) -> None:
-    config = read_json(folder / "config.json")
-    names = config.get("architectures") or [config.get("model_type")]
-    if names[0] not in ARCHITECTURES:
-        raise ValueError(
-            f"the architecture {names[0]} is not supported: Baton runs {', '.join(ARCHITECTURES)}"
-        )
-    if config.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"the activation {config['hidden_act']} is not supported, only silu")
-    if quantization := config.get("quantization_config"):
-        check_quantization(quantization)
+    """By Baton's own layers."""
+    is_native(read_json(folder / "config.json"), "native")
 
 
 def read_json(path: Path) -> dict[str, Any]:

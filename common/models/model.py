@@ -1,21 +1,26 @@
 """What a runner asks of a model, and which class serves a configuration."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Protocol
 
 from torch import Tensor
 
 from common.kernels.interface import Attention, Kernels, KVCache
-from common.models.dense import DenseModel
 from common.models.layers import Loader
+from common.models.parameters import Parameters
 from common.models.ranks import Ranks
 from common.models.spec import ModelSpec
+from common.models.support import NATIVE
+
+FALLBACK = "common.models.fallback:TransformersModel"
 
 
 class Model(Protocol):
     spec: ModelSpec
     kernels: Kernels
     ranks: Ranks
+    parameters: Parameters
     embedding: Tensor
     """[vocabulary, hidden]"""
     capturable: bool
@@ -44,4 +49,4 @@ class Model(Protocol):
 
 
 def build_model(spec: ModelSpec, load: Loader, kernels: Kernels) -> Model:
-    return DenseModel(spec, load, kernels)
+    return resolve_name(NATIVE[spec.architecture] if spec.native else FALLBACK)(spec, load, kernels)

@@ -1,14 +1,18 @@
 """Edited copies of the tiny models, and a way to run them in this process."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from common.engine.step import Step
 from common.kernels.cpu import CpuAttention
+from common.models.ranks import ALONE, Ranks
 from common.runners.load import load
 from common.worker.settings import WorkerSettings
+from tests.support.reference import Reference
 
 CPU = torch.device("cpu")
 PAGE = 16
@@ -46,9 +50,9 @@ def quantize(source, block, suffix="_scale", names=("_proj.weight",)):
     return stored, meant
 
 
-def start(folder, **flags):
+def start(folder, ranks=ALONE, **flags):
     settings = WorkerSettings(model=str(folder), kv_tokens=1024, max_model_len=256, **flags)
-    return load(settings, folder, CPU)
+    return load(settings, folder, CPU, ranks)
 
 
 def step_of(prompts, samplings=None, skip=0):
@@ -71,5 +75,47 @@ def run(runner, step):
 
 def logprobs(loaded, prompt):
     """[len(prompt), vocabulary]: what follows each token."""
-    model, attend = loaded.runner._model, CpuAttention(loaded.runner.cache, step_of([prompt]))
+    model, attend = loaded.runner.model, CpuAttention(loaded.runner.cache, step_of([prompt]))
     return model.logits(model.forward(model.embedding[prompt], attend)).float().log_softmax(1)
+
+
+def assert_equals_transformers(ours, folder, prompt):
+    expected = Reference(folder).logprobs(prompt[:1], [*prompt[1:], 0])
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+
+
+class Threads(Ranks):
+    """One of several ranks that are threads."""
+
+    def __init__(self, rank, barrier, board, expert_groups, own_tokens):
+        self.rank, self.size, self._barrier, self._board = rank, len(board), barrier, board
+        self.expert_groups, self.own_tokens = expert_groups, own_tokens
+
+    def sum(self, x):
+        x.copy_(sum(self._exchange(x)))
+
+    def gather(self, x):
+        parts = self._exchange(x)
+        self._counts = [len(part) for part in parts]
+        return torch.cat(parts)
+
+    def scatter_sum(self, x):
+        return sum(self._exchange(x)).split(self._counts)[self.rank]
+
+    def _exchange(self, x):
+        self._board[self.rank] = x.clone()
+        self._barrier.wait()
+        parts = list(self._board)
+        self._barrier.wait()
+        return parts
+
+
+def start_ranks(folder, size, expert_groups=1, own_tokens=False, **flags):
+    shared = Barrier(size, timeout=60), [None] * size, expert_groups, own_tokens
+    return [start(folder, Threads(rank, *shared), **flags) for rank in range(size)]
+
+
+def together(call, *arguments):
+    """Like `map`, with a thread for each call."""
+    with ThreadPoolExecutor(len(arguments[0])) as threads:
+        return list(threads.map(call, *arguments))

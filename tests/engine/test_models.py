@@ -4,15 +4,12 @@ import hashlib
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier
 
 import pytest
 import torch
 
-from common.kernels.cpu import CpuAttention, CpuKernels
-from common.kernels.interface import KVCache
+from common.kernels.cpu import CpuKernels
 from common.models.checkpoint import fetch, weight_files
 from common.models.dense import EMBEDDING, HEAD, DenseModel
 from common.models.layers import Loader, Shard
@@ -20,56 +17,28 @@ from common.models.spec import read_spec
 from common.models.weights import RandomWeights, StoredWeights
 from tests.engine.checkpoints import (
     CPU,
-    PAGE,
+    assert_equals_transformers,
     logprobs,
     quantize,
     save,
     start,
-    step_of,
+    start_ranks,
     tensors_of,
+    together,
 )
 from tests.support.models import tiny_model
-from tests.support.reference import Reference
 
 PROMPT = list(range(30, 400, 9))
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
-def assert_equals_transformers(ours, folder):
-    expected = Reference(folder).logprobs(PROMPT[:1], [*PROMPT[1:], 0])
-    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
-
-
-def rank_of(folder, rank=0, size=1, kernels=None):
+def rank_of(folder, rank=0, size=1):
     load = Loader(StoredWeights(weight_files(folder)), CPU, torch.float32, shard=Shard(rank, size))
-    return DenseModel(read_spec(folder), load, kernels or CpuKernels())
+    return DenseModel(read_spec(folder), load, CpuKernels())
 
 
 def run_ranks(folder, size):
-    """Each rank's logprobs. The ranks are threads, which sum outputs as an all-reduce does."""
-    barrier, parts = Barrier(size, timeout=60), [None] * size
-
-    class Summing(CpuKernels):
-        def __init__(self, rank):
-            self.rank = rank
-
-        def linear_add(self, x, linear, residual):
-            parts[self.rank] = torch.zeros_like(residual)
-            super().linear_add(x, linear, parts[self.rank])
-            barrier.wait()
-            residual += sum(parts)
-            barrier.wait()
-
-    def forward(model):
-        spec = model.spec
-        pool = torch.empty(8, spec.layers, 2, PAGE, model.kv_heads, spec.head_dim)
-        cache = KVCache(pool, spec.rope_table(len(PROMPT)), model.query_heads)
-        hidden = model.forward(model.embedding[PROMPT], CpuAttention(cache, step_of([PROMPT])))
-        return model.logits(hidden).log_softmax(1)
-
-    models = [rank_of(folder, rank, size, Summing(rank)) for rank in range(size)]
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(forward, models))
+    return together(logprobs, start_ranks(folder, size), [PROMPT] * size)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +72,7 @@ def test_two_shards_put_together_are_the_whole(biased):
 def test_ranks_together_equal_transformers_also_when_they_outnumber_kv_heads(name, size, biased):
     folder = biased if name == "biased" else tiny_model(name)
     first, *others = run_ranks(folder, size)
-    assert_equals_transformers(first, folder)
+    assert_equals_transformers(first, folder, PROMPT)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -114,7 +83,7 @@ def test_fp8_scales_are_split_with_their_weights(tmp_path, block):
         source, block, names=("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight")
     )
     [ours, _] = run_ranks(save(tmp_path / "fp8", source, stored), 2)
-    assert_equals_transformers(ours, save(tmp_path / "meant", source, meant))
+    assert_equals_transformers(ours, save(tmp_path / "meant", source, meant), PROMPT)
 
 
 def test_a_split_through_a_block_of_scales_is_refused(tmp_path):
@@ -143,12 +112,12 @@ def test_a_tied_table_is_held_once_under_whichever_name_it_is_stored(tmp_path, n
     folder = save(tmp_path, source, tensors | {name: table.clone() for name in names})
     model = rank_of(folder)
     assert model.head.weight is model.embedding
-    assert_equals_transformers(logprobs(start(folder), PROMPT), folder)
+    assert_equals_transformers(logprobs(start(folder), PROMPT), folder, PROMPT)
 
 
 def test_a_head_of_its_own_is_used_even_if_the_configuration_ties_it(tmp_path):
     folder = save(tmp_path, tiny_model(), tie_word_embeddings=True)
-    assert_equals_transformers(logprobs(start(folder), PROMPT), folder)
+    assert_equals_transformers(logprobs(start(folder), PROMPT), folder, PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +160,6 @@ def test_a_missing_or_damaged_file_is_refused_by_name(tmp_path, pattern, cut):
     [
         ({"hidden_act": "gelu"}, "the activation gelu is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE .*dynamic"),
-        ({"sliding_window": 128}, "--max-model-len 256 exceeds 128, the model's sliding window"),
     ],
 )
 def test_a_configuration_that_would_run_wrong_is_refused(tmp_path, config, message):

@@ -55,11 +55,11 @@ class Switches:
 
 
 def sabotage(switches):
-    from common.models.dense import DenseModel
+    from common.models.decoder import Decoder
     from common.runners.cpu import CpuRunner
     from kvtransfer.mooncake import Mooncake
 
-    launch, logits, begin_read = CpuRunner.launch, DenseModel.logits, Mooncake.begin_read
+    launch, logits, begin_read = CpuRunner.launch, Decoder.logits, Mooncake.begin_read
 
     def faulty_launch(self, step, expect):
         def is_held():
@@ -83,7 +83,7 @@ def sabotage(switches):
         switches.mark("reading")
         return ticket
 
-    CpuRunner.launch, DenseModel.logits = faulty_launch, faulty_logits
+    CpuRunner.launch, Decoder.logits = faulty_launch, faulty_logits
     Mooncake.begin_read = faulty_begin_read
     threading.Thread(target=_cut_when_told, args=[switches], daemon=True).start()
 

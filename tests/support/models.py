@@ -49,6 +49,24 @@ YARN_ROPE = {
     "original_max_position_embeddings": 1024,
 }
 
+# Eight experts in four groups of which a token may use two, after one dense layer.
+DEEPSEEK = {
+    "intermediate_size": 512,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+WINDOW = 40
+"""No multiple of a page."""
+
 ARCHITECTURES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama3-rope": {
@@ -64,18 +82,68 @@ ARCHITECTURES = {
     "mistral": {"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": None},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": False, "head_dim": 128},
+    "mistral-window": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "intermediate_size": 512,
+        "mlp_only_layers": [1],
+        "moe_intermediate_size": 256,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": True,
+    },
+    "mixtral": {"model_type": "mixtral", "intermediate_size": 256, "num_local_experts": 4},
+    "deepseek-v2": DEEPSEEK
+    | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 2.0,
+        "rope_parameters": YARN_ROPE | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek-v3": DEEPSEEK
+    | {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": 128,
+        "routed_scaling_factor": 1.5,
+        "rope_parameters": YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "intermediate_size": 512,
+        "head_dim": 128,
+        "query_pre_attn_scalar": 48,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+}
+# These run on transformers' layers. Granite scales its embedding, its scores and its logits.
+FALLBACKS = {
+    "granite": {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 0.5,
+    },
+    "starcoder2": {"model_type": "starcoder2", "sliding_window": WINDOW},
 }
 
 
 def tiny_model(name="llama", seed=0):
-    """The folder of one of `ARCHITECTURES`. Another seed gives the same shape other weights."""
+    """The folder of one of `ARCHITECTURES` or `FALLBACKS`. Another seed gives other weights."""
     recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
     folder = CACHE / recipe / f"{name}-{seed}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Built aside and renamed, since another test run may be making the same model.
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        _save_model(draft, ARCHITECTURES[name], seed)
+        _save_model(draft, (ARCHITECTURES | FALLBACKS)[name], seed)
         _save_tokenizer(draft)
         try:
             draft.rename(folder)
@@ -100,6 +168,11 @@ def _save_model(folder, architecture, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         weight.data = _scale(name, torch.randn(weight.shape, generator=generator))
+        if "norm" in name and config.model_type == "gemma3_text":
+            weight.data -= 1
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(0, 0.1, generator=generator)
     # So that the end token does come up, and tests that ignore it have something to ignore.
     model.lm_head.weight.data[END_TOKEN] *= 2
     # Like most published checkpoints: in bfloat16, and in several files.
@@ -121,7 +194,7 @@ def _scale(name, noise):
     if "embed_tokens" in name or "lm_head" in name:
         return 0.02 * noise
     gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
-    return gain * noise / noise.shape[1] ** 0.5
+    return gain * noise / noise.shape[-1] ** 0.5
 
 
 def _respell_rope_as_llama3_does(path):

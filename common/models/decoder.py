@@ -1,0 +1,103 @@
+"""What all native architectures share: the tables of tokens, the stack of layers and the cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from common.kernels.interface import Attention, Kernels, KVCache, Linear
+from common.models.blocks import Kit, Layer
+from common.models.layers import Loader
+from common.models.parameters import Parameters, Place
+from common.models.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
+
+
+class Decoder(ABC, Generic[AnyLayer]):
+    """An architecture says how to build a layer."""
+
+    capturable = True
+    norm_offset = 0.0
+    """Added to the weight of every norm."""
+
+    @staticmethod
+    @abstractmethod
+    def layer(kit: Kit, name: str, index: int) -> AnyLayer:
+        """The layer stored under `name`. `index` is its depth, and its layer of the cache."""
+
+    @staticmethod
+    def spellings(spec: ModelSpec, name: str) -> list[str]:
+        """The names under which checkpoints store a tensor, the usual one first."""
+        return [name]
+
+    def __init__(self, spec: ModelSpec, load: Loader, kernels: Kernels) -> None:
+        ranks = load.ranks
+        spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.own_tokens)
+        load = replace(load, spellings=lambda name: self.spellings(spec, name))
+        kit = Kit(spec, load, kernels, self.norm_offset)
+        self.spec, self.kernels, self.ranks = spec, kernels, ranks
+        self.parameters = load.parameters
+        self.query_heads = load.shard.count(spec.query_heads)
+        self.kv_heads = load.shard.count(spec.kv_heads)
+        self.embedding, head = _load_tables(spec, load)
+        self.head = Linear(head)
+        self.blocks = [self.layer(kit, f"model.layers.{i}", i) for i in range(spec.layers)]
+        self.norm = kit.norm("model.norm")
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        if self.spec.latent:
+            return self.spec.layers, 1, page_size, 1, self.spec.latent.cached
+        return self.spec.layers, 2, page_size, self.kv_heads, self.spec.head_dim
+
+    def cache_on(self, pool: Tensor, positions: int) -> KVCache:
+        rope, local = self.spec.rope_table(positions), self.spec.local_rope_table(positions)
+        local = None if local is None else local.to(pool.device)
+        return KVCache(pool, rope.to(pool.device), self.query_heads, local)
+
+    def forward(
+        self,
+        x: Tensor,
+        attend: Attention,
+        keep: Tensor | None = None,
+        cached: Callable[[int], None] = lambda layers: None,
+    ) -> Tensor:
+        """From embedded tokens to the last hidden state of those at the indices `keep`.
+
+        `cached` is told each time that one more layer's keys and values have been written.
+        """
+        for layer, block in enumerate(self.blocks):
+            mixed = block.attention.mix(x, attend)
+            cached(layer + 1)
+            if keep is not None and block is self.blocks[-1]:
+                # From here on, a token matters only if the one after it is to be drawn.
+                x, mixed = x[keep], mixed[keep]
+            block.finish(mixed, x)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.norm_linear(hidden, self.norm, self.head)
+
+
+def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
+    """The embedding and the head.
+
+    As in transformers, a tied table may be stored under either name, and two that differ are
+    kept apart whatever the configuration says.
+    """
+    shape = spec.vocab_size, spec.hidden_size
+
+    def differ() -> bool:
+        aside = replace(load, parameters=Parameters())
+        return not torch.equal(aside.table(EMBEDDING, *shape), aside.table(HEAD, *shape))
+
+    if spec.tied_embeddings and not (load.stores(EMBEDDING) and load.stores(HEAD) and differ()):
+        table = load.empty(*shape)
+        load.fill([EMBEDDING, HEAD], shape, Place(table))
+        return table, table
+    return load.table(EMBEDDING, *shape), load.table(HEAD, *shape)

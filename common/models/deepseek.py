@@ -1,0 +1,54 @@
+"""DeepSeek-V2 and V3: latent attention, and after a few dense layers, shared and routed experts."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from common.kernels.interface import Gating
+from common.models.blocks import GatedMlp, Kit, LatentAttention, Layer, Mixture
+from common.models.decoder import Decoder
+from common.models.spec import ModelSpec
+
+
+class DeepSeek(Decoder[Layer]):
+    @staticmethod
+    def layer(kit: Kit, name: str, index: int) -> Layer:
+        spec, config = kit.spec, kit.spec.config
+        before = kit.norm(f"{name}.input_layernorm")
+        interleaved = config.model_type == "deepseek_v2" or config.rope_interleave
+        scale = _attention_scale(spec)
+        attention = LatentAttention(kit, f"{name}.self_attn", index, before, scale, interleaved)
+        mlp, norm = f"{name}.mlp", kit.norm(f"{name}.post_attention_layernorm")
+        if index < config.first_k_dense_replace:
+            return Layer(attention, GatedMlp(kit, mlp, norm))
+        inner, shared = config.moe_intermediate_size, None
+        if config.n_shared_experts:
+            shared = GatedMlp(kit, f"{mlp}.shared_experts", norm, inner * config.n_shared_experts)
+        experts = kit.load.experts(f"{mlp}.experts", spec.experts, inner, spec.hidden_size)
+        return Layer(attention, Mixture(kit, norm, _gating(kit, f"{mlp}.gate"), experts, shared))
+
+
+def _gating(kit: Kit, name: str) -> Gating:
+    config, count = kit.spec.config, kit.spec.experts
+    gating = Gating(
+        kit.load.tensor(f"{name}.weight", count, kit.spec.hidden_size),
+        config.num_experts_per_tok,
+        renormalize=bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+    )
+    if config.model_type == "deepseek_v2" and config.topk_method == "greedy":
+        return gating
+    gating = replace(gating, groups=config.n_group or 1, chosen_groups=config.topk_group or 1)
+    if config.model_type == "deepseek_v2":
+        return gating
+    bias = kit.load.tensor(f"{name}.e_score_correction_bias", count, dtype=torch.float32)
+    return replace(gating, scoring="sigmoid", bias=bias)
+
+
+def _attention_scale(spec: ModelSpec) -> float:
+    """YaRN sharpens attention over all of a head here, not only over its rotated part."""
+    config, rope, sharpening = spec.config, spec.config.rope_parameters, 1.0
+    if rope["rope_type"] != "default" and rope["factor"] > 1:
+        sharpening += 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])
+    return sharpening**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)

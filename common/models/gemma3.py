@@ -1,0 +1,50 @@
+"""Gemma 3's text model: norms on both sides of each block, and mostly sliding windows."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from common.kernels.interface import Attention, View
+from common.models.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.models.decoder import Decoder
+from common.models.spec import ModelSpec
+
+NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+
+
+class Gemma3(Decoder[Layer]):
+    norm_offset = 1.0
+
+    @staticmethod
+    def layer(kit: Kit, name: str, index: int) -> Layer:
+        window, scale = kit.spec.window(index), kit.spec.config.query_pre_attn_scalar**-0.5
+        view = View(window, scale, "local" if window else "global")
+        norms = [kit.norm(f"{name}.{place}_layernorm") for place in NORMS]
+        return Layer(
+            SelfAttention(kit, f"{name}.self_attn", index, norms[0], view, after=norms[1]),
+            GatedMlp(kit, f"{name}.mlp", norms[2], activation="gelu_tanh", after=norms[3]),
+        )
+
+    @staticmethod
+    def spellings(spec: ModelSpec, name: str) -> list[str]:
+        """Beside a vision tower: as published, and as transformers holds it."""
+        if spec.architecture == "Gemma3ForCausalLM":
+            return [name]
+        return [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
+
+    def forward(
+        self,
+        x: Tensor,
+        attend: Attention,
+        keep: Tensor | None = None,
+        cached: Callable[[int], None] = lambda layers: None,
+    ) -> Tensor:
+        # Here and not in the table, which is also the head.
+        return super().forward(x.mul_(self._embedding_scale), attend, keep, cached)
+
+    @cached_property
+    def _embedding_scale(self) -> float:
+        """Rounded, as it was in training."""
+        return torch.tensor(self.spec.hidden_size**0.5, dtype=self.embedding.dtype).item()

@@ -1,0 +1,150 @@
+"""Where each tensor of a checkpoint lies in a model, so that it can be written again in place."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.kernels.interface import FP8, FP8_MAX, Linear
+from common.models.weights import Shape, Weights
+
+ALL = slice(None)
+Part = tuple[slice, ...]
+Arrange = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A name under which a checkpoint may store a tensor."""
+
+    name: str
+    shape: Shape
+    expert: int | None = None
+    rows: range = range(0)
+    """Of that expert, if the stored tensor is a stack of all."""
+
+    def read(self, weights: Weights, part: Part = (ALL,)) -> Tensor:
+        if self.expert is None:
+            return weights.read(self.name, self.shape, part)
+        rows = self.rows[part[0]]
+        part = slice(self.expert, self.expert + 1), slice(rows.start, rows.stop), *part[1:]
+        return weights.read(self.name, self.shape, part)[0]
+
+    def scales(self, weights: Weights) -> Tensor:
+        if len(self.shape) != 2:
+            raise ValueError(f"{self.name} is stored as FP8, which only a single matrix may be")
+        return weights.scales(self.name, self.shape)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Holds a part of a tensor."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    part: Part = (ALL,)
+    arrange: Arrange = lambda tensor: tensor
+    """Applied to the part, and to its scales if it stays FP8."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    sources: list[Source]
+    """The usual one first."""
+    places: list[Place]
+    """None, for another rank's expert."""
+    dtype: torch.dtype
+    groups: tuple[int, ...] | None = None
+    """How many FP8 scales a stored row may have, with 0 for no FP8. None takes any."""
+
+    def stored(self, weights: Weights) -> list[Source]:
+        return [source for source in self.sources if weights.stores(source.name)]
+
+    def source(self, weights: Weights) -> Source:
+        return (self.stored(weights) or self.sources)[0]
+
+    def check(self, weights: Weights) -> None:
+        source = self.source(weights)
+        tensor = source.read(weights)
+        scales = self._scales(source, tensor, weights)
+        for values in [tensor] if scales is None else [tensor.bfloat16(), scales]:
+            if not torch.stack(values.aminmax()).to(self.dtype).isfinite().all():
+                raise ValueError(f"{source.name} has values that are not finite as {self.dtype}")
+        for other in self.stored(weights)[1:]:
+            if not torch.equal(tensor.float(), other.read(weights).float()):
+                raise ValueError(f"{source.name} and {other.name} differ, and are one tensor here")
+
+    def write(self, weights: Weights) -> None:
+        source = self.source(weights)
+        for place in self.places:
+            tensor = source.read(weights, place.part).to(place.values.device)
+            scales = self._scales(source, tensor, weights)
+            if scales is not None:
+                scales = _cut(scales, source.shape[1], place.part).to(tensor.device)
+                if place.scales is None:
+                    tensor = Linear(tensor.contiguous(), scale=scales).dense(self.dtype)
+            elif place.scales is not None:
+                scales = tensor.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+                tensor = (tensor / scales).to(FP8)
+            place.values.copy_(place.arrange(tensor))
+            if place.scales is not None and scales is not None:
+                place.scales.copy_(place.arrange(scales))
+
+    def _scales(self, source: Source, tensor: Tensor, weights: Weights) -> Tensor | None:
+        scales = source.scales(weights) if tensor.dtype == FP8 else None
+        groups = 0 if scales is None else scales.shape[1]
+        if self.groups is not None and groups not in self.groups:
+            raise ValueError(
+                f"{source.name} is stored {_format(groups)}, and the model takes it "
+                f"{' or '.join(map(_format, self.groups))}"
+            )
+        return scales
+
+
+class Parameters:
+    """Writing keeps every address, since CUDA graphs hold them."""
+
+    def __init__(self) -> None:
+        self._slots: list[Slot] = []
+        self._shapes: dict[str, Shape] = {}
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]:
+        """Whole shapes, by every name that is taken. They are the same on all ranks.
+
+        A tensor may have several names, as a tied table has. FP8 scales are not listed.
+        """
+        return self._shapes
+
+    def add(self, slot: Slot) -> None:
+        self._slots.append(slot)
+        self._shapes.update({source.name: source.shape for source in slot.sources})
+
+    def check(self, weights: Weights, whole: bool) -> None:
+        """Raise ValueError unless `assign` would succeed and, if `whole`, leave nothing out.
+
+        Tensors are read in full, so that every rank comes to the same verdict.
+        """
+        for slot in self._slots:
+            if slot.stored(weights):
+                slot.check(weights)
+            elif whole:
+                raise ValueError(f"the checkpoint has no tensor {slot.sources[0].name}")
+
+    def assign(self, weights: Weights) -> None:
+        """Write every tensor that `weights` stores."""
+        for slot in self._slots:
+            if slot.stored(weights):
+                slot.write(weights)
+
+
+def _cut(scales: Tensor, inputs: int, part: Part) -> Tensor:
+    groups = scales.shape[1]
+    if groups == 1 or part[1:] in ((), (ALL,)):
+        return scales[part[0]]
+    return scales[part[0], part[1].start * groups // inputs : part[1].stop * groups // inputs]
+
+
+def _format(groups: int) -> str:
+    return f"as FP8 with {groups} scales a row" if groups else "without FP8"
