@@ -21,6 +21,8 @@ class CudaAttention:
     """For the chunks, in layers without a window. The others need the chunks' items."""
     decodes: int = 0
     """The tokens that come before those of `flash`."""
+    blanks_padding: bool = False
+    """Gives padding zeros, not whatever was there, so that it all chooses the same few experts."""
 
     @property
     def positions(self) -> Tensor:
@@ -30,8 +32,9 @@ class CudaAttention:
         self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, view: View = FULL
     ) -> Tensor:
         cache, inputs, window = self.cache, self.inputs, view.window
-        rotate_and_cache(cache, layer, qkv, qk_norms, inputs.positions, inputs.token_pages, view)
         out = qkv.new_empty(len(qkv), cache.query_heads, cache.head_dim)
+        places, blank = (inputs.positions, inputs.token_pages), out if self.blanks_padding else None
+        rotate_and_cache(cache, layer, qkv, qk_norms, *places, view, blank)
         if len(items := inputs.decode_items):
             tile = decode_tile(cache, len(qkv))
             attend(cache, layer, qkv, items, inputs.pages, out, tile, self.counters, window)

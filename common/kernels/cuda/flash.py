@@ -30,10 +30,16 @@ class Flash:
             )
         )
 
+    def takes(self, cache: KVCache, step: Step) -> bool:
+        """Whether the step has chunks, and FlashInfer a kernel for them."""
+        starts = step.starts[step.decodes :]
+        readable = cache.pool.dtype == self._dtype or not any(starts)
+        return bool(starts) and cache.head_dim in HEAD_DIMS and readable
+
     def plan(self, cache: KVCache, step: Step) -> ChunkAttention | None:
         """For the step's chunks. None if FlashInfer has no kernel for them."""
         starts, counts = step.starts[step.decodes :], step.counts[step.decodes :]
-        if cache.head_dim not in HEAD_DIMS or not counts:
+        if not self.takes(cache, step):
             return None
         bounds = _ints([0, *accumulate(counts)])
         heads = cache.query_heads, cache.kv_heads, cache.head_dim
@@ -42,8 +48,6 @@ class Flash:
             unpaged = next(self._unpaged)
             unpaged.plan(bounds, bounds, *heads, causal=True, q_data_type=self._dtype)
             return lambda layer, qkv, out: unpaged.run(*cache.split(qkv), out=out)
-        if cache.pool.dtype != self._dtype:
-            return None
         paged, size, first = next(self._paged), cache.page_size, step.page_starts[step.decodes]
         paged.plan(
             bounds,

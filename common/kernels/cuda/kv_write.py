@@ -18,17 +18,19 @@ def rotate_and_cache(
     positions: Tensor,
     pages: Tensor,
     view: View = FULL,
+    blank: Tensor | None = None,
 ) -> None:
     """Normalize and rotate queries and keys in place, and write keys and values to `pages`.
 
-    Both index tensors are by token. A token whose page is negative is padding.
+    Both index tensors are by token. A token whose page is negative is padding, and gets zeros
+    in `blank`, which is [tokens, query heads, dim].
     The queries take on the view's scale, so that attention can always use the usual one.
     """
     norms = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
     group, rope = cache.group, cache.rope_of(view)
     boost = None if view.scale is None else view.scale * cache.head_dim**0.5
     _rotate_and_cache[(len(qkv) * cache.kv_heads,)](
-        *(qkv, *norms, rope, positions, pages, cache.pool, layer, cache.pool.shape[1]),
+        *(qkv, *norms, rope, positions, pages, cache.pool, blank, layer, cache.pool.shape[1]),
         *(cache.page_size, cache.kv_heads, group, triton.next_power_of_2(group), cache.head_dim),
         boost,
         num_warps=1,
@@ -46,6 +48,7 @@ def _rotate_and_cache(
     positions: tl.tensor,
     pages: tl.tensor,
     pool: tl.tensor,
+    blank: tl.tensor,
     layer: tl.tensor,
     LAYERS: tl.constexpr,
     PAGE: tl.constexpr,
@@ -89,6 +92,10 @@ def _rotate_and_cache(
         _cache(cached + HALF, k_high)
         _cache(cached + PAGE * KV_HEADS * DIM, v_low)
         _cache(cached + PAGE * KV_HEADS * DIM + HALF, v_high)
+    elif blank is not None:
+        zeros = blank + (tl.program_id(0).to(tl.int64) * GROUP + members) * DIM + half
+        tl.store(zeros, 0.0, present)
+        tl.store(zeros + HALF, 0.0, present)
 
 
 @triton.jit

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.kernels.cuda.expert_tiles import expert_tile, router_tile, stream_tile, streams
+from common.kernels.cuda.experts import add_grouped, add_streamed, new_counts
 from common.kernels.cuda.gemm import GemmTile, gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
 from common.kernels.cuda.pointwise import gate, rms_norm
 from common.kernels.cuda.tiles import linear_tile
-from common.kernels.interface import FP8, Activation, Linear, Norm
+from common.kernels.interface import FP8, Activation, Experts, Gating, Linear, Norm
 
 
 class CudaKernels:
@@ -16,6 +18,7 @@ class CudaKernels:
         self.processors = processors
         # Inputs are split only while there are fewer tiles than this.
         self._counters = torch.zeros(8 * processors, dtype=torch.int32, device=device)
+        self._expert_counts = new_counts(device)
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         if tile := linear_tile(len(x), linear, self.processors):
@@ -46,6 +49,21 @@ class CudaKernels:
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
+
+    def experts_add(self, x: Tensor, gating: Gating, experts: Experts, residual: Tensor) -> None:
+        x, (_, hidden, inner) = x.contiguous(), experts.down.shape
+        layer = x, self.router_logits(x, gating), gating, experts, residual
+        if streams(*(load := (len(x), gating.chosen, len(gating.weight)))):
+            add_streamed(*layer, stream_tile(hidden, 2), stream_tile(inner, gating.chosen))
+        else:
+            up = expert_tile(*load, hidden, experts.gate_up_scale)
+            down = expert_tile(*load, inner, experts.down_scale)
+            add_grouped(*layer, up, down, self._expert_counts)
+
+    def router_logits(self, x: Tensor, gating: Gating) -> Tensor:
+        """In float32, since rounding them would make ties."""
+        out = x.new_empty(len(x), len(gating.weight), dtype=torch.float32)
+        return self.fused(x, None, Linear(gating.weight), out, router_tile(*x.shape), add=False)
 
     def fused(
         self,

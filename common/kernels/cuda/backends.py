@@ -1,0 +1,150 @@
+"""The ways to attend on a GPU, behind one interface, and the choice among them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from common.engine.step import Step
+from common.kernels.cpu import CpuAttention
+from common.kernels.cuda.attention import CudaAttention
+from common.kernels.cuda.flash import HEAD_DIMS, Flash
+from common.kernels.cuda.inputs import Inputs
+from common.kernels.cuda.latent import LatentAttention, LatentPlanner, latent_obstacle
+from common.kernels.interface import Attention, KVCache
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the cache does not tell about the model and the runner."""
+
+    dtype: torch.dtype
+    plans_in_flight: int
+    windows: bool = False
+    """Whether any layer has a sliding window."""
+    experts: bool = False
+
+
+class Backend(Protocol):
+    """`counters` are zeros, one for each decode item and KV head."""
+
+    name: str
+    graphs: bool
+    """Whether steps may be captured and replayed."""
+
+    def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
+        """Whether the inputs for `eager` need items for the step's chunks."""
+
+    def eager(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
+    ) -> Attention: ...
+
+    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+        """Call it before the capture begins. The graph can at once be replayed on padding."""
+
+    def before_replay(self, step: Step) -> None: ...
+
+
+def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
+    """`name` is auto, flashinfer, triton or torch. Only the cache's layout counts, not its size."""
+    if name == "auto":
+        name = next(n for n in ("flashinfer", "triton", "torch") if not _obstacle(n, cache, needs))
+    if why := _obstacle(name, cache, needs):
+        raise ValueError(f"--attention-backend {name} cannot be used: {why}. Use auto")
+    if name == "torch":
+        return _Torch()
+    if cache.is_latent:
+        return _Latent(cache)
+    if name == "triton":
+        return _Paged(name, needs, None)
+    return _Paged(name, needs, Flash(cache.pool.device, needs.dtype, needs.plans_in_flight))
+
+
+def _obstacle(name: str, cache: KVCache, needs: Needs) -> str | None:
+    if name == "torch":
+        return None
+    if name not in ("flashinfer", "triton"):
+        return "there are only flashinfer, triton and torch"
+    if cache.is_latent:
+        return (
+            "it has no latent attention"
+            if name == "triton"
+            else latent_obstacle(cache, needs.dtype)
+        )
+    sizes = HEAD_DIMS if name == "flashinfer" else (16, 32, 64, 128, 256)
+    if cache.head_dim not in sizes:
+        return f"it takes the head sizes {sizes}, and the model's is {cache.head_dim}"
+    if cache.rope.shape[1] != cache.head_dim:
+        return "it rotates whole heads, and the model only a part of each"
+    return None
+
+
+class _Paged:
+    """The Triton kernel, and FlashInfer if given for the chunks of steps that no graph holds."""
+
+    graphs = True
+
+    def __init__(self, name: str, needs: Needs, flash: Flash | None) -> None:
+        self.name, self._needs, self._flash = name, needs, flash
+
+    def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
+        by_flash = self._flash and self._flash.takes(cache, step) and not self._needs.windows
+        return step.decodes < len(step.starts) and not by_flash
+
+    def eager(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
+    ) -> Attention:
+        flash = self._flash.plan(cache, step) if self._flash else None
+        return CudaAttention(cache, inputs, counters, flash, step.decodes)
+
+    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+        return CudaAttention(cache, inputs, counters, blanks_padding=self._needs.experts)
+
+    def before_replay(self, step: Step) -> None:
+        """The items among the inputs are the whole plan."""
+
+
+class _Latent:
+    name, graphs = "flashinfer", True
+
+    def __init__(self, cache: KVCache) -> None:
+        self._planner = LatentPlanner(cache)
+
+    def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
+        return False
+
+    def eager(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
+    ) -> Attention:
+        self._planner.plan(step, inputs.pages, graphed=False)
+        return LatentAttention(cache, inputs, self._planner)
+
+    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+        one_token = Step(tokens=[0], starts=[0], counts=[1], page_starts=[0])
+        self._planner.plan(one_token, inputs.pages, graphed=True)
+        return LatentAttention(cache, inputs, self._planner)
+
+    def before_replay(self, step: Step) -> None:
+        self._planner.plan(step, None, graphed=True)
+
+
+class _Torch:
+    """Slow, and for any model."""
+
+    name, graphs = "torch", False
+
+    def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
+        return False
+
+    def eager(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
+    ) -> Attention:
+        with cache.pool.device:
+            return CpuAttention(cache, step)
+
+    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+        raise ValueError("attention by torch cannot be captured in a graph")
+
+    def before_replay(self, step: Step) -> None:
+        raise ValueError("attention by torch cannot be replayed from a graph")
