@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 END = "<|end of grammar|>"
 """A token of our own tells where a grammar is satisfied, since stop tokens differ by request."""
-MASK_THREADS = 4
+MASK_THREADS = 8
 CACHED_GRAMMARS = 16
 REPLAY_TOKENS = 32
 """At a time, since llguidance keeps the GIL meanwhile."""
