@@ -58,6 +58,8 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """Its first role, if it has been switched to the other."""
     mooncake_port: int | None = None
     """Where Mooncake takes handshakes, for `baton doctor`. Workers learn it in each hand-off."""
+    update: Id = 0
+    """The serial of the update that gave it its weights. A later one has a higher serial."""
 
     @property
     def listed_as(self) -> Role:

@@ -105,6 +105,8 @@ class Job(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     """Only jobs with the same salt share cached pages."""
     origin: Origin = Origin()
+    weights: str = ""
+    """The `weights_id` that it is meant for. An order may arrive after an update."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -163,6 +165,8 @@ class Ping(Message, frozen=True):
     """Sent every heartbeat, with the attempts that the router still wants from this worker."""
 
     attempts: list[Id]
+    lets_go: Id = 0
+    """The update that the worker is closing for, once this router will send it nothing more."""
 
 
 class ListCache(Message, frozen=True):
@@ -192,6 +196,10 @@ class Pong(Message, frozen=True):
     """The share of its capacity in use now, without what only waits for the other role."""
     cache_serial: int = 0
     """That of the last `CacheChanges`."""
+    update: Id = 0
+    """The serial of the weight update that it takes part in, if any."""
+    closing: bool = False
+    """Its turn in that update has come. While still ready, it is for answers that have begun."""
 
 
 class CacheChanges(Message, frozen=True):
