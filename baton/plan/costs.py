@@ -9,13 +9,15 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from baton.plan.shape import Shape, Size
+from baton.plan.shape import Shape, Size, Window
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("h100.json")
 MAX_FILE_BYTES = 1 << 20
 TERMS = 5
+"""Of a dense model. A mixture has one more."""
 KNEES = (0.0, *(2 ** (eighth / 8) for eighth in range(89)))
 """The numbers of tokens, up to 2,048, at which arithmetic may catch up with reading the weights."""
 
@@ -50,8 +52,6 @@ class Observation:
 
 
 class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Each field is seconds."""
-
     fixed: Seconds
     weights: Seconds
     """To read the weights once."""
@@ -60,10 +60,15 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     per_decode: Seconds
     per_decode_context: Seconds
     per_prompt_context: Seconds
+    experts: Seconds = 0.0
+    """To read every routed expert once."""
+    expert_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    window: Window | None = None
 
     def seconds(
         self, decodes: float, decode_context: float, prompt_tokens: float, prompt_context: float
     ) -> float:
+        """The contexts are sums of `attended`."""
         # The longer of reading and multiplying decides, with a rounded corner between the two.
         return (
             self.fixed
@@ -71,12 +76,45 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             + self.per_decode * decodes
             + self.per_decode_context * decode_context
             + self.per_prompt_context * prompt_context
+            + self.experts * _touched(self.expert_share, decodes + prompt_tokens)
         )
 
+    def attended(self, start: float, tokens: float) -> float:
+        return _attended(self.window, start, tokens)
+
     def predict(self, seen: Observation) -> float:
-        return self.seconds(
-            seen.decodes, seen.decode_context, seen.prompt_tokens, seen.prompt_context
-        )
+        decode_context, prompt_context = _contexts(self.window, seen)
+        return self.seconds(seen.decodes, decode_context, seen.prompt_tokens, prompt_context)
+
+
+def _touched(share: float, tokens: float) -> float:
+    """The share of the experts that some token chooses, if all are equally popular."""
+    return float(1 - (1 - share) ** tokens)
+
+
+def _attended(window: Window | None, start: float, tokens: float) -> float:
+    """What so many tokens from position `start` attend to in a mean layer, summed over them."""
+
+    def triangle(end: float) -> float:
+        return max(0, end) * (end + 1) / 2
+
+    end = start + tokens
+    whole = triangle(end) - triangle(start)
+    if not window:
+        return whole
+    return whole - window.share * (triangle(end - window.tokens) - triangle(start - window.tokens))
+
+
+def _contexts(window: Window | None, seen: Observation) -> tuple[float, float]:
+    """Of decoding and of prompts, which are taken to be equally long and computed from 0."""
+    if not window:
+        return seen.decode_context, seen.prompt_context
+    length = seen.decode_context / (seen.decodes or 1)
+    prompt = max(1, 2 * seen.prompt_context / (seen.prompt_tokens or 1) - 1)
+    return (
+        seen.decodes * _attended(window, length - 1, 1),
+        seen.prompt_tokens * _attended(window, 0, prompt) / prompt,
+    )
 
 
 class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -95,6 +133,15 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     def step_for(self, shape: Shape) -> StepCost:
         """Each term, scaled by the size that it stands for."""
         step, fitted = self.step, self.shape
+        if bool(shape.latent) != bool(fitted.latent):
+            raise ValueError(
+                "latent attention runs other kernels than ordinary attention, so the step costs of "
+                "one say nothing of the other: measure with `baton bench fit`, and give --costs"
+            )
+        if fitted.expert_bytes:
+            per_expert_byte = step.experts / fitted.expert_bytes
+        else:
+            per_expert_byte = (step.fixed + step.weights) / fitted.bytes_read
         arithmetic = shape.layer_weights / fitted.layer_weights
         # A fit may put the reading of the weights into either of the first two terms.
         reading = shape.bytes_read / fitted.bytes_read
@@ -105,6 +152,9 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             step.per_decode * arithmetic,
             step.per_decode_context * shape.kv_token_bytes / fitted.kv_token_bytes,
             step.per_prompt_context * shape.attention_width / fitted.attention_width,
+            per_expert_byte * shape.expert_bytes,
+            shape.expert_share,
+            shape.window,
         )
 
     def kv_tokens_for(self, shape: Shape) -> int:
@@ -121,7 +171,8 @@ def fit(
     Each term needs steps that vary it: few and many rows, short and long contexts and prompts.
     """
     _check(observations)
-    step = min((_fit_at(knee, observations) for knee in KNEES), key=lambda found: found[0])[1]
+    fits = (_fit_at(knee, observations, shape) for knee in KNEES)
+    step = min(fits, key=lambda found: found[0])[1]
     worst = max(abs(step.predict(seen) / seen.seconds - 1) for seen in observations)
     return Costs(
         device=device, source=source, shape=shape, kv_tokens=kv_tokens, step=step, worst_error=worst
@@ -143,26 +194,32 @@ def _check(observations: Sequence[Observation]) -> None:
         )
 
 
-def _fit_at(knee: float, observations: Sequence[Observation]) -> tuple[float, StepCost]:
+def _fit_at(
+    knee: float, observations: Sequence[Observation], shape: Shape
+) -> tuple[float, StepCost]:
     """The squared error and the costs. Given the knee, the model is linear in the rest."""
     rows = [
-        (1, hypot(knee, o.decodes + o.prompt_tokens), o.decodes, o.decode_context, o.prompt_context)
-        for o in observations
+        (1, hypot(knee, tokens), seen.decodes, *_contexts(shape.window, seen), touched)
+        for seen in observations
+        for tokens in [seen.decodes + seen.prompt_tokens]
+        for touched in [_touched(shape.expert_share, tokens)]
     ]
     terms = np.array(rows) / np.array([[seen.seconds] for seen in observations])
     scales = np.linalg.norm(terms, axis=0).clip(min=1e-12)
     terms, ones = terms / scales, np.ones(len(rows))
-    least, best = float("inf"), np.zeros(TERMS)
+    least, best = float("inf"), np.zeros(TERMS + 1)
+    count = TERMS + bool(shape.expert_bytes)
     # With so few terms, trying each subset is the simplest way to keep all of them non-negative.
-    for size in range(1, TERMS + 1):
-        for subset in map(list, combinations(range(TERMS), size)):
-            found = np.zeros(TERMS)
+    for size in range(1, count + 1):
+        for subset in map(list, combinations(range(count), size)):
+            found = np.zeros(TERMS + 1)
             found[subset] = np.linalg.lstsq(terms[:, subset], ones)[0]
             error = float(np.sum((terms @ found - ones) ** 2))
             if found.min() >= 0 and error < least:
                 least, best = error, found
     fixed, per_token, *others = (best / scales).tolist()
-    return least, StepCost(fixed, knee * per_token, per_token, *others)
+    step = StepCost(fixed, knee * per_token, per_token, *others)
+    return least, replace(step, expert_share=shape.expert_share, window=shape.window)
 
 
 def save(costs: Costs, path: Path) -> None:

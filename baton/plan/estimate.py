@@ -41,7 +41,8 @@ def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand
     output = fmean(request.output_tokens for request in sample)
     length = fmean(r.output_tokens * _mean_length(r) for r in sample) / output
     rows = max(1, min(deployment.max_running_requests, int(deployment.kv_tokens / length)))
-    while (step := cost.seconds(rows, rows * length, 0, 0)) > targets.gap and rows > 1:
+    context = cost.attended(length - 1, 1)
+    while (step := cost.seconds(rows, rows * context, 0, 0)) > targets.gap and rows > 1:
         rows = rows * 9 // 10
     prefill = fmean(_prefill_seconds(deployment, sample))
     return Demand(prefill, (output - 1) * step / rows, targets.first_token + output * targets.gap)
@@ -55,7 +56,9 @@ def check_reachable(
     requests = traffic.window(judged.stop)
     firsts = list(_prefill_seconds(deployment, requests))[judged.start :]
     gaps = [
-        cost.seconds(1, _mean_length(request), 0, 0) if request.output_tokens > 1 else 0
+        cost.seconds(1, cost.attended(_mean_length(request) - 1, 1), 0, 0)
+        if request.output_tokens > 1
+        else 0
         for request in requests[judged.start :]
     ]
     for flag, target, seconds in (
@@ -84,4 +87,4 @@ def _prefill_seconds(deployment: Deployment, requests: Sequence[Request]) -> Ite
         if deployment.prefix_cache:
             seen.update(blocks)
         tokens = length - start
-        yield deployment.step.seconds(0, 0, tokens, tokens * (start + length + 1) / 2)
+        yield deployment.step.seconds(0, 0, tokens, deployment.step.attended(start, tokens))

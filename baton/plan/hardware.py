@@ -36,6 +36,9 @@ class Device:
         decode_context = sum(starts[:decodes]) + decodes
         prompt_tokens = len(step.tokens) - decodes
         prompt_context = step.context - decode_context if prompt_tokens else 0
+        if self._cost.window:
+            rows = list(map(self._cost.attended, starts, counts))
+            decode_context, prompt_context = round(sum(rows[:decodes])), round(sum(rows[decodes:]))
         seconds = self._cost.seconds(decodes, decode_context, prompt_tokens, prompt_context)
         timeline = self._timeline
         began = max(timeline.now, self._free_at)

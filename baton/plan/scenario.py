@@ -61,13 +61,16 @@ def _named(settings: PlanSettings) -> Workload | None:
 def _deployment(
     settings: PlanSettings, costs: Costs, folder: Path, caveats: list[str]
 ) -> Deployment:
-    shape, context = _shape(folder, costs.shape), read_context(folder)
+    shape, context = _shape(folder, costs.shape, caveats), read_context(folder)
     if shape != costs.shape:
         ratio = shape.layer_weights / costs.shape.layer_weights
         caveats.append(
             f"The step costs were fitted on another shape or precision, and are scaled to this "
-            f"one, which has {ratio:.2g} times the weights. `baton bench fit` measures its own."
+            f"one, which has {ratio:.2g} times the weights for each token. `baton bench fit` "
+            "measures its own."
         )
+    if shape.experts:
+        caveats.append("Experts are taken to be equally popular, so a step reads the most of them.")
     if settings.max_model_len and settings.max_model_len > context:
         caveats.append(f"Workers would need the model's context extended beyond {context:,}.")
     return Deployment(
@@ -86,9 +89,15 @@ def _deployment(
     )
 
 
-def _shape(folder: Path, fitted: Shape) -> Shape:
+def _shape(folder: Path, fitted: Shape, caveats: list[str]) -> Shape:
     """Workers are taken to run in the precision that was measured, if the checkpoint allows."""
     quantized = read_json(folder / "config.json").get("quantization_config")
+    assumed = {
+        "--quantization fp8": fitted.weight_bytes == 1 and not quantized,
+        "--kv-dtype fp8": fitted.kv_bytes == 1,
+    }
+    if flags := [flag for flag, needed in assumed.items() if needed]:
+        caveats.append(f"As in the step costs, workers are taken to have {' '.join(flags)}.")
     return read_shape(folder, 1 if quantized else fitted.weight_bytes, fitted.kv_bytes)
 
 
@@ -97,7 +106,7 @@ def _pool(settings: PlanSettings, costs: Costs, shape: Shape, caveats: list[str]
     if settings.kv_tokens is None and room < size:
         raise ValueError(
             f"{shape.bytes_stored / 1e9:.1f} GB of weights leave no room for a KV pool in the "
-            f"memory that was measured on {costs.device}, and a worker has one GPU"
+            f"memory that was measured on {costs.device}, and only workers of one GPU are simulated"
         )
     tokens = settings.kv_tokens or room
     if tokens < size:

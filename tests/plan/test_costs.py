@@ -12,6 +12,11 @@ from tests.plan.recorded import QWEN3_8B, fit_recorded
 LABELS = {"shape": QWEN3_8B, "kv_tokens": 1000, "device": "card", "source": "a test"}
 
 
+def terms(step):
+    """All but the window."""
+    return astuple(step)[:-1]
+
+
 def observed(cost):
     steps = [Observation.of_decode(rows, n, 1) for rows in (1, 16, 200) for n in (100, 4000)]
     steps += [Observation.of_prefill(tokens, 1) for tokens in (64, 256, 1024, 8192)]
@@ -21,13 +26,13 @@ def observed(cost):
 def test_a_fit_recovers_the_costs_behind_its_observations():
     true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9)
     costs = fit(observed(true), **LABELS)
-    assert astuple(costs.step) == pytest.approx(astuple(true), rel=1e-6)
+    assert terms(costs.step) == pytest.approx(terms(true), rel=1e-6)
     assert costs.worst_error < 1e-6
 
 
 def test_no_cost_is_negative_whatever_the_noise():
     costs = fit(observed(StepCost(5e-3, 0, 2e-5, 0, -1e-9, 1e-9)), **LABELS)
-    assert min(astuple(costs.step)) == 0
+    assert min(terms(costs.step)[:6]) == 0
     assert costs.worst_error > 0.001
 
 
@@ -47,7 +52,7 @@ def test_a_fit_refuses_too_little_or_nonsense(observations, complaint):
 
 def test_the_shipped_costs_are_the_fit_of_the_recorded_figures():
     shipped, fitted = load(SHIPPED), fit_recorded()
-    assert astuple(shipped.step) == pytest.approx(astuple(fitted.step), rel=1e-6)
+    assert terms(shipped.step) == pytest.approx(terms(fitted.step), rel=1e-6)
     assert (shipped.shape, shipped.kv_tokens) == (fitted.shape, fitted.kv_tokens)
 
 
@@ -101,7 +106,7 @@ def test_the_shape_is_read_from_the_configuration(model):
     ("more", "context"),
     [
         ({"sliding_window": 4096, "use_sliding_window": False}, 40_960),
-        ({"sliding_window": 4096, "model_type": "mistral"}, 4096),
+        ({"sliding_window": 4096, "model_type": "mistral"}, 40_960),
         (
             {
                 "rope_scaling": {
