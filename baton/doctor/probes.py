@@ -41,6 +41,14 @@ def _torch(device: str) -> object:
     return {"cuda": torch.version.cuda, "gpus": gpus, "warning": warning}
 
 
+def _collectives(backend: str) -> object:
+    """Without making a group, which would open ports and take GPU memory."""
+    torch = importlib.import_module("torch")
+    distributed = importlib.import_module("torch.distributed")
+    built = distributed.is_available() and getattr(distributed, f"is_{backend}_available")()
+    return {"built": built, "gpus": torch.cuda.device_count() if backend == "nccl" else 0}
+
+
 def _mooncake(*first: str) -> object:
     """Whether it has CUDA. No engine is started, since that opens ports on every interface."""
     _modules(*first)
@@ -51,6 +59,7 @@ _PROBES: dict[str, Callable[..., object]] = {
     "libraries": _libraries,
     "modules": _modules,
     "torch": _torch,
+    "collectives": _collectives,
     "mooncake": _mooncake,
 }
 

@@ -146,7 +146,7 @@ def _memlock(host: Host) -> Finding:
     if hard != "unlimited":
         remedy = (
             "set LimitMEMLOCK=infinity in systemd, --ulimit memlock=-1 in Docker, or the "
-            "capability IPC_LOCK in Kubernetes"
+            "capability IPC_LOCK in Kubernetes, which counts only for root"
         )
     return Finding("memlock", "fail", f"{detail}, and rdma locks the whole KV pool", remedy)
 

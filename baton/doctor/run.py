@@ -18,6 +18,7 @@ from baton.doctor.kernels import check_kernels
 from baton.doctor.mooncake import check_mooncake
 from baton.doctor.peer import Caller, check_peer
 from baton.doctor.pins import installed_extra
+from baton.doctor.ranks import check_ranks
 from baton.doctor.rdma import check_rdma, transport_here
 from baton.doctor.settings import DoctorSettings, Extra
 from baton.doctor.shm import check_shm
@@ -43,6 +44,8 @@ def run_doctor(settings: DoctorSettings) -> None:
 
 
 def examine(host: Host, settings: DoctorSettings) -> Findings:
+    if settings.tp_size % settings.nnodes:
+        raise ValueError(f"--tp-size must be a multiple of --nnodes, which is {settings.nnodes}")
     peers = [Address.parse(peer) for peer in settings.peer or ()]
     secret = Secret.load(settings.secret_file) if peers else None
     extra = _extra(host, settings)
@@ -54,7 +57,8 @@ def examine(host: Host, settings: DoctorSettings) -> Findings:
             "kernels": check_kernels(host, extra),
             "mooncake": check_mooncake(host, extra, transport),
             "rdma": check_rdma(host, extra, settings),
-            "/dev/shm": check_shm(host),
+            "ranks": check_ranks(host, extra, settings),
+            "/dev/shm": check_shm(host, nccl=extra == "cuda" and settings.tp_size > 1),
         }
         for name, check in checks.items():
             yield from bounded(name, check, host.timeout + _SPARE_SECONDS)

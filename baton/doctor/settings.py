@@ -34,3 +34,5 @@ class DoctorSettings:
         float, Option(min=0.1, max=3600, help="Seconds for each of a peer's answers.")
     ] = 5.0
     json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False
+    tp_size: Annotated[int, Option(min=1, help="As workers here will be given it.")] = 1
+    nnodes: Annotated[int, Option(min=1, help="As workers here will be given it.")] = 1

@@ -11,6 +11,9 @@ TORCH = """
 from types import SimpleNamespace as Space
 version = Space(cuda={cuda!r})
 cuda = Space(is_available=lambda: {gpus} > 0, device_count=lambda: {gpus})
+import sys
+sys.modules["torch.distributed"] = Space(is_available=lambda: True,
+                                         is_nccl_available=lambda: {nccl})
 """
 MODULES = {
     "triton": "triton",
@@ -88,8 +91,8 @@ class Machine:
         self.uninstall(WHEELS["cuda"])
         self.install(name, version)
 
-    def torch(self, cuda="13.0", gpus=1):
-        self.write("site/torch.py", TORCH.format(cuda=cuda, gpus=gpus))
+    def torch(self, cuda="13.0", gpus=1, nccl=True):
+        self.write("site/torch.py", TORCH.format(cuda=cuda, gpus=gpus, nccl=nccl))
 
     def mooncake(self, engine):
         self.write("site/mooncake/__init__.py", "")

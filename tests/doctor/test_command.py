@@ -1,10 +1,12 @@
 """The command as a whole: what it checks where, what it prints, and how it ends."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -60,6 +62,20 @@ def test_the_checks_follow_what_is_installed(doctor, machine):
     assert (result.exit_code, statuses(result.stdout)) == (0, {"install": "ok"})
 
 
+def test_several_ranks_need_nccl_their_gpus_and_room_in_dev_shm(doctor, machine, monkeypatch):
+    def found(*flags):
+        checks = statuses(doctor("--json", "--tp-size=4", *flags).stdout)
+        return [checks[name] for name in ("nccl", "ranks", "/dev/shm")]
+
+    machine.torch(gpus=2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1 << 30))
+    assert found("--nnodes=2") == ["ok", "ok", "ok"]
+    machine.torch(gpus=2, nccl=False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=64 << 20))
+    assert found() == ["fail", "fail", "warn"]
+    assert "multiple of --nnodes" in doctor("--tp-size=3", "--nnodes=2").stderr
+
+
 def test_a_bad_address_is_an_error(doctor):
     result = doctor("--peer", "no-port")
     assert result.exit_code == 1 and "write host:port" in result.stderr
@@ -69,12 +85,12 @@ def test_this_installation_passes_without_loading_native_code_into_the_command()
     script = "import sys; sys.modules.update(torch=None, mooncake=None); import baton.__main__"
     with reserve_port() as closed:
         peer = f"127.0.0.1:{closed.getsockname()[1]}"
-        flags = ["--json", "--device=cpu", "--transport=tcp", f"--peer={peer}"]
+        flags = ["--json", "--device=cpu", "--transport=tcp", "--tp-size=2", f"--peer={peer}"]
         command = [sys.executable, "-c", script, "doctor", *flags]
         result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     found = statuses(result.stdout)
     assert [check for check, status in found.items() if status == "fail"] == [f"{peer} http"]
-    assert (found["mooncake import"], result.returncode) == ("ok", 1)
+    assert (found["mooncake import"], found["gloo"], result.returncode) == ("ok", "ok", 1)
 
 
 def test_a_check_that_hangs_is_left_behind():

@@ -84,3 +84,4 @@ def test_shared_memory_only_has_to_work(machine):
     assert [file.name for file in (machine.root / "dev/shm").iterdir()] == ["other"]
     machine.remove("dev/shm")
     assert_problems(check_shm(machine.host), {"/dev/shm": "warn: cannot be written"})
+    assert_problems(check_shm(machine.host, nccl=True), {"/dev/shm": "fail: .*NCCL needs it"})
