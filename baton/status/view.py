@@ -11,6 +11,8 @@ from router.core.balance import SATURATED
 def verdict(snapshot: Snapshot) -> Text:
     if not snapshot.roles["decode"].ready:
         return Text("No decode worker is ready, so requests wait.", "bold red")
+    if (prefill := snapshot.roles["prefill"]).workers and not prefill.ready:
+        return Text("No prefill worker is ready, so decode workers compute prompts.", "bold red")
     if role := snapshot.bottleneck:
         return Text(f"The bottleneck is {role}: add a {role} worker.", "bold yellow")
     return Text(f"No bottleneck: no role's load reaches {SATURATED:.0%}.", "bold green")

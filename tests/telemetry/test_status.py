@@ -42,6 +42,11 @@ def test_the_verdict_counts_only_ready_workers(prefill, decode, verdict):
     assert shown(*workers, Entry("b:1", "decode", False, "draining")).startswith(verdict)
 
 
+def test_a_lost_prefill_role_comes_before_the_load_that_it_causes():
+    busy = Entry("a:1", "decode", True, "ready", load=1.0)
+    assert shown(busy, Entry("b:1", "prefill", False, "absent")).startswith("No prefill worker")
+
+
 def test_a_problem_is_shown_as_plain_text():
     absent = Entry("[::1]:8200", "decode", False, "absent", problem="[/bold]\x1b[2J")
     assert "[::1]:8200: [/bold] [2J" in shown(absent)
