@@ -62,11 +62,18 @@ router:
 # For both roles. `prefill` and `decode` take each of these keys too: there a list is appended, a
 # map is merged, and anything else replaces the value here.
 workers:
-  # GPUs for each worker. Only 1 is supported.
+  # The ranks of each worker, with a GPU each.
   tensorParallelSize: 1
+  # Deal a mixture's experts out to so many groups of those ranks.
+  expertParallelSize: 1
+  # Each rank serves requests of its own, and only the experts are split.
+  dataParallelAttention: false
+  # The pods that a worker's ranks are divided among. Above 1 it needs the LeaderWorkerSet controller.
+  hosts: 1
   gpuResource: nvidia.com/gpu
   # The most time that a start may take, with its download and kernel compilation.
   startupSeconds: 1800
+  # For each rank in a pod. What is used counts as the pod's memory.
   shmSize: 1Gi
   # With rdma.mode=hostNetwork, how many workers of a role may share a node.
   perNode: 1
@@ -81,7 +88,7 @@ workers:
   # The pause before the next pod is replaced, in which new routers take over from old ones.
   minReadySeconds: 45
   disruptionBudget: {enabled: true, maxUnavailable: 1}
-  # The chart adds the GPUs and rdma.resources.
+  # For each pod. The chart adds the GPUs and rdma.resources.
   resources:
     requests: {cpu: "4", memory: 16Gi}
   # Flags, such as --kv-dtype=fp8. Those that the chart sets are refused.
@@ -105,7 +112,8 @@ workers:
 prefill:
   # With 0, decode workers compute the prompts, which is best on a single GPU.
   replicas: 1
-  # HTTP. ZeroMQ takes the next port, and each further worker of perNode the next two.
+  # The first of each worker's ports: HTTP and then ZeroMQ, both for each rank with
+  # dataParallelAttention, and one more with hosts above 1. Further workers of perNode follow.
   port: 8100
   autoscaling:
     enabled: false

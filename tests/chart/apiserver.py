@@ -12,10 +12,42 @@ from baton.up.process import Process, reserve_port
 from tests.chart.helm import helm, tool
 from tests.support.cluster import wait_until
 
+ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+INTEGER, SHARE = {"type": "integer"}, {"x-kubernetes-int-or-string": True}
+
+
+def _fields(*required, **fields):
+    return {"type": "object", "required": list(required), "properties": fields}
+
+
+def _choice(*values):
+    return {"type": "string", "enum": list(values)}
+
+
+# A part of kubernetes-sigs/lws's API, after its Go types. A pod template is checked as a pod.
+_GROUP = _fields(
+    "workerTemplate",
+    workerTemplate=ANYTHING,
+    size=INTEGER,
+    restartPolicy=_choice("RecreateGroupOnPodRestart", "None"),
+)
+_ROLLOUT = _fields(
+    "type",
+    type=_choice("RollingUpdate"),
+    rollingUpdateConfiguration=_fields(maxUnavailable=SHARE, maxSurge=SHARE),
+)
+_SET = _fields(
+    "leaderWorkerTemplate",
+    replicas=INTEGER | {"default": 1},
+    leaderWorkerTemplate=_GROUP,
+    rolloutStrategy=_ROLLOUT,
+    startupPolicy=_choice("LeaderCreated", "LeaderReady"),
+)
 CUSTOM_KINDS = {
-    "ServiceMonitor": "monitoring.coreos.com/v1",
-    "PrometheusRule": "monitoring.coreos.com/v1",
-    "ScaledObject": "keda.sh/v1alpha1",
+    "ServiceMonitor": ("monitoring.coreos.com/v1", ANYTHING),
+    "PrometheusRule": ("monitoring.coreos.com/v1", ANYTHING),
+    "ScaledObject": ("keda.sh/v1alpha1", ANYTHING),
+    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io/v1", _fields(spec=_SET)),
 }
 
 
@@ -53,11 +85,9 @@ class ApiServer:
         self.create("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
 
     def add_custom_kinds(self):
-        """Without their owners' schemas, so these objects' fields are not checked."""
         paths = []
-        for kind, api in CUSTOM_KINDS.items():
+        for kind, (api, schema) in CUSTOM_KINDS.items():
             (group, version), plural = api.split("/"), f"{kind.lower()}s"
-            schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
             served = {"name": version, "served": True, "storage": True}
             spec = {
                 "group": group,

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from copy import deepcopy
 from pathlib import Path
 
 import yaml
@@ -62,12 +63,32 @@ class Manifest:
     def deployment(self, role):
         return self.all("Deployment")[f"baton-{role}"]["spec"]
 
+    def workloads(self):
+        return self.all("Deployment") | self.all("LeaderWorkerSet")
+
     def pod(self, role):
-        return self.deployment(role)["template"]["spec"]
+        workloads = self.workloads()
+        workload = workloads.get(f"baton-{role}") or workloads[f"baton-{role}-set"]
+        return replica(workload)[0]["spec"]
 
     def container(self, role):
         [found] = self.pod(role)["containers"]
         return found
+
+
+def replica(workload, number=0):
+    """The pods of one replica. Those of a LeaderWorkerSet get what its controller would add."""
+    if workload["kind"] == "Deployment":
+        return [workload["spec"]["template"]]
+    name, group = workload["metadata"]["name"], workload["spec"]["leaderWorkerTemplate"]
+    pods = [deepcopy(group["workerTemplate"]) for _ in range(group["size"])]
+    for index, pod in enumerate(pods):
+        pod["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = str(index)
+        hostname = f"{name}-{number}" + (f"-{index}" if index else "")
+        pod["spec"] |= {"hostname": hostname, "subdomain": name}
+        leader = {"name": "LWS_LEADER_ADDRESS", "value": f"{name}-{number}.{name}.{NAMESPACE}"}
+        pod["spec"]["containers"][0]["env"].insert(0, leader)
+    return pods
 
 
 def selects(selector, labels):

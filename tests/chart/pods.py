@@ -12,14 +12,14 @@ import shlex
 import signal
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import httpx
 
 from baton.up.process import Process
 from tests.chaos.network import Network
-from tests.chart.helm import NAMESPACE, ROOT, selects
+from tests.chart.helm import NAMESPACE, ROOT, replica, selects
 from tests.support.cluster import START_SECONDS, wait_until
 
 IMAGE_ENV = {
@@ -83,6 +83,8 @@ class Pod:
                 return secrets[name][key]
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 return self.host
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                return self.labels[re.fullmatch(r"metadata\.labels\['(.+)'\]", path)[1]]
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu", "divisor": "1"}}}:
                 return str(math.ceil(float(self.container["resources"]["requests"]["cpu"])))
         raise AssertionError(f"cannot provide {variable}")
@@ -116,15 +118,16 @@ class Release:
             name: {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
             for name, secret in manifest.all("Secret").items()
         }
-        self._network, self._etc = Network(), folder
+        self._network, self._etc = _network(), folder
         (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         (folder / "host.conf").write_text("multi on\n")
         (folder / "hosts").touch()
 
     def start(self):
-        for deployment in self.manifest.all("Deployment").values():
-            for _ in range(deployment["spec"]["replicas"]):
-                self.add(deployment["spec"]["template"])
+        for workload in self.manifest.workloads().values():
+            for number in range(workload["spec"]["replicas"]):
+                for template in replica(workload, number):
+                    self.add(template)
 
     def add(self, template):
         pod = self._network.add(partial(Pod, template))
@@ -152,9 +155,18 @@ class Release:
         lines = ["127.0.0.1 localhost"]
         for name, service in self.manifest.all("Service").items():
             lines += [f"{pod.host} {name}.{NAMESPACE}.svc" for pod in self.behind(service)]
+        for pod in self.pods:
+            if subdomain := pod.spec.get("subdomain"):
+                lines.append(f"{pod.host} {pod.spec['hostname']}.{subdomain}.{NAMESPACE}")
         # A mounted file cannot be replaced by renaming, and must never be seen empty.
         with (self._etc / "hosts").open("r+") as hosts:
             hosts.write("\n".join(lines).ljust(HOSTS_BYTES, "\n"))
+
+
+@cache
+def _network():
+    """A namespace has room for one bridge, which all releases share."""
+    return Network()
 
 
 def _expand(word, env):

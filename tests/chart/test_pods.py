@@ -16,7 +16,7 @@ from common.wire.secret import Secret
 from tests.chaos import network
 from tests.chaos.judge import shortfall
 from tests.chaos.streams import Request
-from tests.chart.helm import CHART, render, selects
+from tests.chart.helm import CHART, NAMESPACE, render, selects
 from tests.chart.pods import Release
 from tests.chart.prometheus import running_prometheus
 from tests.support.client import MODEL_NAME, Client
@@ -203,15 +203,20 @@ def test_the_dashboard_finds_every_role_and_its_queries_are_valid(release, prome
     text = (CHART / "files" / "dashboard.json").read_text()
     queries = [json.loads(each) for each in re.findall(r'"expr": *("(?:[^"\\]|\\.)*")', text)]
     [jobs] = [v["query"] for v in json.loads(text)["templating"]["list"] if v["name"] == "job"]
-    match = {"match[]": re.fullmatch(r"label_values\((.*), job\)", jobs)[1]}
+    series = re.fullmatch(r"label_values\((.*), job\)", jobs)[1]
+    match = {"match[]": series.replace("$namespace", NAMESPACE)}
     wanted = ["baton-decode", "baton-prefill", "baton-router"]
 
     wait_until(lambda: prometheus.ask("label/job/values", **match) == wanted, "the three jobs")
 
-    assert queries
-    for query in queries:
-        filled = re.sub(r"\$__\w+", "1m", query).replace("$job", "|".join(wanted))
-        assert prometheus.ask("query", query=filled)["resultType"] == "vector"
+    def answered(namespace):
+        filled = [re.sub(r"\$__\w+", "1m", q).replace("$job", "|".join(wanted)) for q in queries]
+        return {q for q in filled if prometheus.values(q.replace("$namespace", namespace))}
+
+    # Those that compare with 0 show only faults.
+    expected = sum(not query.endswith("> 0") for query in queries)
+    wait_until(lambda: len(answered(NAMESPACE)) >= expected > 0, "a result for every panel")
+    assert not answered("another"), "releases of one name in two namespaces have the same jobs"
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from tests.chart.helm import CHART, Refused, helm, render
 
 SCALING = "decode.autoscaling.enabled=true"
 HOST = "rdma.mode=hostNetwork,rdma.resources.nic=1"
+SPANS = "decode.tensorParallelSize=2,decode.hosts=2"
 
 REFUSALS = {
     "decode.replica=2": "replica",
@@ -14,8 +15,17 @@ REFUSALS = {
     "router.tensorParallelSize=1": "tensorParallelSize",
     "rdma.mode=roce": "mode",
     "decode.autoscaling.targetKvUsage=70": "targetKvUsage",
-    "decode.tensorParallelSize=2": "is 2 for decode, and this release supports only 1",
-    "workers.tensorParallelSize=4": "is 4 for prefill, and this release supports only 1",
+    "decode.tensorParallelSize=3,decode.hosts=2": "cannot be divided evenly among 2 hosts",
+    "prefill.hosts=2": "cannot be divided evenly among 2 hosts",
+    "workers.tensorParallelSize=4,decode.expertParallelSize=3": "must divide",
+    "decode.dataParallelAttention=true": "needs a tensorParallelSize above 1",
+    f"{SPANS},fullnameOverride={'a' * 38}": "too long for a LeaderWorkerSet",
+    f"{SPANS},decode.disruptionBudget.maxUnavailable=25%": "a number of workers",
+    f"{SPANS},{HOST},prefill.port=8202": "collide",
+    f"{HOST},prefill.tensorParallelSize=64,prefill.dataParallelAttention=true": "collide",
+    "workers.extraArgs={--dp-attention}": "use dataParallelAttention",
+    "decode.extraArgs={--speculative=eagle}": "the same on both roles",
+    "workers.extraArgs={--speculative,mtp},decode.extraArgs={--speculative=ngram}": "both roles",
     "model=/models/a,revision=main": "model is a folder",
     "image.repository=baton:1": "must have no tag",
     "fullnameOverride=1.baton": "cannot begin a Service's name",

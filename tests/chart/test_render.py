@@ -10,7 +10,7 @@ import typer
 import yaml
 
 from baton.cli import COMMANDS
-from tests.chart.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, render, selects
+from tests.chart.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, render, replica, selects
 
 ROLES = "router", "prefill", "decode"
 
@@ -23,13 +23,14 @@ def default():
 def parse(container):
     """The settings that Baton's own command line makes of a container's arguments."""
     command = typer.main.get_command(COMMANDS[container["command"][1]]())
-    return command.make_context("baton", list(container["args"])).params
+    arguments = [each.replace("$(NODE_RANK)", "0") for each in container["args"]]
+    return command.make_context("baton", arguments).params
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_routers_are_given_every_worker_and_baton_knows_every_flag(example):
     manifest = render(example, tracing={"otlpEndpoint": "http://collector:4318"})
-    pods = [each["spec"]["template"] for each in manifest.all("Deployment").values()]
+    pods = [pod for each in manifest.workloads().values() for pod in replica(each)]
     router, expected = parse(manifest.container("router")), {"prefill": [], "decode": []}
 
     for name, service in manifest.all("Service").items():
@@ -40,7 +41,7 @@ def test_routers_are_given_every_worker_and_baton_knows_every_flag(example):
         settings = parse(container)
         assert settings["otlp_endpoint"] == "http://collector:4318"
         assert settings["drain_timeout"] + 5 < pod["spec"]["terminationGracePeriodSeconds"]
-        if container["name"] != "router":
+        if container["name"] != "router" and "-host" not in name:
             assert service["spec"]["clusterIP"] == "None"
             assert service["spec"]["publishNotReadyAddresses"]
             expected[container["name"]].append(f"{name}.{NAMESPACE}.svc:{settings['port']}")
@@ -218,6 +219,71 @@ def test_workers_that_share_a_nodes_network_have_their_own_ports():
         ports += declared
     assert len(set(ports)) == 16
     assert "hostNetwork" not in manifest.pod("router")
+
+
+def test_each_role_gets_its_ranks_with_gpus_and_shared_memory_to_match():
+    manifest = render(
+        workers={"shmSize": "1.5Gi", "extraArgs": ["--speculative=eagle", "--draft-model=a/b"]},
+        prefill={"tensorParallelSize": 2},
+        decode={"tensorParallelSize": 8, "expertParallelSize": 4, "hosts": 2},
+    )
+
+    for role, sizes, gpus, shm in ("prefill", [2, 1, 1], 2, "3Gi"), ("decode", [8, 4, 2], 4, "6Gi"):
+        container, volumes = manifest.container(role), manifest.pod(role)["volumes"]
+        assert [parse(container)[name] for name in ("tp_size", "ep_size", "nnodes")] == sizes
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm}} in volumes
+    assert set(manifest.all("Deployment")) == {"baton-router", "baton-prefill"}
+    assert not manifest.all("LeaderWorkerSet").keys() & manifest.all("Service").keys()
+    # One host's eviction ends its whole group, so the budget must count every host.
+    budget = manifest.all("PodDisruptionBudget")["baton-decode"]["spec"]["selector"]
+    hosts = replica(manifest.one("LeaderWorkerSet"))
+    assert [selects(budget, pod["metadata"]["labels"]) for pod in hosts] == [True, True]
+    probe = manifest.container("decode")["readinessProbe"]
+    pause = (probe["successThreshold"] - 1) * probe["periodSeconds"]
+    assert pause == manifest.deployment("prefill")["minReadySeconds"]
+
+
+def test_data_parallel_ranks_are_each_scraped_once_and_open_to_routers():
+    manifest = render(
+        "multi-host",
+        decode={"autoscaling": {"enabled": True}},
+        prefill={"replicas": 0},
+        autoscaler={"prometheusUrl": "http://prometheus"},
+        monitoring={"serviceMonitor": {"enabled": True}},
+    )
+
+    settings, scraped = parse(manifest.container("decode")), []
+    names = {each["port"] for each in manifest.one("ServiceMonitor")["spec"]["endpoints"]}
+    for host, pod in enumerate(replica(manifest.one("LeaderWorkerSet"))):
+        ports = {p["name"]: p["containerPort"] for p in pod["spec"]["containers"][0]["ports"]}
+        for service in (each["spec"] for each in manifest.all("Service").values()):
+            if selects({"matchLabels": service["selector"]}, pod["metadata"]["labels"]):
+                offered = [p["targetPort"] for p in service["ports"] if p["name"] in names]
+                scraped += [(host, ports[name]) for name in offered]
+    assert scraped == [(rank // 8, settings["port"] + rank % 8) for rank in range(16)]
+    _, routers, anyone = manifest.one("NetworkPolicy")["spec"]["ingress"]
+    http, messages = ([settings[key] + r for r in range(8)] for key in ("port", "message_port"))
+    assert [each["port"] for each in routers["ports"]] == http + messages
+    assert [each["port"] for each in anyone["ports"]] == http
+    assert int(settings["dist_init_addr"].rpartition(":")[2]) not in http + messages
+    [trigger] = manifest.one("ScaledObject")["spec"]["triggers"]
+    assert trigger["metadata"]["query"].endswith(") / 16")
+
+
+def test_values_that_were_kept_from_a_chart_without_ranks_give_the_same_pods(default):
+    absent = dict.fromkeys(["hosts", "expertParallelSize", "dataParallelAttention"])
+    assert render(workers=absent).workloads() == default.workloads()
+
+
+def test_guessing_from_the_text_may_be_asked_of_decode_alone():
+    manifest = render(decode={"extraArgs": ["--speculative=ngram"]})
+    assert parse(manifest.container("decode"))["speculative"] == "ngram"
+
+
+def test_the_longest_name_leaves_keda_a_name_for_its_autoscaler():
+    names = render("rdma", fullnameOverride="a" * 50).all("ScaledObject")
+    assert [len(f"keda-hpa-{name}") for name in names] == [63, 63]
 
 
 def test_the_dashboard_is_shipped_unchanged():

@@ -29,13 +29,24 @@
 {{- end }}
 - --device={{ $values.device }}
 - --tp-size={{ int $settings.tensorParallelSize }}
+{{- if gt (int $settings.expertParallelSize) 1 }}
+- --ep-size={{ int $settings.expertParallelSize }}
+{{- end }}
+{{- if $settings.dataParallelAttention }}
+- --dp-attention
+{{- end }}
+{{- if .group.spans }}
+- --nnodes={{ int $settings.hosts }}
+- --node-rank=$(NODE_RANK)
+- --dist-init-addr=$(LWS_LEADER_ADDRESS):{{ int .group.meetingPort }}
+{{- end }}
 {{- /* Never auto: a pod that lacks its NIC must fail, not fall back to TCP and match no peer. */}}
 - --transport={{ ternary "tcp" "rdma" (eq $values.rdma.mode "none") }}
 {{- with $values.rdma.devices }}
 {{ include "baton.flag" (list "ib-device" (join "," .)) }}
 {{- end }}
 - --host=$(POD_IP)
-- --message-port={{ add1 .group.port }}
+- --message-port={{ int .group.messagePort }}
 {{- end }}
 - --port={{ int .group.port }}
 - --drain-timeout={{ int $settings.drainSeconds }}
@@ -71,6 +82,10 @@
 {{- end }}
 - name: POD_IP
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
+{{- if .group.spans }}
+- name: NODE_RANK
+  valueFrom: {fieldRef: {fieldPath: "metadata.labels['{{ include "baton.hostLabel" . }}']"}}
+{{- end }}
 - {name: HF_HOME, value: /var/cache/baton/models}
 {{- /* FlashInfer, Triton and the driver each keep what they compile somewhere under it. */}}
 - {name: HOME, value: /var/cache/baton/kernels}

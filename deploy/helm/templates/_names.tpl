@@ -31,6 +31,8 @@ annotations:
 {{/* The settings of one role: for a worker, its own on top of `workers`. Takes root and role. */}}
 {{- define "baton.settings" -}}
 {{- $all := ternary dict (deepCopy .root.Values.workers) (eq .role "router") -}}
+{{- /* `helm upgrade --reuse-values` keeps the defaults of the installed chart, which may lack these. */ -}}
+{{- $all = merge $all (dict "tensorParallelSize" 1 "expertParallelSize" 1 "hosts" 1) -}}
 {{- range $key, $own := deepCopy (get .root.Values .role) -}}
   {{- $shared := get $all $key -}}
   {{- if and (kindIs "slice" $own) $shared -}}
@@ -50,31 +52,63 @@ annotations:
 {{- end -}}
 
 {{/*
-One entry for each Deployment, the router's first. A role has one, except on the host's network: the
-pods of a Deployment have the same ports, so each further worker on a node comes
-from another, its "slot".
+One entry for each Deployment or LeaderWorkerSet, the router's first. A role has one, except on the
+host's network: its pods have the same ports, so each further worker on a node comes from another,
+its "slot". A pod's ports are a block: HTTP for each of its engines, ZeroMQ for each, and then one at
+which a worker's hosts meet. A worker has one engine, or with data-parallel attention one on each rank.
 */}}
 {{- define "baton.groups" -}}
 {{- $groups := list -}}
 {{- range $role := include "baton.roles" . | fromJsonArray -}}
   {{- $settings := include "baton.settings" (dict "root" $ "role" $role) | fromJson -}}
   {{- $slots := int ($settings.perNode | default 1) -}}
+  {{- $spans := gt (int $settings.hosts) 1 -}}
+  {{- $ranks := div $settings.tensorParallelSize $settings.hosts | max 1 -}}
+  {{- $engines := ternary 1 $ranks (not $settings.dataParallelAttention) -}}
+  {{- $block := add (mul 2 $engines) (ternary 1 0 $spans) -}}
   {{- range $slot := until (int (min $slots (max 1 $settings.replicas))) -}}
     {{- $job := printf "%s-%s" (include "baton.name" $) $role -}}
     {{- $selector := include "baton.selector" $ | fromYaml -}}
     {{- $_ := set $selector "app.kubernetes.io/component" $role -}}
     {{- $_ := set $selector "baton/slot" (toString $slot) -}}
+    {{- $name := ternary $job (printf "%s-%d" $job $slot) (eq $slot 0) -}}
+    {{- $port := add $settings.port (mul $block $slot) -}}
+    {{- /* A LeaderWorkerSet makes a Service of its own name, with all of its hosts. */ -}}
+    {{- $workload := ternary
+      (dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" (print $name "-set"))
+      (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" $name)
+      $spans -}}
     {{- $groups = append $groups (dict
       "role" $role
       "job" $job
-      "name" (ternary $job (printf "%s-%d" $job $slot) (eq $slot 0))
+      "name" $name
+      "workload" $workload
       "selector" $selector
-      "port" (add $settings.port (mul 2 $slot))
+      "spans" $spans
+      "engines" $engines
+      "ranksPerHost" $ranks
+      "servingHosts" (ternary 1 $settings.hosts (not $settings.dataParallelAttention))
+      "port" $port
+      "messagePort" (add $port $engines)
+      "meetingPort" (add $port (mul 2 $engines))
+      "ports" (untilStep (int $port) (int (add $port $block)) 1)
       "replicas" (div (sub (add $settings.replicas $slots) (add $slot 1)) $slots)
       "settings" $settings) -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $groups -}}
+{{- end -}}
+
+{{/* A pod's number in its group, from 0 for the leader. */}}
+{{- define "baton.hostLabel" -}}
+leaderworkerset.sigs.k8s.io/worker-index
+{{- end -}}
+
+{{/* The value that a flag has in a role's extraArgs, if any. Takes root, role and flag. */}}
+{{- define "baton.extraArg" -}}
+{{- $arguments := (include "baton.settings" . | fromJson).extraArgs | default list | join "\n" -}}
+{{- $prefix := printf "(?m)^--%s[=\n]" .flag -}}
+{{- regexReplaceAll $prefix (regexFindAll (print $prefix ".*") $arguments -1 | last | default "") "" -}}
 {{- end -}}
 
 {{/* Takes root, role and settings. */}}

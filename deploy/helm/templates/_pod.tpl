@@ -42,7 +42,14 @@ spec:
       ports:
         - {name: http, containerPort: {{ int .group.port }}}
         {{- if $worker }}
-        - {name: messages, containerPort: {{ add1 .group.port }}}
+        - {name: messages, containerPort: {{ int .group.messagePort }}}
+        {{- range $rank := untilStep 1 (int .group.engines) 1 }}
+        - {name: http-{{ $rank }}, containerPort: {{ add $.group.port $rank }}}
+        - {name: messages-{{ $rank }}, containerPort: {{ add $.group.messagePort $rank }}}
+        {{- end }}
+        {{- if .group.spans }}
+        - {name: meeting, containerPort: {{ int .group.meetingPort }}}
+        {{- end }}
         {{- end }}
       {{- include "baton.probes" . | nindent 6 }}
       resources:
@@ -60,7 +67,9 @@ spec:
   volumes:
     - {name: tmp, emptyDir: {}}
     {{- if $worker }}
-    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $settings.shmSize | quote }}}}
+    {{- $unit := regexFind "[A-Za-z]+" $settings.shmSize }}
+    {{- $shm := mulf (trimSuffix $unit $settings.shmSize) .group.ranksPerHost }}
+    - {name: shm, emptyDir: {medium: Memory, sizeLimit: "{{ toJson $shm }}{{ $unit }}"}}
     {{- range $kind, $cache := $values.cache }}
     - name: {{ $kind }}-cache
       {{- if $cache.claim.size }}
@@ -154,6 +163,10 @@ readinessProbe:
   timeoutSeconds: 5
   {{- /* A router without workers holds requests for a while, so clients should still reach it. */}}
   failureThreshold: {{ max 2 (div (add ($settings.workerWaitSeconds | default 0) 4) 5) }}
+  {{- if .group.spans }}
+  {{- /* A LeaderWorkerSet has no minReadySeconds. Routers use the worker meanwhile all the same. */}}
+  successThreshold: {{ div (add $settings.minReadySeconds 9) 5 }}
+  {{- end }}
 {{- if not $worker }}
 {{- /* After SIGTERM it refuses new requests, so every proxy must have dropped it by then. */}}
 lifecycle:
@@ -168,7 +181,7 @@ lifecycle:
 {{- if ne .group.role "router" -}}
   {{- $devices := deepCopy .root.Values.rdma.resources -}}
   {{- if eq .root.Values.device "cuda" -}}
-    {{- $_ := set $devices $settings.gpuResource (int $settings.tensorParallelSize) -}}
+    {{- $_ := set $devices $settings.gpuResource (int .group.ranksPerHost) -}}
   {{- end -}}
   {{- with merge $devices ($resources.limits | default dict) -}}
     {{- $_ := set $resources "limits" . -}}

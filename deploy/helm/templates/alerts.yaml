@@ -1,6 +1,7 @@
 {{- define "baton.alerts" -}}
 {{- $router := include "baton.series" (dict "root" . "role" "router") -}}
-{{- $decode := include "baton.series" (dict "root" . "role" "decode") -}}
+{{- /* A pod of either job may have been switched to decode. */ -}}
+{{- $workers := include "baton.series" (dict "root" . "role" "(prefill|decode)") | replace "job=" "job=~" -}}
 - alert: BatonNoRouter
   expr: absent(up{ {{- $router -}} } == 1)
   for: 2m
@@ -49,7 +50,7 @@
   severity: warning
   summary: KV transfers keep failing. Run `baton doctor` in the workers that the routers' logs name.
 - alert: BatonKvCacheFull
-  expr: sum(rate(baton_worker_retractions_total{ {{- $decode -}} }[5m])) > 0
+  expr: sum(rate(baton_worker_retractions_total{ {{- $workers -}} }[5m])) > 0
   for: 15m
   severity: warning
   summary: Decode workers keep running out of KV pages and recomputing requests. Add decode workers.

@@ -1,8 +1,10 @@
 {{- $autoscaler := .Values.autoscaler }}
-{{- range $role := list "prefill" "decode" }}
-{{- with (get $.Values $role).autoscaling }}
+{{- range $group := rest (include "baton.groups" . | fromJsonArray) }}
+{{- with $group.settings.autoscaling }}
 {{- if .enabled }}
-{{- $name := printf "%s-%s" (include "baton.name" $) $role }}
+{{- $role := $group.role }}
+{{- /* KEDA puts keda-hpa- before the name, and the result must fit a label. */}}
+{{- $name := trunc 54 $group.name }}
 {{- $series := include "baton.series" (dict "root" $ "role" $role) }}
 ---
 apiVersion: keda.sh/v1alpha1
@@ -10,7 +12,7 @@ kind: ScaledObject
 metadata:
   {{- include "baton.metadata" (dict "root" $ "name" $name) | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ quote $name }}}
+  scaleTargetRef: {{ toJson $group.workload }}
   minReplicaCount: {{ int .minReplicas }}
   maxReplicaCount: {{ int .maxReplicas }}
   advanced:
@@ -32,7 +34,10 @@ spec:
         query: {{ printf "sum(avg_over_time(baton_worker_queued_prompt_tokens{%s}[1m]))" $series | quote }}
         threshold: {{ int .targetQueuedTokens | quote }}
         {{- else }}
-        query: {{ printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})" $series $series | quote }}
+        {{- /* Each engine has a pool, and a replica is all of a worker's. */}}
+        {{- $pools := mul $group.engines $group.servingHosts }}
+        {{- $share := ternary "" (printf " / %d" $pools) (eq $pools 1) }}
+        query: {{ printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})%s" $series $series $share | quote }}
         threshold: {{ quote .targetKvUsage }}
         {{- end }}
         {{- /* Missing metrics must not be taken for an idle fleet. */}}

@@ -13,6 +13,14 @@ spec:
       {{- include "baton.selector" $ | nindent 6 }}
   endpoints:
     - {port: http, path: /metrics, interval: {{ quote .interval }}}
+    {{- $interval := .interval }}
+    {{- $engines := 1 }}
+    {{- range include "baton.groups" $ | fromJsonArray }}
+    {{- $engines = max $engines .engines }}
+    {{- end }}
+    {{- range untilStep 1 (int $engines) 1 }}
+    - {port: http-{{ . }}, path: /metrics, interval: {{ quote $interval }}}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.dashboard }}

@@ -3,9 +3,11 @@
 {{- $role := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "prefill" "decode") }}
 {{- $workers := dict "matchLabels" $release "matchExpressions" (list $role) }}
 {{- $routers := dict "matchLabels" (merge (dict "app.kubernetes.io/component" "router") $release) }}
-{{- $ports := list }}
+{{- $http := list }}
+{{- $routed := list }}
 {{- range rest (include "baton.groups" . | fromJsonArray) }}
-{{- $ports = append $ports (int .port) }}
+{{- $http = concat $http (slice .ports 0 (int .engines)) }}
+{{- $routed = concat $routed (slice .ports 0 (mul 2 .engines)) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -15,20 +17,19 @@ spec:
   podSelector: {{ toJson $workers }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* Mooncake's ports are random, not every network plugin knows ranges, and roles can switch. */}}
+    {{- /* Mooncake's and NCCL's ports are random, not every network plugin knows ranges, and roles can switch. */}}
     - from:
         - podSelector: {{ toJson $workers }}
     - from:
         - podSelector: {{ toJson $routers }}
       ports:
-        {{- range $ports }}
-        - {protocol: TCP, port: {{ . }}}
-        - {protocol: TCP, port: {{ add1 . }}}
+        {{- range uniq $routed }}
+        - {protocol: TCP, port: {{ int . }}}
         {{- end }}
     {{- /* All that the HTTP port serves without the cluster secret is probes and metrics. */}}
     - ports:
-        {{- range $ports }}
-        - {protocol: TCP, port: {{ . }}}
+        {{- range uniq $http }}
+        - {protocol: TCP, port: {{ int . }}}
         {{- end }}
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}

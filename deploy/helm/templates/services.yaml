@@ -1,25 +1,40 @@
 {{- range $group := include "baton.groups" . | fromJsonArray }}
 {{- $labels := merge (dict "baton/job" $group.job) $group.selector }}
+{{- if eq $group.role "router" }}
 ---
 apiVersion: v1
 kind: Service
-{{- if eq $group.role "router" }}
 metadata:
   {{- include "baton.metadata" (dict "root" $ "name" (include "baton.name" $) "labels" $labels "annotations" $.Values.service.annotations) | nindent 2 }}
 spec:
   type: {{ $.Values.service.type }}
   ports:
     - {name: http, port: {{ int $.Values.service.port }}, targetPort: http}
+  selector:
+    {{- toYaml $group.selector | nindent 4 }}
 {{- else }}
+{{- /* Routers are given the first hosts. The others have Services only if they have engines to scrape. */}}
+{{- range $host := until (int $group.servingHosts) }}
+{{- $name := ternary $group.name (printf "%s-host%d" $group.name $host) (eq $host 0) }}
+---
+apiVersion: v1
+kind: Service
 metadata:
-  {{- include "baton.metadata" (dict "root" $ "name" $group.name "labels" $labels) | nindent 2 }}
+  {{- include "baton.metadata" (dict "root" $ "name" $name "labels" $labels) | nindent 2 }}
 spec:
   clusterIP: None
   {{- /* Routers judge readiness themselves, and must still find a drained worker to resume it. */}}
   publishNotReadyAddresses: true
   ports:
-    - {name: http, port: {{ int $group.port }}, targetPort: http}
-{{- end }}
+    {{- range $rank := until (int $group.engines) }}
+    {{- $port := ternary "http" (printf "http-%d" $rank) (eq $rank 0) }}
+    - {name: {{ $port }}, port: {{ add $group.port $rank }}, targetPort: {{ $port }}}
+    {{- end }}
   selector:
     {{- toYaml $group.selector | nindent 4 }}
+    {{- if $group.spans }}
+    {{ include "baton.hostLabel" $ }}: {{ quote $host }}
+    {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

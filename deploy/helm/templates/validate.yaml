@@ -4,6 +4,8 @@
 {{- $name := include "baton.name" . -}}
 {{- $scales := or $values.prefill.autoscaling.enabled $values.decode.autoscaling.enabled -}}
 {{- $prefills := has "prefill" (include "baton.roles" . | fromJsonArray) -}}
+{{- /* Only a cluster lists kinds. Without one, as in `helm template`, nothing is known to be absent. */ -}}
+{{- $connected := .Capabilities.APIVersions.Has "apps/v1/Deployment" -}}
 {{- $scraped := $values.monitoring.serviceMonitor.enabled -}}
 
 {{- /* Each check is a condition and what to say if it holds. */ -}}
@@ -54,10 +56,22 @@
       (printf "cache.%s.claim needs a size" $kind))) -}}
 {{- end -}}
 
+{{- /* A draft head has KV pages of its own, which prefill must compute. */ -}}
+{{- $heads := list -}}
+{{- range list "prefill" "decode" -}}
+  {{- $method := include "baton.extraArg" (dict "root" $ "role" . "flag" "speculative") -}}
+  {{- $heads = append $heads (regexFind "^(eagle|mtp)$" $method) -}}
+{{- end -}}
+{{- $checks = append $checks (list (and $prefills (ne (first $heads) (last $heads)))
+  "--speculative=eagle and --speculative=mtp must be the same on both roles: put the flag in workers.extraArgs") -}}
+
 {{- /* Flags that the chart sets, or that would break its probes, and what to use instead. */ -}}
 {{- $managed := dict
   "model" "model" "revision" "revision" "served-model-name" "servedModelName" "device" "device"
-  "tp-size" "tensorParallelSize" "gpu" "gpuResource" "ib-device" "rdma.devices"
+  "tp-size" "tensorParallelSize" "ep-size" "expertParallelSize" "dp-attention" "dataParallelAttention"
+  "nnodes" "hosts" "node-rank" "hosts" "dist-init-addr" "hosts"
+  "ranks-share-gpu" "a tensorParallelSize of 1, since each rank is given a GPU"
+  "gpu" "gpuResource" "ib-device" "rdma.devices"
   "transport" "rdma.mode (ipc does not work between pods)"
   "host" "router.host (workers listen on their pod's address)" "port" "port" "message-port" "port"
   "prefill" "prefill.replicas" "decode" "decode.replicas"
@@ -98,25 +112,38 @@
     {{- $shared := gt (int $settings.perNode) 1 -}}
     {{- $scaling := $settings.autoscaling -}}
     {{- $asked := $settings.resources | default dict -}}
+    {{- $ranks := int $settings.tensorParallelSize -}}
+    {{- $workload := $group.workload -}}
     {{- $checks = concat $checks (list
-      (list (gt (int $settings.tensorParallelSize) 1)
-        (printf "tensorParallelSize is %d for %s, and this release supports only 1: the model must fit on one GPU" (int $settings.tensorParallelSize) $role))
+      (list (mod $ranks $settings.hosts)
+        (printf "%s's tensorParallelSize of %d cannot be divided evenly among %d hosts" $role $ranks (int $settings.hosts)))
+      (list (mod $ranks $settings.expertParallelSize)
+        (printf "%s's expertParallelSize must divide its tensorParallelSize, which is %d" $role $ranks))
+      (list (and $settings.dataParallelAttention (eq $ranks 1))
+        (printf "%s's dataParallelAttention needs a tensorParallelSize above 1" $role))
+      (list (and $group.spans $connected (not ($.Capabilities.APIVersions.Has $workload.apiVersion)))
+        "hosts above 1 needs the kind LeaderWorkerSet, which this cluster lacks: install kubernetes-sigs/lws")
+      (list (and $group.spans (gt (len $workload.name) 48))
+        (printf "%q is over 48 characters, too long for a LeaderWorkerSet's pods: set a shorter fullnameOverride" $workload.name))
+      (list (and $group.spans (or (kindIs "string" $settings.maxUnavailable) (kindIs "string" $settings.disruptionBudget.maxUnavailable)))
+        (printf "with hosts above 1, %s's maxUnavailable and disruptionBudget.maxUnavailable take a number of workers, not a share" $role))
       (list (or (hasKey ($asked.limits | default dict) $settings.gpuResource) (hasKey ($asked.requests | default dict) $settings.gpuResource))
-        (printf "resources must not have %s: with device=cuda, a worker gets tensorParallelSize GPUs" $settings.gpuResource))
+        (printf "resources must not have %s: with device=cuda, a pod gets one for each of its ranks" $settings.gpuResource))
       (list (and $shared (ne $rdma.mode "hostNetwork"))
         "perNode applies only to rdma.mode=hostNetwork: otherwise any number of workers can share a node")
       (list (and $shared $scaling.enabled)
-        (printf "%s.autoscaling needs a perNode of 1, since it scales a single Deployment" $role))
+        (printf "%s.autoscaling needs a perNode of 1, since it scales a single Deployment or LeaderWorkerSet" $role))
       (list (and $scaling.enabled (gt (int $scaling.minReplicas) (int $scaling.maxReplicas)))
         (printf "%s.autoscaling.minReplicas exceeds its maxReplicas" $role))
       (list (and $rdma.networks (hasKey ($settings.podAnnotations | default dict) "k8s.v1.cni.cncf.io/networks"))
         "podAnnotations must not name networks beside rdma.networks: list them all there")) -}}
-    {{- range $port := list (int $group.port) (int (add1 $group.port)) -}}
+    {{- range $group.ports -}}
+      {{- $port := int . -}}
       {{- $checks = concat $checks (list
         (list (and (ge $port 15000) (le $port 17000))
           (printf "%s.port must keep clear of 15000-17000, which is Mooncake's" $role))
         (list (and (eq $rdma.mode "hostNetwork") (hasKey $ports (toString $port)))
-          "prefill.port and decode.port collide on the host's network: each worker of perNode takes two ports")) -}}
+          "prefill.port and decode.port collide on the host's network: each worker of perNode takes two ports, or two for each rank with dataParallelAttention, and one more with hosts above 1")) -}}
       {{- $_ := set $ports (toString $port) true -}}
     {{- end -}}
   {{- end -}}

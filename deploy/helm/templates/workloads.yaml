@@ -7,28 +7,44 @@
 {{- range $group := $groups }}
 {{- $settings := $group.settings }}
 ---
-apiVersion: apps/v1
-kind: Deployment
+{{- $workload := $group.workload }}
+{{- $pace := pick $settings "maxSurge" "maxUnavailable" }}
+{{- $pod := include "baton.pod" (dict "root" $ "group" $group) }}
+apiVersion: {{ $workload.apiVersion }}
+kind: {{ $workload.kind }}
 metadata:
-  {{- include "baton.metadata" (dict "root" $ "name" $group.name "labels" $group.selector) | nindent 2 }}
+  {{- include "baton.metadata" (dict "root" $ "name" $workload.name "labels" $group.selector) | nindent 2 }}
 spec:
   {{- if dig "autoscaling" "enabled" false $settings }}
   {{- /* Leaving the field out would shrink the role to one pod when autoscaling is turned on. */}}
-  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace $group.name }}
+  {{- with and ($.Capabilities.APIVersions.Has $workload.apiVersion) (lookup $workload.apiVersion $workload.kind $.Release.Namespace $workload.name) }}
   replicas: {{ int .spec.replicas }}
   {{- end }}
   {{- else }}
   replicas: {{ int $group.replicas }}
   {{- end }}
+  {{- if $group.spans }}
+  {{- /* The first host cannot turn ready without the others. */}}
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $pace }}
+  leaderWorkerTemplate:
+    size: {{ int $settings.hosts }}
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      {{- $pod | nindent 6 }}
+  {{- else }}
   minReadySeconds: {{ int $settings.minReadySeconds }}
   {{- /* The ten minutes are for pulling the image. */}}
   progressDeadlineSeconds: {{ add $longest 600 }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {{ pick $settings "maxSurge" "maxUnavailable" | toJson }}
+    rollingUpdate: {{ toJson $pace }}
   selector:
     matchLabels:
       {{- toYaml $group.selector | nindent 6 }}
   template:
-    {{- include "baton.pod" (dict "root" $ "group" $group) | nindent 4 }}
+    {{- $pod | nindent 4 }}
+  {{- end }}
 {{- end }}
