@@ -5,6 +5,7 @@ from typing import Any
 from common.models.support import refusal
 
 ATTENTION_TYPES = {"full_attention", "sliding_attention"}
+RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
 SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 
 
@@ -26,12 +27,10 @@ def _obstacle(name: str, config: Any) -> str | None:
     if config.get_text_config() is not config:
         return "it takes images or audio, which are not supported yet"
     kinds = set(getattr(config, "layer_types", None) or ()) - ATTENTION_TYPES
-    if model._is_stateful:
+    if kinds & RECURRENT_TYPES or not hasattr(config, "num_attention_heads"):
         return "it keeps a recurrent state, which no page of the KV cache holds"
     if kinds:
-        return (
-            f"its layers of the type {', '.join(sorted(kinds))} are not plain attention"
-        )
+        return f"its layers of the type {', '.join(sorted(kinds))} are not plain attention"
     if not model.is_backend_compatible():
         return "its attention cannot be replaced through transformers' AttentionInterface"
     if getattr(config, "attn_logit_softcapping", None):

@@ -1,6 +1,7 @@
-"""Where a model's tensors come from: safetensors files, or a seeded random source."""
+"""Where a model's tensors come from: safetensors files, memory, or a seeded random source."""
 
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -43,31 +44,32 @@ class StoredWeights:
         if name not in self._files:
             raise ValueError(f"the checkpoint has no tensor {name}")
         stored = self._files[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
-            raise ValueError(f"{name} has shape {stored.get_shape()}; config.json implies {shape}")
-        tensor: Tensor = stored[part]
-        if tensor.dtype not in STORED_TYPES:
-            raise ValueError(f"{name} is stored as {tensor.dtype}: use 16-bit or FP8 (e4m3fn)")
-        return tensor
+        _check_shape(name, stored.get_shape(), shape)
+        return _check_type(name, stored[part])
 
     def scales(self, name: str, shape: Shape) -> Tensor:
-        names = [n for n in (f"{name}_scale", f"{name}_scale_inv") if n in self._files]
-        if not names:
-            raise ValueError(f"{name} is stored as FP8 without a scale")
-        scale: Tensor = self._files[names[0]].get_tensor(names[0])
-        if not scale.is_floating_point():
-            raise ValueError(f"{names[0]} is stored as {scale.dtype}, and scales must be floats")
-        scale, (outputs, inputs) = scale.float(), shape
-        if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
-            return scale.reshape(-1, 1).expand(outputs, 1)
-        if scale.shape == (outputs, inputs / SCALE_GROUP):
-            return scale
-        if scale.shape == (-(-outputs // SCALE_GROUP), inputs / SCALE_GROUP):
-            return scale.repeat_interleave(SCALE_GROUP, dim=0)[:outputs]
-        raise ValueError(
-            f"{names[0]} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
-            f"each output, or for whole groups of {SCALE_GROUP} inputs in 1 or {SCALE_GROUP} rows"
-        )
+        name = _scale_name(self, name)
+        return _spread_scales(name, self._files[name].get_tensor(name), shape)
+
+
+class HeldWeights:
+    """Tensors in memory, held to the same rules as those in files."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def stores(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        _check_shape(name, list(self._tensors[name].shape), shape)
+        return _check_type(name, self._tensors[name][part])
+
+    def scales(self, name: str, shape: Shape) -> Tensor:
+        name = _scale_name(self, name)
+        return _spread_scales(name, self._tensors[name], shape)
 
 
 class RandomWeights:
@@ -86,3 +88,37 @@ class RandomWeights:
 
     def scales(self, name: str, shape: Shape) -> Tensor:
         raise ValueError("random weights are never FP8")
+
+
+def _check_shape(name: str, stored: list[int], shape: Shape) -> None:
+    if tuple(stored) != shape:
+        raise ValueError(f"{name} has shape {stored}; config.json implies {shape}")
+
+
+def _check_type(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in STORED_TYPES:
+        raise ValueError(f"{name} is stored as {tensor.dtype}: use 16-bit or FP8 (e4m3fn)")
+    return tensor
+
+
+def _scale_name(weights: Weights, name: str) -> str:
+    for scale in f"{name}_scale", f"{name}_scale_inv":
+        if weights.stores(scale):
+            return scale
+    raise ValueError(f"{name} is stored as FP8 without a scale")
+
+
+def _spread_scales(name: str, scale: Tensor, shape: Shape) -> Tensor:
+    if not scale.is_floating_point():
+        raise ValueError(f"{name} is stored as {scale.dtype}, and scales must be floats")
+    scale, (outputs, inputs) = scale.float(), shape
+    if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
+        return scale.reshape(-1, 1).expand(outputs, 1)
+    if scale.shape == (outputs, inputs / SCALE_GROUP):
+        return scale
+    if scale.shape == (-(-outputs // SCALE_GROUP), inputs / SCALE_GROUP):
+        return scale.repeat_interleave(SCALE_GROUP, dim=0)[:outputs]
+    raise ValueError(
+        f"{name} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
+        f"each output, or for whole groups of {SCALE_GROUP} inputs in 1 or {SCALE_GROUP} rows"
+    )
