@@ -51,7 +51,7 @@ class Observation:
         return cls(seconds, prompt_tokens=prompts * tokens, prompt_context=prompts * context)
 
 
-class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     fixed: Seconds
     weights: Seconds
     """To read the weights once."""

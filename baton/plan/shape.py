@@ -16,6 +16,16 @@ DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3")
 MIXTURES = ("Mixtral", "Qwen3Moe")
 LATENT = ("DeepseekV2", "DeepseekV3")
 """These are mixtures too."""
+GEMMA_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+"""Transformers', which the published checkpoints with an image encoder leave out."""
 
 
 class Experts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -135,7 +145,7 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2) -> Shape:
     """`weight_bytes` defaults to the checkpoint's on a GPU: 1 if it is quantized, else 2."""
     path = folder / "config.json"
-    config = read_json(path)
+    config = _read(folder)
     family = _family(config)
     if quantization := config.get("quantization_config"):
         check_quantization(quantization)
@@ -149,7 +159,7 @@ def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2)
             "kv_heads": config.get("num_key_value_heads") or heads,
             "head_dim": _head_dim(config, family),
             "vocab_size": config["vocab_size"],
-            "tied_embeddings": bool(config.get("tie_word_embeddings", family == "Gemma3")),
+            "tied_embeddings": bool(config.get("tie_word_embeddings")),
             "weight_bytes": weight_bytes or (1 if quantization else 2),
             "kv_bytes": kv_bytes,
             "experts": None if family in DENSE else _experts(config, family),
@@ -161,6 +171,18 @@ def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2)
         raise ValueError(f"{path} lacks {name}") from None
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
         raise ValueError(f"{path} has an impossible size: {error}") from None
+
+
+def _read(folder: Path) -> Config:
+    """Of Gemma 3, workers load only the text model."""
+    config = read_json(folder / "config.json")
+    if config.get("architectures") not in (
+        ["Gemma3ForCausalLM"],
+        ["Gemma3ForConditionalGeneration"],
+    ):
+        return config
+    text = config.get("text_config") or {}
+    return {**GEMMA_DEFAULTS, **config, **text, "architectures": ["Gemma3ForCausalLM"]}
 
 
 def _family(config: Config) -> str:
@@ -177,8 +199,7 @@ def _family(config: Config) -> str:
 def _head_dim(config: Config, family: str) -> Any:
     if family in LATENT:
         return config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
-    usual = 256 if family == "Gemma3" else config["hidden_size"] // config["num_attention_heads"]
-    return config.get("head_dim") or usual
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
 def _experts(config: Config, family: str) -> Config:
@@ -210,7 +231,7 @@ def _latent(config: Config) -> Config:
 
 def _window(config: Config, family: str) -> Config | None:
     layers = sliding = config["num_hidden_layers"]
-    tokens = config.get("sliding_window", 4096 if family in ("Mistral", "Gemma3") else None)
+    tokens = config.get("sliding_window", 4096 if family == "Mistral" else None)
     if family in ("Llama", *LATENT) or ("Qwen" in family and not config.get("use_sliding_window")):
         return None
     if kinds := config.get("layer_types"):
@@ -224,7 +245,7 @@ def _window(config: Config, family: str) -> Config | None:
 
 def read_context(folder: Path) -> int:
     """The most tokens that a worker allows a request, by default."""
-    config = read_json(folder / "config.json")
+    config = _read(folder)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     try:
         most = int(config["max_position_embeddings"])

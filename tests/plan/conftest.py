@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from tests.plan.recorded import QWEN3_8B
+from baton.plan.shape import Shape
+
+QWEN3_8B = Shape(36, 4096, 12288, 32, 8, 128, 151_936)
 
 
 @pytest.fixture

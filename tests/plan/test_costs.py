@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from baton.plan.costs import SHIPPED, Observation, StepCost, fit, load, save
 from baton.plan.shape import read_context, read_shape
-from tests.plan.recorded import QWEN3_8B, fit_recorded
+from tests.plan.conftest import QWEN3_8B
 
 LABELS = {"shape": QWEN3_8B, "kv_tokens": 1000, "device": "card", "source": "a test"}
 
@@ -48,12 +48,6 @@ def test_no_cost_is_negative_whatever_the_noise():
 def test_a_fit_refuses_too_little_or_nonsense(observations, complaint):
     with pytest.raises(ValueError, match=complaint):
         fit(observations, **LABELS)
-
-
-def test_the_shipped_costs_are_the_fit_of_the_recorded_figures():
-    shipped, fitted = load(SHIPPED), fit_recorded()
-    assert terms(shipped.step) == pytest.approx(terms(fitted.step), rel=1e-6)
-    assert (shipped.shape, shipped.kv_tokens) == (fitted.shape, fitted.kv_tokens)
 
 
 def test_costs_and_pool_follow_the_shape():

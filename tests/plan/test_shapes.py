@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.plan.costs import SHIPPED, StepCost, fit, load, save
-from baton.plan.shape import Experts, Latent, Window, read_shape
-from tests.plan.recorded import QWEN3_8B
+from baton.plan.shape import Experts, Latent, Window, read_context, read_shape
+from tests.plan.conftest import QWEN3_8B
 from tests.plan.test_command import SMALL, plan
 from tests.plan.test_costs import LABELS, observed, terms
 
@@ -50,6 +50,18 @@ def test_a_shape_has_the_weights_and_windows_of_transformers_model(kind, tmp_pat
     assert shape.window == (share and Window(4096, share))
     if kind.startswith("deepseek"):
         assert shape.kv_token_bytes == 6 * (512 + 64) * 2
+
+
+def test_gemmas_text_model_is_read_with_the_defaults_that_its_file_leaves_out(model):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    (model / "config.json").write_text(json.dumps(config | {"text_config": text}))
+    brief = read_shape(model), read_context(model)
+
+    full = AutoConfig.from_pretrained(model).get_text_config()
+    full.architectures = ["Gemma3ForCausalLM"]
+    full.save_pretrained(model)
+    assert brief == (read_shape(model), full.max_position_embeddings)
 
 
 def test_a_step_reads_the_experts_that_its_tokens_choose():

@@ -13,14 +13,15 @@ from baton.plan.settings import PlanSettings
 from baton.plan.traffic import Traffic
 from baton.plan.trial import Figures, Targets, Trial, closed_loop
 from baton.traces import TraceRequest
-from tests.plan.recorded import HELD_OUT
 
 COLOCATED, SPLIT = Layout(0, 1, 8192), Layout(1, 1, 8192)
+HELD_OUT = {"batch": 11_782, "chat": 4_281}
+"""Output tokens a second, measured on the worker that the shipped costs were fitted on."""
 
 
 @pytest.fixture
 def deployment(model):
-    settings = PlanSettings(str(model), 1, workload="chat", kv_tokens=120_000)
+    settings = PlanSettings(str(model), 1, workload="chat")
     return read_scenario(settings).deployment
 
 
