@@ -264,7 +264,7 @@ def test_data_parallel_ranks_are_each_scraped_once_and_open_to_routers():
     assert scraped == [(rank // 8, settings["port"] + rank % 8) for rank in range(16)]
     _, routers, anyone = manifest.one("NetworkPolicy")["spec"]["ingress"]
     http, messages = ([settings[key] + r for r in range(8)] for key in ("port", "message_port"))
-    assert [each["port"] for each in routers["ports"]] == http + messages
+    assert sorted(each["port"] for each in routers["ports"]) == http + messages
     assert [each["port"] for each in anyone["ports"]] == http
     assert int(settings["dist_init_addr"].rpartition(":")[2]) not in http + messages
     [trigger] = manifest.one("ScaledObject")["spec"]["triggers"]

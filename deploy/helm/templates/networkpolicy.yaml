@@ -5,9 +5,11 @@
 {{- $routers := dict "matchLabels" (merge (dict "app.kubernetes.io/component" "router") $release) }}
 {{- $http := list }}
 {{- $routed := list }}
-{{- range rest (include "baton.groups" . | fromJsonArray) }}
-{{- $http = concat $http (slice .ports 0 (int .engines)) }}
-{{- $routed = concat $routed (slice .ports 0 (mul 2 .engines)) }}
+{{- range $group := rest (include "baton.groups" . | fromJsonArray) }}
+{{- range until (int .engines) }}
+{{- $http = append $http (add $group.port .) }}
+{{- $routed = concat $routed (list (add $group.port .) (add $group.messagePort .)) }}
+{{- end }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -121,6 +121,8 @@
         (printf "%s's expertParallelSize must divide its tensorParallelSize, which is %d" $role $ranks))
       (list (and $settings.dataParallelAttention (eq $ranks 1))
         (printf "%s's dataParallelAttention needs a tensorParallelSize above 1" $role))
+      (list (and $settings.dataParallelAttention (eq (include "baton.extraArg" (dict "root" $ "role" $role "flag" "speculative")) "mtp"))
+        "--speculative=mtp does not work with dataParallelAttention: choose one")
       (list (and $group.spans $connected (not ($.Capabilities.APIVersions.Has $workload.apiVersion)))
         "hosts above 1 needs the kind LeaderWorkerSet, which this cluster lacks: install kubernetes-sigs/lws")
       (list (and $group.spans (gt (len $workload.name) 48))
