@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.cpu import CpuAttention, sample
 from common.models.model import Model
+from common.runners.drafter import Drafter
 from common.runners.runner import Outcome, PoolPlan, copy_pages, keys_of
 from common.runners.scores import collect_draws, collect_prompts, score_draws, score_prompts
 from common.steering.logits import steer
@@ -28,15 +30,20 @@ class CpuRunner:
         pages = plan.pages(model, limits, int(spare), "lower --kv-tokens")
         self.cache = plan.allocate(model, limits, pages)
         self._drawn: list[int] = []
+        self._drafter = Drafter(plan.head, model, limits) if plan.head else None
 
     def enter_thread(self) -> None:
         """Any thread can compute."""
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
         def cached(layers: int) -> None:
+            if drafter:
+                drafter.tap(embedded, layers - 1)
             if layers in step.bands:
                 expect(lambda: Progress(layers))
 
+        if (drafter := self._drafter) and step.guesses:
+            drafter.guess(step, partial(CpuAttention, self.cache))
         # A bad draw is negative, and its step is discarded.
         tokens = [token if token >= 0 else max(0, self._drawn[~token]) for token in step.tokens]
         ends = list(accumulate(step.counts))
@@ -44,14 +51,17 @@ class CpuRunner:
         copy_pages(step, self.cache)
         model, attend = self.model, CpuAttention(self.cache, step)
         embedded = model.embedding[tokens]
-        hidden = model.forward(embedded, attend, None if step.scored else keep, cached)
+        whole = step.scored or drafter
+        hidden = model.forward(embedded, attend, None if whole else keep, cached)
         prompts = score_prompts(step, hidden, model.logits, self._limits.max_rows)
-        logits = model.logits(hidden[keep] if step.scored else hidden)
+        logits = model.logits(hidden[keep] if whole else hidden)
         steered, failures = steer(logits, step, lambda: self._drawn)
         drawn = torch.tensor(sample(steered, step.samplings, keys_of(step)))
         if step.draws:
             model.ranks.share(drawn)
         self._drawn = drawn.tolist()
+        if drafter:
+            drafter.follow(step, hidden, drawn, attend)
         logprobs = collect_draws(step, score_draws(step, logits, drawn))
         result = Result(self._drawn, logprobs, collect_prompts(step, prompts), failures)
         expect(lambda: result)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, cycle
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from common.engine.core import STEPS_IN_FLIGHT
 from common.engine.step import Limits, Progress, Result, Step
-from common.kernels.cuda.attention import CudaAttention
-from common.kernels.cuda.flash import ChunkAttention, Flash
+from common.kernels.cuda.backends import Needs, make_backend
 from common.kernels.cuda.inputs import Shape, aligned, carve, fill, length
 from common.kernels.cuda.pointwise import embed
 from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
 from common.kernels.cuda.tiles import chunk_tile, spare_items
-from common.kernels.interface import KVCache
+from common.kernels.interface import Attention, KVCache
+from common.models.draft import Head
 from common.models.model import Model
+from common.runners.drafter import Drafter
 from common.runners.runner import Outcome, copy_pages, keys_of
 from common.runners.scores import Scores, collect_draws, collect_prompts, score_draws, score_prompts
 from common.steering.logits import steer
@@ -30,17 +31,35 @@ SHORT_STEP_TOKENS = 512
 """Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
 
 
+class _Graph(NamedTuple):
+    shape: Shape
+    attend: Attention
+    replay: Callable[[], None]
+
+
 class CudaRunner:
     """`cache` may be replaced until the first graph is captured."""
 
-    def __init__(self, model: Model, cache: KVCache, limits: Limits, processors: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cache: KVCache,
+        limits: Limits,
+        processors: int,
+        backend: str = "auto",
+        head: Head | None = None,
+    ) -> None:
         self.cache, self.model, self._limits = cache, model, limits
         self._device, dtype = model.embedding.device, model.embedding.dtype
         # Not the default stream, on which Mooncake's copies would wait for whole steps.
         self._stream = torch.cuda.Stream(self._device)
         self._spare = partial(spare_items, cache.kv_heads, processors=processors)
         self._item_tokens = chunk_tile(cache.group).queries // cache.group
-        self._flash = Flash(self._device, dtype, STEPS_IN_FLIGHT)
+        spec = model.spec
+        windows = any(map(spec.window, range(spec.layers)))
+        needs = Needs(dtype, STEPS_IN_FLIGHT, windows, bool(spec.experts))
+        self.backend = make_backend(backend, cache, needs)
+        self._drafter = Drafter(head, model, limits) if head else None
 
         rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
         largest = self._shape(tokens, rows, True)._replace(decode_items=rows + self._spare(1))
@@ -54,7 +73,7 @@ class CudaRunner:
         self._counters = self._inputs.new_zeros(largest.decode_items * cache.kv_heads)
         self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
         self._graph_memory = torch.cuda.graph_pool_handle()
-        self._graphs: dict[bool, list[tuple[Shape, torch.cuda.CUDAGraph]]] = {False: [], True: []}
+        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
         """By whether they take chunks, smallest first."""
         torch.cuda.synchronize(self._device)
 
@@ -62,43 +81,60 @@ class CudaRunner:
         torch.cuda.set_device(self._device)
         torch.cuda.set_stream(self._stream)
 
+    @property
+    def takes_graphs(self) -> bool:
+        return self.backend.graphs and self.model.capturable and self.model.ranks.capturable
+
     def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
         """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
         shape, graph = self._shape(tokens, decodes, chunks), torch.cuda.CUDAGraph()
-        self._inputs.zero_()
-        carve(self._inputs, shape).token_pages.fill_(-1)
-        self._forward(shape)  # Compiles what the capture needs.
+        inputs = carve(self._inputs.zero_(), shape)
+        inputs.token_pages.fill_(-1)
+        attend = self.backend.for_capture(self.cache, inputs, self._counters)
+        self._forward(shape, attend)  # Compiles what the capture needs.
         graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
-        self._forward(shape)
+        self._forward(shape, attend)
         graph.capture_end()
         graph.replay()  # The first replay uploads the graph.
-        self._graphs[chunks].append((shape, graph))
-        self._graphs[chunks].sort(key=lambda entry: entry[0].tokens)
+        self._graphs[chunks].append(_Graph(shape, attend, graph.replay))
+        self._graphs[chunks].sort(key=lambda entry: entry.shape.tokens)
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
         def cached(layers: int) -> None:
             if layers in step.bands:
                 expect(self._when_done(lambda: Progress(layers)))
 
+        if self._drafter and step.guesses:
+            self._drafter.guess(step, lambda part: self._prepare_eager(part)[1])
         copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
         graphs = self._graphs[has_chunks]
-        fitting = bisect_left(graphs, len(step.tokens), key=lambda entry: entry[0].tokens)
+        fitting = bisect_left(graphs, len(step.tokens), key=lambda entry: entry.shape.tokens)
         if fitting < len(graphs):
-            shape, graph = graphs[fitting]
+            shape, attend, replay = graphs[fitting]
             keep, draws = self._upload(step, shape)
-            graph.replay()
+            self.backend.before_replay(step)
+            replay()
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
-            flash = self._flash.plan(self.cache, step)
-            shape = self._shape(len(step.tokens), step.decodes, has_chunks and not flash)
-            keep, draws = self._upload(step, shape)
-            if step.scored:
-                hidden = self._forward(shape, flash, step.decodes, None, cached)[keep]
+            shape, attend, keep, draws = self._prepare_eager(step)
+            if step.scored or self._drafter:
+                hidden = self._forward(shape, attend, None, cached)[keep]
             else:
-                hidden = self._forward(shape, flash, step.decodes, keep, cached)
+                hidden = self._forward(shape, attend, keep, cached)
         prompts = score_prompts(step, self._hidden, self.model.logits, self._limits.max_rows)
-        expect(self._draw(step, hidden, draws, _download(prompts)))
+        read = self._draw(step, hidden, draws, _download(prompts))
+        if self._drafter:
+            self._drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
+            read = self._when_done(read)
+        expect(read)
+
+    def _prepare_eager(self, step: Step) -> tuple[Shape, Attention, Tensor, Tensor]:
+        chunks = self.backend.wants_chunk_items(self.cache, step)
+        shape = self._shape(len(step.tokens), step.decodes, chunks)
+        keep, draws = self._upload(step, shape)
+        attend = self.backend.eager(self.cache, carve(self._inputs, shape), self._counters, step)
+        return shape, attend, keep, draws
 
     def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
         rows = min(tokens, self._limits.max_rows)
@@ -122,14 +158,17 @@ class CudaRunner:
     def _forward(
         self,
         shape: Shape,
-        flash: ChunkAttention | None = None,
-        decodes: int = 0,
+        attend: Attention,
         keep: Tensor | None = None,
-        cached: Callable[[int], None] = lambda layers: None,
+        report: Callable[[int], None] = lambda layers: None,
     ) -> Tensor:
-        inputs, hidden = carve(self._inputs, shape), self._hidden[: shape.tokens]
-        embed(inputs.tokens, self._drawn, self.model.embedding, hidden)
-        attend = CudaAttention(self.cache, inputs, self._counters, flash, decodes)
+        def cached(layers: int) -> None:
+            report(layers)
+            if self._drafter:
+                self._drafter.tap(hidden, layers - 1)
+
+        hidden = self._hidden[: shape.tokens]
+        embed(carve(self._inputs, shape).tokens, self._drawn, self.model.embedding, hidden)
         return self.model.forward(hidden, attend, keep, cached)
 
     def _draw(self, step: Step, hidden: Tensor, draws: Tensor, prompts: Scores) -> Outcome:

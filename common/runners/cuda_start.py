@@ -5,11 +5,14 @@ what is left after the largest step has really been run.
 """
 
 import logging
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import product
 
 import torch
 
-from common.engine.step import Limits, Step
+from common.engine.step import Guess, Limits, Step
+from common.kernels.cuda.expert_tiles import warm_up_tokens
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.kernels.interface import FP8
@@ -17,6 +20,7 @@ from common.models.layers import Loader
 from common.models.model import build_model
 from common.models.spec import ModelSpec
 from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
+from common.runners.heads import MakeHead, no_head
 from common.runners.runner import Outcome, PoolPlan
 from common.steering.guide import Guide
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
@@ -47,15 +51,24 @@ _pool_memory: list[torch.cuda.MemPool] = []
 
 
 def start_cuda_runner(
-    spec: ModelSpec, loader: Loader, limits: Limits, plan: PoolPlan
+    spec: ModelSpec,
+    loader: Loader,
+    limits: Limits,
+    plan: PoolPlan,
+    backend: str = "auto",
+    make_head: MakeHead = no_head,
 ) -> CudaRunner:
-    _check_supported(spec, loader, plan)
+    _check_supported(loader, plan)
     device = loader.device
     budget = _claim_memory(device, plan.memory_fraction)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     try:
         model = build_model(spec, loader, CudaKernels(device, processors))
-        runner = CudaRunner(model, plan.allocate(model, limits, 1), limits, processors)
+        plan = replace(plan, head=make_head(model, loader))
+        cache = plan.allocate(model, limits, 1)
+        runner = CudaRunner(model, cache, limits, processors, backend, plan.head)
+        graphs = "in" if runner.takes_graphs else "without"
+        log.info("attention by %s, %s CUDA graphs", runner.backend.name, graphs)
         runner.enter_thread()
         spare = budget - _measure_need(runner, limits)
         pages = plan.pages(model, limits, spare, REMEDY)
@@ -63,19 +76,21 @@ def start_cuda_runner(
         _pool_memory.append(torch.cuda.MemPool())
         with torch.cuda.use_mem_pool(_pool_memory[-1]):
             runner.cache = plan.allocate(model, limits, pages)
-        _capture_graphs(runner, limits)
+        if runner.takes_graphs:
+            _capture_graphs(runner, limits)
         _warm_up(runner, limits)
+        if plan.head:
+            _warm_up_guesses(runner, limits)
     except torch.OutOfMemoryError:
         raise ValueError(f"the model does not fit {budget / GIB:.1f} GiB: {REMEDY}") from None
     return runner
 
 
-def _check_supported(spec: ModelSpec, loader: Loader, plan: PoolPlan) -> None:
+def _check_supported(loader: Loader, plan: PoolPlan) -> None:
     if loader.dtype == torch.float32:
         raise ValueError("--dtype float32 is for the CPU: use bfloat16 or float16 on a GPU")
-    for name, size in ("--page-size", plan.page_size), ("the model's head size", spec.head_dim):
-        if size < 16 or size.bit_count() != 1:
-            raise ValueError(f"on a GPU, {name} must be a power of two from 16 up, not {size}")
+    if (size := plan.page_size) < 16 or size.bit_count() != 1:
+        raise ValueError(f"on a GPU, --page-size must be a power of two from 16 up, not {size}")
     capability = torch.cuda.get_device_capability(loader.device)
     if capability < (8, 0):
         raise ValueError(f"the GPU has compute capability {capability}, and Baton needs 8.0")
@@ -142,14 +157,32 @@ def _warm_up(runner: CudaRunner, limits: Limits) -> None:
         _run(runner, rows, [], sampling)
         ones = min(rows, limits.chunk_tokens) - 1
         _run(runner, 0, [1] * ones + [min(long_chunk, limits.chunk_tokens - ones)], sampling)
+    if (spec := runner.model.spec).experts and spec.native:
+        longest = min(limits.chunk_tokens, limits.max_model_len)
+        most = min(limits.chunk_tokens, longest * limits.max_rows)
+        for tokens in warm_up_tokens(spec.config.num_experts_per_tok, spec.experts, most):
+            chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
+            _run(runner, 0, chunks, Sampling())
     _run_largest(runner, limits)
 
 
+def _warm_up_guesses(runner: CudaRunner, limits: Limits) -> None:
+    for rows in {min(rows, limits.max_rows // 2) for rows in (1, 2, *GEMM_TOKENS)} - {0}:
+        # Only the kernels matter here, so all guess into the same rows.
+        guesses = [Guess(row, rows, min(2, rows), 0) for row in range(rows)]
+        _run(runner, 2 * rows, [], Sampling(), guesses=guesses)
+
+
 def _run(
-    runner: CudaRunner, decodes: int, chunks: list[int], sampling: Sampling, start: int = 0
+    runner: CudaRunner,
+    decodes: int,
+    chunks: list[int],
+    sampling: Sampling,
+    start: int = 0,
+    guesses: Iterable[Guess] = (),
 ) -> None:
     """One step in which every page is page 0, so that it fits any pool."""
-    step = Step(decodes=decodes)
+    step = Step(decodes=decodes, guesses=[*guesses])
     for row, count in enumerate([1] * decodes + chunks):
         step.tokens += [0] * count
         step.starts.append(start)

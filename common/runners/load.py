@@ -1,7 +1,7 @@
 """From a worker's settings to a warmed-up runner."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from common.models.ranks import ALONE, Ranks
 from common.models.spec import ModelSpec, read_spec
 from common.models.weights import RandomWeights, StoredWeights
 from common.runners.cpu import CpuRunner
+from common.runners.heads import choose_head
 from common.runners.runner import PoolPlan, Runner
 from common.worker.settings import WorkerSettings
 
@@ -44,6 +45,9 @@ def load(
 ) -> Loaded:
     """The runner is ready for both roles, so that a switch between them compiles nothing."""
     spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
+    if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
+        raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
+    make_head = choose_head(settings, spec)
     dtype = _choose_dtype(settings, spec, on_gpu)
     limits = Limits(
         spec.vocab_size,
@@ -68,9 +72,11 @@ def load(
         torch.cuda.set_device(device)
         from common.runners.cuda_start import start_cuda_runner
 
-        runner = start_cuda_runner(spec, loader, limits, plan)
+        runner = start_cuda_runner(spec, loader, limits, plan, backend, make_head)
     else:
-        runner = CpuRunner(build_model(spec, loader, CpuKernels()), limits, plan)
+        log.info("attention by torch")
+        model = build_model(spec, loader, CpuKernels())
+        runner = CpuRunner(model, limits, replace(plan, head=make_head(model, loader)))
     checkpoint = fingerprint(folder, files) + ("" if files else f"-dummy-{device.type}")
     return Loaded(runner, limits, checkpoint, dtype)
 

@@ -1,7 +1,7 @@
 """What the runners have in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.interface import KVCache
 from common.kernels.noise import draw_keys
+from common.models.draft import Head
 from common.models.model import Model
 
 Outcome = Callable[[], Progress | Result]
@@ -35,9 +36,11 @@ class PoolPlan:
     kv_tokens: int | None
     """None takes what `memory_fraction` of the device's memory allows."""
     memory_fraction: float
+    head: Head | None = None
+    """A draft head, which adds a layer to each page."""
 
     def page_bytes(self, model: Model) -> int:
-        return int(np.prod(model.page_shape(self.page_size))) * self.kv_dtype.itemsize
+        return int(np.prod(self._page_shape(model))) * self.kv_dtype.itemsize
 
     def pages(self, model: Model, limits: Limits, spare_bytes: int, remedy: str) -> int:
         """The pool's size, given the memory that is left for it."""
@@ -52,9 +55,14 @@ class PoolPlan:
         return pages
 
     def allocate(self, model: Model, limits: Limits, pages: int) -> KVCache:
-        shape = pages, *model.page_shape(self.page_size)
-        pool = model.embedding.new_empty(shape, dtype=self.kv_dtype)
-        return model.cache_on(pool, limits.max_model_len)
+        pool = model.embedding.new_empty((pages, *self._page_shape(model)), dtype=self.kv_dtype)
+        cache = model.cache_on(pool, limits.max_model_len)
+        rope = self.head.rope_table(limits.max_model_len) if self.head else None
+        return cache if rope is None else replace(cache, local_rope=rope.to(pool.device))
+
+    def _page_shape(self, model: Model) -> tuple[int, ...]:
+        layers, *layer = model.page_shape(self.page_size)
+        return layers + bool(self.head), *layer
 
 
 def copy_pages(step: Step, cache: KVCache) -> None:

@@ -33,7 +33,7 @@ def test_an_unknown_architecture_is_refused(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
 
     with Cluster(folder) as cluster:
-        error = start_up_error(cluster.add_decode())
+        error = start_up_error(cluster.add_decode(model_impl="native"))
 
     assert "gemma" in error.lower()
     assert "qwen3" in error.lower(), "it should list what is supported"

@@ -1,0 +1,35 @@
+"""From the flags of speculation to a draft head, or to a refusal before anything is loaded."""
+
+from collections.abc import Callable
+from functools import partial
+
+from common.models.draft import Head
+from common.models.draft_eagle import Eagle, find_eagle
+from common.models.draft_mtp import Mtp, check_mtp
+from common.models.layers import Loader
+from common.models.model import Model
+from common.models.spec import ModelSpec
+from common.worker.settings import WorkerSettings
+
+MakeHead = Callable[[Model, Loader], Head | None]
+
+
+def no_head(model: Model, load: Loader) -> None:
+    return None
+
+
+def choose_head(settings: WorkerSettings, spec: ModelSpec) -> MakeHead:
+    method = settings.speculative
+    if (method == "eagle") != bool(settings.draft_model):
+        raise ValueError("--speculative eagle and --draft-model go together")
+    if method == "off" and settings.draft_tokens:
+        raise ValueError("--draft-tokens needs --speculative")
+    if method in ("off", "ngram"):
+        return no_head
+    if settings.dp_attention:
+        raise ValueError(f"--speculative {method} does not run with --dp-attention: use ngram")
+    if settings.draft_model:
+        weights = settings.load_format != "dummy"
+        return partial(Eagle, find_eagle(settings.draft_model, spec, weights))
+    check_mtp(spec)
+    return Mtp

@@ -1,0 +1,48 @@
+"""`baton`, with guesses that a test dictates. It logs those that a draft head makes by itself.
+
+The file in $BATON_TEST_ORACLE maps a request's seed to the tokens to guess at each position.
+"""
+
+import json
+import os
+from pathlib import Path
+
+VARIABLE = "BATON_TEST_ORACLE"
+
+
+def dictated(seed, position, count):
+    tokens = json.loads(Path(os.environ[VARIABLE]).read_text()).get(str(seed))
+    return tokens and tokens[position : position + count]
+
+
+def install():
+    from common.runners.drafter import Drafter
+    from decode_node.lookup import Lookup
+
+    def look_up(self, sequence, most):
+        told = dictated(sequence.sampling.seed, len(sequence.tokens), most)
+        return real_look_up(self, sequence, most) if told is None else told
+
+    def draft(self, step, attention_for):
+        real_draft(self, step, attention_for)
+        for guess in step.guesses:
+            seed, position = step.samplings[guess.row].seed, step.starts[guess.first_row]
+            places = slice(guess.first_row, guess.first_row + guess.tokens)
+            print("guessed", json.dumps([seed, position, step.tokens[places]]), flush=True)
+            step.tokens[places] = dictated(seed, position, guess.tokens) or step.tokens[places]
+
+    real_look_up, real_draft = Lookup.guess, Drafter.guess
+    Lookup.guess, Drafter.guess = look_up, draft
+
+
+def guesses_in(log, seed):
+    """Positions, each with the tokens that the head guessed from there on."""
+    lines = [json.loads(line.split(" ", 1)[1]) for line in log if line.startswith("guessed ")]
+    return [(position, tokens) for its, position, tokens in lines if its == seed]
+
+
+if __name__ == "__main__":
+    from baton.cli import app
+
+    install()
+    app()
