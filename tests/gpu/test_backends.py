@@ -147,7 +147,7 @@ def test_latent_attention(poisoned, rows):
 
 @pytest.mark.parametrize("heads", [16, 128])
 def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(heads):
-    steps = [step_of(DECODES, []), step_of([(70, 1)], [(60, 37)]), step_of([], [(0, 48)])]
+    steps = [step_of(DECODES, []), step_of([(70, 1)], [(62, 37)]), step_of([], [(0, 48)])]
     pairs = [caches(step, heads, 1, 1, RANK + ROTATED, ROTATED) for step in steps]
     first, layer = pairs[0][0], latent_layer(heads, 48)
     cache, graph = KVCache(first.pool.clone(), first.rope.clone(), heads), torch.cuda.CUDAGraph()

@@ -66,17 +66,13 @@ def _obstacle(name: str, cache: KVCache, needs: Needs) -> str | None:
         return None
     if name not in ("flashinfer", "triton"):
         return "there are only flashinfer, triton and torch"
+    if cache.is_latent and name == "triton":
+        return "it has no latent attention"
     if cache.is_latent:
-        return (
-            "it has no latent attention"
-            if name == "triton"
-            else latent_obstacle(cache, needs.dtype)
-        )
+        return latent_obstacle(cache, needs.dtype)
     sizes = HEAD_DIMS if name == "flashinfer" else (16, 32, 64, 128, 256)
     if cache.head_dim not in sizes:
         return f"it takes the head sizes {sizes}, and the model's is {cache.head_dim}"
-    if cache.rope.shape[1] != cache.head_dim:
-        return "it rotates whole heads, and the model only a part of each"
     return None
 
 
@@ -140,8 +136,7 @@ class _Torch:
     def eager(
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
     ) -> Attention:
-        with cache.pool.device:
-            return CpuAttention(cache, step)
+        return CpuAttention(cache, step)
 
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         raise ValueError("attention by torch cannot be captured in a graph")
