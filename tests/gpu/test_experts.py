@@ -30,7 +30,7 @@ LAYERS = {
 def kernels():
     from common.kernels.cuda.linear import CudaKernels
 
-    torch.manual_seed(0)
+    torch.manual_seed(3)  # With it, no token's choice of experts is within rounding of a tie.
     return CudaKernels(DEVICE, PROCESSORS)
 
 
