@@ -36,21 +36,20 @@ class Prometheus:
 @contextmanager
 def running_prometheus(release, folder):
     monitor = release.manifest.one("ServiceMonitor")["spec"]
-    [endpoint] = monitor["endpoints"]
+    names = {endpoint["port"] for endpoint in monitor["endpoints"]}
+    [(path, interval)] = {(each["path"], each["interval"]) for each in monitor["endpoints"]}
     targets = []
     for name, service in release.manifest.all("Service").items():
         labels = service["metadata"]["labels"]
-        [port] = [
-            p["targetPort"] for p in service["spec"]["ports"] if p["name"] == endpoint["port"]
-        ]
+        ports = [p["targetPort"] for p in service["spec"]["ports"] if p["name"] in names]
         for pod in release.behind(service) if selects(monitor["selector"], labels) else []:
             # The labels that the Prometheus operator gives every target.
             added = {"job": labels[monitor["jobLabel"]], "namespace": NAMESPACE, "service": name}
-            address = f"{pod.host}:{pod.ports[port]}"
-            targets.append({"targets": [address], "labels": added | {"pod": pod.host}})
-    job = {"job_name": "baton", "metrics_path": endpoint["path"], "static_configs": targets}
+            addresses = [f"{pod.host}:{pod.ports[port]}" for port in ports]
+            targets.append({"targets": addresses, "labels": added | {"pod": pod.host}})
+    job = {"job_name": "baton", "metrics_path": path, "static_configs": targets}
     config = {
-        "global": {"scrape_interval": endpoint["interval"], "evaluation_interval": "1s"},
+        "global": {"scrape_interval": interval, "evaluation_interval": "1s"},
         "rule_files": ["rules.yaml"],
         "scrape_configs": [job],
     }

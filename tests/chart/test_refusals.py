@@ -24,7 +24,7 @@ REFUSALS = {
     f"{SPANS},{HOST},prefill.port=8202": "collide",
     f"{HOST},prefill.tensorParallelSize=64,prefill.dataParallelAttention=true": "collide",
     "workers.extraArgs={--dp-attention}": "use dataParallelAttention",
-    f"{SPANS},decode.dataParallelAttention=true,workers.extraArgs={{--speculative=mtp}}": "not work",
+    f"{SPANS},decode.dataParallelAttention=true,workers.extraArgs={{--speculative=mtp}}": "mtp",
     "decode.extraArgs={--speculative=eagle}": "the same on both roles",
     "workers.extraArgs={--speculative,mtp},decode.extraArgs={--speculative=ngram}": "both roles",
     "model=/models/a,revision=main": "model is a folder",

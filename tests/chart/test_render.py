@@ -204,6 +204,12 @@ def test_rdma_gives_workers_alone_the_nic_and_locked_memory(default, as_root):
     assert manifest.deployment("router") == default.deployment("router")
 
 
+@pytest.mark.parametrize("as_root", [True, False])
+def test_root_may_write_to_a_cache_that_the_usual_user_filled(as_root):
+    context = render("rdma", rdma={"runAsRoot": as_root}).container("decode")["securityContext"]
+    assert ("DAC_OVERRIDE" in context["capabilities"]["add"]) == as_root
+
+
 def test_workers_that_share_a_nodes_network_have_their_own_ports():
     manifest = render("rdma-host-network", decode={"replicas": 8})
 

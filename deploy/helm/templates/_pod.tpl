@@ -122,6 +122,12 @@ imagePullSecrets:
 {{- $capabilities := dict "drop" (list "ALL") -}}
 {{- if and (ne .group.role "router") (ne .root.Values.rdma.mode "none") -}}
   {{- $_ := set $capabilities "add" (list "IPC_LOCK") -}}
+  {{- /* Without this, root cannot write to the folders that workers made there before RDMA was set up. */ -}}
+  {{- range .root.Values.cache -}}
+    {{- if and $.root.Values.rdma.runAsRoot (or .volume .claim.size) -}}
+      {{- $_ := set $capabilities "add" (list "IPC_LOCK" "DAC_OVERRIDE") -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- $context := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" $capabilities -}}
 image: {{ include "baton.image" (dict "root" .root "role" .group.role "settings" .group.settings) | quote }}
