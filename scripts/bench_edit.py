@@ -1,6 +1,7 @@
 """A copy-and-edit task, on which prompt lookup pays: `python scripts/bench_edit.py [URL]`.
 
 The model is asked to rename a parameter in functions of Python's library, one request at a time.
+Its answer is begun for it, since a small model would otherwise copy without editing.
 """
 
 import colorsys
@@ -12,6 +13,7 @@ import statistics
 import sys
 import textwrap
 import time
+from collections.abc import Callable
 from uuid import uuid4
 
 import httpx
@@ -23,14 +25,16 @@ FUNCTIONS = (
 RUNS = 3
 
 
-def edit(client: httpx.Client, model: str, function: object) -> tuple[str, int]:
+def edit(client: httpx.Client, model: str, function: Callable[..., object]) -> tuple[str, int]:
     name = next(iter(inspect.signature(function).parameters))
     task = f"Repeat this code, with `{name}` renamed to `value`."
     request = {
         "model": model,
         "messages": [
-            {"role": "user", "content": f"{task}\n\n```python\n{inspect.getsource(function)}```"}
+            {"role": "user", "content": f"{task}\n\n```python\n{inspect.getsource(function)}```"},
+            {"role": "assistant", "content": f"```python\ndef {function.__name__}(value"},
         ],
+        "continue_final_message": True,
         "temperature": 0,
         "max_tokens": 400,
         "cache_salt": uuid4().hex,

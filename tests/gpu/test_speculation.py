@@ -1,0 +1,42 @@
+"""Guesses verified in graphs. In 16 bits a near tie may fall either way, as in any other batch."""
+
+import json
+
+import pytest
+
+from tests.gpu.accuracy import measure
+from tests.support import drafts, oracle
+from tests.support.cluster import Cluster
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle", "mtp"])
+def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path):
+    draft = (drafts.Mtp if method == "mtp" else drafts.Eagle)(tmp_path)
+    flags = {"speculative": "ngram"} if method == "ngram" else draft.flags
+    flags |= {"device": "cuda", "transport": "ipc", "chunk_tokens": 1024, "kv_tokens": 16384}
+    (file := tmp_path / "oracle.json").write_text("{}")
+    env = {oracle.VARIABLE: str(file)}
+    with Cluster(draft.model, env, max_running_requests=64, **flags) as cluster:
+        cluster.add_decode().module = oracle.__name__
+        client = cluster.start().client
+        lengths = [5, 60, 64, 300, 700, 1500] * 2
+        prompts = [cluster.reference.random_prompt(n, at) for at, n in enumerate(lengths)]
+        outputs = client.complete_all(prompts, 60, logprobs=0)
+        for seed, (prompt, output) in enumerate(zip(prompts, outputs[:], strict=True)):
+            file.write_text(json.dumps({seed: prompt + output.tokens}))
+            outputs.append(client.complete_anew(prompt, 60, logprobs=0, seed=seed))
+
+        errors = measure(cluster.model, prompts * 2, outputs)
+        print(method, errors, cluster.decodes[0].stats())
+        errors.assert_within(1.5)
+        assert cluster.total("decode", "accepted_draft_tokens") > 50
+        if method != "ngram":
+            agreed = [
+                tokens[0] == draft.guesses((prompts[seed] + output.tokens)[:position], 1)[0]
+                for seed, output in enumerate(outputs[len(prompts) :][:5])
+                for position, tokens in oracle.guesses_in(cluster.decodes[0].log, seed)[:6]
+            ]
+            assert sum(agreed) > 0.7 * len(agreed) > 10
+        cluster.assert_clean()
