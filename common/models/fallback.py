@@ -209,7 +209,7 @@ def _load(spec: ModelSpec, load: Loader) -> Any:
         with load.device:
             model = AutoModelForCausalLM.from_config(config, **options)
     else:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(spec.folder),
             config=config,
             use_safetensors=True,
@@ -217,6 +217,7 @@ def _load(spec: ModelSpec, load: Loader) -> Any:
             ignore_mismatched_sizes=True,
             **options,
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"the checkpoint has no tensor {missing[0]}")
         for name, stored, implied in sorted(report["mismatched_keys"]):

@@ -1,10 +1,16 @@
 """Every architecture gives the tokens of transformers, through three processes."""
 
+import openai
 import pytest
 
+from common.models.checkpoint import fetch
+from tests.faults.fleet import Fleet, Streams
 from tests.support.cluster import Cluster
-from tests.support.models import ARCHITECTURES, smollm2, tiny_model
+from tests.support.models import ARCHITECTURES, WINDOW, smollm2, tiny_model
 from tests.support.reference import Reference
+
+PLAIN = ("llama", "llama3-rope", "llama-yarn", "mistral", "qwen2", "qwen3")
+"""These are cheap enough for large batches."""
 
 
 def assert_right_alone_and_32_at_once(cluster, lengths, max_tokens):
@@ -21,10 +27,54 @@ def assert_right_alone_and_32_at_once(cluster, lengths, max_tokens):
     assert cluster.total("decode", "retractions") == 0
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+def assert_right_from_the_cache(cluster):
+    """A prefix of more than a window is reused, and the rest is computed after it."""
+    case = cluster.reference.case(150, max_tokens=8, seed=1)
+    cluster.client.complete(case.prompt[:100], 2)
+    cluster.wait_idle()
+    [output] = cluster.client.assert_right([case])
+    assert output.cached == 96 > WINDOW
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "starcoder2"])
 def test_a_tiny_model_equals_transformers(name):
     with Cluster(tiny_model(name), kv_tokens=8192, chunk_tokens=100).start() as cluster:
-        assert_right_alone_and_32_at_once(cluster, [300, *range(2, 226, 7)], max_tokens=24)
+        if name in PLAIN:
+            assert_right_alone_and_32_at_once(cluster, [300, *range(2, 226, 7)], max_tokens=24)
+        else:
+            # One prompt outgrows the window while it is decoded.
+            cases = cluster.reference.cases([2, WINDOW - 5, 64, 230], max_tokens=16)
+            cluster.client.assert_right(cases)
+            assert cluster.total("decode", "handoffs") == len(cases)
+        assert_right_from_the_cache(cluster)
+
+
+def test_latent_attention_survives_the_death_of_a_decode_worker():
+    fleet = Fleet()
+    fleet.model = fleet.flags["model"] = tiny_model("deepseek-v3")
+    with fleet.start(decode=2):
+        streams = Streams(fleet)
+        streams.begin_and_hold_halfway()[0].kill()
+        fleet.let_go()
+
+        streams.assert_undisturbed()
+        assert fleet.failovers() > 0
+
+
+def test_gpt2_equals_transformers_through_the_fallback():
+    folder = fetch("openai-community/gpt2", None, weights=True)
+    with Cluster(folder, kv_tokens=2048, chunk_tokens=64).start() as cluster:
+        cluster.client.assert_right(cluster.reference.cases([3, 20, 70], max_tokens=8))
+        assert cluster.total("decode", "kv_bytes_received") > 0
+        assert_right_from_the_cache(cluster)
+        assert any("runs on transformers' layers" in line for line in cluster.decodes[0].log)
+
+        with pytest.raises(openai.BadRequestError, match="1024"):
+            cluster.client.complete([30] * 1030, 1)
+        with pytest.raises(openai.BadRequestError, match="chat template"):
+            cluster.client.openai.chat.completions.create(
+                model=cluster.client.model, messages=[{"role": "user", "content": "Hello"}]
+            )
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -169,7 +169,8 @@ def _save_model(folder, architecture, seed):
     for name, weight in model.named_parameters():
         weight.data = _scale(name, torch.randn(weight.shape, generator=generator))
         if "norm" in name and config.model_type == "gemma3_text":
-            weight.data -= 1
+            # Its norms add one, and its layers too must outweigh the scaled embedding.
+            weight.data = weight.data * (6 if ".post_" in name else 1) - 1
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.normal_(0, 0.1, generator=generator)
