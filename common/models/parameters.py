@@ -1,6 +1,6 @@
 """Where each tensor of a checkpoint lies in a model, so that it can be written again in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -120,6 +120,10 @@ class Parameters:
     def add(self, slot: Slot) -> None:
         self._slots.append(slot)
         self._shapes.update({source.name: source.shape for source in slot.sources})
+
+    def covered_by(self, names: Collection[str]) -> bool:
+        """Whether these leave no tensor out."""
+        return all(any(source.name in names for source in slot.sources) for slot in self._slots)
 
     def check(self, weights: Weights, whole: bool) -> None:
         """Raise ValueError unless `assign` would succeed and, if `whole`, leave nothing out.

@@ -60,6 +60,8 @@ def test_a_state_dict_of_transformers_updates_a_published_checkpoint():
     ranks, new = start_ranks(tiny_model("mixtral"), 2), tiny_model("mixtral", seed=1)
     state = Reference(new).model.state_dict()
     assert state.keys() <= ranks[0].runner.model.parameters.shapes.keys()
+    assert ranks[0].runner.model.parameters.covered_by(state)
+    assert not ranks[0].runner.model.parameters.covered_by(state.keys() - {HEAD})
     update(ranks, HeldWeights(state))
     assert torch.equal(outputs(ranks), outputs(start_ranks(new, 2)))
 
