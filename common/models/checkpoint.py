@@ -28,7 +28,7 @@ def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -
         if revision:
             raise ValueError(f"--revision applies to models on the hub, and {model} is a folder")
         return Path(model)
-    folder = _download(model, revision, list(TEXT_FILES))
+    folder = download(model, revision, list(TEXT_FILES))
     # A refusal should not have to wait for the weights.
     if not is_native(read_json(folder / "config.json"), impl):
         from common.models.spec import read_spec  # Only transformers knows, and it needs torch.
@@ -37,10 +37,10 @@ def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -
     text_files(folder)
     # Not by the commit in the folder's name, which some offline caches cannot be asked for.
     wanted = [*TEXT_FILES, INDEX_FILE, "model*.safetensors"]
-    return _download(model, revision, wanted) if weights else folder
+    return download(model, revision, wanted) if weights else folder
 
 
-def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
+def download(model: str, revision: str | None, wanted: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

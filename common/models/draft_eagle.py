@@ -10,11 +10,11 @@ from torch import Tensor
 
 from common.kernels.interface import Attention, Linear, View
 from common.models.blocks import GatedMlp, Kit, Layer, SelfAttention
-from common.models.checkpoint import INDEX_FILE, _download, read_json, weight_files
+from common.models.checkpoint import INDEX_FILE, download, read_json, weight_files
 from common.models.layers import Loader
 from common.models.model import Model
 from common.models.parameters import Parameters
-from common.models.spec import ModelSpec, _rope
+from common.models.spec import ModelSpec, read_rope
 from common.models.weights import StoredWeights
 
 VARIANTS = (
@@ -34,7 +34,7 @@ class EagleFiles:
 def find_eagle(name: str, model: ModelSpec, weights: bool) -> EagleFiles:
     """Refuses a head that does not fit the model, before either is loaded."""
     wanted = ["config.json", *([INDEX_FILE, "model*.safetensors"] if weights else [])]
-    folder = Path(name) if Path(name).is_dir() else _download(name, None, wanted)
+    folder = Path(name) if Path(name).is_dir() else download(name, None, wanted)
     stated = read_json(folder / "config.json")
     if not model.native or model.latent or model.local_rope:
         raise ValueError(f"--speculative eagle does not run with {model.architecture}: use ngram")
@@ -60,7 +60,7 @@ def _spec(stated: dict[str, Any], model: ModelSpec) -> ModelSpec:
     }.items():
         if (found := getattr(config, key)) != needed:
             raise ValueError(f"--draft-model has {key} {found}, and the model needs {needed}")
-    frequencies, scale = _rope(config, model.head_dim)
+    frequencies, scale = read_rope(config, model.head_dim)
     return replace(
         model,
         intermediate_size=config.intermediate_size,

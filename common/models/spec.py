@@ -160,11 +160,13 @@ def _latent(config: Any) -> LatentSizes | None:
 
 def _ropes(config: Any, head_dim: int) -> tuple[tuple[Tensor, float], tuple[Tensor, float] | None]:
     if "full_attention" not in config.rope_parameters:
-        return _rope(config, head_dim), None
-    return _rope(config, head_dim, "full_attention"), _rope(config, head_dim, "sliding_attention")
+        return read_rope(config, head_dim), None
+    return read_rope(config, head_dim, "full_attention"), read_rope(
+        config, head_dim, "sliding_attention"
+    )
 
 
-def _rope(config: Any, head_dim: int, layer_type: str | None = None) -> tuple[Tensor, float]:
+def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> tuple[Tensor, float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
