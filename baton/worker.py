@@ -10,48 +10,45 @@ import signal
 import socket
 import sys
 import time
-from dataclasses import dataclass, fields
-from functools import partial
-from random import SystemRandom
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cache, partial
+from pathlib import Path
 
-import torch
 from msgspec import msgpack
-from msgspec.structs import replace
 
-from baton.updates import attach_updates, rank_jobs
+from baton.ranks.follow import Follower, Probes
+from baton.ranks.lead import Lead
+from baton.ranks.orders import Leave
+from baton.ranks.rank import Rank, choose_own_device, load_rank
+from baton.ranks.start import Assignment, form_team
+from baton.roles import Parts, make_roles
+from baton.updates import Everywhere, attach_updates, rank_jobs
 from common.cache.host import Copy
 from common.cache.pages import PagePool
 from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
-from common.engine.policy import Policy
 from common.engine.roster import Roster
 from common.models.checkpoint import fetch, text_files
 from common.models.spec import read_spec
-from common.runners.host_memory import HostMemory
-from common.runners.load import Loaded, choose_device, load
+from common.ranks.lockstep import Lockstep
+from common.ranks.team import Team
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
 from common.telemetry.logs import configure_logging
 from common.telemetry.traces import Tracer, open_tracer
 from common.wire.address import Address
-from common.wire.info import Compatibility, Role, WorkerInfo
-from common.wire.messages import PROTOCOL_VERSION
+from common.wire.info import ModelFiles, Role, WorkerInfo
+from common.wire.messages import Pool
 from common.wire.secret import SECRET_VARIABLE, Secret
 from common.worker.device import Device
 from common.worker.http import Serving, WorkerHttp
 from common.worker.loop import Loop
 from common.worker.messenger import Messenger
 from common.worker.metrics import WorkerMetrics
-from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings
+from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from common.worker.stages import StageTimer
-from decode_node.learned import ESTIMATES
-from decode_node.policy import DecodePolicy
-from kvtransfer.lease import LeaseSetup
-from kvtransfer.mooncake import Mooncake, Transport, choose_transport
-from kvtransfer.pull import PullSetup, Read
-from kvtransfer.ranges import PageLayout
-from kvtransfer.reader import Reader
-from prefill_node.policy import PrefillPolicy, band_ends
+from kvtransfer.mooncake import choose_transport
 
 log = logging.getLogger(__name__)
 
@@ -59,155 +56,157 @@ FAREWELL_SECONDS = 0.3
 """For the last messages to leave."""
 
 
-@dataclass(frozen=True)
-class _Parts:
-    settings: WorkerSettings
-    loaded: Loaded
-    transport: Transport
-    mooncake: Mooncake
-    messenger: Messenger
-    loop: Loop
-    pool: PagePool
-    roster: Roster
-
-    @property
-    def layout(self) -> PageLayout:
-        page = self.loaded.runner.cache.pool[0]
-        return PageLayout(len(page), page[0].nbytes)
-
-    @property
-    def compatibility(self) -> Compatibility:
-        return Compatibility(
-            protocol=PROTOCOL_VERSION,
-            transport=self.transport,
-            checkpoint=self.loaded.checkpoint,
-            weight_version=self.settings.weight_version,
-            dtype=str(self.loaded.dtype).removeprefix("torch."),
-            kv_dtype=self.settings.kv_dtype,
-            quantization=self.settings.quantization,
-            page_size=self.pool.page_size,
-            page_bytes=self.layout.page_bytes,
-        )
-
-
 def run_worker(role: Role, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level, settings.log_format)
     _note_other_roles_flags(role, settings)
-    tracer = open_tracer(settings.otlp_endpoint, "baton-worker")
-    secret = Secret.load(settings.secret_file)
-    host = _advertised_host(settings, secret)
-    address = Address(settings.host, settings.port or DEFAULT_PORTS[role])
-    http = WorkerHttp(secret, settings.profile_dir)
-    http.start(address)
-    messenger = Messenger(Address(_resolve(settings.host), settings.message_port), secret)
-
-    if settings.tp_size != 1:
-        raise ValueError("tensor parallelism is not supported: --tp-size must be 1")
+    check_ranks(settings)
     if settings.host_cache_gb and not settings.prefix_cache:
         raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
-    processors = Processors(settings.logits_processor or [])
-    device = choose_device(settings)
-    transport = choose_transport(settings.transport, device.type == "cuda", settings.ib_device)
-    weights = settings.load_format != "dummy"
-    folder = fetch(settings.model, settings.revision, weights, settings.model_impl)
-    files = text_files(folder)
-    loop, vocab_size = Loop(messenger), read_spec(folder, settings.model_impl).vocab_size
-    workshop = Workshop(folder / "tokenizer.json", vocab_size, processors, loop.post)
-    loaded = load(settings, folder, device)
-    memory = loaded.runner.cache.pool
-    mooncake = Mooncake(transport, host, memory.data_ptr(), memory.nbytes, settings.ib_device)
-    cache = PrefixCache(settings.weight_version) if settings.prefix_cache else None
-    pool = PagePool(len(memory), loaded.runner.cache.page_size, cache)
-    timer = StageTimer(tracer)
-    roster = Roster(messenger.reply, timer)
-    parts = _Parts(settings, loaded, transport, mooncake, messenger, loop, pool, roster)
+    host = _advertised_host(settings, Secret.load(settings.secret_file))
+    run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))
 
-    policies = _policies(parts, parts.compatibility)
-    instance = secrets.randbits(63)
-    engine = Engine(
-        instance, loaded.limits, pool, roster, policies[role], settings.step_timeout, workshop.equip
-    )
-    if cache and settings.host_cache_gb:
-        _add_host_tier(cache, parts, engine)
-    threads = Device(loaded.runner, loop, engine)
-    for stop in signal.SIGTERM, signal.SIGINT:
-        signal.signal(
-            stop, lambda *_: loop.post(lambda t: engine.drain(t + settings.drain_timeout))
-        )
-    info = _describe(role, host, engine, parts, processors, secret is not None)
-    info = replace(info, text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16])
-    workshop.wait_until_ready()
+
+def run_rank(assignment: Assignment) -> None:
+    """What can be refused quickly is, and probes are answered, before it waits for other ranks."""
+    role, given, number = assignment.role, assignment.settings, assignment.rank
+    if number:
+        configure_logging(f"{role}-rank-{number}", given.log_level, given.log_format)
+    probes = Probes(None, None)
+    if number and not assignment.parent:
+        probes.start(Address(given.host, given.port or DEFAULT_PORTS[role]))
+    serve = _Server(assignment).serve if not number or given.dp_attention else None
+    device = choose_own_device(given, number)
+    transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
+    team = form_team(assignment)
+    try:
+        folder = fetch(given.model, given.revision, given.load_format != "dummy", given.model_impl)
+        load = partial(load_rank, given, team, folder, device, transport, assignment.host)
+        if serve:
+            serve(team, folder, load, probes.turn_ready)
+        else:
+            _follow(assignment.own_settings, team, load(), probes.turn_ready)
+    except Exception as error:
+        if team.size == 1:
+            raise
+        team.fail(error)
+
+
+def _follow(settings: WorkerSettings, team: Team, rank: Rank, ready: Callable[[], None]) -> None:
+    follower = Follower(team, rank, rank_jobs(settings, rank.loaded), settings.host_cache_gb)
+    team.exchange(rank.pool, Pool)
     _tune_interpreter()
-    metrics = WorkerMetrics(engine, loop, timer)
-    http.serving = Serving(
-        engine, loop, info, files, threads.profile, policies, settings.drain_timeout, metrics
-    )
-    jobs = rank_jobs(settings, loaded)
+    team.begin_serving()
+    _on_stop(lambda: team.run_beside(team.tell, Leave()))
+    ready()
+    follower.serve()
+
+
+class _Server:
+    """A rank that takes requests: the first, or with data-parallel attention each."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._role, self._host = assignment.role, assignment.host
+        self._settings = settings = assignment.own_settings
+        self._tracer = open_tracer(settings.otlp_endpoint, "baton-worker")
+        self._secret = secret = Secret.load(settings.secret_file)
+        self._address = Address(settings.host, settings.port or DEFAULT_PORTS[self._role])
+        self._http = WorkerHttp(secret, settings.profile_dir)
+        self._http.start(self._address)
+        self._messenger = Messenger(Address(_resolve(settings.host), settings.message_port), secret)
+        self._processors = Processors(settings.logits_processor or [])
+
+    def serve(
+        self, team: Team, folder: Path, load: Callable[[], Rank], ready: Callable[[], None]
+    ) -> None:
+        settings, loop, timer = self._settings, Loop(self._messenger), StageTimer(self._tracer)
+        files, vocab_size = text_files(folder), read_spec(folder, settings.model_impl).vocab_size
+        workshop = Workshop(folder / "tokenizer.json", vocab_size, self._processors, loop.post)
+        parts = self._parts(team, load(), loop, timer)
+        loaded, pool, roles = parts.rank.loaded, parts.pool, make_roles(parts)
+        policies = roles(parts.compatibility)
+        first, timeout = policies[self._role], settings.step_timeout
+        instance = secrets.randbits(63)
+        engine = Engine(instance, loaded.limits, pool, parts.roster, first, timeout, workshop.equip)
+        if pool.cache and settings.host_cache_gb:
+            _add_host_tier(pool.cache, parts, engine)
+        failed = team.fail if team.size > 1 else None
+        threads = Device(loaded.runner, loop, engine, parts.lead.launch, failed)
+        run: Callable[[], None] = partial(loop.run, engine, threads.launch)
+        if settings.dp_attention:
+            run = Lockstep(team, loop, engine, threads, loaded.runner, pool.total).run
+        info = self._describe(team, engine, parts, files)
+        drain = _drainer(team, parts, engine)
+        workshop.wait_until_ready()
+        _tune_interpreter()
+        team.begin_serving()
+        _on_stop(drain)
+        metrics = WorkerMetrics(engine, loop, timer)
+        self._http.serving = Serving(
+            engine, loop, info, files, threads.profile, policies, settings.drain_timeout, metrics
+        )
+        attach_updates(self._http, settings, _everywhere(parts, threads), roles, loaded)
+        ready()
+        log.info("ready on %s with a KV pool of %d tokens", self._address, pool.tokens_total)
+        _serve_and_exit(run, team, self._tracer)
+
+    def _parts(self, team: Team, rank: Rank, loop: Loop, timer: StageTimer) -> Parts:
+        settings, memory = self._settings, rank.loaded.runner.cache
+        pages, followers = len(memory.pool), team
+        if settings.dp_attention:  # Its pages are its own, and the last is for fillers.
+            pages, followers = pages - 1, Team()
+            if not pages:
+                raise ValueError("--dp-attention keeps one page for itself: raise --kv-tokens")
+        pools = tuple(followers.exchange(rank.pool, Pool)) if followers.size > 1 else ()
+        prefixes = PrefixCache(settings.weight_version) if settings.prefix_cache else None
+        pool = PagePool(pages, memory.page_size, prefixes)
+        lead, roster = Lead(followers, rank), Roster(self._messenger.reply, timer)
+        return Parts(settings, rank, lead, pools, self._messenger, loop, pool, roster)
+
+    def _describe(self, team: Team, engine: Engine, parts: Parts, files: ModelFiles) -> WorkerInfo:
+        settings, own = self._settings, str(Address(self._host, self._address.port))
+        addresses = team.exchange(own, str) if settings.dp_attention else []
+        return WorkerInfo(
+            role=self._role,
+            instance=engine.instance,
+            state=engine.state,
+            advertise_host=self._host,
+            message_port=parts.messenger.port,
+            served_model_name=settings.served_model_name or settings.model,
+            vocab_size=engine.limits.vocab_size,
+            max_model_len=engine.limits.max_model_len,
+            kv_tokens_total=parts.pool.tokens_total,
+            max_running_requests=engine.limits.max_rows,
+            compatibility=parts.compatibility,
+            logits_processors=self._processors.names,
+            has_secret=self._secret is not None,
+            prefix_cache=settings.prefix_cache,
+            text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16],
+            mooncake_port=Address.parse(parts.rank.mooncake.segment).port,
+            ranks=team.size,
+            siblings=() if team.rank else tuple(addresses[1:]),
+        )
+
+
+def _everywhere(parts: Parts, threads: Device) -> Everywhere:
+    jobs = rank_jobs(parts.settings, parts.rank.loaded)
 
     def everywhere(name: str, payload: bytes) -> None:
-        threads.between_steps(partial(jobs[name], payload))
+        if parts.settings.dp_attention:
+            raise ValueError("weights cannot be updated with --dp-attention: restart the worker")
+        threads.between_steps(partial(parts.lead.run_job, jobs, name, payload))
 
-    attach_updates(http, settings, everywhere, partial(_policies, parts))
-    log.info("ready on %s with a KV pool of %d tokens", address, pool.tokens_total)
-    _serve_and_exit(loop, engine, threads, tracer)
-
-
-def _policies(parts: _Parts, compatibility: Compatibility) -> dict[Role, Policy]:
-    digest = compatibility.digest()
-    return {"prefill": _prefill_policy(parts, digest), "decode": _decode_policy(parts, digest)}
+    return everywhere
 
 
-def _prefill_policy(parts: _Parts, digest: str) -> PrefillPolicy:
-    mooncake, layers = parts.mooncake, parts.layout.layers
-    bands = parts.settings.transfer_bands or (1 if parts.transport == "ipc" else 4)
-    leases = LeaseSetup(
-        mooncake.segment,
-        mooncake.base,
-        parts.pool.total,
-        digest,
-        parts.messenger.reply,
-        SystemRandom(),
-    )
-    return PrefillPolicy(parts.pool, parts.roster, leases, band_ends(layers, bands))
-
-
-def _decode_policy(parts: _Parts, digest: str) -> DecodePolicy:
-    settings, runner = parts.settings, parts.loaded.runner
-
-    def ended(read: Read, ok: bool) -> None:
-        parts.loop.post(partial(policy.puller.read_ended, read, ok))
-
-    def fence() -> None:
-        # Over TCP the last bytes reach the GPU by a copy on the default stream.
-        if parts.transport == "tcp" and runner.cache.pool.is_cuda:
-            torch.cuda.default_stream(runner.cache.pool.device).synchronize()
-
-    reader = Reader(parts.mooncake, ended, runner.enter_thread, fence)
-    send = parts.messenger.send
-    policy = DecodePolicy(
-        parts.pool,
-        parts.roster,
-        parts.loaded.limits,
-        ESTIMATES[settings.admission](
-            settings.clip_max_new_tokens, settings.reserved_decode_tokens
-        ),
-        PullSetup(parts.layout, digest, settings.transfer_timeout, send, reader.start),
-        settings.yield_to_prefill_ms / 1000,
-    )
-    return policy
-
-
-def _add_host_tier(cache: PrefixCache, parts: _Parts, engine: Engine) -> None:
-    def ended(copy: Copy, error: BaseException | None) -> None:
-        if error:
-            log.error("a copy between the KV pool and host memory failed", exc_info=error)
+def _add_host_tier(prefixes: PrefixCache, parts: Parts, engine: Engine) -> None:
+    def ended(copy: Copy, ok: bool) -> None:
         fault = "a copy of KV pages failed"
-        parts.loop.post(lambda now: engine.break_down(fault) if error else copy.done())
+        parts.loop.post(lambda now: copy.done() if ok else engine.break_down(fault))
 
-    memory = HostMemory(parts.loaded.runner.cache.pool, parts.settings.host_cache_gb, ended)
-    cache.add_host_tier(len(memory.slots), memory.start)
-    if len(memory.slots) <= parts.pool.total:
-        pool = parts.pool.total * parts.layout.page_bytes / 1e9
+    slots, start = parts.lead.host_tier(parts.settings.host_cache_gb, ended)
+    prefixes.add_host_tier(slots, start)
+    if slots <= parts.pool.total:
+        pool = parts.rank.loaded.runner.cache.pool.nbytes * parts.settings.local_ranks / 1e9
         log.warning(
             "the host cache also holds what is in the KV pool of %.3g GB, so a --host-cache-gb "
             "below that keeps little but retracted requests",
@@ -215,26 +214,25 @@ def _add_host_tier(cache: PrefixCache, parts: _Parts, engine: Engine) -> None:
         )
 
 
-def _describe(
-    role: Role, host: str, engine: Engine, parts: _Parts, processors: Processors, has_secret: bool
-) -> WorkerInfo:
-    return WorkerInfo(
-        role=role,
-        instance=engine.instance,
-        state=engine.state,
-        advertise_host=host,
-        message_port=parts.messenger.port,
-        served_model_name=parts.settings.served_model_name or parts.settings.model,
-        vocab_size=engine.limits.vocab_size,
-        max_model_len=engine.limits.max_model_len,
-        kv_tokens_total=parts.pool.tokens_total,
-        max_running_requests=engine.limits.max_rows,
-        compatibility=parts.compatibility,
-        logits_processors=processors.names,
-        has_secret=has_secret,
-        prefix_cache=parts.settings.prefix_cache,
-        mooncake_port=Address.parse(parts.mooncake.segment).port,
-    )
+def _drainer(team: Team, parts: Parts, engine: Engine) -> Callable[[], None]:
+    """Returns how to drain this rank, and through it all."""
+
+    @cache
+    def tell_once() -> None:
+        team.tell(Leave())
+
+    def drain(now: float) -> None:
+        engine.drain(now + parts.settings.drain_timeout)
+        if parts.settings.dp_attention:
+            tell_once()
+
+    team.on(Leave, lambda rank, leave: parts.loop.post(drain))
+    return partial(parts.loop.post, drain)
+
+
+def _on_stop(call: Callable[[], None]) -> None:
+    for stop in signal.SIGTERM, signal.SIGINT:
+        signal.signal(stop, lambda *_: call())
 
 
 def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
@@ -275,10 +273,10 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)
 
 
-def _serve_and_exit(loop: Loop, engine: Engine, threads: Device, tracer: Tracer | None) -> None:
+def _serve_and_exit(run: Callable[[], None], team: Team, tracer: Tracer | None) -> None:
     """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
     try:
-        loop.run(engine, threads.launch)
+        run()
     except Exception:
         log.exception("the engine loop failed")
         os._exit(1)
@@ -286,4 +284,5 @@ def _serve_and_exit(loop: Loop, engine: Engine, threads: Device, tracer: Tracer 
     if tracer:
         tracer.close()
     time.sleep(FAREWELL_SECONDS)
+    team.dismiss()
     os._exit(0)

@@ -5,7 +5,7 @@ uses what it read.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from common.wire.messages import (
     Logprobs,
     Message,
     Offer,
+    Pool,
     Refuse,
     Release,
 )
@@ -65,6 +66,8 @@ class LeaseSetup:
     compatibility: str
     send: Callable[[bytes, Message], None]
     random: Random
+    pools: tuple[Pool, ...] = ()
+    """By rank, if there are several."""
 
 
 class Lessor:
@@ -75,6 +78,11 @@ class Lessor:
         """Claims that overtook the router's order."""
         self._confirmed: dict[int, tuple[Confirm, float]] = {}
         """Kept for a while, since a confirmation may be lost and asked for again."""
+
+    def expect(self, compatibility: str) -> None:
+        """After a change of weights, with no hand-off open."""
+        self._setup = replace(self._setup, compatibility=compatibility)
+        self._early_claims.clear()
 
     def pages_leased(self) -> int:
         """Safe on any thread. Prompts may share pages."""
@@ -106,8 +114,8 @@ class Lessor:
                 handoff.lease_id = setup.random.getrandbits(63)
                 source.retain()
             ready = handoff.ready_pages, handoff.ready_layers
-            where = setup.segment, setup.base, setup.pool_pages
-            lease = Lease(handoff.lease_id, *where, source.pages, *ready)
+            where = setup.segment, setup.base, 0 if setup.pools else setup.pool_pages
+            lease = Lease(handoff.lease_id, *where, source.pages, *ready, setup.pools)
         setup.send(handoff.claimant, Offer(handoff.attempt, lease))
 
     def receive(self, peer: bytes, message: Claim | Release, now: float) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -91,11 +92,18 @@ def choose_transport(wanted: str, on_gpu: bool, ib_device: str | None) -> Transp
 class Mooncake:
     """This process's engine, with the KV pool of `size` bytes at address `base` registered.
 
+    `also` has the addresses and sizes of other memory that reads may go to.
     Mooncake reads its settings from the environment, so a process has only one transport.
     """
 
     def __init__(
-        self, transport: Transport, host: str, base: int, size: int, ib_device: str | None = None
+        self,
+        transport: Transport,
+        host: str,
+        base: int,
+        size: int,
+        ib_device: str | None = None,
+        also: Sequence[tuple[int, int]] = (),
     ) -> None:
         _configure(transport, host)
         try:
@@ -107,13 +115,14 @@ class Mooncake:
             ) from error
         self.pacing = PACING[transport]
         self.base = base
-        self._arguments = transport, host, base, size, ib_device
+        self._arguments = transport, host, base, size, ib_device, also
         self._engine = engine.TransferEngine()
         protocol = "rdma" if transport == "rdma" else "tcp"
         name = f"[{host}]" if ":" in host else host
         if code := self._engine.initialize(name, "P2PHANDSHAKE", protocol, ib_device or ""):
             raise ValueError(f"Mooncake failed to start on {host} over {transport} (code {code})")
-        if code := self._engine.batch_register_memory([base], [size]):
+        addresses, sizes = map(list, zip((base, size), *also, strict=True))
+        if code := self._engine.batch_register_memory(addresses, sizes):
             raise ValueError(
                 f"Mooncake failed to register the KV pool for {transport} (code {code}). rdma "
                 "needs `ulimit -l unlimited`; ipc needs PyTorch's expandable_segments off"

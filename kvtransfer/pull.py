@@ -6,7 +6,7 @@ cancelled read goes on writing: that is the quarantine.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from common.wire.messages import (
@@ -18,6 +18,7 @@ from common.wire.messages import (
     Lease,
     Message,
     Offer,
+    Pool,
     Refuse,
     Release,
     ToDecode,
@@ -49,6 +50,8 @@ class Read:
     """Tells the reader to begin no more blocks."""
     bytes_arrived: bool = False
     """Set by the reader after each block, and cleared by whoever watches progress."""
+    pools: tuple[Pool, ...] = ()
+    """If the source has several ranks. `blocks` are then as if one pool had all their heads."""
 
 
 @dataclass(eq=False)
@@ -105,6 +108,10 @@ class Puller:
 
     def __len__(self) -> int:
         return len(self._pulls)
+
+    def expect(self, compatibility: str) -> None:
+        """After a change of weights, with no hand-off open."""
+        self._setup = replace(self._setup, compatibility=compatibility)
 
     def pages_in_transfer(self) -> int:
         """Pages that cannot be taken back: those of open pulls, and those in quarantine."""
@@ -204,7 +211,8 @@ class Puller:
             self._outcomes.prefilled(pull.attempt)
         pull.pages_asked, pull.layers_asked = end, max(pull.layers_asked, lease.ready_layers)
         if blocks:
-            self._start(pull, Read(pull.lease.segment, pull.lease.base, blocks), now)
+            first = pull.lease
+            self._start(pull, Read(first.segment, first.base, blocks, pools=first.pools), now)
         self._release_if_read(pull, now)
 
     def _start(self, pull: _Pull, read: Read, now: float) -> None:
@@ -244,7 +252,7 @@ class Puller:
 def _well_formed(lease: Lease, pages: int, layers: int) -> bool:
     return (
         len(lease.pages) == pages
-        and max(lease.pages) < lease.pool_pages
+        and max(lease.pages) < min((pool.pages for pool in lease.pools), default=lease.pool_pages)
         and lease.ready_pages <= pages
         and lease.ready_layers < layers
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 from baton.flags import to_arguments
 from baton.up.placement import Machine, place
-from baton.up.process import baton_command, reserve_port
+from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
 from baton.up.supervisor import Service, Supervisor, Timing
 from common.models.checkpoint import fetch
@@ -23,7 +23,7 @@ from common.telemetry.traces import check_tracing
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
-from common.worker.settings import WorkerSettings
+from common.worker.settings import WorkerSettings, check_ranks
 from router.settings import RouterSettings
 
 EXIT_SECONDS = 5.0
@@ -49,11 +49,14 @@ def run_cluster(settings: UpSettings) -> None:
     roles = settings.shape.roles()
     configure_logging("up", worker.log_level, worker.log_format)
     check_tracing(worker.otlp_endpoint)
+    by_role = {role: WorkerSettings(**flags) for role, flags in settings.flags_by_role().items()}
+    for each in by_role.values():
+        check_ranks(each)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        ports = [stack.enter_context(reserve_port()).getsockname()[1] for _ in roles]
+        ports = [_reserve_for(by_role[role], stack) for role in roles]
         router_flags = settings.router | _fleet_flags(roles, ports)
         router_settings = RouterSettings(**router_flags)
         _check_port(router_settings)
@@ -64,7 +67,7 @@ def run_cluster(settings: UpSettings) -> None:
             env,
             _url(router_settings),
         )
-        workers = _workers(roles, ports, settings.worker, env)
+        workers = _workers(settings, ports, env)
 
         hidden = () if worker.log_level == "debug" else MOONCAKE_CHATTER
         show = partial(_show, hidden, worker.log_format)
@@ -79,6 +82,13 @@ def run_cluster(settings: UpSettings) -> None:
         # The router goes first, because its open streams still need the workers.
         supervisor.drain([router], router_settings.drain_timeout + EXIT_SECONDS)
         supervisor.drain(workers, worker.drain_timeout + EXIT_SECONDS)
+
+
+def _reserve_for(worker: WorkerSettings, stack: ExitStack) -> int:
+    holders = reserve_ports(worker.tp_size if worker.dp_attention else 1)
+    for holder in holders:
+        stack.enter_context(holder)
+    return holders[0].getsockname()[1]
 
 
 def _fleet_flags(roles: Sequence[Role], ports: Sequence[int]) -> dict[str, Any]:
@@ -105,25 +115,28 @@ def _environment(worker: WorkerSettings) -> dict[str, str]:
     return {**os.environ, SECRET_VARIABLE: secrets.token_hex(32)}
 
 
-def _workers(
-    roles: Sequence[Role], ports: Sequence[int], given: Mapping[str, Any], env: Mapping[str, str]
-) -> list[Service]:
-    worker = WorkerSettings(**given)
+def _workers(settings: UpSettings, ports: Sequence[int], env: Mapping[str, str]) -> list[Service]:
+    roles, worker = settings.shape.roles(), WorkerSettings(**settings.worker)
     machine = Machine.detect(worker.device)
+    placed = place(roles, machine.gpus, settings.worker, settings.flags_by_role())
     log.info("Fetching %s", worker.model)
-    folder = fetch(worker.model, worker.revision, weights=worker.load_format != "dummy")
+    folder = fetch(worker.model, worker.revision, worker.load_format != "dummy", worker.model_impl)
     # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
     model = {
         "model": folder,
         "revision": None,
         "served_model_name": worker.served_model_name or worker.model,
     }
-    env = {"OMP_NUM_THREADS": str(machine.threads_each(len(roles))), **env}
+    ranks = sum(flags["tp_size"] for flags in placed)
+    env = {"OMP_NUM_THREADS": str(machine.threads_each(ranks)), **env}
     services = []
-    for index, flags in enumerate(place(roles, machine.gpus, given)):
+    for index, flags in enumerate(placed):
         role, port = roles[index], ports[index]
         name = f"{role}-{roles[:index].count(role)}"
         device = f"GPU {flags['gpu']}" if machine.gpus else "the CPU"
+        if flags["tp_size"] > 1:
+            spread = machine.gpus and not worker.ranks_share_gpu
+            device += f"{' and up' if spread else ''}, with {flags['tp_size']} ranks"
         log.info("Starting %s on %s, at 127.0.0.1:%d", name, device, port)
         command = baton_command(f"{role}-node", *to_arguments(flags | model | {"port": port}))
         services.append(Service(name, command, env, f"http://127.0.0.1:{port}"))

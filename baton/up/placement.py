@@ -42,29 +42,53 @@ class Machine:
         return max(1, self.cores // workers)
 
 
-def place(roles: Sequence[Role], gpus: int, given: Mapping[str, Any]) -> list[dict[str, Any]]:
+def place(
+    roles: Sequence[Role],
+    gpus: int,
+    given: Mapping[str, Any],
+    by_role: Mapping[Role, Mapping[str, Any]] = {},
+) -> list[dict[str, Any]]:
     """Each worker's flags: those that the user has `given`, and its share of the machine.
 
-    Each gets both roles' flags, since it may be switched.
+    Each gets both roles' flags, since it may be switched. `by_role` replaces `given`.
     """
+    own = [by_role.get(role, given) for role in roles]
+    sizes = [flags.get("tp_size", 1) for flags in own]
     if not gpus:
-        share = {"memory_fraction": 1 / len(roles)}
-        return [{**share, **given, "device": "cpu"} for _ in roles]
+        shares = [{"memory_fraction": size / sum(sizes)} for size in sizes]
+        return [{**a, **b, "device": "cpu"} for a, b in zip(shares, own, strict=True)]
 
-    # Neighbours share a card, so that the two roles meet on as few cards as possible.
-    used = min(gpus, len(roles))
-    cards = [given.get("gpu", index * used // len(roles)) for index in range(len(roles))]
+    widths = [1] * len(roles) if given.get("ranks_share_gpu") else sizes
+    spans = _spans(widths, gpus, given.get("gpu"))
     placed = []
-    for role, card in zip(roles, cards, strict=True):
-        sharing = [other for other, its in zip(roles, cards, strict=True) if its == card]
-        flags = {"gpu": card, "memory_fraction": 1 / len(sharing)}
-        if role == "decode" and 0 < sharing.count("prefill") == roles.count("prefill"):
+    for role, span, chosen in zip(roles, spans, own, strict=True):
+        sharing = [[r for r, its in zip(roles, spans, strict=True) if card in its] for card in span]
+        flags: dict[str, Any] = {"gpu": span.start, "memory_fraction": 1 / max(map(len, sharing))}
+        beside_all = any(0 < those.count("prefill") == roles.count("prefill") for those in sharing)
+        if role == "decode" and beside_all:
             flags["yield_to_prefill_ms"] = YIELD_TO_PREFILL_MS
-        flags |= {**given, "device": "cuda"}
+        flags |= {**chosen, "device": "cuda"}
         if flags.get("transport", "auto") == "auto" and "ib_device" not in flags:
             flags["transport"] = "ipc"
         placed.append(flags)
     return placed
+
+
+def _spans(widths: Sequence[int], gpus: int, chosen: int | None) -> list[range]:
+    """Each worker's cards. Neighbours share, so that the two roles meet on as few as possible."""
+    if max(widths) > gpus:
+        raise ValueError(
+            f"a worker of {max(widths)} ranks needs as many GPUs, and this machine has {gpus}: "
+            "lower --tp-size, or try it on one card with --ranks-share-gpu"
+        )
+    spans, used = [], min(gpus, sum(widths))
+    for index, width in enumerate(widths):
+        first = sum(widths[:index]) * used // sum(widths)
+        if used < sum(widths):  # So that workers of one size share all their cards or none.
+            first = min(first - first % width, used - width)
+        first = first if chosen is None else chosen
+        spans.append(range(first, first + width))
+    return spans
 
 
 def _count_gpus() -> int:

@@ -85,9 +85,13 @@ class Process:
 
 def baton_command(*arguments: str) -> list[str]:
     """`baton ARGUMENTS` from the same code as this process, installed or not."""
+    return module_command("baton", *arguments)
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
     # Without -P, a folder named `common` or `router` in the working directory would shadow ours.
     isolated = [] if os.getcwd() in sys.path else ["-P"]
-    return [sys.executable, *isolated, "-m", "baton", *arguments]
+    return [sys.executable, *isolated, "-m", module, *arguments]
 
 
 def reserve_port(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
@@ -104,3 +108,20 @@ def reserve_port(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
         holder.close()
         raise
     return holder
+
+
+def reserve_ports(count: int) -> list[socket.socket]:
+    """So many free ports in a row, on loopback."""
+    while True:
+        holders = [reserve_port()]
+        first = holders[0].getsockname()[1]
+        try:
+            for port in range(first + 1, first + count):
+                # Only a socket without SO_REUSEADDR notices another's reservation.
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+                holders.append(reserve_port(port=port))
+            return holders
+        except (OSError, OverflowError):
+            for holder in holders:
+                holder.close()

@@ -14,6 +14,8 @@ from router.settings import RouterSettings
 
 # `baton up` keeps its workers on loopback, and tells the router where they are.
 _WORKER_ADDRESS_FLAGS = {"host", "port", "message_port", "advertise_host", "insecure"}
+_WORKER_ADDRESS_FLAGS |= {"nnodes", "node_rank", "dist_init_addr"}
+_RANK_FLAGS = {"ep_size", "dp_attention", "ranks_share_gpu"}
 _ROUTER_FLEET_FLAGS = {"prefill", "decode"}
 
 
@@ -25,9 +27,18 @@ class Shape:
         bool, Option("--colocated", help="No prefill workers: each decode worker does both phases.")
     ] = False
 
+    prefill_tp_size: Annotated[
+        int | None, Option(min=1, help="Ranks of each prefill worker. Default: --tp-size.")
+    ] = None
+    decode_tp_size: Annotated[
+        int | None, Option(min=1, help="Ranks of each decode worker. Default: --tp-size.")
+    ] = None
+
     def roles(self) -> list[Role]:
         if self.colocated and self.prefill:
             raise ValueError("--colocated runs no prefill workers: leave out --prefill")
+        if self.colocated and self.prefill_tp_size:
+            raise ValueError("--colocated runs no prefill workers: leave out --prefill-tp-size")
         prefill: list[Role] = [] if self.colocated else ["prefill"] * (self.prefill or 1)
         decode: list[Role] = ["decode"] * self.decode
         return prefill + decode
@@ -52,6 +63,17 @@ class UpSettings:
     shape: Shape
     worker: dict[str, Any]
     router: dict[str, Any]
+
+    def flags_by_role(self) -> dict[Role, dict[str, Any]]:
+        """A role of one rank, beside a larger one, goes without the flags for several."""
+        size, shape = self.worker.get("tp_size", 1), self.shape
+        chosen = {"prefill": shape.prefill_tp_size, "decode": shape.decode_tp_size}
+        sizes = {role: chosen[role] or size for role in shape.roles()}
+        flags = {role: self.worker | {"tp_size": its} for role, its in sizes.items()}
+        for role, its in sizes.items():
+            if its == 1 < max(sizes.values()):
+                flags[role] = {k: v for k, v in flags[role].items() if k not in _RANK_FLAGS}
+        return flags
 
     @classmethod
     def split(cls, given: Mapping[str, Any]) -> "UpSettings":

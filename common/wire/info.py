@@ -1,11 +1,11 @@
 """What a worker tells about itself over HTTP."""
 
 import hashlib
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from common.wire.messages import Id, State
+from common.wire.messages import MAX_RANKS, Id, State
 
 Role = Literal["prefill", "decode"]
 
@@ -60,6 +60,10 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """Where Mooncake takes handshakes, for `baton doctor`. Workers learn it in each hand-off."""
     update: Id = 0
     """The serial of the update that gave it its weights. A later one has a higher serial."""
+    ranks: int = 1
+    """Its --tp-size."""
+    siblings: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_RANKS)] = ()
+    """On the first rank of data-parallel attention: the others' advertised HTTP addresses."""
 
     @property
     def listed_as(self) -> Role:

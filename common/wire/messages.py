@@ -23,6 +23,7 @@ SILENCE_SECONDS = 4.0
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
+MAX_RANKS = 256
 MAX_PROMPT_SCORES = 2_000_000
 """Of a scored prompt's tokens times (3 + alternatives), so that its logprobs fit a message."""
 
@@ -277,7 +278,15 @@ class Release(Message, frozen=True):
 # Prefill worker to decode worker
 
 
-class Lease(msgspec.Struct, frozen=True):
+class Pool(msgspec.Struct, frozen=True, array_like=True):
+    """One rank's part of a KV pool, as in `Lease`."""
+
+    segment: str
+    base: Id
+    pages: Count
+
+
+class Lease(msgspec.Struct, frozen=True, omit_defaults=True):
     """Pages that stay unchanged until released, and how much of them is final so far."""
 
     id: Id
@@ -287,12 +296,15 @@ class Lease(msgspec.Struct, frozen=True):
     base: Id
     """Where its pool starts in its memory."""
     pool_pages: Count
+    """0 with `pools`, so that a worker that does not know of those refuses the lease."""
     pages: list[Count]
     """All the prompt's pages, in order."""
     ready_pages: Count
     """The first so many pages are final in every layer."""
     ready_layers: Count
     """The other pages are final in the first so many layers."""
+    pools: Annotated[tuple[Pool, ...], Meta(max_length=MAX_RANKS)] = ()
+    """By rank, if several divide each page's heads."""
 
 
 class Offer(Message, frozen=True):

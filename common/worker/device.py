@@ -20,15 +20,29 @@ log = logging.getLogger(__name__)
 
 
 class Device:
-    def __init__(self, runner: Runner, loop: Loop, engine: Engine) -> None:
+    """`launch` stands in for the runner's own, and `failed` for breaking the engine down."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        loop: Loop,
+        engine: Engine,
+        launch: Callable[[Step, Callable[[Outcome], None]], None] | None = None,
+        failed: Callable[[Exception], None] | None = None,
+    ) -> None:
         self._runner, self._loop, self._engine = runner, loop, engine
+        self._launch, self._failed = launch or runner.launch, failed or self._break_down
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         for work in self._launch_next, self._await_next:
             threading.Thread(target=self._repeat, args=[work], daemon=True).start()
 
     def launch(self, step: Step) -> None:
-        self._calls.put(partial(self._runner.launch, step, self._outcomes.put))
+        self.enqueue(partial(self._launch, step, self._outcomes.put))
+
+    def enqueue(self, call: Callable[[], None]) -> None:
+        """For the thread that launches steps. If it raises, the device has failed."""
+        self._calls.put(call)
 
     def profile(self, seconds: float, path: Path) -> None:
         """Write a Chrome trace of the coming seconds. Blocks the calling thread."""
@@ -65,6 +79,9 @@ class Device:
             while True:
                 work()
         except Exception as error:
-            log.exception("the device failed")
-            fault = f"the device failed: {type(error).__name__}"
-            self._loop.post(lambda now: self._engine.break_down(fault))
+            self._failed(error)
+
+    def _break_down(self, error: Exception) -> None:
+        log.error("the device failed", exc_info=error)
+        fault = f"the device failed: {type(error).__name__}"
+        self._loop.post(lambda now: self._engine.break_down(fault))

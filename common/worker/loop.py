@@ -38,9 +38,14 @@ class Loop:
         self._posted.put(call)
         os.eventfd_write(self._wakeup, 1)
 
-    def run(self, engine: Engine, launch: Callable[[Step], None]) -> None:
-        """Serve until the engine has drained."""
-        while not engine.drained:
+    def run(
+        self,
+        engine: Engine,
+        launch: Callable[[Step], None],
+        finished: Callable[[], bool] | None = None,
+    ) -> None:
+        """Serve until the engine has drained, or until `finished` says so after a turn."""
+        while not (finished() if finished else engine.drained):
             patience = engine.patience(time.monotonic(), TICK_SECONDS)
             for peer, message in self._messenger.receive(patience):
                 engine.receive(peer, message, time.monotonic())

@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 from typer import Option
 
 from common.telemetry.logs import LogFormat, LogLevel
+from common.wire.address import Address
+from common.wire.messages import MAX_RANKS
 
 DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
 ROLE_FLAGS = {
@@ -18,6 +20,12 @@ ROLE_FLAGS = {
     "transfer_bands": "prefill",
 }
 """The settings that matter to one role only."""
+HOST_FLAGS = {
+    *("model", "revision", "draft_model", "gpu", "memory_fraction", "ib_device", "node_rank"),
+    *("host", "port", "message_port", "advertise_host", "dist_init_addr", "secret_file"),
+    *("insecure", "profile_dir", "log_level", "log_format", "otlp_endpoint"),
+}
+"""The settings that may differ between a worker's hosts. The model's files are compared instead."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,9 @@ class WorkerSettings:
     quantization: Annotated[
         Literal["auto", "fp8"], Option(help="fp8 quantizes weights on loading. auto: as stored.")
     ] = "auto"
-    tp_size: Annotated[int, Option(min=1, help="GPUs for this worker. Only 1 is supported.")] = 1
+    tp_size: Annotated[
+        int, Option(min=1, max=MAX_RANKS, help="Ranks that divide the model, each on its own GPU.")
+    ] = 1
 
     kv_tokens: Annotated[
         int | None, Option(min=1, help="The KV pool's size. Default: what memory allows.")
@@ -184,3 +194,49 @@ class WorkerSettings:
         int | None,
         Option(min=1, max=15, help="Most guesses at once. Default: 7 ngram, 3 eagle, 1 mtp."),
     ] = None
+
+    ranks_share_gpu: Annotated[
+        bool,
+        Option(
+            "--ranks-share-gpu",
+            help="Put all of a host's ranks on --gpu, over gloo and without graphs. It is slow, "
+            "and for trying --tp-size on one card.",
+        ),
+    ] = False
+
+    @property
+    def local_ranks(self) -> int:
+        return self.tp_size // self.nnodes
+
+
+def check_ranks(settings: WorkerSettings) -> None:
+    """Refuse flags that do not go together."""
+    size, hosts = settings.tp_size, settings.nnodes
+    for flag, value in ("--ep-size", settings.ep_size), ("--nnodes", hosts):
+        if size % value:
+            raise ValueError(f"--tp-size {size} must be a multiple of {flag} {value}")
+    if settings.node_rank >= hosts:
+        raise ValueError(f"--node-rank {settings.node_rank} must be below --nnodes {hosts}")
+    if (hosts > 1) != bool(settings.dist_init_addr):
+        raise ValueError("--nnodes above 1 and --dist-init-addr go together: give both or neither")
+    if settings.dist_init_addr:
+        Address.parse(settings.dist_init_addr)
+    if size == 1 and (settings.dp_attention or settings.ranks_share_gpu):
+        flag = "--dp-attention" if settings.dp_attention else "--ranks-share-gpu"
+        raise ValueError(f"{flag} needs a --tp-size above 1")
+    if settings.ranks_share_gpu and settings.device == "cpu":
+        raise ValueError("--ranks-share-gpu is for GPUs: leave it out on the CPU")
+    if settings.dp_attention:
+        _check_dp_attention(settings)
+
+
+def _check_dp_attention(settings: WorkerSettings) -> None:
+    size, port, message_port = settings.tp_size, settings.port, settings.message_port
+    if settings.speculative == "mtp":
+        raise ValueError("--speculative mtp does not work with --dp-attention: leave one out")
+    overlap = port and message_port and abs(port - message_port) < size
+    if overlap or max(port or 0, message_port) + size > 65536:
+        raise ValueError(
+            f"with --dp-attention, --port and --message-port each begin a range of {size} ports: "
+            "keep the two apart, and below 65536"
+        )

@@ -62,6 +62,10 @@ class Discovery:
         self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
         self._listed: Counter[tuple[Role, Address]] = Counter()
         """How many of the names resolve to each address."""
+        self._firsts: dict[tuple[Role, Address], Address] = {}
+        """By address that a worker has named as its sibling's, that worker's."""
+        self._by_text: dict[str, TextModel] = {}
+        """By `text_digest`, so that new weights do not load the tokenizer again."""
         self._edits = edits
         self._driver = driver
         self._options = options
@@ -111,16 +115,30 @@ class Discovery:
     async def _follow_edits(self, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._edits.refresh()
+            for role, address in self._firsts:
+                self._begin_watching(role, address, tasks)
             for address, edit in list(self._edits.by_address.items()):
                 if edit != "removed":
                     self._begin_watching(edit, address, tasks)
-                elif not any((role, address) in self._listed for role in get_args(Role)):
+                elif not any(self._is_listed(role, address) for role in get_args(Role)):
                     self._edits.forget(address)  # Another pod may get this address.
             await asyncio.sleep(POLL_SECONDS)
 
     def _is_wanted(self, role: Role, address: Address) -> bool:
         edit = self._edits.by_address.get(address)
-        return edit == role if edit else (role, address) in self._listed
+        return edit == role if edit else self._is_listed(role, address)
+
+    def _is_listed(self, role: Role, address: Address) -> bool:
+        """A sibling stays for as long as the worker that named it is wanted."""
+        first = self._firsts.get((role, address))
+        return (role, address) in self._listed or bool(first and self._is_wanted(role, first))
+
+    def _note_siblings(self, target: Target, siblings: list[Address]) -> None:
+        role, first = target.role, target.address
+        others = {k: its for k, its in self._firsts.items() if (k[0], its) != (role, first)}
+        # A sibling names none of its own, so that no chain of them can be a circle.
+        named = [] if (role, first) in others else [a for a in siblings if a != first]
+        self._firsts = others | {(role, address): first for address in named}
 
     def _begin_watching(self, role: Role, address: Address, tasks: asyncio.TaskGroup) -> None:
         if (role, address) not in self.targets and self._is_wanted(role, address):
@@ -162,6 +180,7 @@ class Discovery:
                 await self._try_to_join(target)
             else:
                 del self.targets[target.role, target.address]
+                self._note_siblings(target, [])
                 return
             await asyncio.sleep(POLL_SECONDS)
 
@@ -170,7 +189,8 @@ class Discovery:
             body = await self._ask("GET", target.address, "/info", INFO_TIMEOUT_SECONDS)
             info = msgspec.json.decode(body, type=WorkerInfo)
             self._check(target, info)
-            await self._load_model(target.address, ModelKey.of(info))
+            siblings = _siblings(target.address, info)
+            await self._load_model(target.address, ModelKey.of(info), info.text_digest)
             self._check(target, info)  # Others may have joined while the model was loading.
         except httpx.HTTPError as error:
             target.problem = f"it is not up ({type(error).__name__})"
@@ -183,6 +203,7 @@ class Discovery:
             target.problem = f"the connection to its message port {info.message_port} was lost"
             self.model_names.add(info.served_model_name)
             self._driver.connect(target.address, info)
+            self._note_siblings(target, siblings)
             self._forget_unused_models()
 
     def _check(self, target: Target, info: WorkerInfo) -> None:
@@ -203,8 +224,10 @@ class Discovery:
             if worker.info.instance == info.instance or worker.address == str(target.address):
                 raise Unusable(f"it is in the fleet already, as {worker.address}")
 
-    async def _load_model(self, address: Address, key: ModelKey) -> None:
+    async def _load_model(self, address: Address, key: ModelKey, text_digest: str) -> None:
         async with self._loading:
+            if text_digest in self._by_text:
+                self.models.setdefault(key, self._by_text[text_digest])
             if key in self.models:
                 return
             body = await self._ask("GET", address, "/model", MODEL_TIMEOUT_SECONDS)
@@ -215,10 +238,14 @@ class Discovery:
                 raise Unusable(f"its model cannot use --chat-template: {error}") from error
             except Exception as error:  # Tokenizers raises plain Exceptions.
                 raise Unusable(f"its tokenizer cannot be loaded: {error}") from error
+            if text_digest:
+                self._by_text[text_digest] = self.models[key]
 
     def _forget_unused_models(self) -> None:
         used = {worker.model for worker in self._driver.fleet.workers.values()}
         self.models = {key: model for key, model in self.models.items() if key in used}
+        kept = set(map(id, self.models.values()))
+        self._by_text = {text: model for text, model in self._by_text.items() if id(model) in kept}
 
     async def _ask(self, method: str, address: Address, path: str, timeout: float) -> bytes:
         response = await self._http.request(method, f"http://{address}{path}", timeout=timeout)
@@ -227,6 +254,12 @@ class Discovery:
         if response.status_code == 404:
             raise Unusable(f"it has no {path}: give the HTTP port of a Baton worker")
         return response.raise_for_status().content
+
+
+def _siblings(first: Address, info: WorkerInfo) -> list[Address]:
+    """Those on the first one's host are reached the way that it was."""
+    named = map(Address.parse, info.siblings)
+    return [Address(first.host, a.port) if a.host == info.advertise_host else a for a in named]
 
 
 def _explain(error: Exception) -> str:

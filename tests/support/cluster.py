@@ -20,7 +20,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.flags import to_arguments
-from baton.up.process import Process, reserve_port
+from baton.up.process import Process, reserve_ports
 from common.wire.secret import SECRET_VARIABLE, Secret
 from tests.support.client import MODEL_NAME, Client
 from tests.support.forks import Forked
@@ -65,8 +65,8 @@ class Node:
 
     def __init__(self, name, role, flags, env):
         self.name, self.role, self.flags, self.env = name, role, flags, env
-        self._reservation = reserve_port()
-        self.port = flags.get("port") or self._reservation.getsockname()[1]
+        self._reservations = reserve_ports(flags["tp_size"] if flags.get("dp_attention") else 1)
+        self.port = flags.get("port") or self._reservations[0].getsockname()[1]
         self.address = f"{flags.get('host', '127.0.0.1')}:{self.port}"
         self.url = f"http://{self.address}"
         self.module = "baton"
@@ -131,7 +131,8 @@ class Node:
     def close(self):
         self.kill()
         self.http.close()
-        self._reservation.close()
+        for reservation in self._reservations:
+            reservation.close()
 
     @property
     def alive(self):
@@ -175,6 +176,7 @@ class Cluster:
         self.flags = {"model": model} | WORKER_DEFAULTS | flags
         self.env = environment(**{SECRET_VARIABLE: SECRET.text} | (env or {}))
         self.prefills, self.decodes, self.routers = [], [], []
+        self.hosts, self._meetings = [], []
 
     def __enter__(self):
         return self
@@ -182,6 +184,8 @@ class Cluster:
     def __exit__(self, *error):
         for node in self.nodes:
             node.close()
+        for meeting in self._meetings:
+            meeting.close()
 
     def add_prefill(self, **flags):
         """A worker that is not started yet, like the nodes of the two methods below."""
@@ -189,6 +193,17 @@ class Cluster:
 
     def add_decode(self, **flags):
         return self._add(self.decodes, "decode", self.flags | flags)
+
+    def add_hosts(self, role, count, **flags):
+        """One worker on so many hosts, all on loopback. Only the first is among `workers`."""
+        self._meetings += reserve_ports(1)
+        meeting = f"127.0.0.1:{self._meetings[-1].getsockname()[1]}"
+        flags = self.flags | {"nnodes": count, "dist_init_addr": meeting} | flags
+        first = self._add(self.prefills if role == "prefill" else self.decodes, role, flags)
+        others = [self._add(self.hosts, role, flags | {"node_rank": n}) for n in range(1, count)]
+        for other in others:
+            other.name = f"{first.name}-host-{other.flags['node_rank']}"
+        return [first, *others]
 
     def add_router(self, workers=None, **flags):
         """A router for these workers, or for all that were added so far."""
@@ -229,7 +244,7 @@ class Cluster:
 
     @property
     def nodes(self):
-        return self.workers + self.routers
+        return self.workers + self.hosts + self.routers
 
     @property
     def client(self):

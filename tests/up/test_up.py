@@ -126,7 +126,7 @@ def test_stopping_it_while_it_starts_leaves_nothing(up, stop):
 
 
 def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
-    cluster = up(tp_size=2)
+    cluster = up(max_model_len=10**9)
     wait_until(lambda: cluster.children("router"), "the last child to be started", START_SECONDS)
     family = cluster.family()
 
@@ -135,5 +135,5 @@ def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
     cluster.process.kill()
     assert cluster.log[-1].startswith("error: ")
     assert "-0 could not start: " in cluster.log[-1]
-    assert "--tp-size" in cluster.log[-1]
+    assert "--max-model-len" in cluster.log[-1]
     assert_all_end(family, seconds=0)

@@ -1,0 +1,110 @@
+"""What every rank has: its part of the model and of the pool, and the means to move its pages."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from common.cache.host import Copy
+from common.models.checkpoint import fingerprint, weight_files
+from common.models.ranks import ALONE, Ranks
+from common.models.spec import read_spec
+from common.ranks.collectives import Collectives
+from common.ranks.team import Team
+from common.runners.host_memory import HostMemory
+from common.runners.load import Loaded, choose_device, load
+from common.wire.messages import Pool
+from common.worker.settings import WorkerSettings
+from kvtransfer.gather import Gatherer, Holder
+from kvtransfer.mooncake import Mooncake, Transport
+from kvtransfer.ranges import PageLayout
+from kvtransfer.staging import Staging, allocate_staging
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rank:
+    loaded: Loaded
+    transport: Transport
+    mooncake: Mooncake
+    gatherer: Gatherer
+    layout: PageLayout
+    """Of a whole page, with the heads of all ranks."""
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.mooncake.segment, self.mooncake.base, len(self.loaded.runner.cache.pool))
+
+    def host_memory(
+        self, gigabytes: float, ended: Callable[[Copy, BaseException | None], None]
+    ) -> HostMemory:
+        def logged(copy: Copy, error: BaseException | None) -> None:
+            if error:
+                log.error("a copy between the KV pool and host memory failed", exc_info=error)
+            ended(copy, error)
+
+        return HostMemory(self.loaded.runner.cache.pool, gigabytes, logged)
+
+
+def choose_own_device(settings: WorkerSettings, rank: int) -> torch.device:
+    first, local = choose_device(settings), settings.local_ranks
+    if first.type != "cuda" or settings.ranks_share_gpu:
+        return first
+    if settings.gpu + local > (gpus := torch.cuda.device_count()):
+        raise ValueError(
+            f"{local} ranks need a GPU each from --gpu {settings.gpu} on, and {gpus} can be used "
+            "here: lower --tp-size, add hosts with --nnodes, or try it with --ranks-share-gpu"
+        )
+    return torch.device("cuda", settings.gpu + rank % local)
+
+
+def load_rank(
+    settings: WorkerSettings,
+    team: Team,
+    folder: Path,
+    device: torch.device,
+    transport: Transport,
+    host: str,
+) -> Rank:
+    ranks = ALONE
+    if team.size > 1:
+        files = [] if settings.load_format == "dummy" else weight_files(folder)
+        found = {"the device": device.type, "the transport": transport}
+        team.agree(found | {"the checkpoint": fingerprint(folder, files)})
+        spec = read_spec(folder, settings.model_impl)
+        spec.check_split(team.size, settings.ep_size, settings.dp_attention)
+        ranks = _connect(settings, team, device, host)
+    if device.type != "cuda" or settings.ranks_share_gpu:
+        share = settings.memory_fraction / settings.local_ranks
+        settings = replace(settings, memory_fraction=share)
+    slots = allocate_staging(device)
+    loaded = load(settings, folder, device, ranks)
+    runner, pool = loaded.runner, loaded.runner.cache.pool
+    also = [(slots.data_ptr(), slots.nbytes)]
+    mooncake = Mooncake(transport, host, pool.data_ptr(), pool.nbytes, settings.ib_device, also)
+
+    def fence() -> None:
+        # Over TCP the last bytes reach the GPU by a copy on the default stream.
+        if transport == "tcp" and pool.is_cuda:
+            torch.cuda.default_stream(pool.device).synchronize()
+
+    heads = runner.model.spec.cached_heads
+    holder = Holder(heads) if ranks.own_tokens else Holder(heads, ranks.rank, ranks.size)
+    gatherer = Gatherer(mooncake, Staging(pool, slots), holder, runner.enter_thread, fence)
+    layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)
+    return Rank(loaded, transport, mooncake, gatherer, layout)
+
+
+def _connect(settings: WorkerSettings, team: Team, device: torch.device, host: str) -> Ranks:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // settings.local_ranks))
+    gpu = device if device.type == "cuda" and not settings.ranks_share_gpu else None
+    log.info(
+        "rank %d of %d, on %s, over %s", team.rank, team.size, device, "NCCL" if gpu else "gloo"
+    )
+    reached_at = host if settings.nnodes > 1 else "127.0.0.1"
+    return Collectives(team, reached_at, gpu, settings.ep_size, settings.dp_attention)

@@ -1,0 +1,1 @@
+"""What joins the processes of one worker: their links, their collectives and their pace."""
