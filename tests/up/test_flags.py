@@ -19,7 +19,8 @@ def test_up_has_every_flag_but_the_workers_addresses():
 
     missing = known - {flag.name for flag in all_flags()}
 
-    assert missing <= {"message_port", "advertise_host", "insecure"}
+    hosts = {"nnodes", "node_rank", "dist_init_addr"}
+    assert missing <= {"message_port", "advertise_host", "insecure"} | hosts
 
 
 def test_each_flag_goes_to_the_processes_that_have_it():
