@@ -10,6 +10,7 @@ import typer
 import yaml
 
 from baton.cli import COMMANDS
+from common.worker.settings import WorkerSettings, check_ranks
 from tests.chart.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, render, replica, selects
 
 ROLES = "router", "prefill", "decode"
@@ -41,6 +42,8 @@ def test_routers_are_given_every_worker_and_baton_knows_every_flag(example):
         settings = parse(container)
         assert settings["otlp_endpoint"] == "http://collector:4318"
         assert settings["drain_timeout"] + 5 < pod["spec"]["terminationGracePeriodSeconds"]
+        if container["name"] != "router":
+            check_ranks(WorkerSettings(**settings))
         if container["name"] != "router" and "-host" not in name:
             assert service["spec"]["clusterIP"] == "None"
             assert service["spec"]["publishNotReadyAddresses"]
@@ -250,6 +253,14 @@ def test_each_role_gets_its_ranks_with_gpus_and_shared_memory_to_match():
     assert pause == manifest.deployment("prefill")["minReadySeconds"]
 
 
+@pytest.mark.parametrize(("cpu", "threads"), [(8, "4"), ("6500m", "3"), ("0.5", "1")])
+def test_ranks_on_the_cpu_divide_their_pods_cores(cpu, threads):
+    manifest = render(
+        "cpu", decode={"tensorParallelSize": 2, "resources": {"requests": {"cpu": cpu}}}
+    )
+    assert {"name": "OMP_NUM_THREADS", "value": threads} in manifest.container("decode")["env"]
+
+
 def test_data_parallel_ranks_are_each_scraped_once_and_open_to_routers():
     manifest = render(
         "multi-host",
@@ -267,9 +278,9 @@ def test_data_parallel_ranks_are_each_scraped_once_and_open_to_routers():
             if selects({"matchLabels": service["selector"]}, pod["metadata"]["labels"]):
                 offered = [p["targetPort"] for p in service["ports"] if p["name"] in names]
                 scraped += [(host, ports[name]) for name in offered]
-    assert scraped == [(rank // 8, settings["port"] + rank % 8) for rank in range(16)]
+    assert scraped == [(rank // 8, settings["port"] + rank) for rank in range(16)]
     _, routers, anyone = manifest.one("NetworkPolicy")["spec"]["ingress"]
-    http, messages = ([settings[key] + r for r in range(8)] for key in ("port", "message_port"))
+    http, messages = ([settings[key] + r for r in range(16)] for key in ("port", "message_port"))
     assert sorted(each["port"] for each in routers["ports"]) == http + messages
     assert [each["port"] for each in anyone["ports"]] == http
     assert int(settings["dist_init_addr"].rpartition(":")[2]) not in http + messages

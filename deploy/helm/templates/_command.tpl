@@ -89,10 +89,16 @@
 - {name: HF_HOME, value: /var/cache/baton/models}
 {{- /* FlashInfer, Triton and the driver each keep what they compile somewhere under it. */}}
 - {name: HOME, value: /var/cache/baton/kernels}
-{{- if and (eq $root.Values.device "cpu") (dig "requests" "cpu" "" (.group.settings.resources | default dict)) }}
+{{- $cpu := dig "requests" "cpu" "" (.group.settings.resources | default dict) }}
+{{- if and (eq $root.Values.device "cpu") $cpu }}
 {{- /* torch would start a thread for each core of the node. */}}
 - name: OMP_NUM_THREADS
+  {{- if eq (int .group.ranksPerHost) 1 }}
   valueFrom: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}
+  {{- else }}
+  {{- $cores := divf (trimSuffix "m" (toString $cpu)) (ternary 1000 1 (hasSuffix "m" (toString $cpu))) }}
+  value: {{ divf $cores .group.ranksPerHost | int | max 1 | quote }}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- end -}}

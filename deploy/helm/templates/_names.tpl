@@ -55,8 +55,7 @@ annotations:
 One entry for each Deployment or LeaderWorkerSet, the router's first. A role has one, except on the
 host's network: its pods have the same ports, so each further worker on a node comes from another,
 its "slot". A worker has one engine, or with data-parallel attention one on each rank. Its ports are
-a block: HTTP for each engine, ZeroMQ for each, and one at which its hosts meet. "engines" counts
-those of one pod, which take the first ports of both ranges.
+a block: HTTP for each engine, ZeroMQ for each, and one at which its hosts meet.
 */}}
 {{- define "baton.groups" -}}
 {{- $groups := list -}}
@@ -65,9 +64,8 @@ those of one pod, which take the first ports of both ranges.
   {{- $slots := int ($settings.perNode | default 1) -}}
   {{- $spans := gt (int $settings.hosts) 1 -}}
   {{- $ranks := div $settings.tensorParallelSize $settings.hosts | max 1 -}}
-  {{- $engines := ternary 1 $ranks (not $settings.dataParallelAttention) -}}
-  {{- $range := ternary 1 $settings.tensorParallelSize (not $settings.dataParallelAttention) -}}
-  {{- $block := add (mul 2 $range) (ternary 1 0 $spans) -}}
+  {{- $engines := ternary 1 $settings.tensorParallelSize (not $settings.dataParallelAttention) -}}
+  {{- $block := add (mul 2 $engines) (ternary 1 0 $spans) -}}
   {{- range $slot := until (int (min $slots (max 1 $settings.replicas))) -}}
     {{- $job := printf "%s-%s" (include "baton.name" $) $role -}}
     {{- $selector := include "baton.selector" $ | fromYaml -}}
@@ -89,10 +87,9 @@ those of one pod, which take the first ports of both ranges.
       "spans" $spans
       "engines" $engines
       "ranksPerHost" $ranks
-      "servingHosts" (ternary 1 $settings.hosts (not $settings.dataParallelAttention))
       "port" $port
-      "messagePort" (add $port $range)
-      "meetingPort" (add $port (mul 2 $range))
+      "messagePort" (add $port $engines)
+      "meetingPort" (add $port (mul 2 $engines))
       "ports" (untilStep (int $port) (int (add $port $block)) 1)
       "replicas" (div (sub (add $settings.replicas $slots) (add $slot 1)) $slots)
       "settings" $settings) -}}

@@ -35,7 +35,7 @@ spec:
         threshold: {{ int .targetQueuedTokens | quote }}
         {{- else }}
         {{- /* Each engine has a pool, and a replica is all of a worker's. */}}
-        {{- $pools := mul $group.engines $group.servingHosts }}
+        {{- $pools := int $group.engines }}
         {{- $share := ternary "" (printf " / %d" $pools) (eq $pools 1) }}
         query: {{ printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})%s" $series $series $share | quote }}
         threshold: {{ quote .targetKvUsage }}

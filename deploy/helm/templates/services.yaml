@@ -14,7 +14,8 @@ spec:
     {{- toYaml $group.selector | nindent 4 }}
 {{- else }}
 {{- /* Routers are given the first hosts. The others have Services only if they have engines to scrape. */}}
-{{- range $host := until (int $group.servingHosts) }}
+{{- $each := min $group.engines $group.ranksPerHost }}
+{{- range $host := until (int (div $group.engines $each)) }}
 {{- $name := ternary $group.name (printf "%s-host%d" $group.name $host) (eq $host 0) }}
 ---
 apiVersion: v1
@@ -26,7 +27,7 @@ spec:
   {{- /* Routers judge readiness themselves, and must still find a drained worker to resume it. */}}
   publishNotReadyAddresses: true
   ports:
-    {{- range $rank := until (int $group.engines) }}
+    {{- range $rank := untilStep (int (mul $host $each)) (int (mul (add1 $host) $each)) 1 }}
     {{- $port := ternary "http" (printf "http-%d" $rank) (eq $rank 0) }}
     - {name: {{ $port }}, port: {{ add $group.port $rank }}, targetPort: {{ $port }}}
     {{- end }}
