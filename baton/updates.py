@@ -1,21 +1,28 @@
 """Puts live weight updates together for a worker."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from common.engine.policy import Policy
+from common.models.checkpoint import weight_files
 from common.runners.load import Loaded
+from common.updates.folder import signature
+from common.updates.lineage import Lineage
+from common.updates.rank import Rank
+from common.updates.routes import update_routes
+from common.updates.staging import Everywhere, Staging
+from common.updates.updater import Updater
 from common.wire.info import Compatibility, Role
+from common.wire.updates import weights_id
 from common.worker.http import WorkerHttp
 from common.worker.settings import WorkerSettings
 
-Everywhere = Callable[[str, bytes], None]
-"""Runs the job of that name on every rank, between steps, and waits for all. Raises ValueError
-if any rank's job did."""
+__all__ = ["Everywhere", "attach_updates", "rank_jobs"]
 
 
 def rank_jobs(settings: WorkerSettings, loaded: Loaded) -> Mapping[str, Callable[[bytes], None]]:
     """What each rank can be asked to do, by name."""
-    return {}
+    return Rank(loaded.runner.model, settings.model_impl).jobs
 
 
 def attach_updates(
@@ -23,6 +30,21 @@ def attach_updates(
     settings: WorkerSettings,
     everywhere: Everywhere,
     make_policies: Callable[[Compatibility], dict[Role, Policy]],
-    loaded: Loaded | None = None,
+    loaded: Loaded,
 ) -> None:
-    """Called once `http.serving` is set, before the engine loop runs."""
+    """Called once `http.serving` is set, before the engine loop runs.
+
+    `make_policies` gives the worker's policies the digest of other weights.
+    """
+    serving, model = http.started(), loaded.runner.model
+    serving.engine.weights_id = weights_id(loaded.checkpoint, settings.weight_version)
+    if settings.dp_attention:
+        refusal = "a worker with --dp-attention takes no live update: restart it on the new weights"
+        return http.add_routes(update_routes(refusal))
+    folder = Path(settings.model)
+    stored = folder.is_dir() and settings.load_format != "dummy"
+    lineage = Lineage(loaded.checkpoint, signature(weight_files(folder)) if stored else None)
+    staging = Staging(everywhere, model.parameters, serving.files, settings.model_impl)
+    covers, ranks = model.parameters.covered_by, model.ranks.size
+    updater = Updater(http, staging, everywhere, lineage, covers, ranks, make_policies)
+    http.add_routes(update_routes(updater))

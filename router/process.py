@@ -27,6 +27,7 @@ from router.api.catalog import Catalog
 from router.api.connection import Connection
 from router.api.generation import Service
 from router.api.headers import with_cors
+from router.api.weights.routes import WeightRoutes
 from router.cluster.balancing import keep_balanced
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
@@ -75,7 +76,8 @@ class RouterProcess:
         service = Service(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(driver.fleet)
         admin = Admin(service.keys, driver.fleet, discovery, settings.host)
-        app = build_app(service, catalog, admin, discovery, metrics)
+        weights = WeightRoutes(settings, self.secret, service, driver.fleet, discovery)
+        app = build_app(service, catalog, admin, discovery, metrics, weights)
         server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from common.cache.pages import PagePool, release_all
-from common.engine.duty import Conflict, Drain
+from common.engine.duty import Conflict, Drain, Update
 from common.engine.policy import Policy, Rejected
 from common.engine.reuse import publish
 from common.engine.roster import Roster
@@ -59,6 +59,9 @@ class Engine:
         self._broken = False
         """Whether that fault is for good."""
         self._drain: Drain | None = None
+        self.update: Update | None = None
+        self.weights_id = ""
+        """If set, orders that are meant for other weights are refused."""
         self._earlier_counters: dict[str, float] = {}
         """Of the roles that it has left, if any."""
         self._routers: dict[bytes, float] = {}
@@ -68,7 +71,8 @@ class Engine:
 
     @property
     def state(self) -> State:
-        return "sick" if self.fault else "draining" if self._drain else "ready"
+        draining = self._drain or (self.update and self.update.refuses)
+        return "sick" if self.fault else "draining" if draining else "ready"
 
     @property
     def drained(self) -> bool:
@@ -110,6 +114,8 @@ class Engine:
                     self.roster.bar(message.attempt)
             case Ping():
                 self._routers[peer] = now
+                if self.update and message.lets_go == self.update.serial:
+                    self.update.released_by.add(peer)
                 for attempt in message.attempts:
                     if sequence := self.roster.sequences.get(attempt):
                         # A router that has reconnected comes under a new identity.
@@ -125,7 +131,9 @@ class Engine:
     def schedule(self, now: float) -> Step | None:
         """The next step to launch, if there is work and room for one."""
         self._share_cache_changes()
-        if self._drain and self._drain.successor:
+        if self.update:
+            self._pause_if_idle(self.update)
+        elif self._drain and self._drain.successor:
             self._switch_if_idle(*self._drain.successor)
         if len(self.running) >= STEPS_IN_FLIGHT or self._broken:
             return None
@@ -158,7 +166,8 @@ class Engine:
                 self.policy.remove(sequence)
         self.roster.tick(now)
         self.policy.tick(now)
-        if self._drain and now >= self._drain.deadline:
+        deadlines = [duty.deadline for duty in (self._drain, self.update) if duty]
+        if any(deadline is not None and now >= deadline for deadline in deadlines):
             self._hand_back(list(self.roster.sequences.values()))
         if not self._broken:
             stuck = self.running and now - self._step_began > self.step_timeout
@@ -179,6 +188,21 @@ class Engine:
         self._announce()
         if drain:
             self._hand_back(self.policy.unstarted())
+
+    def set_update(self, update: Update | None) -> None:
+        self.update = update
+        self._announce()
+        if update and update.refuses:
+            self._hand_back(self.policy.unstarted())
+
+    def renew(self, instance: int, weights_id: str, weight_version: str) -> None:
+        """The weights have changed. Routers take the worker for a new one, and connect again."""
+        self.pool.flush()
+        if self.pool.cache:
+            self.pool.cache.weight_version = weight_version
+        self.weights_id, self.instance = weights_id, instance
+        self.set_update(None)
+        self._routers.clear()
 
     def flush_cache(self) -> None:
         self.pool.flush()
@@ -206,6 +230,8 @@ class Engine:
         if isinstance(order, Prefill) != (self.policy.role == "prefill"):
             # Meant for the worker that was at this address before a switch or a restart.
             return self._refuse(sequence, Cause.DRAINING, f"this is a {self.policy.role} worker")
+        if self.weights_id and order.job.weights not in ("", self.weights_id):
+            return self._refuse(sequence, Cause.DRAINING, "the weights have been updated")
         if busy:
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
@@ -278,9 +304,18 @@ class Engine:
         batch.keep_prompt_scores(result)
         draws = batch.current_draws(result)
         self._generated_tokens += len(draws.tokens)
-        self.roster.watcher.stepped(step.decodes)
+        self.roster.watcher.stepped(len(draws.tokens) if step.guesses else step.decodes)
         self.policy.drawn(draws)
         self.policy.computed(batch, None, now)
+
+    def _pause_if_idle(self, update: Update) -> None:
+        """Steps, leases, reads and copies to or from the host all hold pages until they end."""
+        if not update.idle or update.assigning or self.roster.sequences or self.pool.tokens_used:
+            return
+        if update.refuses or update.released_by.issuperset(self._routers):
+            update.assigning = True
+            self._announce()
+            update.idle()
 
     def _switch_if_idle(self, policy: Policy, instance: int) -> None:
         """Weights and caches stay. It waits for pages in quarantine, since a role watches them."""
@@ -335,5 +370,7 @@ class Engine:
             step_context=self._step_context,
             load=self.policy.load(bool(self.running)),
             cache_serial=self.pool.cache.journal.serial if self.pool.cache else 0,
+            update=self.update.serial if self.update else 0,
+            closing=bool(self.update and self.update.idle),
         )
         self.roster.send(router, pong)

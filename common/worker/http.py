@@ -48,16 +48,17 @@ class WorkerHttp:
         self.serving: Serving | None = None
         self._secret, self._profile_dir = secret, profile_dir
         self._profiling = threading.Lock()
+        self._app = FastAPI(openapi_url=None)
 
     def start(self, address: Address) -> None:
-        app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(self._authorize)])
+        app, guarded = self._app, APIRouter()
         for route in self.health, self.ready, self.metrics:
             app.get(f"/{route.__name__}")(route)
         for route in self.info, self.model, self.stats:
             guarded.get(f"/{route.__name__}")(route)
         for action in self.profile, self.flush_cache, self.drain, self.resume, self.role:
             guarded.post(f"/{action.__name__}")(action)
-        app.include_router(guarded)
+        self.add_routes(guarded)
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             listener = socket.create_server(address, family=family)
@@ -65,6 +66,18 @@ class WorkerHttp:
             raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
         threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+
+    def add_routes(self, routes: APIRouter) -> None:
+        """They ask for the token of the cluster secret."""
+        self._app.include_router(routes, dependencies=[Depends(self._authorize)])
+
+    def describe(self) -> WorkerInfo:
+        engine = self.started().engine
+        # The instance changes last, so whoever has a new one has what goes with it.
+        instance, role, info = engine.instance, engine.policy.role, self.started().info
+        present = {"instance": instance, "role": role, "state": engine.state}
+        started_as = None if role == info.role else info.role
+        return msgspec.structs.replace(info, **present, started_as=started_as)
 
     async def health(self) -> Response:
         if serving := self.serving:
@@ -75,7 +88,7 @@ class WorkerHttp:
 
     async def ready(self) -> Response:
         await self.health()
-        if (state := self._started().engine.state) != "ready":
+        if (state := self.started().engine.state) != "ready":
             raise HTTPException(503, state)
         return _json({"status": state})
 
@@ -84,47 +97,42 @@ class WorkerHttp:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def info(self) -> Response:
-        serving = self._started()
-        engine, first = serving.engine, serving.info.role
-        instance, role = engine.instance, engine.policy.role
-        present = {"instance": instance, "role": role, "state": engine.state}
-        started_as = None if role == first else first
-        return _json(msgspec.structs.replace(serving.info, **present, started_as=started_as))
+        return _json(self.describe())
 
     async def model(self) -> Response:
-        body = msgspec.msgpack.encode(self._started().files)
+        body = msgspec.msgpack.encode(self.started().files)
         return Response(body, media_type="application/msgpack")
 
     async def stats(self) -> Response:
-        serving = self._started()
+        serving = self.started()
         return _json({"role": serving.engine.policy.role} | serving.engine.stats())
 
     def flush_cache(self) -> Response:
-        engine = self._started().engine
-        return self._on_loop(lambda now: engine.flush_cache())
+        engine = self.started().engine
+        return self._obey(lambda now: engine.flush_cache())
 
     def drain(self, seconds: Seconds = None) -> Response:
         """Unlike on SIGTERM, the process stays."""
-        engine, grace = self._started().engine, self._grace(seconds)
-        return self._on_loop(lambda now: engine.set_duty(Drain(now + grace)))
+        engine, grace = self.started().engine, self._grace(seconds)
+        return self._obey(lambda now: engine.set_duty(Drain(now + grace)))
 
     def resume(self) -> Response:
-        engine = self._started().engine
-        return self._on_loop(lambda now: engine.set_duty(None))
+        engine = self.started().engine
+        return self._obey(lambda now: engine.set_duty(None))
 
     def role(self, to: Role, seconds: Seconds = None) -> Response:
         """Drains first. Asking again does no harm, since several routers may."""
-        serving, grace = self._started(), self._grace(seconds)
+        serving, grace = self.started(), self._grace(seconds)
         engine, successor = serving.engine, (serving.policies[to], secrets.randbits(63))
 
         def switch(now: float) -> None:
             same = engine.policy.role == to
             engine.set_duty(None if same else Drain(now + grace, successor=successor))
 
-        return self._on_loop(switch)
+        return self._obey(switch)
 
     def profile(self, seconds: Annotated[float, Query(gt=0, le=60)] = 1.0) -> Response:
-        serving = self._started()
+        serving = self.started()
         if not self._profile_dir:
             raise HTTPException(403, "start the worker with --profile-dir to take profiles")
         if not self._profiling.acquire(blocking=False):
@@ -144,9 +152,14 @@ class WorkerHttp:
                 raise HTTPException(401, "this route needs the token of the cluster secret")
 
     def _grace(self, seconds: float | None) -> float:
-        return self._started().drain_timeout if seconds is None else seconds
+        return self.started().drain_timeout if seconds is None else seconds
 
-    def _on_loop(self, call: Callable[[float], None]) -> Response:
+    def _obey(self, call: Callable[[float], None]) -> Response:
+        self.on_loop(call)
+        return _json({"status": "ok"})
+
+    def on_loop(self, call: Callable[[float], None]) -> None:
+        """Make the call on the engine loop, and wait for it."""
         refusal: Future[str | None] = Future()
 
         def attempt(now: float) -> None:
@@ -156,15 +169,14 @@ class WorkerHttp:
             except Conflict as conflict:
                 refusal.set_result(str(conflict))
 
-        self._started().loop.post(attempt)
+        self.started().loop.post(attempt)
         try:
             if reason := refusal.result(SILENCE_SECONDS):
                 raise HTTPException(409, reason)
         except TimeoutError:
             raise HTTPException(503, "the engine loop has stalled") from None
-        return _json({"status": "ok"})
 
-    def _started(self) -> Serving:
+    def started(self) -> Serving:
         if not self.serving:
             raise HTTPException(503, "starting")
         return self.serving

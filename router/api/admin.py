@@ -131,10 +131,14 @@ class Admin:
         worker = self._fleet.workers.get(str(target.address))
         if worker is None or worker.info.listed_as != target.role:
             return entry | {"ready": False, "state": "absent", "problem": target.problem}
-        if problem := self._fleet.unpaired().get(worker.address):
+        if problem := self._fleet.why_outdated(worker) or self._fleet.unpaired().get(
+            worker.address
+        ):
             entry["problem"] = problem
         state: str = worker.state
-        if state == "ready":
+        if state != "sick" and (worker.closing or worker.outdated):
+            state = "updating" if worker.closing else "outdated"
+        elif state == "ready":
             state = "retired" if worker.retired else "slow" if worker.slow_until else state
         return entry | {
             "role": worker.info.role,
@@ -143,6 +147,7 @@ class Admin:
             "instance": f"{worker.info.instance:016x}",
             "model": worker.model.name,
             "checkpoint": worker.model.checkpoint,
+            "weight_version": worker.model.version,
             "load": round(worker.load, 3),
             "kv_tokens_total": worker.info.kv_tokens_total,
             "kv_tokens_used": min(worker.kv_tokens, worker.info.kv_tokens_total),

@@ -145,6 +145,11 @@ class Answer(ABC):
     def cached_tokens(self) -> int:
         return sum(prompt.cached_tokens for prompt in self.prompts)
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Only once it has a token: until then, an update may move it to other weights."""
+        return {"weight_version": self.prompts[0].sequence.model.version}
+
     def count_finish(self) -> None:
         self._unfinished -= 1
         if not self._unfinished:

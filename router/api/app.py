@@ -20,6 +20,7 @@ from router.api.flush import flush_fleet
 from router.api.generation import Service
 from router.api.headers import with_request_ids
 from router.api.routes import GENERATING, QUERIES
+from router.api.weights.routes import WeightRoutes
 from router.cluster.discovery import Discovery
 from router.metrics import Metrics
 
@@ -35,7 +36,12 @@ class _Endpoint:
 
 
 def build_app(
-    service: Service, catalog: Catalog, admin: Admin, discovery: Discovery, metrics: Metrics
+    service: Service,
+    catalog: Catalog,
+    admin: Admin,
+    discovery: Discovery,
+    metrics: Metrics,
+    weights: WeightRoutes | None = None,
 ) -> ASGIApp:
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
@@ -46,6 +52,8 @@ def build_app(
         app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
     _add_models(app, service, catalog)
     admin.add_routes(app)
+    if weights:
+        weights.add_routes(app)
     document = openapi.document()
 
     @app.get("/openapi.json")

@@ -43,6 +43,11 @@ class Connection(HttpToolsProtocol):
         self._max_unread_bytes += len(data)
         return self.write_chunk(data)
 
+    def extend_request_time(self) -> None:
+        """For a body that may take long, as long as it keeps coming."""
+        if self._request_timer:
+            self._start_timer()
+
     @property
     def is_behind(self) -> bool:
         return self.transport.is_closing() or self.transport.get_write_buffer_size() > 0

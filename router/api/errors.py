@@ -21,7 +21,7 @@ class ApiError(Exception):
     @classmethod
     def of_abort(cls, reason: AbortReason, detail: str) -> "ApiError":
         # Clients retry a 5xx by themselves, which would set a poison request on the fleet again.
-        status = {"rejected": 400, "poison": 422, "unavailable": 503}[reason]
+        status = {"rejected": 400, "poison": 422}.get(reason, 503)
         return cls(status, detail, code=reason)
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":

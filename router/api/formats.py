@@ -28,12 +28,13 @@ class Format(ABC):
         self._model = model
         self._names: dict[int, str] = {}
 
-    def envelope(self, choices: list[Any], streamed: bool) -> Json:
+    def envelope(self, choices: list[Any], streamed: bool, metadata: Json | None = None) -> Json:
         return {
             "id": self._id,
             "object": self.chunk_object if streamed else self.whole_object,
             "created": self._created,
             "model": self._model,
+            "metadata": metadata,
             "choices": choices,
         }
 

@@ -60,7 +60,10 @@ class Service:
         self._preparer = Preparer()
 
     def not_ready(self) -> str | None:
-        return "the router is shutting down" if self.draining else self._driver.fleet.not_ready()
+        """Requests wait out a weight update, so a load balancer should go on sending them."""
+        if self.draining:
+            return "the router is shutting down"
+        return None if self._driver.fleet.updating else self._driver.fleet.not_ready()
 
     def stop(self) -> None:
         """End every open request with an error."""
@@ -140,7 +143,8 @@ class Service:
         fleet, wait = self._driver.fleet, self._settings.worker_wait
         deadline = time.monotonic() + wait
         while True:
-            problem, overdue = fleet.not_ready(), time.monotonic() >= deadline
+            problem = fleet.not_ready()
+            overdue = time.monotonic() >= deadline and not fleet.updating
             # Rather than fail for want of a prefill worker, do without one.
             if not problem or (overdue and fleet.serving("decode") and not fleet.mismatch()):
                 if key := fleet.choose_model(name):
@@ -150,7 +154,7 @@ class Service:
                     message = f"the model {name!r} is not served here: use {known}"
                     raise ApiError(404, message, "model", "model_not_found")
                 problem = f"no decode worker for {name} is ready"
-            if fleet.mismatch():
+            if fleet.mismatch() and not fleet.updating:
                 raise ApiError(503, problem, code="unavailable")
             if overdue:
                 raise ApiError(503, f"{problem}, after a wait of {wait:g} s", code="unavailable")

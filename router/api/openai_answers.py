@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -57,6 +58,9 @@ class _OpenAiAnswer(Answer):
     ) -> Json:
         entry = {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": finish}
         return entry | {"token_ids": ids} if self._with_ids else entry
+
+    def _envelope(self, choices: list[Any], streamed: bool) -> Json:
+        return self._format.envelope(choices, streamed, self.metadata)
 
     def _logprobs(self, scored: list[Scored]) -> Json | None:
         return self._format.logprobs(scored) if self._with_logprobs else None
@@ -116,7 +120,7 @@ class WholeAnswer(_OpenAiAnswer):
         echoes = {p: self._echo(p) for p in self.prompts} if self._request.echoes else {}
         # Encoding keeps the GIL, so it is done a choice at a time.
         choices = [msgspec.Raw(_encode(self._whole(c, echoes.get(c.prompt)))) for c in self.choices]
-        envelope = self._format.envelope(choices, streamed=False)
+        envelope = self._envelope(choices, streamed=False)
         return _encode(envelope | {"usage": self._usage(self.tokens)})
 
     def _whole(self, choice: Choice, echo: Echo | None) -> Json:
@@ -176,7 +180,7 @@ class StreamedAnswer(_OpenAiAnswer):
         return wanted
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        last = self._format.envelope([], streamed=True) | {"usage": self._usage(self.tokens)}
+        last = self._envelope([], streamed=True) | {"usage": self._usage(self.tokens)}
         await end_stream(send, self.ended.result(), event(last) if self._with_usage else b"")
 
     def _parse(
@@ -192,13 +196,13 @@ class StreamedAnswer(_OpenAiAnswer):
         return events
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
-        # The text comes after the model's name, the only other string that could be the marker.
+        # The text comes after the other strings that could be the marker.
         sample = self._entry(choice, self._format.delta("\0", first=False), [], None, None)
         before, _, after = self._event(sample).rpartition(_encode("\0"))
         return before, after
 
     def _event(self, entry: Json) -> bytes:
-        chunk = self._format.envelope([entry], streamed=True)
+        chunk = self._envelope([entry], streamed=True)
         if self._with_usage:
             chunk["usage"] = self._usage(self._sent_tokens) if self._running_usage else None
         return event(chunk)

@@ -35,6 +35,10 @@ class Usage(Struct):
     completion_tokens_details: CompletionTokens | None = None
 
 
+class Metadata(Struct):
+    weight_version: str
+
+
 class CompletionLogprobs(Struct):
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -55,6 +59,7 @@ class Completion(Struct):
     object: Literal["text_completion"]
     created: int
     model: str
+    metadata: Metadata
     choices: list[CompletionChoice]
     usage: Usage
 
@@ -104,6 +109,7 @@ class ChatCompletion(Struct):
     object: Literal["chat.completion"]
     created: int
     model: str
+    metadata: Metadata
     choices: list[ChatChoice]
     usage: Usage
 
@@ -124,6 +130,7 @@ class Response(Struct):
     status: Literal["completed", "incomplete"]
     output: list[dict[str, Any]]
     usage: ResponseUsage
+    metadata: Metadata
 
 
 class Ending(Struct):
@@ -141,6 +148,7 @@ class MetaInfo(Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    weight_version: str
     e2e_latency: float
     input_token_logprobs: _Entries | None = None
     output_token_logprobs: _Entries | None = None

@@ -18,7 +18,7 @@ async def keep_balanced(fleet: Fleet, discovery: Discovery, period: float) -> No
     balancer = Balancer(period)
     while True:
         await asyncio.sleep(REVIEW_SECONDS)
-        ready = [worker for worker in fleet.workers.values() if worker.ready]
+        ready = [worker for worker in fleet.workers.values() if worker.ready and not fleet.updating]
         if not (switch := balancer.review(ready, time.monotonic())):
             continue
         address, role = switch.worker.address, switch.role

@@ -102,7 +102,9 @@ class Driver:
     def submit_all(self, listeners: Mapping[Sequence, Listener], parent: Parent | None) -> None:
         """Choices that are submitted together share one prefill."""
         self._listeners.update(listeners)
+        batch = list(listeners) if len(listeners) > 1 else []
         for sequence in listeners:
+            sequence.batch = batch
             self._journeys.begin(sequence, parent)
             self._core.submit(sequence)
         self._act()

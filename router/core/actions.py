@@ -8,7 +8,7 @@ from common.wire.messages import FinishReason, Logprobs, ToWorker
 from router.core.sequence import Sequence
 from router.core.worker import Attempt
 
-AbortReason = Literal["rejected", "unavailable", "poison"]
+AbortReason = Literal["rejected", "unavailable", "poison", "weights_replaced"]
 IncidentKind = Literal[
     "worker_died",
     "worker_silent",

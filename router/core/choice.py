@@ -125,7 +125,7 @@ class Chooser:
         return search
 
     def _lightest(self, group: Group, free: Free) -> list[Worker]:
-        if len(group) <= SHORTLIST:
+        if len(group) <= SHORTLIST or not group.ranked:
             return list(filter(free, group.workers))
         ranked = self._ranking.lightest(group.workers[0].info.role, group.workers[0].model)
         return list(

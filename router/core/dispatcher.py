@@ -133,10 +133,13 @@ class Dispatcher:
             elif worker.retired and not worker.attempts:
                 self._remove(worker)
         self.fleet.update(self._clock)
+        self._let_go_if_unneeded()
         if self._clock >= self._next_ping:
             self._next_ping = self._clock + HEARTBEAT_SECONDS
             for worker in self.fleet.workers.values():
                 self._ping(worker)
+            self._review_stranded()
+        elif self.fleet.updating:
             self._review_stranded()
         self._may_start = True
 
@@ -218,7 +221,8 @@ class Dispatcher:
     def _fits_elsewhere(self, sequence: Sequence, attempt: Attempt) -> bool:
         """Whether it has filled its worker's pool, and another worker's is larger."""
         return attempt.limit <= len(sequence.output) < sequence.max_new_tokens and any(
-            worker.fits(sequence) for worker in self.fleet.serving("decode", sequence.model)
+            worker.fits(sequence)
+            for worker in self.fleet.finishers.serving("decode", sequence.model)
         )
 
     def _on_pong(self, worker: Worker, pong: Pong) -> None:
@@ -230,6 +234,10 @@ class Dispatcher:
             self._repair_index(worker)
         if worker.on_trial and worker.trial in pong.attempts:
             worker.trial_taken = True
+        if (pong.update, pong.closing) != (worker.update, worker.closing):
+            self.fleet.set_update(worker, pong.update, pong.closing)
+            self.fleet.update(self._clock)
+            self._let_go_if_unneeded()
         if pong.state == "sick":
             self._on_sick(worker, "reports that it is sick")
         elif pong.state != worker.state:
@@ -283,6 +291,19 @@ class Dispatcher:
     def _repair_index(self, worker: Worker) -> None:
         if self.index.take_repair(worker.cache, self._clock):
             self._actions.append(Send(worker.address, ListCache()))
+
+    def _let_go_if_unneeded(self) -> None:
+        """A closing worker keeps its weights until no answer here can still want them."""
+        workers = self.fleet.workers.values()
+        if not (idle := [w for w in workers if w.closing and not w.let_go and not w.attempts]):
+            return
+        # Decode workers can do without the others, but not the other way round.
+        prefilling = {w.model for w in workers if w.attempts and w.info.role == "prefill"}
+        needed = self.queue.awaited() | prefilling
+        for worker in idle:
+            if worker.info.role == "prefill" or worker.model not in needed:
+                self.fleet.let_go(worker)
+                self._ping(worker)
 
     # Faults
 
@@ -354,6 +375,12 @@ class Dispatcher:
         for sequence in self.queue.review_stranded(since=self._clock - wait):
             detail = f"no worker that can serve this request came within {wait:g} s"
             self._abort(sequence, "unavailable", detail)
+        for sequence in self.queue.orphans():
+            detail = (
+                f"this answer began under weight version {sequence.model.version!r}, whose last "
+                "worker was aborted or lost in an update: send the request again"
+            )
+            self._abort(sequence, "weights_replaced", detail)
         self._may_start = True
 
     # Endings
@@ -366,7 +393,7 @@ class Dispatcher:
 
     def _end(self, sequence: Sequence) -> None:
         self._withdraw(sequence)
-        sequence.siblings = []
+        sequence.siblings, sequence.batch = [], []
         self._attempts.forget(sequence)
 
     def _abort(self, sequence: Sequence, reason: AbortReason, detail: str) -> None:
@@ -374,7 +401,8 @@ class Dispatcher:
         self._actions.append(Abort(sequence, reason, detail))
 
     def _ping(self, worker: Worker) -> None:
-        self._actions.append(Send(worker.address, Ping(list(worker.attempts))))
+        ping = Ping(list(worker.attempts), worker.update if worker.let_go else 0)
+        self._actions.append(Send(worker.address, ping))
 
     def _report(self, kind: IncidentKind, worker: Worker, detail: str) -> None:
         self._actions.append(Incident(kind, f"{worker.info.role} worker {worker.address} {detail}"))

@@ -1,10 +1,11 @@
 """Which workers there are, which of them may be paired, and whether the fleet can serve."""
 
 from common.wire.info import Role, WorkerInfo
-from common.wire.messages import State
+from common.wire.messages import SILENCE_SECONDS, State
 from router.core.index import CacheIndex
 from router.core.lineup import Limits, Lineup, Pair, can_pair, describe_mismatch
 from router.core.sequence import ModelKey
+from router.core.versions import Versions
 from router.core.worker import Worker
 
 __all__ = ["AVOID_PAIR_SECONDS", "SLOW_WORKER_SECONDS", "Fleet", "Limits"]
@@ -28,8 +29,14 @@ class Fleet:
         self._avoided: dict[Pair, float] = {}
         """By instance: a read also fails when its source dies, and a successor may be fine."""
         self._lineup: Lineup | None = None
+        self._finishers: tuple[Lineup, Lineup] | None = None
+        """After the lineup that they belong to."""
         self._turn = 0
-        self._text_digests: dict[ModelKey, str] = {}
+        self._text_digests: dict[ModelKey, set[str]] = {}
+        self.versions = Versions()
+        self.updating = False
+        """Whether workers are away for a weight update, and so worth waiting for."""
+        self._updating_until = 0.0
 
     @property
     def lineup(self) -> Lineup:
@@ -37,11 +44,20 @@ class Fleet:
             self._lineup = Lineup(self.workers.values(), self._avoided)
         return self._lineup
 
+    @property
+    def finishers(self) -> Lineup:
+        """For answers that have begun under weights which are on their way out."""
+        if not self._finishers or self._finishers[0] is not self.lineup:
+            self._finishers = self.lineup, Lineup(self.workers.values(), self._avoided, begun=True)
+        return self._finishers[1]
+
     def add(self, address: str, info: WorkerInfo, now: float) -> Worker:
         assert address not in self.workers
         worker = Worker(address, info, now, self.index.add_worker(), self.reloaded)
         self.workers[address] = worker
-        self._text_digests[worker.model] = info.text_digest
+        self._text_digests.setdefault(worker.model, set()).add(info.text_digest)
+        self.versions.note(info)
+        self._find_outdated()
         return worker
 
     def remove(self, worker: Worker) -> None:
@@ -49,6 +65,7 @@ class Fleet:
         self.index.remove_worker(worker.cache)
         self.reloaded.pop(worker, None)
         self._lineup = None
+        self._find_outdated()
 
     def set_state(self, worker: Worker, state: State) -> None:
         if worker.state != state:
@@ -58,6 +75,14 @@ class Fleet:
         if worker.retired != retired:
             worker.retired, self._lineup = retired, None
 
+    def set_update(self, worker: Worker, update: int, closing: bool) -> None:
+        worker.update, worker.closing, worker.let_go = update, closing, False
+        self._lineup = None
+        self._find_outdated()
+
+    def let_go(self, worker: Worker) -> None:
+        worker.let_go, self._lineup = True, None
+
     def update(self, now: float) -> None:
         """Take note of the time, and of any change in the workers' states."""
         for pair in [pair for pair, until in self._avoided.items() if until <= now]:
@@ -66,6 +91,9 @@ class Fleet:
         for worker in self.workers.values():
             if worker.slow_until is not None and worker.slow_until <= now:
                 worker.slow_until = self._lineup = None
+            if worker.closing:  # Afterwards it takes a moment to join again.
+                self._updating_until = now + SILENCE_SECONDS
+        self.updating = now < self._updating_until
         if self._decode_since is None and self.serving("decode"):
             self._decode_since = now
         if self._decode_since is not None:
@@ -111,6 +139,7 @@ class Fleet:
     def concerns(self) -> set[str]:
         """What keeps workers from being paired, for the log."""
         concerns = set(self.unpaired().values())
+        concerns.update(filter(None, map(self.why_outdated, self.workers.values())))
         if (
             self._prefill_wait
             and self._waited
@@ -120,10 +149,21 @@ class Fleet:
             concerns.add("no prefill worker is ready, so decode workers compute the prompts")
         return concerns
 
+    def why_outdated(self, worker: Worker) -> str | None:
+        if not worker.outdated:
+            return None
+        return f"{worker.info.role} worker {worker.address} {self.versions.explain(worker.model)}"
+
+    def is_ending(self, model: ModelKey) -> bool:
+        """Whether an update replaces these weights, so that no worker will come back with them."""
+        closing = (w.model == model for w in self.workers.values() if w.closing)
+        return self.versions.is_replaced(model) or any(closing)
+
     def not_ready(self) -> str | None:
         """Why new requests cannot start, or None if they can."""
         if not self.serving("decode"):
-            return "no decode worker is ready"
+            stale = (w for w in self.workers.values() if w.outdated and w.info.role == "decode")
+            return next(map(self.why_outdated, stale), "no decode worker is ready")
         if self._paired_before:
             return None
         return self.mismatch() or (None if self._waited else "no prefill worker is ready")
@@ -136,11 +176,22 @@ class Fleet:
     def successor(self, model: ModelKey) -> ModelKey | None:
         """The checkpoint that now serves under its name, if that reads prompts the same way."""
         present, digests = self.choose_model(model.name), self._text_digests
-        return present if present and digests[present] == digests.get(model) != "" else None
+        return present if present and digests[present] & digests.get(model, set()) - {""} else None
 
     def limits(self, model: ModelKey) -> Limits:
         """What a new request for a model from `choose_model` must keep to."""
         return self.lineup.limits(model)
+
+    def _find_outdated(self) -> None:
+        if not self.versions.latest:
+            return
+        models = self.versions.outdated(worker.info for worker in self.workers.values())
+        for worker in self.workers.values():
+            # One that waits for its turn in the last update serves on until then.
+            latest = self.versions.latest
+            outdated = worker.model in models and worker.update != latest[worker.model.name].update
+            if worker.outdated != outdated:
+                worker.outdated, self._lineup = outdated, None
 
     def _sample(self, workers: list[Worker]) -> list[Worker]:
         if len(workers) <= SAMPLE:

@@ -31,6 +31,7 @@ class Group:
 
     def __init__(self, workers: list[Worker]) -> None:
         self.workers = workers
+        self.ranked = all(worker.ready for worker in workers)
         self.by_slot = {worker.cache.slot: worker for worker in workers}
         self.bits = sum(worker.cache.bits for worker in workers)
         self.key_spaces = sorted({KeySpace.of(w.info) for w in workers if w.info.prefix_cache})
@@ -52,8 +53,11 @@ class Fitting(NamedTuple):
 
 
 class Lineup:
-    def __init__(self, workers: Collection[Worker], avoided: Collection[Pair]) -> None:
-        ready = [worker for worker in workers if worker.ready]
+    def __init__(
+        self, workers: Collection[Worker], avoided: Collection[Pair], begun: bool = False
+    ) -> None:
+        """With `begun`, it also has the workers that take no new answers."""
+        ready = [worker for worker in workers if (worker.finishes if begun else worker.ready)]
         covered = {(w.info.role, w.model) for w in ready if w.slow_until is None}
         self._serving: dict[tuple[Role, ModelKey | None], list[Worker]] = {}
         for worker in ready:

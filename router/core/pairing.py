@@ -7,7 +7,7 @@ from router.core.blame import is_suspect
 from router.core.choice import Chooser, Options, Plan
 from router.core.fleet import Fleet
 from router.core.keys import KeySpace
-from router.core.lineup import NOBODY
+from router.core.lineup import NOBODY, Lineup
 from router.core.sequence import ModelKey, Sequence
 from router.core.worker import Worker
 
@@ -40,13 +40,19 @@ class Pairing:
 
     def review_stranded(self, since: float) -> list[Sequence]:
         """Queue again what can be served now, and return what has been stranded `since`."""
-        for sequence in self._stranded:
-            if successor := self._fleet.successor(sequence.model):
-                _move_if_unstarted(sequence, successor)
-        for sequence in [s for s in self._stranded if self._options(s)]:
+        for sequence in [s for s in self._stranded if self._options(s) or self._move(s)]:
             del self._stranded[sequence]
             self.add(sequence)
-        return [sequence for sequence, at in self._stranded.items() if at <= since]
+        overdue = [sequence for sequence, at in self._stranded.items() if at <= since]
+        return [sequence for sequence in overdue if sequence.begun or not self._fleet.updating]
+
+    def orphans(self) -> list[Sequence]:
+        """The stranded answers whose weights an update has taken away."""
+        return [s for s in self._stranded if self._fleet.is_ending(s.model) and s.begun]
+
+    def awaited(self) -> set[ModelKey]:
+        """The weights that queued sequences are bound to."""
+        return {s.model for queue in (self._suspects, self._ordinary) for s in queue if s.begun}
 
     def plans(self, now: float) -> Iterator[tuple[Sequence, Plan]]:
         """Take out each sequence that can start. Start each before asking for the next.
@@ -99,8 +105,23 @@ class Pairing:
                 del queue[sequence]
                 self._stranded[sequence] = now
 
+    def _move(self, sequence: Sequence) -> Options | None:
+        """To the weights that now serve under its name. One answer never mixes two."""
+        successor = self._fleet.successor(sequence.model)
+        if not successor or successor == sequence.model or sequence.begun:
+            return None
+        for each in sequence.kin:
+            each.model = successor
+        return self._options(sequence)
+
     def _options(self, sequence: Sequence) -> Options:
-        prefillers, decoders, paired = self._fleet.lineup.fitting(sequence)
+        options = self._options_in(self._fleet.lineup, sequence)
+        if not options and sequence.begun:
+            return self._options_in(self._fleet.finishers, sequence)
+        return options
+
+    def _options_in(self, lineup: Lineup, sequence: Sequence) -> Options:
+        prefillers, decoders, paired = lineup.fitting(sequence)
         if sequence.failed_handoffs >= MAX_FAILED_HANDOFFS and decoders:
             return Options(NOBODY, decoders, NOBODY)
         stand_ins = NOBODY if sequence.tail_refused else paired
@@ -110,11 +131,3 @@ class Pairing:
         if paired:
             return Options(prefillers, paired, stand_ins)
         return Options(NOBODY, decoders, NOBODY)
-
-
-def _move_if_unstarted(sequence: Sequence, model: ModelKey) -> None:
-    """One answer never mixes two checkpoints, in any of its choices."""
-    choices = sequence.siblings or [sequence]
-    if sequence.model != model and not any(c.output or c.current is not None for c in choices):
-        for choice in choices:
-            choice.model = model

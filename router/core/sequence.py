@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from common.wire.info import WorkerInfo
 from common.wire.messages import Job, Origin, Sampling
+from common.wire.updates import weights_id
 from router.core.keys import PromptKeys
 
 _NO_ORIGIN = Origin()
@@ -18,10 +19,12 @@ class ModelKey(NamedTuple):
 
     name: str
     checkpoint: str
+    version: str = "0"
 
     @classmethod
     def of(cls, info: WorkerInfo) -> "ModelKey":
-        return cls(info.served_model_name, info.compatibility.checkpoint)
+        weights = info.compatibility
+        return cls(info.served_model_name, weights.checkpoint, weights.weight_version)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +45,8 @@ class Sequence:
     """Of the prompt, as reported with the first token."""
     tail_refused: bool = False
     """A decode worker lacked pages that the index listed. The router does not try that twice."""
+    batch: "list[Sequence]" = field(default_factory=list, repr=False)
+    """The choices for all the prompts of its request, if there are several and it has not ended."""
 
     attempts: list[int] = field(default_factory=list)
     """Every attempt so far, until the sequence ends."""
@@ -63,6 +68,16 @@ class Sequence:
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
+    @property
+    def kin(self) -> "list[Sequence]":
+        """The sequences of its answer, which all have the same weights."""
+        return self.batch or self.siblings or [self]
+
+    @property
+    def begun(self) -> bool:
+        """Whether its answer is bound to those weights."""
+        return any(each.output or each.current is not None for each in self.kin)
+
     def choices(self, count: int) -> "list[Sequence]":
         """This sequence, and others that differ in their seeds. Only this one scores the prompt."""
         choices = [self]
@@ -79,5 +94,5 @@ class Sequence:
 
     def job(self, attempt: int, suspect: bool) -> Job:
         output, limit = list(self.output), self.max_new_tokens
-        salt, origin = self.cache_salt, self.origin
-        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, salt, origin)
+        rest = self.cache_salt, self.origin, weights_id(self.model.checkpoint, self.model.version)
+        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, *rest)

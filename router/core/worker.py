@@ -62,7 +62,7 @@ class Attempt:
 
 
 class Worker:
-    """`state`, `retired` and `slow_until` are changed through the fleet, which must know."""
+    """What decides whether it serves is changed through the fleet, which must know."""
 
     def __init__(
         self,
@@ -82,6 +82,13 @@ class Worker:
         self.retired = False
         """Its address has left the DNS name that it was found under."""
         self.slow_until: float | None = None
+        self.update = 0
+        """The serial of the weight update that it takes part in, if any."""
+        self.closing = False
+        """It will take that update once every router has let it go."""
+        self.let_go = False
+        self.outdated = False
+        """An update has passed it by."""
         self.pace = Pace()
         self.heard_at = now
 
@@ -114,7 +121,12 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        return self.state == "ready" and not self.retired
+        return self.finishes and not self.closing and not self.outdated
+
+    @property
+    def finishes(self) -> bool:
+        """Whether it takes attempts for answers that have begun under its weights."""
+        return self.state == "ready" and not self.retired and not self.let_go
 
     @property
     def on_trial(self) -> bool:

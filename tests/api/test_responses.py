@@ -102,7 +102,7 @@ def test_a_text_is_answered_with_a_message(responses, worker):
     sampling, usage = worker.jobs[-1].sampling, response.usage
     assert (sampling.temperature, sampling.seed, sampling.top_k) == (0.5, 7, 3)
     assert (response.status, response.output_text) == ("completed", "Yes.")
-    assert (response.temperature, response.metadata) == (0.5, {"a": "b"})
+    assert (response.temperature, response.metadata) == (0.5, {"a": "b", "weight_version": ""})
     assert usage.input_tokens == len(worker.jobs[-1].prompt)
     assert usage.output_tokens == usage.total_tokens - usage.input_tokens == len(ids("Yes.")) + 1
 

@@ -42,6 +42,7 @@ def test_a_text_is_continued(router, stream):
             "prompt_tokens": 3,
             "completion_tokens": 3,
             "cached_tokens": 0,
+            "weight_version": "",
         },
     }
 

@@ -31,13 +31,13 @@ class Rig:
         for name in [f"p{n}" for n in range(prefill)] + [f"d{n}" for n in range(decode)]:
             self.join(name, **info or {})
 
-    def join(self, name, page_size=PAGE, version="0", pool=1_000_000, cache=True):
+    def join(self, name, page_size=PAGE, version="0", pool=1_000_000, cache=True, **more):
         role = "prefill" if name[0] == "p" else "decode"
         layout = Compatibility(1, "", "m", version, "", "", "", page_size, 1)
         self._joined += 1
         sizes = 1000, 1_000_000, pool, 32
         info = WorkerInfo(
-            role, self._joined, "ready", name, 1, "m", *sizes, layout, prefix_cache=cache
+            role, self._joined, "ready", name, 1, "m", *sizes, layout, prefix_cache=cache, **more
         )
         self.core.join(name, info)
         self.serials[name] = 0
@@ -60,8 +60,8 @@ class Rig:
         self.serials[name] += 1
         self.receive(name, CacheChanges(self.serials[name], keys(tokens, **space), []))
 
-    def submit(self, prompt, max_tokens=1000, n=1, salt="", **sampling):
-        model = ModelKey("m", "m")
+    def submit(self, prompt, max_tokens=1000, n=1, salt="", version="0", **sampling):
+        model = ModelKey("m", "m", version)
         sequence = Sequence(model, prompt, max_tokens, Sampling(**sampling), cache_salt=salt)
         for choice in sequence.choices(n):
             self.core.submit(choice)

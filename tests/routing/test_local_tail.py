@@ -39,7 +39,7 @@ def test_a_short_tail_needs_no_prefill_worker_and_a_longer_one_does(routing):
         ({}, PREFIX, {"logprobs": 0, "score_prompt": True, "n": 2}),
         ({"local_prefill_tokens": 0}, PREFIX, {}),
         ({"local_prefill_tokens": PAGE - 1}, PREFIX, {}),
-        ({"info": {"version": "1"}}, PREFIX, {}),
+        ({"info": {"version": "1"}}, PREFIX, {"version": "1"}),
     ],
 )
 def test_these_go_to_prefill(policy, prompt, fields):

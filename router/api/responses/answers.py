@@ -84,7 +84,8 @@ class _Response(Answer):
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": self.prompt_tokens + choice.tokens,
         }
-        return self._snapshot() | ending | {"usage": usage}
+        metadata = self._settings["metadata"] | self.metadata
+        return self._snapshot() | ending | {"usage": usage, "metadata": metadata}
 
 
 class WholeResponse(_Response):

@@ -114,6 +114,7 @@ class GenerateAnswer(Answer):
             "prompt_tokens": len(choice.prompt.tokens),
             "completion_tokens": choice.tokens,
             "cached_tokens": choice.prompt.cached_tokens,
+            **self.metadata,
         }
         if self._alternatives is not None:
             meta["output_token_logprobs"] = output.logprobs

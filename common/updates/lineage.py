@@ -1,0 +1,38 @@
+"""Names a worker's weights, so that workers which got the same updates have the same name."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from common.updates.folder import Signature
+
+Covers = Callable[[Collection[str]], bool]
+"""Whether tensors of these names are all that the model has."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A checkpoint, and the tensors that were sent since.
+
+    Each is known by the update that brought it. So a worker that has fallen behind has the fleet's
+    fingerprint again once it has been sent what it missed, in however many parts.
+    """
+
+    base: str
+    """Empty once nothing is left of it."""
+    files: Signature | None = None
+    """If the weights are exactly those of some files."""
+    serials: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def checkpoint(self) -> str:
+        if not self.serials:
+            return self.base
+        history = msgspec.json.encode([self.base, sorted(self.serials.items())])
+        return hashlib.sha256(history).hexdigest()[:16]
+
+    def overwritten(self, names: Collection[str], serial: int, covers: Covers) -> "Lineage":
+        serials = {**({} if covers(names) else self.serials), **dict.fromkeys(names, serial)}
+        return Lineage("" if covers(serials) else self.base, None, serials)

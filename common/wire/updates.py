@@ -1,0 +1,85 @@
+"""The JSON bodies of a weight update, between the router that leads it and each worker.
+
+The router posts to `/update/SERIAL/STEP`. It claims every worker, has each stage the weights, which
+changes nothing yet, then commits them a few at a time, and releases the rest.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from common.wire.info import WorkerInfo
+from common.wire.messages import Id
+
+CLAIM_SECONDS = 15.0
+"""A claim that is not repeated for this long lapses, since its router may have died."""
+BEHIND = 1
+"""The serial of weights that an update has changed without making them the fleet's."""
+PART_BYTES = 8 << 20
+"""Tensors that are sent over HTTP travel in parts of about this size."""
+NOT_SAFETENSORS = (
+    "tensors are taken as one safetensors file, and never pickled: post the bytes of "
+    "safetensors.torch.save(tensors) as the body, with Content-Type: application/octet-stream"
+)
+
+Backend = Literal["nccl", "gloo"]
+Shape = list[Annotated[int, Meta(ge=1)]]
+Turn = Literal["hand_over", "finish", "abort"]
+"""What becomes of a worker's streams. `hand_over` is a drain, for one whose peers take them."""
+
+
+class Claimed(Struct, frozen=True):
+    info: WorkerInfo
+    ranks: int
+    groups: list[str]
+    """The trainers' groups that it has joined."""
+
+
+class FromDisk(Struct, frozen=True):
+    path: str
+
+
+class FromGroup(Struct, frozen=True):
+    """The tensors that a trainer broadcasts, in this order."""
+
+    group: str
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[Shape]
+
+
+class Join(Struct, frozen=True):
+    group: str
+    host: str
+    port: int
+    first_rank: int
+    world_size: int
+    backend: Backend
+    timeout: float
+    """For joining, and for each broadcast."""
+
+
+class Leave(Struct, frozen=True):
+    group: str
+
+
+class Staged(Struct, frozen=True):
+    checkpoint: str
+    """The fingerprint of the weights that it would then have."""
+    whole: bool
+    """Whether none of them would be left from the checkpoint that it has now."""
+    unchanged: bool = False
+    """Whether it is certain to have them already."""
+    unapplied: list[str] = []
+    """The folder's text files that differ from those in use."""
+
+
+class Commit(Struct, frozen=True):
+    checkpoint: str
+    weight_version: str
+    update: Id
+    turn: Turn
+
+
+def weights_id(checkpoint: str, weight_version: str) -> str:
+    return f"{checkpoint}/{weight_version}"

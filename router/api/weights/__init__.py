@@ -1,0 +1,1 @@
+"""The routes that change the weights of a running fleet, with the names and fields of SGLang."""

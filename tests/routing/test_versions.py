@@ -1,0 +1,123 @@
+"""What the router's core does while workers change their weights."""
+
+import pytest
+from msgspec.structs import replace
+
+from common.wire.messages import Cause, Failed, Ping, Sampling, Tokens
+from common.wire.updates import Staged
+from router.core.actions import Abort
+from router.core.sequence import ModelKey, Sequence
+from router.core.versions import Versions
+from router.core.waves import Candidate, plan_waves
+from tests.routing.rig import Rig, text
+
+SERIAL = 7
+TEXT = {"text_digest": "same"}
+
+
+def close(rig, *names):
+    for name in names:
+        rig.pong(name, update=SERIAL, closing=True)
+
+
+def let_go(rig):
+    rig.wait(0.1)
+    return {send.address for send in rig.sent(Ping) if send.message.lets_go == SERIAL}
+
+
+def rejoin(rig, name):
+    rig.core.disconnected(name)
+    rig.join(name, version="1", update=SERIAL, **TEXT)
+
+
+@pytest.mark.parametrize("decoders", [2, 12])
+def test_a_stream_fails_over_to_a_closing_worker_and_never_to_new_weights(decoders):
+    rig = Rig(1, decoders, TEXT)
+    old, streams = list(rig.workers), [rig.start(rig.submit(text(40, n))) for n in range(decoders)]
+    close(rig, *old)
+    rig.join("d99", version="1", update=SERIAL, **TEXT)
+    fresh, lost = rig.submit(text(40, 99)), rig.where(streams[0])[1]
+    rig.core.disconnected(lost)
+    rig.wait(0.1)
+    assert rig.where(streams[0])[1] in set(old) - {lost}
+    assert (rig.where(fresh), fresh.model.version) == ((None, "d99"), "1")
+    assert let_go(rig) == {"p0"}
+    for stream in streams:
+        rig.cancel(stream)
+    assert let_go(rig) == set(old) - {lost}
+
+
+def test_a_closing_decode_worker_stays_for_an_answer_that_only_prefill_holds():
+    rig = Rig(1, 1, TEXT)
+    sequence = rig.submit(text(40), max_tokens=1)
+    close(rig, "p0", "d0")
+    assert rig.where(sequence) == ("p0", None) and not let_go(rig)
+    rig.receive("p0", Tokens([sequence.current], [0], [7], {0: "length"}))
+    assert let_go(rig) == {"p0", "d0"}
+
+
+def test_the_prompts_of_one_request_keep_one_version():
+    rig = Rig(0, 1, TEXT)
+    first, second = batch = [Sequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
+    for sequence in batch:
+        sequence.batch = batch
+        rig.core.submit(sequence)
+    rig.act()
+    rig.receive("d0", Tokens([first.current], [0], [7], {0: "stop"}))
+    rig.receive("d0", Failed(second.current, Cause.DRAINING, ""))
+    rejoin(rig, "d0")
+    rig.wait(0.5)
+    assert [(a.sequence, a.reason) for a in rig.seen(Abort)] == [(second, "weights_replaced")]
+
+
+def test_a_queued_request_outwaits_worker_wait_during_an_update():
+    rig = Rig(0, 1, TEXT, worker_wait=1)
+    close(rig, "d0")
+    sequence = rig.submit(text(40))
+    for _ in range(20):
+        rig.wait(0.5)
+        close(rig, "d0")
+    rejoin(rig, "d0")
+    assert rig.where(sequence) == (None, "d0") and not rig.seen(Abort)
+
+
+def test_old_weights_serve_only_while_they_wait_for_their_turn():
+    rig = Rig(1, 2, TEXT)
+    for name in list(rig.workers):
+        rig.pong(name, update=SERIAL)
+    rejoin(rig, "d0")
+    assert rig.where(rig.submit(text(40))) == ("p0", "d1")
+    for name in "p0", "d1":  # The router that led the update has died.
+        rig.pong(name)
+    sequence = rig.submit(text(40, 1))
+    rig.wait(0.5)
+    assert rig.where(sequence) == (None, "d0")
+
+
+def info_of(checkpoint, update=0):
+    info = Rig(0, 1).workers["d0"].info
+    return replace(
+        info, compatibility=replace(info.compatibility, checkpoint=checkpoint), update=update
+    )
+
+
+def test_a_checkpoint_that_is_deployed_after_an_update_takes_over_when_that_has_gone():
+    versions, infos = Versions(), [info_of("old"), info_of("updated", SERIAL), info_of("deployed")]
+    for info in infos:
+        versions.note(info)
+    assert {key.checkpoint for key in versions.outdated(infos)} == {"old", "deployed"}
+    assert {key.checkpoint for key in versions.outdated(infos[::2])} == {"old"}
+
+
+def test_other_files_with_the_same_fingerprint_get_another_checkpoint():
+    def target(**staged):
+        workers = {"d0": Candidate(info_of("a"), Staged("a", whole=True, **staged))}
+        return plan_waves(workers, Versions(), None, SERIAL, abort=False).target.checkpoint
+
+    assert target(unchanged=True) == "a" != target()
+
+
+def test_workers_that_see_different_files_are_not_updated():
+    workers = {name: Candidate(info_of("a"), Staged(name, whole=True)) for name in "bc"}
+    with pytest.raises(ValueError, match="different files"):
+        plan_waves(workers, Versions(), None, SERIAL, abort=False)

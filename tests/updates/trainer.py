@@ -1,0 +1,76 @@
+"""What a trainer does: it has tensors, and makes its group as those written for SGLang do."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import safetensors.torch
+from torch.distributed import distributed_c10d as c10d
+
+from baton.up.process import reserve_port
+
+PATIENCE = timedelta(seconds=60)
+
+
+def tensors_of(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: t for file in files for name, t in safetensors.torch.load_file(file).items()}
+
+
+def post(router, path, status=200, **fields):
+    return checked(router.http.post(path, json=fields, timeout=120), status)
+
+
+def upload(router, tensors, status=200, **fields):
+    body = tensors if isinstance(tensors, bytes) else safetensors.torch.save(tensors)
+    path = "/update_weights_from_tensor"
+    return checked(router.http.post(path, content=body, params=fields, timeout=120), status)
+
+
+def checked(answer, status):
+    assert answer.status_code == status, answer.text
+    assert answer.json()["success"] == (status == 200)
+    return answer.json()
+
+
+def group_fields(ranks):
+    with reserve_port() as reservation:
+        place = {"master_address": "127.0.0.1", "master_port": reservation.getsockname()[1]}
+    return place | {"rank_offset": 1, "world_size": 1 + ranks, "backend": "gloo"}
+
+
+class Trainer:
+    def __init__(self, router, ranks, name, **options):
+        self._router, self._name, fields = router, name, group_fields(ranks) | options
+        with ThreadPoolExecutor(1) as pool:
+            joined = pool.submit(
+                post, router, "/init_weights_update_group", group_name=name, **fields
+            )
+            url = f"tcp://127.0.0.1:{fields['master_port']}"
+            store, rank, size = next(c10d.rendezvous(url, 0, 1 + ranks, timeout=PATIENCE))
+            self._group, _ = c10d._new_process_group_helper(
+                size, rank, [], "gloo", c10d.PrefixStore(name, store), name, timeout=PATIENCE
+            )
+            c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(size)}
+            joined.result()
+
+    def announce(self, tensors, status=200, **fields):
+        return post(
+            self._router,
+            "/update_weights_from_distributed",
+            status,
+            names=list(tensors),
+            dtypes=[str(tensor.dtype) for tensor in tensors.values()],
+            shapes=[list(tensor.shape) for tensor in tensors.values()],
+            group_name=self._name,
+            **fields,
+        )
+
+    def send(self, tensors, status=200, **fields):
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(self.announce, tensors, status, **fields)
+            for tensor in tensors.values():
+                c10d.broadcast(tensor, src=0, group=self._group)
+            return answer.result()
+
+    def close(self):
+        c10d.destroy_process_group(self._group)
