@@ -63,3 +63,27 @@ def test_a_chosen_card_takes_every_worker():
 def test_auto_means_ipc_unless_a_nic_is_named():
     assert column(place([P, D], 2, {"transport": "auto"}), "transport") == ["ipc", "ipc"]
     assert column(place([P, D], 2, {"ib_device": "mlx5_0"}), "transport") == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gpus", "cards", "fractions"),
+    [
+        ((2, 4), 8, [0, 2], [1, 1]),
+        ((1, 2), 3, [0, 1], [1, 1]),
+        ((4, 4), 4, [0, 0], [0.5, 0.5]),
+        ((2, 4), 4, [0, 0], [0.5, 0.5]),
+    ],
+)
+def test_each_rank_gets_a_card(sizes, gpus, cards, fractions):
+    placed = place([P, D], gpus, {}, {P: {"tp_size": sizes[0]}, D: {"tp_size": sizes[1]}})
+
+    assert (column(placed, "gpu"), column(placed, "memory_fraction")) == (cards, fractions)
+
+
+def test_ranks_share_a_card_only_when_told_to():
+    with pytest.raises(ValueError, match="--ranks-share-gpu"):
+        place([P, D], 1, {"tp_size": 2})
+
+    placed = place([P, D], 1, {"tp_size": 2, "ranks_share_gpu": True})
+
+    assert (column(placed, "gpu"), column(placed, "memory_fraction")) == ([0, 0], [0.5, 0.5])

@@ -137,3 +137,18 @@ def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
     assert "-0 could not start: " in cluster.log[-1]
     assert "--max-model-len" in cluster.log[-1]
     assert_all_end(family, seconds=0)
+
+
+def test_a_decode_worker_with_data_parallel_attention(up):
+    model = tiny_model("qwen3-moe")
+    cluster = up(model=model, decode_tp_size=2, ep_size=2, dp_attention=True)
+    cluster.wait_for("Baton is serving")
+    wait_until(lambda: sum(worker["ready"] for worker in cluster.workers()) == 3, "the sibling")
+    family = cluster.family()
+
+    Client(cluster.url, model=str(model)).assert_right(Reference(model).cases([5, 40, 20], 8))
+
+    cluster.process.signal(signal.SIGTERM)
+    assert cluster.process.exit_code(wait=30) == 0
+    assert_all_end(family)
+    assert not [line for line in cluster.log if "error: " in line]
