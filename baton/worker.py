@@ -21,7 +21,7 @@ from baton.ranks.follow import Follower, Probes
 from baton.ranks.lead import Lead
 from baton.ranks.orders import Leave
 from baton.ranks.rank import Rank, choose_own_device, load_rank
-from baton.ranks.start import Assignment, form_team
+from baton.ranks.start import Assignment, check_host, form_team
 from baton.roles import Parts, make_roles
 from baton.updates import Everywhere, attach_updates, rank_jobs
 from common.cache.host import Copy
@@ -63,6 +63,7 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     if settings.host_cache_gb and not settings.prefix_cache:
         raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
     host = _advertised_host(settings, Secret.load(settings.secret_file))
+    check_host(settings, host)
     run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))
 
 

@@ -1,5 +1,6 @@
 """A tensor-parallel rank other than the first. It decides nothing, and does as it is told."""
 
+import time
 from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
@@ -21,7 +22,7 @@ from baton.ranks.orders import (
 )
 from baton.ranks.rank import Rank
 from common.cache.host import Copy
-from common.ranks.team import Team
+from common.ranks.team import BEAT_SECONDS, Team
 from common.runners.runner import Outcome
 from common.worker.http import WorkerHttp
 from kvtransfer.pull import Read
@@ -56,8 +57,13 @@ class Follower:
 
     def serve(self) -> NoReturn:
         """The team ends the process."""
+        for work in self._obey, self._report_steps:
+            self._team.run_beside(work)
+        while True:  # Signal handlers run on this thread, so it must not wait in a collective.
+            time.sleep(BEAT_SECONDS)
+
+    def _obey(self) -> None:
         decode = msgpack.Decoder(Launch | RunJob).decode
-        self._team.run_beside(self._report_steps)
         self._runner.enter_thread()
         while True:
             match decode(self._link.receive()):

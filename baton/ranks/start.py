@@ -9,10 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from ipaddress import ip_address
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from baton.up.process import module_command
 from common.ranks.meeting import Terms, admit, join
@@ -60,6 +63,22 @@ class Assignment:
         shared = [field.name for field in fields(self.settings) if field.name not in HOST_FLAGS]
         flags = {f"--{n.replace('_', '-')}": str(getattr(self.settings, n)) for n in shared}
         return flags | {"the role": self.role, "the protocol": str(PROTOCOL_VERSION)}
+
+
+def check_host(settings: WorkerSettings, host: str) -> None:
+    """Refuse what no single rank could tell is wrong. `host` is this one's advertised address."""
+    available = psutil.virtual_memory().available / 1e9
+    if settings.local_ranks > 1 and settings.host_cache_gb > available:
+        raise ValueError(f"--host-cache-gb exceeds the memory that is available ({available:.3g})")
+    if not settings.dist_init_addr or not ip_address(host).is_loopback:
+        return
+    with suppress(OSError):  # The name may not resolve yet.
+        found = socket.getaddrinfo(*Address.parse(settings.dist_init_addr))
+        if not any(ip_address(entry[4][0]).is_loopback for entry in found):
+            raise ValueError(
+                f"other hosts cannot reach this one at {host}: with --dist-init-addr "
+                f"{settings.dist_init_addr}, set --host to an address on that network"
+            )
 
 
 def form_team(assignment: Assignment) -> Team:

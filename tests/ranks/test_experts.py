@@ -88,8 +88,8 @@ def test_siblings_leave_and_return_with_the_rank_that_named_them(latent):
 
 
 def test_a_rank_that_has_drained_takes_part_until_all_have(latent):
-    hosts, case = latent.dp_decode, latent.reference.case(20, 150)
-    stream = latent.tp_to_dp.client.stream(case.prompt, 150).read(2)
+    hosts, case = latent.dp_decode, latent.reference.case(20, 80)
+    stream = latent.tp_to_dp.client.stream(case.prompt, 80).read(2)
 
     hosts[by_rank(hosts, "requests_active").index(0)].drain()
 

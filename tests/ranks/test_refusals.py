@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.ranks.start import check_host
 from common.wire.secret import SECRET_VARIABLE
 from common.worker.settings import WorkerSettings, check_ranks
 from tests.support.cluster import Cluster, wait_until
@@ -26,11 +27,14 @@ DP = {"tp_size": 4, "dp_attention": True}
         (DP | {"port": 9000, "message_port": 9003}, "keep the two apart"),
         (DP | {"port": 65533}, "below 65536"),
         (DP | {"speculative": "mtp"}, "leave one out"),
+        (TWO_HOSTS | {"dist_init_addr": "192.0.2.1:1"}, "set --host to an address on that network"),
+        ({"tp_size": 2, "host_cache_gb": 1e6}, "the memory that is available"),
     ],
 )
 def test_flags_that_do_not_go_together(flags, advice):
     with pytest.raises(ValueError, match=advice):
-        check_ranks(WorkerSettings("model", **flags))
+        check_ranks(settings := WorkerSettings("model", **flags))
+        check_host(settings, settings.host)
 
 
 @pytest.fixture
