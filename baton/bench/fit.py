@@ -121,6 +121,8 @@ def _describe(worker: Workers) -> tuple[WorkerInfo, Shape]:
         files = msgspec.msgpack.decode(worker.get(address, "/model").content, type=ModelFiles)
     except msgspec.DecodeError:
         raise BenchError(f"{address} is not a Baton worker: check --decode") from None
+    if info.ranks > 1:
+        raise BenchError("baton plan simulates workers of one GPU: fit a worker without --tp-size")
     served = info.compatibility
     width = 4 if served.dtype == "float32" else 2
     with tempfile.TemporaryDirectory() as folder:

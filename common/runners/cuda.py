@@ -59,7 +59,7 @@ class CudaRunner:
         windows = any(map(spec.window, range(spec.layers)))
         needs = Needs(dtype, STEPS_IN_FLIGHT, windows, bool(spec.experts))
         self.backend = make_backend(backend, cache, needs)
-        self._drafter = Drafter(head, model, limits) if head else None
+        self.drafter = Drafter(head, model, limits) if head else None
 
         rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
         largest = self._shape(tokens, rows, True)._replace(decode_items=rows + self._spare(1))
@@ -104,8 +104,8 @@ class CudaRunner:
             if layers in step.bands:
                 expect(self._when_done(lambda: Progress(layers)))
 
-        if self._drafter and step.guesses:
-            self._drafter.guess(step, lambda part: self._prepare_eager(part)[1])
+        if self.drafter and step.guesses:
+            self.drafter.guess(step, lambda part: self._prepare_eager(part)[1])
         copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
         graphs = self._graphs[has_chunks]
@@ -113,19 +113,19 @@ class CudaRunner:
         if fitting < len(graphs):
             shape, attend, replay = graphs[fitting]
             keep, draws = self._upload(step, shape)
-            self.backend.before_replay(step)
+            self.backend.before_replay(carve(self._inputs, shape), step)
             replay()
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
             shape, attend, keep, draws = self._prepare_eager(step)
-            if step.scored or self._drafter:
+            if step.scored or self.drafter:
                 hidden = self._forward(shape, attend, None, cached)[keep]
             else:
                 hidden = self._forward(shape, attend, keep, cached)
         prompts = score_prompts(step, self._hidden, self.model.logits, self._limits.max_rows)
         read = self._draw(step, hidden, draws, _download(prompts))
-        if self._drafter:
-            self._drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
+        if self.drafter:
+            self.drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
             read = self._when_done(read)
         expect(read)
 
@@ -164,8 +164,8 @@ class CudaRunner:
     ) -> Tensor:
         def cached(layers: int) -> None:
             report(layers)
-            if self._drafter:
-                self._drafter.tap(hidden, layers - 1)
+            if self.drafter:
+                self.drafter.tap(hidden, layers - 1)
 
         hidden = self._hidden[: shape.tokens]
         embed(carve(self._inputs, shape).tokens, self._drawn, self.model.embedding, hidden)

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_logprobs_match_transformers(name, backend):
-    flags = {"kv_tokens": 16384, "chunk_tokens": 1024, "max_running_requests": 64}
+    flags = {"kv_tokens": 32768, "chunk_tokens": 1024, "max_running_requests": 64}
     flags |= {"device": "cuda", "transport": "ipc", "attention_backend": backend}
     with Cluster(tiny_model(name), **flags).start() as cluster:
         draw = random.Random(0)

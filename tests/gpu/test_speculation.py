@@ -24,7 +24,7 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
         lengths = [5, 60, 64, 300, 700, 1500] * 2
         prompts = [cluster.reference.random_prompt(n, at) for at, n in enumerate(lengths)]
         outputs = client.complete_all(prompts, 60, logprobs=0)
-        for seed, (prompt, output) in enumerate(zip(prompts, outputs[:], strict=True)):
+        for seed, (prompt, output) in enumerate(zip(prompts, outputs[:], strict=True), 1):
             file.write_text(json.dumps({seed: prompt + output.tokens}))
             outputs.append(client.complete_anew(prompt, 60, logprobs=0, seed=seed))
 
@@ -34,8 +34,8 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
         assert cluster.total("decode", "accepted_draft_tokens") > 50
         if method != "ngram":
             agreed = [
-                tokens[0] == draft.guesses((prompts[seed] + output.tokens)[:position], 1)[0]
-                for seed, output in enumerate(outputs[len(prompts) :][:5])
+                tokens[0] == draft.guesses((prompts[seed - 1] + output.tokens)[:position], 1)[0]
+                for seed, output in enumerate(outputs[len(prompts) :][:5], 1)
                 for position, tokens in oracle.guesses_in(cluster.decodes[0].log, seed)[:6]
             ]
             assert sum(agreed) > 0.7 * len(agreed) > 10

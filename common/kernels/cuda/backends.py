@@ -43,7 +43,8 @@ class Backend(Protocol):
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         """Call it before the capture begins. The graph can at once be replayed on padding."""
 
-    def before_replay(self, step: Step) -> None: ...
+    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
+        """Afterwards the captured attention also serves the step outside the graph."""
 
 
 def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
@@ -97,7 +98,7 @@ class _Paged:
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         return CudaAttention(cache, inputs, counters, blanks_padding=self._needs.experts)
 
-    def before_replay(self, step: Step) -> None:
+    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
         """The items among the inputs are the whole plan."""
 
 
@@ -121,8 +122,8 @@ class _Latent:
         self._planner.plan(one_token, inputs.pages, graphed=True)
         return LatentAttention(cache, inputs, self._planner)
 
-    def before_replay(self, step: Step) -> None:
-        self._planner.plan(step, None, graphed=True)
+    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
+        self._planner.plan(step, inputs.pages, graphed=True)
 
 
 class _Torch:
@@ -141,5 +142,5 @@ class _Torch:
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         raise ValueError("attention by torch cannot be captured in a graph")
 
-    def before_replay(self, step: Step) -> None:
+    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
         raise ValueError("attention by torch cannot be replayed from a graph")

@@ -42,10 +42,10 @@ def expert_tile(
         return ExpertTile(64, 128, 128, 8, 3)
     if load <= 48:
         return ExpertTile(64, 128, 64, 4, 4)
-    if inputs > 1024 and ROOMY:
+    if inputs > 2048 and ROOMY:
         return ExpertTile(128, 256, 64, 8, 4)
     # Two of these fit a processor, and one multiplies while the other begins or ends.
-    return ExpertTile(128, 128, 64, 8, 3)
+    return ExpertTile(128, 128, 64, 8 if inputs > 1024 else 4, 3)
 
 
 def warm_up_tokens(chosen: int, experts: int, most: int) -> list[int]:

@@ -44,7 +44,6 @@ class LatentPlanner:
         self._heads, self._page_size = cache.query_heads, cache.page_size
         self._dtype = cache.pool.dtype
         workspace = cache.pool.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
-        self._no_pages = cache.pool.new_zeros(1, dtype=torch.int32)
         self.wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
         # A plan waits in pinned memory until the GPU gets to its step, and the wrapper has one.
         pinned = self.wrapper._pin_memory_int_workspace_buffer
@@ -55,8 +54,8 @@ class LatentPlanner:
             ]
         )
 
-    def plan(self, step: Step, pages: Tensor | None, graphed: bool) -> None:
-        """`pages` is where `step.pages` will be on the device. A replay already knows."""
+    def plan(self, step: Step, pages: Tensor, graphed: bool) -> None:
+        """`pages` is where `step.pages` will be on the device."""
         rows, queries = len(step.counts), len(step.tokens) * self._heads
         if queries // (2 * TILE_QUERIES) + 2 * rows > MOST_TILES:
             raise ValueError("the step is too large for latent attention: lower --chunk-tokens")
@@ -71,7 +70,7 @@ class LatentPlanner:
         copied.synchronize()
         self.wrapper._pin_memory_int_workspace_buffer = pinned
         self.wrapper.plan(
-            *(table[0], table[1], self._no_pages if pages is None else pages, table[2, :room]),
+            *(table[0], table[1], pages, table[2, :room]),
             *(self._heads, RANK, ROTATED, self._page_size),
             causal=True,
             sm_scale=1.0,
