@@ -189,6 +189,8 @@ def test_other_weights_under_one_name_share_no_kv(fleet):
 
 def test_bad_weights_are_refused_and_change_nothing(fleet, tmp_path):
     router, good = fleet.routers[1], tensors_of(tiny_model(seed=1))
+    stranger = fleet.decodes[0].http.post("/update/2/claim", headers={"Authorization": "Bearer x"})
+    assert stranger.status_code == 401
     instances = [worker.get("/info")["instance"] for worker in fleet.workers]
 
     def edited(name, change):

@@ -187,9 +187,7 @@ async def _roll(update: FleetUpdate, step: str, body: object, change: Change) ->
     left_out = update.left_out | dict.fromkeys(waves.behind, lacking)
     notes = [f"the fleet's weight version is {waves.target.version!r}"]
     if left_out:
-        notes.append(
-            f"{len(left_out)} workers were left out, and serve nothing until they have them"
-        )
+        notes.append("the workers in left_out do not have it")
     if unapplied:
         notes.append(f"changes in {', '.join(unapplied)} take effect only after a restart")
     return {
