@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from baton.doctor.host import Host
+from baton.doctor.shm import check_shm
 from common.cache.host import Copy
 from common.models.checkpoint import fingerprint, weight_files
 from common.models.ranks import ALONE, Ranks
@@ -106,5 +108,17 @@ def _connect(settings: WorkerSettings, team: Team, device: torch.device, host: s
     log.info(
         "rank %d of %d, on %s, over %s", team.rank, team.size, device, "NCCL" if gpu else "gloo"
     )
+    if gpu:
+        _check_shared_memory()
     reached_at = host if settings.nnodes > 1 else "127.0.0.1"
     return Collectives(team, reached_at, gpu, settings.ep_size, settings.dp_attention)
+
+
+def _check_shared_memory() -> None:
+    """NCCL's own error names neither cause nor remedy."""
+    for finding in check_shm(Host.this(timeout=5), nccl=True):
+        problem = f"{finding.check}: {finding.detail}: {finding.remedy}"
+        if finding.status == "fail":
+            raise ValueError(problem)
+        if finding.status == "warn":
+            log.warning("%s", problem)
