@@ -30,6 +30,8 @@ from common.wire.messages import Sampling
 
 GROUP_TOKENS = 16_384
 """Rows attend together, padded to the longest, up to this many cached tokens at a time."""
+SCORES_AT_ONCE = 1 << 25
+"""Torch may hold all of a call's scores, and a long prompt's would outgrow any memory."""
 
 
 class CpuKernels:
@@ -100,8 +102,9 @@ class _Group(NamedTuple):
     """[rows, count]: indices among the step's tokens."""
     pages: Tensor
     """[rows, pages], padded."""
-    visible: Tensor
-    """[rows, 1, count, cached tokens]"""
+    oldest: Tensor
+    newest: Tensor
+    """[rows, count]: the first and the last token of those pages that each query sees."""
     unseen: tuple[Tensor, ...]
     """The rows and the places of cached tokens that no query sees."""
 
@@ -151,20 +154,17 @@ class CpuAttention:
         if view.window not in self._groups:
             groups = [self._group(rows, view.window) for rows in self._similar_rows()]
             self._groups[view.window] = groups
-        for queries, pages, visible, unseen in self._groups[view.window]:
+        for queries, pages, oldest, newest, unseen in self._groups[view.window]:
             # [rows, pages, K/V, token, head, dim] to [K/V, rows, cached tokens, head, dim]
             kv = pool[pages].to(q.dtype).movedim(2, 0).flatten(2, 3)
             # Beyond a row's end lies anything, and a masked NaN would still spread.
             kv[:, unseen[0], unseen[1]] = 0
-            kv = kv.transpose(2, 3)
-            out[queries] = F.scaled_dot_product_attention(
-                q[queries].transpose(1, 2),
-                kv[0],
-                kv[-1],
-                visible,
-                scale=view.scale,
-                enable_gqa=True,
-            ).transpose(1, 2)
+            held = self._range(kv.shape[2])
+            size = max(1, SCORES_AT_ONCE // (len(pages) * q.shape[1] * len(held)))
+            for at in range(0, queries.shape[1], size):
+                some = slice(at, at + size)
+                visible = (oldest[:, some, None] <= held) & (held <= newest[:, some, None])
+                out[queries[:, some]] = _mix(q[queries[:, some]], kv, visible, view.scale)
         return out
 
     def _rotate(self, x: Tensor, rope: Tensor) -> Tensor:
@@ -192,10 +192,22 @@ class CpuAttention:
         count = int((last_pages - first_pages).max()) + 1
         columns = (first_pages + self._range(count)).minimum(last_pages)
         tables = self._tensor([step.page_starts[row] for row in rows])
-        held = (first_pages * page_size + self._range(count * page_size))[:, None]
-        visible = (oldest[:, :, None] <= held) & (held <= newest[:, :, None])
-        pages = self._all_pages[tables[:, None] + columns]
-        return _Group(queries, pages, visible[:, None], torch.where(~visible.any(dim=1)))
+        pages, skipped = self._all_pages[tables[:, None] + columns], first_pages * page_size
+        oldest, newest, held = oldest - skipped, newest - skipped, self._range(count * page_size)
+        unseen = torch.where((held < oldest[:, :1]) | (held > newest[:, -1:]))
+        return _Group(queries, pages, oldest, newest, unseen)
+
+
+def _mix(q: Tensor, kv: Tensor, visible: Tensor, scale: float | None) -> Tensor:
+    """`q` is [rows, count, head, dim], and `visible` [rows, count, cached tokens].
+
+    Heads that share a KV head go as more queries of it, or torch might copy it for each.
+    """
+    kv, count = kv.transpose(2, 3), q.shape[1]
+    q = q.unflatten(2, (kv.shape[2], -1)).permute(0, 2, 3, 1, 4)
+    mask = visible[:, None].repeat(1, 1, q.shape[2], 1)
+    mixed = F.scaled_dot_product_attention(q.flatten(2, 3), kv[0], kv[-1], mask, scale=scale)
+    return mixed.unflatten(2, (-1, count)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
 def sample(logits: Tensor, samplings: list[Sampling], keys: NDArray[np.uint32]) -> list[int]:

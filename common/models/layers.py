@@ -195,10 +195,11 @@ class Loader:
         first, heights = pieces[0], [_size(pieces[index])[0] for index in held]
         width, groups = _size(first)[1], self._groups(first)
         if groups > 1 and width % SCALE_GROUP:
+            remedy = "raise --ep-size" if len(pieces) > 1 else "lower --tp-size"
             raise ValueError(
                 f"{first.sources[0].name.removesuffix('.weight')} cannot be split among "
                 f"{first.sources[0].shape[1] // width} ranks: each needs whole groups of "
-                f"{SCALE_GROUP} inputs, which share an FP8 scale"
+                f"{SCALE_GROUP} inputs, which share an FP8 scale, so {remedy}"
             )
         taken = (0, 1) if self.quantize and groups <= 1 else (groups,)
         weight, scale = self.empty(sum(heights), width, dtype=FP8 if any(taken) else None), None

@@ -161,9 +161,8 @@ def _latent(config: Any) -> LatentSizes | None:
 def _ropes(config: Any, head_dim: int) -> tuple[tuple[Tensor, float], tuple[Tensor, float] | None]:
     if "full_attention" not in config.rope_parameters:
         return read_rope(config, head_dim), None
-    return read_rope(config, head_dim, "full_attention"), read_rope(
-        config, head_dim, "sliding_attention"
-    )
+    local = read_rope(config, head_dim, "sliding_attention")
+    return read_rope(config, head_dim, "full_attention"), local
 
 
 def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> tuple[Tensor, float]:
@@ -186,10 +185,8 @@ def _rope_table(frequencies: Tensor, scale: float, positions: int) -> Tensor:
 
 def _max_positions(config: Any) -> int:
     """Qwen's model cards turn YaRN on without raising `max_position_embeddings`."""
-    rope, stated = (
-        getattr(config, "rope_parameters", None) or {},
-        int(config.max_position_embeddings),
-    )
+    rope = getattr(config, "rope_parameters", None) or {}
+    stated = int(config.max_position_embeddings)
     if rope.get("rope_type") != "yarn" or not rope.get("factor"):
         return stated
     return max(stated, int(rope["original_max_position_embeddings"] * rope["factor"]))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from common.kernels import cpu
 from common.kernels.cpu import CpuAttention
 from common.kernels.interface import FP8
 from tests.engine.checkpoints import (
@@ -136,6 +137,22 @@ def test_experts_are_read_one_by_one_or_stacked(tmp_path, name):
     assert_ranks_right(start_ranks(save(tmp_path, source, stacked), 4, 2), source)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "deepseek-v3"])
+def test_a_long_chunk_attends_in_pieces_of_bounded_size(monkeypatch, name):
+    def attend(q, k, *others, **options):
+        scores.append(q[..., 0].numel() * k.shape[2])
+        return real(q, k, *others, **options)
+
+    real, scores = cpu.F.scaled_dot_product_attention, []
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "SCORES_AT_ONCE", 5000)
+        patch.setattr(cpu.F, "scaled_dot_product_attention", attend)
+        ours = logprobs(start(tiny_model(name)), PROMPT)
+
+    assert 2500 < max(scores) <= 5000
+    assert_equals_transformers(ours, tiny_model(name), PROMPT)
+
+
 def test_a_page_of_latent_attention_holds_only_the_latent_on_every_rank():
     for loaded in start_ranks(tiny_model("deepseek-v3"), 2):
         assert loaded.runner.cache.pool.shape[1:] == (3, 1, 16, 1, 512 + 64)
@@ -171,6 +188,15 @@ def test_deepseek_v3_loads_as_it_is_published(tmp_path, size):
     layer = ranks[0].runner.model.blocks[-1]
     assert layer.mlp.experts.down.dtype == layer.attention.compress.weight.dtype == FP8
     assert_ranks_right(ranks, save(tmp_path / "meant", source, meant))
+
+
+def test_fp8_experts_too_small_to_split_are_dealt_out_whole(tmp_path):
+    source = tiny_model("qwen3-moe")
+    stored, meant = quantize(source, (128, 128), "_scale_inv")
+    folder = save(tmp_path / "fp8", source, stored, quantization_config=BLOCK_FP8)
+    with pytest.raises(ValueError, match=r"down_proj cannot be split among 4 .* raise --ep-size"):
+        start_ranks(folder, 4)
+    assert_ranks_right(start_ranks(folder, 4, 2), save(tmp_path / "meant", source, meant))
 
 
 def test_experts_are_quantized_on_loading():

@@ -1,5 +1,6 @@
 """The ways to attend on a GPU, behind one interface, and the choice among them."""
 
+import logging
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +14,8 @@ from common.kernels.cuda.flash import HEAD_DIMS, Flash
 from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.latent import LatentAttention, LatentPlanner, latent_obstacle
 from common.kernels.interface import Attention, KVCache
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
     """`name` is auto, flashinfer, triton or torch. Only the cache's layout counts, not its size."""
     if name == "auto":
         name = next(n for n in ("flashinfer", "triton", "torch") if not _obstacle(n, cache, needs))
+        if name == "torch":
+            why = _obstacle("flashinfer", cache, needs)
+            log.warning("attention will be slow, since FlashInfer cannot be used: %s", why)
     if why := _obstacle(name, cache, needs):
         raise ValueError(f"--attention-backend {name} cannot be used: {why}. Use auto")
     if name == "torch":
