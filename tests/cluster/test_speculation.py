@@ -18,6 +18,7 @@ from tests.support.cluster import Cluster
 from tests.support.models import VOCAB_SIZE, tiny_model
 
 SEEDS = count(1)
+HEADS = {"eagle": drafts.Eagle, "mtp": drafts.Mtp}
 
 
 @dataclass
@@ -40,20 +41,22 @@ class Rig:
         return torch.tensor([self.cluster.total("decode", name) for name in names])
 
 
-@pytest.fixture(scope="module", params=["ngram", "eagle", "mtp"])
+@pytest.fixture(scope="module", params=[*HEADS, "ngram"])
 def rig(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "ngram":
-        draft = SimpleNamespace(model=tiny_model("mistral-window"), flags={"speculative": "ngram"})
+    if request.param in HEADS:
+        draft = HEADS[request.param](folder)
     else:
-        draft = {"eagle": drafts.Eagle, "mtp": drafts.Mtp}[request.param](folder)
+        draft = SimpleNamespace(model=tiny_model("mistral-window"), flags={"speculative": "ngram"})
     (file := folder / "oracle.json").write_text("{}")
     flags = {"kv_tokens": 320, "chunk_tokens": 48, "reserved_decode_tokens": 0} | draft.flags
     with (
         Cluster(draft.model, {oracle.VARIABLE: str(file)}, **flags) as cluster,
         Cluster(draft.model) as plain,
     ):
-        cluster.add_decode().module = oracle.__name__
+        cluster.add_decode(host_cache_gb=0.02).module = oracle.__name__
+        # It starts while the others do.
+        plain.add_decode().start()
         yield Rig(cluster.start(), plain.start(prefill=0).client, draft, file)
         cluster.assert_clean()
 
@@ -63,10 +66,10 @@ def rig(request, tmp_path_factory):
 )
 def test_right_wrong_and_real_guesses_give_the_same_tokens(rig, sampling):
     case, client = rig.cluster.reference.case(70, 40), rig.cluster.client
-    for wrong in (lambda at: False), (lambda at: True), (lambda at: at % 3 == 0), None:
-        fields = {"seed": next(SEEDS), "logprobs": 1} | sampling
-        expected = rig.plain.complete(case.prompt, 40, **fields)
-        assert (expected.tokens == case.expected) == (not sampling)
+    fields = {"seed": next(SEEDS), "logprobs": 1} | sampling
+    expected = rig.plain.complete(case.prompt, 40, **fields)
+    assert (expected.tokens == case.expected) == (not sampling)
+    for wrong in None, (lambda at: False), (lambda at: True), (lambda at: at % 3 == 0):
         if wrong:
             rig.dictate(case.prompt, expected.tokens, wrong, fields["seed"])
         before = rig.counts()
@@ -82,19 +85,42 @@ def test_right_wrong_and_real_guesses_give_the_same_tokens(rig, sampling):
             assert accepted > 15 and (guessed > accepted) == wrong(0)
 
 
+@pytest.mark.parametrize("rig", HEADS, indirect=True)
 def test_a_head_guesses_as_its_reference_does_from_a_prompt_computed_elsewhere(rig):
-    if isinstance(rig.draft, SimpleNamespace):
-        pytest.skip("prompt lookup has no head")
-    case = rig.cluster.reference.case(101, 24, seed=1)
-    seed = rig.dictate(case.prompt, case.expected, lambda at: at % 5 == 0)
-    computed = rig.cluster.total("decode", "prefill_tokens")
-    assert rig.cluster.client.complete(case.prompt, 24, seed=seed).tokens == case.expected
-    assert rig.cluster.total("decode", "prefill_tokens") == computed
+    case, seed = guess_mostly_right(rig, rig.cluster.client, rig.cluster.decodes[0])
+    assert_guesses_as_reference(rig, case, seed, rig.cluster.decodes[0])
 
-    guesses = oracle.guesses_in(rig.cluster.decodes[0].log, seed)
+
+def guess_mostly_right(rig, client, decode):
+    case, before = rig.cluster.reference.case(101, 24, seed=1), decode.stats()
+    seed = rig.dictate(case.prompt, case.expected, lambda at: at % 5 == 0)
+    assert client.complete_anew(case.prompt, 24, seed=seed).tokens == case.expected
+    assert decode.stats()["prefill_tokens"] == before["prefill_tokens"]
+    assert decode.stats()["accepted_draft_tokens"] > before["accepted_draft_tokens"] + 10
+    return case, seed
+
+
+def assert_guesses_as_reference(rig, case, seed, decode):
+    guesses = oracle.guesses_in(decode.log, seed)
     assert len(guesses) > 4 and max(len(tokens) for _, tokens in guesses) == 3
     for position, tokens in guesses:
         assert tokens == rig.draft.guesses((case.prompt + case.expected)[:position], len(tokens))
+
+
+def test_two_ranks_go_on_from_the_pages_of_one(rig):
+    cluster = rig.cluster
+    hosts = cluster.add_hosts("decode", 2, tp_size=2)
+    for host in hosts:
+        host.module = oracle.__name__
+    router = cluster.add_router([cluster.prefills[0], hosts[0]])
+    try:
+        cluster.start()
+        case, seed = guess_mostly_right(rig, router.client, hosts[0])
+    finally:
+        for node in router, *hosts:
+            node.kill()
+    if isinstance(rig.draft, drafts.Draft):
+        assert_guesses_as_reference(rig, case, seed, hosts[0])
 
 
 def test_stops_and_grammars(rig):
@@ -116,6 +142,24 @@ def test_stops_and_grammars(rig):
     assert bound.result().tokens == rig.plain.complete(case.prompt, 60, regex=pattern).tokens
 
 
+def test_choices_that_share_an_echoed_and_scored_prompt(rig):
+    def choices(client):
+        body = {"ignore_eos": True, "return_token_ids": True}
+        fields = {"n": 3, "seed": seed, "echo": True, "logprobs": 1, "extra_body": body}
+        create = client.openai.completions.create
+        return create(model=client.model, prompt=prompt, max_tokens=20, **fields).choices
+
+    prompt, seed = rig.cluster.reference.random_prompt(62, 5), next(SEEDS)
+    expected, before = choices(rig.plain), rig.counts()
+    rig.dictate(prompt, expected[0].token_ids[-20:], lambda at: at % 4 == 0, seed)
+
+    for ours, plain in zip(choices(rig.cluster.client), expected, strict=True):
+        assert (ours.token_ids, ours.text) == (plain.token_ids, plain.text)
+        scores = [choice.logprobs.token_logprobs[1:] for choice in (ours, plain)]
+        assert len(scores[0]) == 61 + 20 and scores[0] == pytest.approx(scores[1], abs=2e-3)
+    assert (rig.counts() - before).all()
+
+
 def test_retraction_and_the_cache(rig):
     cluster, cases = rig.cluster, rig.cluster.reference.cases([20, 31, 32, 40, 45], 90, seed=3)
     seeds = [rig.dictate(c.prompt, c.expected, lambda at: at % 4 == 0) for c in cases]
@@ -130,6 +174,7 @@ def test_retraction_and_the_cache(rig):
     cluster.client.complete(prompt, 80, seed=seeds[0])
     again = cluster.client.complete(prompt + expected[:79], 11)
     assert again.tokens == expected[79:] and again.cached == 96
+    assert cluster.total("decode", "host_hit_tokens")
 
 
 def test_failover(rig):

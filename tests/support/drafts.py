@@ -6,10 +6,11 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModel, LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
 from tests.support.models import SHAPE, VOCAB_SIZE, tiny_model
+from tests.support.reference import Reference
 
 HIDDEN = SHAPE["hidden_size"]
 
@@ -30,7 +31,7 @@ class Draft(nn.Module):
         return following[-count:]
 
     def _randomize(self, model):
-        self.target = [AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)]
+        self.target = [Reference(model).model]
         generator = torch.Generator().manual_seed(0)
         for name, weight in self.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
