@@ -52,6 +52,8 @@ from kvtransfer.mooncake import choose_transport
 
 log = logging.getLogger(__name__)
 
+WEIGHT_VERSION = WorkerSettings.weight_version
+"""Without --weight-version, and until an update."""
 FAREWELL_SECONDS = 0.3
 """For the last messages to leave."""
 

@@ -17,13 +17,11 @@ from kvtransfer.heads import Source, held_heads, sources
 from kvtransfer.mooncake import Mooncake
 from kvtransfer.pull import Read
 from kvtransfer.ranges import Block, split_blocks
-from kvtransfer.reader import Reader
+from kvtransfer.reader import Ended, Reader
 from kvtransfer.staging import Staging
 
 SLOTS_PER_PEER = 2
 """One fills while the other is emptied, and a peer that has frozen leaves others the rest."""
-
-Ended = Callable[[Read, bool], None]
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +95,8 @@ class Gatherer:
 
     def start(self, read: Read, ended: Ended) -> None:
         """`ended(read, ok)` is called once, on any thread, when nothing more will be written."""
+        if not read.pools and len(self._held) == self._holder.heads:
+            return self._reader.start(read, ended)  # Both sides hold whole pages.
         holder, whole = self._holder, _Whole(read, ended)
         # Ranks take different replicas, and where those outnumber them, the next read the rest.
         self._turn += holder.size

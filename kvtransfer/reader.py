@@ -21,11 +21,14 @@ log = logging.getLogger(__name__)
 PROBE_SECONDS = 2.0
 """How often an idle thread checks on its peer. It ends when the peer has gone."""
 
+Ended = Callable[[Read, bool], None]
+
 
 @dataclass(eq=False)
 class _Work:
     read: Read
     blocks: deque[Block]
+    ended: Ended
     in_flight: int = 0
     failed: bool = False
 
@@ -39,7 +42,7 @@ class Reader:
     def __init__(
         self,
         mooncake: Mooncake,
-        ended: Callable[[Read, bool], None],
+        ended: Ended,
         enter: Callable[[], None] = lambda: None,
         fence: Callable[[], None] = lambda: None,
     ) -> None:
@@ -47,8 +50,10 @@ class Reader:
         self._queues: dict[str, SimpleQueue[_Work]] = {}
         self._lock = threading.Lock()
 
-    def start(self, read: Read) -> None:
-        work = _Work(read, deque(split_blocks(read.blocks, self._mooncake.pacing.block_bytes)))
+    def start(self, read: Read, ended: Ended | None = None) -> None:
+        """`ended` replaces the reader's own, for this read."""
+        blocks = deque(split_blocks(read.blocks, self._mooncake.pacing.block_bytes))
+        work = _Work(read, blocks, ended or self._ended)
         with self._lock:
             if read.segment not in self._queues:
                 self._queues[read.segment] = SimpleQueue()
@@ -65,7 +70,8 @@ class Reader:
             with self._lock:
                 del self._queues[segment]
             while not queue.empty():
-                self._ended(queue.get().read, False)
+                work = queue.get()
+                work.ended(work.read, False)
             return
         while True:
             try:
@@ -82,11 +88,11 @@ class Reader:
             if reachable:
                 reachable = _Flight(mooncake, self._report).carry_out(work, queue)
             else:
-                self._ended(work.read, False)
+                work.ended(work.read, False)
 
     def _report(self, work: _Work) -> None:
         self._fence()
-        self._ended(work.read, not work.failed)
+        work.ended(work.read, not work.failed)
 
 
 class _Flight:
