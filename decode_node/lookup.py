@@ -13,6 +13,9 @@ WINDOW = 16_384
 class Lookup:
     """It keeps each token as a character, since `str.rfind` needs no index to be quick."""
 
+    # Quotations begin and end abruptly.
+    cost, memory = 0.0, 4
+
     def __init__(self) -> None:
         self._texts: dict[int, tuple[str, int]] = {}
         """By attempt: its last tokens, and how many it had in all."""

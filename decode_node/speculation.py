@@ -18,13 +18,16 @@ STEP_ROWS = 64
 """Up to about so many, reading the weights is all of a step's cost."""
 WORTH = 0.4
 """The right guesses to expect for each running sequence, below which none is made."""
-MEMORY = 4
-"""About so many steps make up what is expected of a sequence."""
 RECOVERY = 0.003
-"""What that gains with each token drawn without a guess, so that guessing is tried again."""
+"""What a sequence's expectation gains with each token not guessed, so that it is tried again."""
 
 
 class Guesser(Protocol):
+    cost: float
+    """What each token of a step's longest guess adds to `WORTH`."""
+    memory: int
+    """About so many steps make up what is expected of a sequence."""
+
     def guess(self, sequence: Sequence, most: int) -> list[int]:
         """What may follow the tokens that are known."""
 
@@ -39,6 +42,9 @@ class HeadGuesser:
 
     So its guesses are only places here, which the runner fills.
     """
+
+    # Each token is a pass of the head. It is right at a steady rate, so bad luck should not end it.
+    cost, memory = 0.25, 12
 
     def __init__(self) -> None:
         self._latest: list[Sequence] = []
@@ -83,7 +89,8 @@ class Speculator:
         if device_idle:
             for sequence in self._awaited.keys() - plan.keys():
                 self._observe(sequence, 0)
-        if gain < WORTH * len(rows):
+        longest = max(map(len, plan.values()), default=0)
+        if gain < (WORTH + self._guesser.cost * longest) * len(rows):
             plan = {}
         self._awaited = {} if device_idle else plan
         return plan
@@ -123,7 +130,8 @@ class Speculator:
 
     def _observe(self, sequence: Sequence, right: int) -> None:
         mean = self._expected(sequence)
-        self._records[sequence.attempt] = mean + (right - mean) / MEMORY, len(sequence.tokens)
+        mean += (right - mean) / self._guesser.memory
+        self._records[sequence.attempt] = mean, len(sequence.tokens)
 
 
 def make_speculator(method: str, most: int | None, pool: PagePool, rows: int) -> Speculator | None:

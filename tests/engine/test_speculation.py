@@ -12,8 +12,8 @@ from tests.engine.rig import Rig
 class Guesser(HeadGuesser):
     """The first `right` tokens of each guess are right."""
 
-    def __init__(self, right):
-        self.right = right
+    def __init__(self, right, like=Lookup):
+        self.right, self.cost, self.memory = right, like.cost, like.memory
 
     def guess(self, sequence, most):
         return [len(sequence.tokens) + at + (at >= self.right) for at in range(most)]
@@ -64,6 +64,17 @@ def test_wrong_guesses_become_rare_and_right_ones_come_back():
 
     guesser.right = 9
     assert len(rig.run()) < 900 / 3
+
+
+@pytest.mark.parametrize(
+    ("like", "right", "worthwhile"),
+    [(Lookup, 1, True), (HeadGuesser, 1, False), (HeadGuesser, 2, True)],
+)
+def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
+    rig = Rig(guesser=Guesser(right, like), pages=512)
+    rig.generate(1, 5, 900)
+    guessing = [bool(step.guesses) for step in rig.run()[100:-1]]
+    assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
 
 
 def test_a_large_batch_guesses_less_and_a_full_one_overlaps_as_usual():
