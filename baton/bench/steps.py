@@ -12,7 +12,7 @@ from baton.bench.workers import Workers
 from baton.bench.workloads import Workload
 from baton.plan.costs import Observation
 
-COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens", "draft_tokens")
+COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens")
 SETTLING_STEPS = 4
 """The first steps at a new size, which may allocate or compile."""
 IDLE_SECONDS = 60
@@ -75,7 +75,8 @@ class Stepper:
         await self._idle()
 
         grown = _growth(before, last)
-        if grown["draft_tokens"]:
+        # Workers of the first release do not count guesses.
+        if self._worker.get(self._worker.addresses[0], "/stats").json().get("draft_tokens"):
             raise BenchError("baton plan simulates no guesses: fit a worker without --speculative")
         # The counters are not read at one instant, so they may be a step apart.
         if grown["prefill_tokens"] or abs(grown["generated_tokens"] / rows - grown["steps"]) > 1:

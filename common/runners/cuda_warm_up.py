@@ -85,3 +85,6 @@ def run_largest(runner: CudaRunner, limits: Limits) -> None:
     chunks = [min(longest, left - at) for at in range(0, left, longest)][:long_rows]
     for start in 0, 1:
         _run(runner, others, chunks, COSTLIEST, start)
+    if runner.backend.name == "torch":  # It copies a row's whole cache for each layer.
+        last = min(256, longest)
+        _run(runner, 0, [last], COSTLIEST, limits.max_model_len - 1 - last)
