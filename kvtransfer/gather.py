@@ -21,7 +21,8 @@ from kvtransfer.reader import Ended, Reader
 from kvtransfer.staging import Staging
 
 SLOTS_PER_PEER = 2
-"""One fills while the other is emptied, and a peer that has frozen leaves others the rest."""
+"""For each rank that is read: one fills while the other is emptied. A worker never has more than
+half of all, so that one that has frozen leaves others the rest."""
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 class _Whole:
     read: Read
     ended: Ended
+    most_slots: int = 0
+    """That its source worker may have at once."""
     pieces: int = 0
     """Those that have not ended."""
     failed: bool = False
@@ -43,6 +46,7 @@ class _Piece(Read):
         place = read.pools[source.rank] if read.pools else read
         self.segment, self.base, self.blocks = place.segment, place.base, []
         self.whole, self.source, self.runs = whole, source, runs
+        self.worker = read.segment
         self.slot: int | None = None
 
     @property
@@ -89,7 +93,7 @@ class Gatherer:
         self._free = list(range(len(staging.slots)))
         self._taken: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Piece]] = {}
-        """For a slot, by segment."""
+        """For a slot. Both are by source worker."""
         self._turn = holder.rank
         self._lock = threading.Lock()
 
@@ -113,9 +117,9 @@ class Gatherer:
         most = self._staging.slots.shape[1] // (found[0].heads * self._staging.head_bytes)
         pieces = [_Piece(whole, source, some) for some in _packed(runs, most) for source in found]
         whole.pieces = len(pieces)
+        whole.most_slots = min(SLOTS_PER_PEER * len(found), len(self._slot_offsets) // 2)
         with self._lock:
-            for piece in pieces:
-                self._waiting.setdefault(piece.segment, deque()).append(piece)
+            self._waiting.setdefault(read.segment, deque()).extend(pieces)
         self._hand_out_slots()
 
     def _read_directly(self, piece: _Piece) -> None:
@@ -142,15 +146,15 @@ class Gatherer:
     def _next_piece(self) -> _Piece | None:
         """One that has been given a slot, or is cancelled and needs none. Peers take turns."""
         with self._lock:
-            for segment, queue in self._waiting.items():
+            for worker, queue in self._waiting.items():
                 if not queue[0].cancelled:
-                    if not self._free or self._taken[segment] >= SLOTS_PER_PEER:
+                    if not self._free or self._taken[worker] >= queue[0].whole.most_slots:
                         continue
                     queue[0].slot = self._free.pop()
-                    self._taken[segment] += 1
-                piece = self._waiting.pop(segment).popleft()
+                    self._taken[worker] += 1
+                piece = self._waiting.pop(worker).popleft()
                 if queue:
-                    self._waiting[segment] = queue
+                    self._waiting[worker] = queue
                 return piece
         return None
 
@@ -166,7 +170,7 @@ class Gatherer:
             ok = False
         with self._lock:
             self._free.append(piece.slot)
-            self._taken -= Counter([piece.segment])
+            self._taken -= Counter([piece.worker])
         self._settle(piece, ok)
         self._hand_out_slots()
 

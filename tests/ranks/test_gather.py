@@ -128,6 +128,19 @@ def test_a_frozen_peer_keeps_its_slots_and_pages_but_holds_up_no_other():
     assert asked <= SLOTS_PER_PEER * SLOT_BYTES
 
 
+def test_a_frozen_worker_of_many_ranks_leaves_slots_for_others():
+    frozen, healthy, destination = Source(8, 4, "frozen"), Source(8, 2), Destination(8)
+    destination.copier.frozen.update(pool.segment for pool in frozen.pools)
+    held = destination.start(frozen.read())
+
+    assert destination.pull(healthy.read())
+
+    assert torch.equal(destination.pool[OURS], healthy.whole[THEIRS])
+    destination.copier.frozen.clear()
+    assert destination.ended.get(timeout=30) == (held, True)
+    assert torch.equal(destination.pool[OURS], frozen.whole[THEIRS])
+
+
 def test_ranks_that_cannot_hold_the_heads_are_not_read():
     destination = Destination(8)
 
