@@ -11,7 +11,7 @@ from common.cache.pages import PagePool
 from common.engine.policy import Policy
 from common.engine.roster import Roster
 from common.wire.info import Compatibility, Role
-from common.wire.messages import PROTOCOL_VERSION, Pool
+from common.wire.messages import PROTOCOL_VERSION
 from common.worker.loop import Loop
 from common.worker.messenger import Messenger
 from common.worker.settings import WorkerSettings
@@ -28,8 +28,6 @@ class Parts:
     settings: WorkerSettings
     rank: Rank
     lead: Lead
-    pools: tuple[Pool, ...]
-    """By rank, if several divide each page."""
     messenger: Messenger
     loop: Loop
     pool: PagePool
@@ -74,7 +72,7 @@ def _prefill_policy(parts: Parts, digest: str) -> PrefillPolicy:
         digest,
         parts.messenger.reply,
         SystemRandom(),
-        parts.pools,
+        parts.lead.pools,
     )
     return PrefillPolicy(parts.pool, parts.roster, leases, band_ends(layers, bands))
 

@@ -9,50 +9,55 @@ from fastapi import HTTPException, Response
 from fastapi.responses import JSONResponse
 from msgspec import msgpack
 
-from baton.ranks.lead import Jobs
 from baton.ranks.orders import (
     Arriving,
     CancelRead,
     CopyPages,
     Ended,
     Launch,
+    Leave,
     ReadPages,
     RunJob,
     reach,
 )
 from baton.ranks.rank import Rank
+from baton.updates import rank_jobs
 from common.cache.host import Copy
 from common.ranks.team import BEAT_SECONDS, Team
 from common.runners.runner import Outcome
+from common.wire.address import Address
+from common.wire.messages import Pool
 from common.worker.http import WorkerHttp
+from common.worker.settings import WorkerSettings
 from kvtransfer.pull import Read
 
 
 class Probes(WorkerHttp):
     """For a host other than the first. Any fault ends its process, so it is never sick."""
 
-    _is_ready = False
-
-    def turn_ready(self) -> None:
-        self._is_ready = True
+    def __init__(self, address: Address) -> None:
+        super().__init__(None, None)
+        self.is_ready = False
+        self.start(address)
 
     async def ready(self) -> Response:
-        if not self._is_ready:
+        if not self.is_ready:
             raise HTTPException(503, "starting")
         return JSONResponse({"status": "ready"})
 
 
 class Follower:
-    def __init__(self, team: Team, rank: Rank, jobs: Jobs, host_cache_gb: float) -> None:
-        self._team, self._rank, self._jobs = team, rank, jobs
+    def __init__(self, settings: WorkerSettings, team: Team, rank: Rank) -> None:
+        team.exchange(rank.pool, Pool)
+        self._team, self._rank, self._jobs = team, rank, rank_jobs(settings, rank.loaded)
         self._link, self._runner = team.links[0].steps, rank.loaded.runner
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._reads: dict[int, Read] = {}
         team.on(ReadPages, self._read)
         team.on(CancelRead, self._cancel)
         team.on_beat(self._report_progress)
-        if host_cache_gb:
-            self._memory = rank.host_memory(host_cache_gb, self._copied)
+        if settings.host_cache_gb:
+            self._memory = rank.host_memory(settings.host_cache_gb, self._copied)
             team.on(CopyPages, self._copy)
 
     def serve(self) -> NoReturn:
@@ -61,6 +66,10 @@ class Follower:
             self._team.run_beside(work)
         while True:  # Signal handlers run on this thread, so it must not wait in a collective.
             time.sleep(BEAT_SECONDS)
+
+    def drain(self) -> None:
+        """The whole worker. Safe in a signal handler."""
+        self._team.run_beside(self._team.tell, Leave())
 
     def _obey(self) -> None:
         decode = msgpack.Decoder(Launch | RunJob).decode

@@ -29,6 +29,7 @@ from common.cache.host import Copy
 from common.engine.step import Progress, Result, Step
 from common.ranks.team import Team
 from common.runners.runner import Outcome
+from common.wire.messages import Pool
 from kvtransfer.pull import Read
 
 Jobs = Mapping[str, Callable[[bytes], None]]
@@ -48,6 +49,8 @@ class Lead:
 
     def __init__(self, team: Team, rank: Rank) -> None:
         self._team, self._rank = team, rank
+        self.pools = tuple(team.exchange(rank.pool, Pool)) if team.links else ()
+        """By rank, if several divide each page."""
         self._links = [links.steps for links in team.links.values()]
         self._reached = [0] * len(self._links)
         """By link, in the oldest running step."""

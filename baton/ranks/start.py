@@ -1,4 +1,4 @@
-"""Starts a host's other ranks, and brings all of a worker's together. Needs no torch."""
+"""Starts a host's other ranks, and brings all of a worker's together."""
 
 import ctypes
 import os
@@ -132,10 +132,8 @@ def _listen(settings: WorkerSettings) -> socket.socket:
 
 def _start_others(assignment: Assignment) -> None:
     local = assignment.settings.local_ranks
-    threads = max(1, len(os.sched_getaffinity(0)) // local)
-    env = {"OMP_NUM_THREADS": str(threads), **os.environ}
     for rank in range(assignment.rank + 1, assignment.rank + local):
-        child = subprocess.Popen(module_command("baton.ranks"), stdin=subprocess.PIPE, env=env)
+        child = subprocess.Popen(module_command("baton.ranks"), stdin=subprocess.PIPE)
         theirs = replace(assignment, rank=rank, parent=os.getpid())
         assert child.stdin
         with child.stdin:  # Not its command line, where anybody could read the key.

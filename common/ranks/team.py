@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import msgspec
 from msgspec import msgpack
@@ -60,6 +60,14 @@ class Team:
         self.on(Dismiss, lambda rank, dismiss: self._exit(None))
         for other in links:
             self.run_beside(self._listen, other)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """One rank's failure is that of all. A worker of one rank just raises it."""
+        if self.links and isinstance(error, Exception):
+            self.fail(error)
 
     def on(self, kind: type[Kind], handle: Callable[[int, Kind], None]) -> None:
         """`handle` gets the sender's rank too, on a thread that it must not hold up."""
