@@ -65,6 +65,8 @@ class Engine:
         self._earlier_counters: dict[str, float] = {}
         """Of the roles that it has left, if any."""
         self._routers: dict[bytes, float] = {}
+        self._earlier_routers: set[bytes] = set()
+        """Those of a release that knows no updates."""
         self._step_began = 0.0
         self._steps = self._step_tokens = self._prefill_tokens = self._generated_tokens = 0
         self._step_seconds, self._step_context = 0.0, 0
@@ -77,7 +79,16 @@ class Engine:
     @property
     def drained(self) -> bool:
         """Whether the process should exit now."""
-        return self._drain is not None and self._drain.exits and not self.roster.sequences
+        return self.exiting and not self.roster.sequences
+
+    @property
+    def exiting(self) -> bool:
+        return self._drain is not None and self._drain.exits
+
+    @property
+    def serves_earlier_router(self) -> bool:
+        """Such a router would never let it go for an update."""
+        return bool(self._earlier_routers)
 
     def patience(self, now: float, longest: float) -> float:
         """How long the loop may wait for an event before it schedules again."""
@@ -113,6 +124,8 @@ class Engine:
                 else:  # It may have overtaken the order.
                     self.roster.bar(message.attempt)
             case Ping():
+                if message.lets_go is None and peer in self._routers:  # A probe pings only once.
+                    self._earlier_routers.add(peer)
                 self._routers[peer] = now
                 if self.update and message.lets_go == self.update.serial:
                     self.update.released_by.add(peer)
@@ -161,6 +174,7 @@ class Engine:
     def tick(self, now: float) -> None:
         cutoff = now - SILENCE_SECONDS
         self._routers = {peer: at for peer, at in self._routers.items() if at >= cutoff}
+        self._earlier_routers.intersection_update(self._routers)
         for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
             if not sequence.ended:  # A fork ends with the sequence that it waits for.
                 self.policy.remove(sequence)
@@ -177,12 +191,12 @@ class Engine:
 
     def drain(self, deadline: float) -> None:
         """Take no more requests, hand back those that have not ended by `deadline`, and exit."""
-        if not (self._drain and self._drain.exits):
+        if not self.exiting:
             self.set_duty(Drain(deadline, exits=True))
 
     def set_duty(self, drain: Drain | None) -> None:
         """None takes requests again, in the present role."""
-        if self._drain and self._drain.exits:
+        if self.exiting:
             raise Conflict("the worker is shutting down")
         self._drain = drain
         self._announce()

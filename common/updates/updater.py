@@ -59,6 +59,10 @@ class Updater:
     def claim(self, serial: int) -> Claimed:
         with self._claiming:
             self._check_health()
+            if self._engine.exiting:
+                raise Failure("it is shutting down")
+            if self._engine.serves_earlier_router:
+                raise ValueError("a router of an earlier release uses it: upgrade that first")
             if self._serial:
                 raise Conflict("another weight update is under way: retry when it has ended")
             self._serial = serial

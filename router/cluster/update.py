@@ -133,6 +133,8 @@ class FleetUpdate:
 
     async def _claim(self, address: str) -> None:
         try:
+            # One that is still loading has no route for updates, just as one of an earlier release.
+            await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS)
             answer = await self._post(address, "claim", b"", COMMAND_TIMEOUT_SECONDS)
         except Refusal as refusal:
             if refusal.status != 502:

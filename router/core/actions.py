@@ -18,6 +18,7 @@ IncidentKind = Literal[
     "transfer_failed",
     "malformed_message",
     "poison_request",
+    "update_lost",
 ]
 ReplanCause = Literal[
     "worker_lost",

@@ -133,6 +133,8 @@ class Dispatcher:
             elif worker.retired and not worker.attempts:
                 self._remove(worker)
         self.fleet.update(self._clock)
+        while losses := self.fleet.versions.losses:
+            self._actions.append(Incident("update_lost", losses.pop()))
         self._let_go_if_unneeded()
         if self._clock >= self._next_ping:
             self._next_ping = self._clock + HEARTBEAT_SECONDS

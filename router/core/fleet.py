@@ -35,7 +35,7 @@ class Fleet:
         self._text_digests: dict[ModelKey, set[str]] = {}
         self.versions = Versions()
         self.updating = False
-        """Whether workers are away for a weight update, and so worth waiting for."""
+        """Whether the weights are changing hands, so that workers are worth waiting for."""
         self._updating_until = 0.0
 
     @property
@@ -65,7 +65,6 @@ class Fleet:
         self.index.remove_worker(worker.cache)
         self.reloaded.pop(worker, None)
         self._lineup = None
-        self._find_outdated()
 
     def set_state(self, worker: Worker, state: State) -> None:
         if worker.state != state:
@@ -78,7 +77,6 @@ class Fleet:
     def set_update(self, worker: Worker, update: int, closing: bool) -> None:
         worker.update, worker.closing, worker.let_go = update, closing, False
         self._lineup = None
-        self._find_outdated()
 
     def let_go(self, worker: Worker) -> None:
         worker.let_go, self._lineup = True, None
@@ -93,7 +91,9 @@ class Fleet:
                 worker.slow_until = self._lineup = None
             if worker.closing:  # Afterwards it takes a moment to join again.
                 self._updating_until = now + SILENCE_SECONDS
-        self.updating = now < self._updating_until
+        self.versions.review(self.workers.values(), now)
+        self._find_outdated()
+        self.updating = now < self._updating_until or self.versions.lapsing
         if self._decode_since is None and self.serving("decode"):
             self._decode_since = now
         if self._decode_since is not None:
@@ -125,7 +125,7 @@ class Fleet:
 
     def mismatch(self) -> str | None:
         """How the roles differ, if there are both and no two have ever matched."""
-        if self._paired_before:
+        if self._paired_before or self.versions.lapsed:
             return None
         prefillers, decoders = self.serving("prefill"), self.serving("decode")
         if not prefillers or not decoders:
@@ -183,13 +183,11 @@ class Fleet:
         return self.lineup.limits(model)
 
     def _find_outdated(self) -> None:
-        if not self.versions.latest:
-            return
-        models = self.versions.outdated(worker.info for worker in self.workers.values())
         for worker in self.workers.values():
-            # One that waits for its turn in the last update serves on until then.
-            latest = self.versions.latest
-            outdated = worker.model in models and worker.update != latest[worker.model.name].update
+            if outdated := self.versions.is_outdated(worker.info):
+                # One that serves while it waits for its turn in the last update goes on until then.
+                latest = self.versions.latest.get(worker.model.name)
+                outdated = worker.outdated or not latest or worker.update != latest.update
             if worker.outdated != outdated:
                 worker.outdated, self._lineup = outdated, None
 

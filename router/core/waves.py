@@ -32,7 +32,7 @@ def plan_waves(
     workers: Mapping[str, Candidate], versions: Versions, name: str | None, serial: int, abort: bool
 ) -> Waves:
     """For the workers of one model. Raises ValueError if they would not end up alike."""
-    outdated = versions.outdated(worker.info for worker in workers.values())
+    outdated = {worker.model for worker in workers.values() if versions.lacks_update(worker.info)}
     fingerprint, target = _choose_target(workers, outdated, versions, name, serial)
     behind = [address for address, w in workers.items() if w.staged.checkpoint != fingerprint]
     # Without a new serial, routers would go on taking these weights for outdated ones.
@@ -67,10 +67,14 @@ def _choose_target(
     """The fingerprint of the staged weights that the fleet is to have, and their key."""
     everyone = list(workers.values())
     current = [worker for worker in everyone if worker.model not in outdated]
-    present = current[0].model if current else ModelKey.of(versions.latest[everyone[0].model.name])
+    first = everyone[0].info
+    present = ModelKey.of(
+        current[0].info if current else versions.latest.get(first.served_model_name, first)
+    )
+    known = present.checkpoint if present.name in versions.latest else ""
     whole = [worker for worker in everyone if worker.staged.whole]
     deciding = whole if whole == everyone else current or whole
-    fingerprint, *others = {worker.staged.checkpoint for worker in deciding} or {present.checkpoint}
+    fingerprint, *others = {worker.staged.checkpoint for worker in deciding} or {known}
     if others:
         raise ValueError(
             "the workers would end up with different weights: they see different files at that "

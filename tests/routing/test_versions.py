@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from common.wire.messages import Cause, Failed, Ping, Sampling, Tokens
-from common.wire.updates import Staged
-from router.core.actions import Abort
+from common.wire.updates import BEHIND, Staged
+from router.core.actions import Abort, Incident
 from router.core.sequence import ModelKey, Sequence
-from router.core.versions import Versions
+from router.core.versions import LAPSE_SECONDS, Versions
 from router.core.waves import Candidate, plan_waves
 from tests.routing.rig import Rig, text
 
@@ -94,19 +94,67 @@ def test_old_weights_serve_only_while_they_wait_for_their_turn():
     assert rig.where(sequence) == (None, "d0")
 
 
-def info_of(checkpoint, update=0):
+def test_an_outdated_worker_does_not_serve_while_the_others_are_renamed():
+    rig = Rig(0, 1, TEXT)
+    rig.join("d1", version="1", update=SERIAL - 1, **TEXT)
+    for name in list(rig.workers):
+        rig.pong(name, update=SERIAL)
+    rig.join("d2", version="2", update=SERIAL, **TEXT)
+    assert [worker.address for worker in rig.core.fleet.serving("decode")] == ["d1", "d2"]
+
+
+def idle(rig, seconds):
+    for _ in range(int(seconds)):
+        rig.wait(1)
+        for name, worker in list(rig.workers.items()):
+            rig.pong(name, worker.state)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_rollout_takes_over_when_the_last_updated_decode_worker_drains(order):
+    rig, updated = Rig(0, 0, worker_wait=1), {"version": "1", "update": SERIAL}
+    for name, weights in order([("d0", {"version": "new"}), ("d1", updated), ("p0", updated)]):
+        rig.join(name, **weights, **TEXT)
+    idle(rig, 2 * LAPSE_SECONDS)
+    assert rig.workers["d0"].outdated
+
+    rig.pong("d1", "draining")
+    sequence = rig.submit(text(40), version="1")
+    idle(rig, LAPSE_SECONDS - 1)
+    assert not sequence.current and rig.core.fleet.updating
+    idle(rig, 3)
+    assert (rig.where(sequence), sequence.model.version) == ((None, "d0"), "new")
+    assert [incident.kind for incident in rig.seen(Incident)] == ["update_lost"]
+
+    rig.pong("d1")
+    assert rig.workers["d0"].outdated
+
+
+def test_an_update_that_no_worker_has_is_forgotten():
+    rig = Rig(0, 1, TEXT)
+    rejoin(rig, "d0")
+    rig.core.disconnected("d0")
+    rig.join("d0", **TEXT)
+    idle(rig, LAPSE_SECONDS + 2)
+    assert not rig.core.fleet.not_ready() and not rig.core.fleet.updating
+    info = rig.workers["d0"].info
+    workers = {"d0": Candidate(info, Staged("m", whole=False, unchanged=True))}
+    assert plan_waves(workers, rig.core.fleet.versions, "2", SERIAL, False).target.version == "2"
+
+
+def test_a_worker_with_a_part_of_an_update_never_serves():
+    rig = Rig(0, 1, TEXT | {"update": BEHIND})
+    idle(rig, 2 * LAPSE_SECONDS)
+    assert "repeat that update" in rig.core.fleet.not_ready()
+    for whole in False, True:
+        workers = {"d0": Candidate(rig.workers["d0"].info, Staged("n", whole))}
+        [wave] = plan_waves(workers, rig.core.fleet.versions, "2", SERIAL, False).commits
+        assert wave["d0"].update == (SERIAL if whole else BEHIND)
+
+
+def info_of(checkpoint):
     info = Rig(0, 1).workers["d0"].info
-    return replace(
-        info, compatibility=replace(info.compatibility, checkpoint=checkpoint), update=update
-    )
-
-
-def test_a_checkpoint_that_is_deployed_after_an_update_takes_over_when_that_has_gone():
-    versions, infos = Versions(), [info_of("old"), info_of("updated", SERIAL), info_of("deployed")]
-    for info in infos:
-        versions.note(info)
-    assert {key.checkpoint for key in versions.outdated(infos)} == {"old", "deployed"}
-    assert {key.checkpoint for key in versions.outdated(infos[::2])} == {"old"}
+    return replace(info, compatibility=replace(info.compatibility, checkpoint=checkpoint))
 
 
 def test_other_files_with_the_same_fingerprint_get_another_checkpoint():

@@ -18,6 +18,7 @@ SAFEGUARDS = {
     "confirmation": mutations.no_confirmation,
     "late-caching": mutations.no_wait_before_caching,
     "attempt-check": mutations.no_attempt_check,
+    "weight-binding": mutations.no_binding_to_weights,
 }
 
 

@@ -21,7 +21,7 @@ class Client:
         """The clients of all the request's choices."""
         self.tokens = []
         self.outcome = None
-        """`stop`, `length`, `poison`, `cancelled` or `lost its router`."""
+        """`stop`, `length`, the reason of an abort, `cancelled` or `lost its router`."""
 
     def on_token(self, token, logprobs, finish):
         if self.outcome == "cancelled":
@@ -36,14 +36,20 @@ class Client:
 
     def on_abort(self, reason, detail):
         """It may come in one batch of actions with the token after which the client left."""
-        if self.outcome not in (None, "cancelled") or reason != "poison" or not self.spec.poison:
+        # An answer that has begun cannot go on once the workers of its weights are gone.
+        orphaned = self._scenario.loses_weights and any(c.tokens for c in self.choices)
+        fair = self.spec.poison if reason == "poison" else orphaned and reason != "rejected"
+        if self.outcome not in (None, "cancelled") or not fair:
             self._fail(f"failed: {detail}")
         self.outcome = self.outcome or reason
 
     def verify(self):
         """Each token must follow from the ones before it, and the end must be where it belongs."""
         spec, tokens = self.spec, self.tokens
-        following = continuations(spec.prompt + tokens, self.number, spec.salt)
+        [weights] = {
+            int(choice.sequence.model.version) for choice in self.choices if choice.tokens
+        } or [0]
+        following = continuations(spec.prompt + tokens, self.number, spec.salt, weights)
         for position, token in enumerate(tokens):
             if token not in following(len(spec.prompt) + position)[: 1 + self._scenario.rounding]:
                 self._fail(f"got a wrong token at position {position}")

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
+from common.wire.updates import BEHIND
 from router.core.blame import SUSPECT_AFTER_DEATHS
 from router.core.dispatcher import Policy
 from tests.simulation.client import Client
@@ -12,6 +13,7 @@ from tests.simulation.network import Network
 from tests.simulation.router import Router
 from tests.simulation.scenario import draw
 from tests.simulation.timeline import Timeline, Violation
+from tests.simulation.updates import Leader
 from tests.simulation.worker import Worker
 
 FINISH_SECONDS = 600.0
@@ -44,6 +46,8 @@ class Cluster:
             self._start_worker(f"{spec.role}{number}:1", spec)
         self.routers = [Router(self, f"router{number}") for number in range(scenario.routers)]
         self.faults = Faults(self)
+        self.serial = BEHIND
+        self._leaders = [Leader(self, spec) for spec in scenario.updates]
         self.clients, self.poisons = [], {}
         for spec in scenario.requests:
             self.request(spec)
@@ -102,14 +106,20 @@ class Cluster:
         run_until = self.timeline.run_until
         if not run_until(lambda: not self.faults.pending and not self._open(), FINISH_SECONDS):
             raise Violation(f"requests {self._open()} never ended")
+        if not run_until(lambda: all(leader.ended for leader in self._leaders), FINISH_SECONDS):
+            raise Violation("an update never ended")
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
         harmless = self.count("retries: outgrown") + self.count("retries: uncached")
+        if self._leaders:  # A prefill worker may be back before its last hand-off is reported.
+            harmless += self.count("retries: draining") + self.count("retries: worker_lost")
         if calm and (self.count("retries") > harmless or self.count("incidents")):
             raise Violation(f"there was no fault, and yet: {dict(self.tally)}")
         if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
             raise Violation(f"{self._dirty()} did not become clean")
+        if self._leaders and not run_until(self._serves, CLEAN_SECONDS):
+            raise Violation("the fleet serves nothing after its update")
         for worker in self.workers.values():
             if worker.alive:
                 self._add_counters(worker)
@@ -123,6 +133,9 @@ class Cluster:
         stats = worker.engine.stats()
         self.tally.update({name: stats.get(name, 0) for name in ENGINE_COUNTERS})
 
+    def _serves(self):
+        return not any(router.core.fleet.not_ready() for router in self.routers)
+
     def _open(self):
         return [client.number for client in self.clients if not client.outcome]
 
@@ -131,11 +144,14 @@ class Cluster:
 
 
 def run_schedule(seed, trace=False, count_users=True):
-    """Of ten seeds, two have no fault, one a poison request, and one that and other faults."""
+    """Of ten seeds, two have no fault, one a poison request, and one that and other faults.
+
+    Three update the weights, one of them without a fault.
+    """
     random, kind = Random(seed), seed % 10
-    scenario = draw(random, faults=kind > 2, poison=kind in (2, 3))
+    scenario = draw(random, faults=kind > 2, poison=kind in (2, 3), updates=kind in (1, 8, 9))
     if trace:
-        print(*scenario.workers, *scenario.requests, *scenario.faults, sep="\n")
+        print(*scenario.workers, *scenario.requests, *scenario.faults, *scenario.updates, sep="\n")
     cluster = Cluster(scenario, random, trace, count_users)
     tally = cluster.finish(calm=kind < 2)
     most = SUSPECT_AFTER_DEATHS + cluster.policy.max_worker_deaths

@@ -3,7 +3,7 @@
 from collections import deque
 
 from common.engine.step import BAD_TOKEN, Progress, Result
-from tests.simulation.model import LAYERS, candidates, cell, logprobs_of
+from tests.simulation.model import LAYERS, candidates, cell, logprobs_of, origin
 from tests.simulation.timeline import Violation
 
 
@@ -76,7 +76,9 @@ class Device:
                 for layer in layers:
                     at = (page * LAYERS + layer) * size + position % size
                     behind = (earlier * LAYERS + layer) * size + (position - 1) % size
-                    before = memory.cells[behind] if position else len(salt)
+                    before = (
+                        memory.cells[behind] if position else origin(salt, self._worker.weights)
+                    )
                     memory.cells[at] = cell(token, position, layer, before)
 
     def _draw(self, step):
@@ -91,7 +93,7 @@ class Device:
                     cache += cells[at : at + size]
                 del cache[(layer + 1) * length :]
             rounded = cluster.scenario.rounding and cluster.random.random() < 0.4
-            token = candidates(cache, sampling.seed)[rounded]
+            token = candidates(cache, sampling.seed, self._worker.weights)[rounded]
             if sampling.logprobs is not None:
                 logprobs[len(tokens)] = logprobs_of(token)
             tokens.append(BAD_TOKEN if self.nan else token)

@@ -20,23 +20,28 @@ def cell(token, position, layer, before):
     return hash((token, position, layer, before)) & (1 << 60) - 1
 
 
-def candidates(cache, seed):
+def origin(salt, weights):
+    """What stands before the first position. `weights` is the version, as a number."""
+    return len(salt) + 100 * weights
+
+
+def candidates(cache, seed, weights=0):
     """The right token, and the runner-up that rounding may give in its place.
 
     `cache` has the cells of one layer after another.
     """
-    digest = hash((seed, *cache))
+    digest = hash((seed + 1000 * weights, *cache))
     token = (digest >> 8) % VOCABULARY
     return END_TOKEN if digest % 19 == 0 else token, token ^ 1
 
 
-def continuations(tokens, seed, salt):
+def continuations(tokens, seed, salt, weights=0):
     """The candidates after each prefix of `tokens`, as a function of the prefix's length."""
     layers = [[] for _ in range(LAYERS)]
     for layer, cells in enumerate(layers):
         for at, token in enumerate(tokens):
-            cells.append(cell(token, at, layer, cells[-1] if at else len(salt)))
-    return lambda length: candidates([c for layer in layers for c in layer[:length]], seed)
+            cells.append(cell(token, at, layer, cells[-1] if at else origin(salt, weights)))
+    return lambda n: candidates([c for layer in layers for c in layer[:n]], seed, weights)
 
 
 def logprobs_of(token):
@@ -46,12 +51,14 @@ def logprobs_of(token):
 class Guesser(HeadGuesser):
     """Mostly right."""
 
-    def __init__(self, random):
-        self._random = random
+    def __init__(self, random, worker):
+        self._random, self._worker = random, worker
 
     def guess(self, sequence, most):
         tokens = list(sequence.tokens)
         for _ in range(self._random.randint(0, most)):
-            after = continuations(tokens, sequence.sampling.seed, sequence.cache_salt)
+            after = continuations(
+                tokens, sequence.sampling.seed, sequence.cache_salt, self._worker.weights
+            )
             tokens.append(after(len(tokens))[self._random.random() < 0.2])
         return tokens[len(sequence.tokens) :]

@@ -5,6 +5,7 @@ from common.wire.messages import Confirm
 from kvtransfer.lease import Lessor
 from kvtransfer.pull import Puller
 from router.core.dispatcher import Dispatcher
+from router.core.sequence import Sequence
 
 
 def no_quarantine(monkeypatch):
@@ -57,3 +58,8 @@ def no_wait_before_caching(monkeypatch):
 def no_attempt_check(monkeypatch):
     """The router takes the next position from any of a sequence's attempts."""
     monkeypatch.setattr(Dispatcher, "is_current", lambda self, attempt: True)
+
+
+def no_binding_to_weights(monkeypatch):
+    """An answer that has begun moves on to new weights like one that has not."""
+    monkeypatch.setattr(Sequence, "begun", False)

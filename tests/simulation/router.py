@@ -53,7 +53,9 @@ class Router(Process):
                 self._perform(action)
 
     def _submit(self, client):
+        model = self._cluster.scenario.updates and self.core.fleet.choose_model(None)
         for choice in client.choices:
+            choice.sequence.model = model or choice.sequence.model
             self.core.submit(choice.sequence)
         if (seconds := client.spec.cancel_after_seconds) is not None:
             self.post(seconds, lambda: [self.cancel(choice) for choice in client.choices])

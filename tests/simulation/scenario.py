@@ -69,6 +69,13 @@ class Fault:
     """It waits for the next read of KV pages, and strikes one of that read's two workers."""
 
 
+@dataclass(frozen=True)
+class UpdateSpec:
+    at: float
+    abort: bool
+    drain_seconds: float
+
+
 @dataclass
 class Scenario:
     workers: list[WorkerSpec]
@@ -81,6 +88,14 @@ class Scenario:
     """Fields of the router's `Policy`."""
     rounding: bool = False
     """Whether a draw may give the runner-up, as in 16 bits. Two attempts then part ways."""
+    updates: list[UpdateSpec] = field(default_factory=list)
+
+    @property
+    def loses_weights(self):
+        """Whether the last worker of some weights may be taken from an answer."""
+        spared = {"fail_reads", "stall_reads", "flush", "crash_router"}
+        harmful = any(fault.kind not in spared for fault in self.faults)
+        return any(harmful or update.abort for update in self.updates)
 
 
 FAULT_WEIGHTS = {
@@ -102,7 +117,7 @@ FAULT_WEIGHTS = {
 }
 
 
-def draw(random: Random, faults: bool, poison: bool) -> Scenario:
+def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> Scenario:
     # A few fleets are so slow that queueing outlasts every timeout.
     step_seconds = random.choices([0.002, 0.01, 0.04, 0.3], [6, 8, 4, 1])[0]
     workers = _draw_workers(random, step_seconds)
@@ -126,6 +141,9 @@ def draw(random: Random, faults: bool, poison: bool) -> Scenario:
             "cache_index_pages": random.choice([12, 1000]),
         },
         rounding=random.random() < 0.5,
+        updates=[
+            _draw_update(random, span, faults) for _ in range(updates and random.randint(1, 2))
+        ],
     )
 
 
@@ -187,6 +205,11 @@ def _draw_request(random, themes, span, routers, poison):
         salt=random.choice(["", "", "", "salt"]),
         next_turn=tuple(_draw_tokens(random, random.choice([0, 0, 1, 3]))),
     )
+
+
+def _draw_update(random, span, may_abort):
+    abort = may_abort and random.random() < 0.2
+    return UpdateSpec(0.1 + random.random() * span, abort, random.choice([0, 0.05, 30]))
 
 
 def _draw_fault(random, busy):

@@ -35,6 +35,9 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
         "host_hit_tokens",
         "accepted_draft_tokens",
         "workers drained",
+        "updates",
+        "requests: weights_replaced",
+        "incidents: update_lost",
     ]
     assert [case for case in expected if not total[case]] == []
 
@@ -57,6 +60,7 @@ def test_a_seed_always_gives_the_same_events(capsys):
         (mutations.no_confirmation, True, "got a wrong token"),
         (mutations.no_wait_before_caching, True, "got a wrong token"),
         (mutations.no_attempt_check, True, "got a wrong token"),
+        (mutations.no_binding_to_weights, True, "got a wrong token"),
     ],
 )
 def test_taking_out_a_safeguard_turns_it_red(monkeypatch, mutate, count_users, harm):

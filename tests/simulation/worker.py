@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from common.cache.prefix import PrefixCache
 from common.engine.core import Engine
-from common.engine.duty import Conflict, Drain
+from common.engine.duty import Conflict, Drain, Update
 from common.engine.roster import Roster
 from common.engine.step import Limits
 from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
+from common.wire.updates import weights_id
 from decode_node.admission import Estimates
 from decode_node.learned import ENOUGH, LearnedEstimates
 from decode_node.policy import DecodePolicy
@@ -63,6 +64,7 @@ class Worker(Process):
             self.policies[spec.role],
             spec.step_timeout,
         )
+        self.engine.weights_id, self.weights = weights_id("hash", "0"), 0
         self._handoffs = self.policies["prefill"].lessor.handoffs
         self._probed = self._ticking = False
         self._wake_at = 0.0
@@ -77,7 +79,47 @@ class Worker(Process):
 
     @property
     def info(self):
-        return replace(self._info, instance=self.engine.instance, role=self.engine.policy.role)
+        engine = self.engine
+        return replace(
+            self._info, instance=engine.instance, role=engine.policy.role, state=engine.state
+        )
+
+    @property
+    def claimable(self):
+        return self.alive and not (self.frozen or self.engine.fault or self.engine.exiting)
+
+    def stage(self, serial):
+        self.post(0, self.engine.set_update, Update(serial))
+
+    def commit(self, order, drain_seconds):
+        """As its updater does. The weights change first, and the engine hears of it later."""
+
+        def close():
+            grace = {"hand_over": drain_seconds, "abort": 0.0}.get(order.turn)
+            deadline = None if grace is None else self.timeline.now + grace
+            self.engine.set_update(Update(order.update, assign, deadline))
+
+        def assign():
+            self.weights = int(order.weight_version)
+            self.post(self._cluster.random.choice([0.001, 0.05, 1.0]), self._renew, order)
+
+        self.post(0, close)
+
+    def release(self, serial):
+        def ask():
+            if self.engine.update and self.engine.update.serial == serial:
+                self.engine.set_update(None)
+
+        self.post(0, ask)
+
+    def _renew(self, order):
+        checkpoint, version = order.checkpoint, order.weight_version
+        weights = replace(self._info.compatibility, checkpoint=checkpoint, weight_version=version)
+        self._info = replace(self._info, compatibility=weights, update=order.update)
+        self.policies["prefill"].lessor.expect(weights.digest())
+        self.policies["decode"].puller.expect(weights.digest())
+        instance = self._cluster.random.getrandbits(63)
+        self.engine.renew(instance, weights_id(checkpoint, version), version)
 
     def switch(self, role, seconds):
         """As its HTTP route does."""
@@ -106,7 +148,10 @@ class Worker(Process):
 
     def react(self):
         engine = self.engine
-        if not engine.roster.sequences and not self._ticking and engine.state == "ready":
+        if (
+            not (engine.roster.sequences or self._ticking or engine.update)
+            and engine.state == "ready"
+        ):
             return self._audit()
         while step := engine.schedule(self.timeline.now):
             self.device.launch(step)
@@ -126,7 +171,9 @@ class Worker(Process):
     def _tick(self):
         """An idle worker is not ticked, which keeps a schedule cheap."""
         self.engine.tick(self.timeline.now)
-        self._ticking = bool(self.engine.roster.sequences or self.memory.tokens_used)
+        self._ticking = bool(
+            self.engine.roster.sequences or self.memory.tokens_used or self.engine.update
+        )
         if self._ticking:
             self.post(TICK_SECONDS, self._tick)
 
@@ -169,7 +216,7 @@ class Worker(Process):
         estimates = (LearnedEstimates if spec.past_outputs else Estimates)(spec.clip, spec.reserve)
         for length in spec.past_outputs * ENOUGH:
             estimates.ended(SimpleNamespace(generated=length))
-        guesser = Guesser(self._cluster.random)
+        guesser = Guesser(self._cluster.random, self)
         speculator = Speculator(guesser, spec.guesses, self.memory, spec.max_rows)
         more = spec.yield_seconds, speculator if spec.guesses else None
         return DecodePolicy(self.memory, roster, limits, estimates, pulls, *more)
@@ -181,4 +228,4 @@ def describe(name, spec, instance):
     same = Compatibility(PROTOCOL_VERSION, "tcp", "hash", "0", "int", "auto", "auto", *layout)
     limits = VOCABULARY, MAX_MODEL_LEN, spec.tokens, spec.max_rows
     where = spec.role, instance, "ready", host, int(port), "hash"
-    return WorkerInfo(*where, *limits, same, prefix_cache=spec.cache)
+    return WorkerInfo(*where, *limits, same, prefix_cache=spec.cache, text_digest="hash")

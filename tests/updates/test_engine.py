@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from common.engine.duty import Update
-from common.wire.messages import Cause, Failed, Generate, Ping
+from common.wire.messages import SILENCE_SECONDS, Cause, Failed, Generate, Ping
 from tests.engine.rig import ROUTER, Rig, job
 
 SERIAL = 7
@@ -28,6 +28,17 @@ def test_the_last_worker_takes_orders_until_every_router_lets_go_and_every_copy_
     assert pauses == ["draining"]
     rig.engine.renew(2, "new/1", "1")
     assert rig.engine.state == "ready" and not (rig.pool.cache.pages or rig.pool.cache.host.slots)
+
+
+def test_a_router_that_knows_no_updates_is_noticed_until_it_has_gone():
+    rig = Rig()
+    for ping, peer in (Ping([], 0), ROUTER), (Ping([], 0), ROUTER), (Ping([]), b"earlier"):
+        rig.engine.receive(peer, ping, 0)
+    assert not rig.engine.serves_earlier_router
+    rig.engine.receive(b"earlier", Ping([]), 0)
+    assert rig.engine.serves_earlier_router
+    rig.engine.tick(SILENCE_SECONDS + 1)
+    assert not rig.engine.serves_earlier_router
 
 
 def test_an_order_for_the_old_weights_that_arrives_late_is_handed_back():

@@ -69,9 +69,13 @@ class WeightRoutes:
         versions = self._fleet.versions
         for info in infos:
             versions.note(info)
-        served = {ModelKey.of(info) for info in infos} - versions.outdated(infos)
-        keys = [key for key in served if key.name == name] or [ModelKey.of(versions.latest[name])]
-        return JSONResponse({"weight_version": max(keys).version})
+        named = [info for info in infos if info.served_model_name == name]
+        served = [info for info in named if not versions.is_outdated(info)]
+        best = max(
+            served or [versions.latest.get(name, named[0])],
+            key=lambda info: (info.role == "decode", info.state == "ready", ModelKey.of(info)),
+        )
+        return JSONResponse({"weight_version": best.compatibility.weight_version})
 
     async def update_weights_from_disk(self, request: Request) -> Json:
         body = await self._read(request, schema.DiskRequest)
