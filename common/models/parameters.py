@@ -10,6 +10,8 @@ from common.kernels.interface import FP8, FP8_MAX, Linear
 from common.models.weights import Shape, Weights
 
 ALL = slice(None)
+BLOCK_VALUES = 1 << 23
+"""The most that go to the device at once: in an update, the KV pool leaves little room there."""
 Part = tuple[slice, ...]
 Arrange = Callable[[Tensor], Tensor]
 
@@ -78,18 +80,30 @@ class Slot:
     def write(self, weights: Weights) -> None:
         source = self.source(weights)
         for place in self.places:
-            tensor = source.read(weights, place.part).to(place.values.device)
+            tensor = source.read(weights, place.part)
             scales = self._scales(source, tensor, weights)
             if scales is not None:
-                scales = _cut(scales, source.shape[1], place.part).to(tensor.device)
-                if place.scales is None:
-                    tensor = Linear(tensor.contiguous(), scale=scales).dense(self.dtype)
-            elif place.scales is not None:
-                scales = tensor.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
-                tensor = (tensor / scales).to(FP8)
-            place.values.copy_(place.arrange(tensor))
-            if place.scales is not None and scales is not None:
-                place.scales.copy_(place.arrange(scales))
+                scales = _cut(scales, source.shape[1], place.part)
+            if tensor.numel() <= BLOCK_VALUES or place.arrange(tensor) is not tensor:
+                self._put(place, tensor, scales)
+                continue
+            height = -(-BLOCK_VALUES * len(tensor) // tensor.numel())
+            for rows in (slice(at, at + height) for at in range(0, len(tensor), height)):
+                block = Place(place.values[rows], _rows(place.scales, rows))
+                self._put(block, tensor[rows], _rows(scales, rows))
+
+    def _put(self, place: Place, tensor: Tensor, scales: Tensor | None) -> None:
+        tensor = tensor.to(place.values.device)
+        if scales is not None:
+            scales = scales.to(tensor.device)
+            if place.scales is None:
+                tensor = Linear(tensor.contiguous(), scale=scales).dense(self.dtype)
+        elif place.scales is not None:
+            scales = tensor.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+            tensor = (tensor / scales).to(FP8)
+        place.values.copy_(place.arrange(tensor))
+        if place.scales is not None and scales is not None:
+            place.scales.copy_(place.arrange(scales))
 
     def _scales(self, source: Source, tensor: Tensor, weights: Weights) -> Tensor | None:
         scales = source.scales(weights) if tensor.dtype == FP8 else None
@@ -141,6 +155,10 @@ class Parameters:
         for slot in self._slots:
             if slot.stored(weights):
                 slot.write(weights)
+
+
+def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
 
 
 def _cut(scales: Tensor, inputs: int, part: Part) -> Tensor:
