@@ -65,6 +65,8 @@ class Engine:
         self._earlier_counters: dict[str, float] = {}
         """Of the roles that it has left, if any."""
         self._routers: dict[bytes, float] = {}
+        self._former_routers: set[bytes] = set()
+        """The connections that routers had before the last update."""
         self._earlier_routers: set[bytes] = set()
         """Those of a release that knows no updates."""
         self._step_began = 0.0
@@ -84,6 +86,11 @@ class Engine:
     @property
     def exiting(self) -> bool:
         return self._drain is not None and self._drain.exits
+
+    @property
+    def routers_are_back(self) -> bool:
+        """Since the last update. Until then, one could not move a stream here in the next."""
+        return len(self._routers) >= len(self._former_routers)
 
     @property
     def serves_earlier_router(self) -> bool:
@@ -123,6 +130,8 @@ class Engine:
                     self.policy.remove(sequence)
                 else:  # It may have overtaken the order.
                     self.roster.bar(message.attempt)
+            case Ping() if peer in self._former_routers:
+                self._pong(peer)  # It connects again when it sees the new instance.
             case Ping():
                 if message.lets_go is None and peer in self._routers:  # A probe pings only once.
                     self._earlier_routers.add(peer)
@@ -216,7 +225,7 @@ class Engine:
             self.pool.cache.weight_version = weight_version
         self.weights_id, self.instance = weights_id, instance
         self.set_update(None)
-        self._routers.clear()
+        self._former_routers, self._routers = set(self._routers), {}
 
     def flush_cache(self) -> None:
         self.pool.flush()

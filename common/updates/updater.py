@@ -3,6 +3,7 @@
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Collection
 from dataclasses import replace as amend
 
@@ -12,6 +13,7 @@ from common.engine.duty import Conflict, Update
 from common.updates.lineage import Covers, Lineage
 from common.updates.staging import Everywhere, Staging
 from common.wire.info import Compatibility
+from common.wire.messages import SILENCE_SECONDS
 from common.wire.updates import (
     BEHIND,
     CLAIM_SECONDS,
@@ -23,6 +25,8 @@ from common.wire.updates import (
     weights_id,
 )
 from common.worker.http import WorkerHttp
+
+POLL_SECONDS = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +133,9 @@ class Updater:
         self._sent_while_behind = self._sent_while_behind | self._sent if behind else set()
         self._http.on_loop(lambda now: self._renew_worker(order))
         log.info("now has weight version %r (%s)", order.weight_version, order.checkpoint)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while not self._engine.routers_are_back and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
 
     def _check(self, serial: int) -> None:
         if self._serial != serial:

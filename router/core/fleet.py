@@ -124,8 +124,11 @@ class Fleet:
         return True
 
     def mismatch(self) -> str | None:
-        """How the roles differ, if there are both and no two have ever matched."""
-        if self._paired_before or self.versions.lapsed:
+        """How the roles differ, if there are both and no two have ever matched.
+
+        After an update, they may differ only because some workers have missed it.
+        """
+        if self._paired_before or self.versions.latest:
             return None
         prefillers, decoders = self.serving("prefill"), self.serving("decode")
         if not prefillers or not decoders:
@@ -138,6 +141,8 @@ class Fleet:
 
     def concerns(self) -> set[str]:
         """What keeps workers from being paired, for the log."""
+        if self.updating:  # The roles do not change at the same instant.
+            return set()
         concerns = set(self.unpaired().values())
         concerns.update(filter(None, map(self.why_outdated, self.workers.values())))
         if (

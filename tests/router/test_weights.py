@@ -59,6 +59,15 @@ def test_the_routes_take_the_admin_key(router):
     assert answer.json() == {"weight_version": VERSION}
 
 
+def test_a_web_page_or_a_client_key_changes_no_weights(module_rig, decode):
+    for flags, headers in [
+        ({"api_key": "client"}, {"Authorization": "Bearer client"}),
+        ({}, {"Origin": "https://app.example"}),
+    ]:
+        http = module_rig.router(decode, **flags).http
+        assert {http.post(path, json={}, headers=headers).status_code for path in CHANGES} == {403}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [

@@ -42,6 +42,9 @@ def test_a_stream_fails_over_to_a_closing_worker_and_never_to_new_weights(decode
     assert rig.where(streams[0])[1] in set(old) - {lost}
     assert (rig.where(fresh), fresh.model.version) == ((None, "d99"), "1")
     assert let_go(rig) == {"p0"}
+    rejoin(rig, "p0")
+    rig.join("d98", page_size=32, version="1", update=SERIAL, **TEXT)
+    assert rig.core.fleet.unpaired() and not rig.core.fleet.concerns()
     for stream in streams:
         rig.cancel(stream)
     assert let_go(rig) == set(old) - {lost}

@@ -46,7 +46,7 @@ class Cluster:
             self._start_worker(f"{spec.role}{number}:1", spec)
         self.routers = [Router(self, f"router{number}") for number in range(scenario.routers)]
         self.faults = Faults(self)
-        self.serial = BEHIND
+        self.serial, self.leader = BEHIND, None
         self._leaders = [Leader(self, spec) for spec in scenario.updates]
         self.clients, self.poisons = [], {}
         for spec in scenario.requests:

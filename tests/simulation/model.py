@@ -51,6 +51,8 @@ def logprobs_of(token):
 class Guesser(HeadGuesser):
     """Mostly right."""
 
+    cost, memory = 0.0, 4
+
     def __init__(self, random, worker):
         self._random, self._worker = random, worker
 

@@ -22,6 +22,9 @@ class Leader:
 
     def _lead(self):
         cluster = self._cluster
+        while cluster.leader and not cluster.leader.ended:
+            yield
+        cluster.leader = self
         while any(worker.alive and worker.engine.update for worker in cluster.workers.values()):
             yield
         cluster.serial += 1
@@ -60,4 +63,4 @@ class Leader:
 def _has_joined(worker, router):
     seen = router.core.fleet.workers.get(worker.name)
     joined = seen and seen.info.instance == worker.engine.instance and seen.state != "connecting"
-    return joined or not worker.alive
+    return (joined and worker.engine.routers_are_back) or not worker.alive

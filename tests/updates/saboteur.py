@@ -1,4 +1,8 @@
-"""`baton` with one more switch, `fail_assign`: writing weights fails after the first layer."""
+"""`baton` with two more switches.
+
+fail_assign  writing weights fails after the first layer
+hold_load    writing weights waits
+"""
 
 import os
 
@@ -13,6 +17,7 @@ if __name__ == "__main__":
     def faulty_write(self, weights):
         if switches.marked("fail_assign") and ".layers.1." in self.sources[0].name:
             raise RuntimeError("out of memory")
+        switches.hold_while(lambda: switches.marked("hold_load"))
         write(self, weights)
 
     Slot.write = faulty_write

@@ -28,6 +28,10 @@ def test_the_last_worker_takes_orders_until_every_router_lets_go_and_every_copy_
     assert pauses == ["draining"]
     rig.engine.renew(2, "new/1", "1")
     assert rig.engine.state == "ready" and not (rig.pool.cache.pages or rig.pool.cache.host.slots)
+    for connection in ROUTER, b"new", b"another":
+        assert not rig.engine.routers_are_back
+        rig.receive(Ping([], 0), connection)
+    assert rig.engine.routers_are_back
 
 
 def test_a_router_that_knows_no_updates_is_noticed_until_it_has_gone():

@@ -35,13 +35,14 @@ def whole_fleet():
             fleet.add_decode(),
         ):
             worker.module = "tests.updates.saboteur"
-        fleet.add_router(processes=2, worker_wait=2)
-        fleet.add_router(worker_wait=2)
-        fleet.start(2, 2, 2)
+        fleet.add_router(processes=2, worker_wait=1)
+        fleet.add_router(worker_wait=1)
+        for node in fleet.nodes:
+            node.start()
         fleet.prompts = [fleet.reference.random_prompt(n, 1) for n in (20, 90, 150, 300)]
         references = [Reference(tiny_model(seed=seed)) for seed in range(3)]
         fleet.expected = [reference.greedy(fleet.prompts, TOKENS) for reference in references]
-        yield fleet
+        yield fleet.wait_ready()
 
 
 @pytest.fixture
@@ -163,6 +164,7 @@ def test_updates_roll_through_2p2d_under_load(fleet):
         upload(fleet.routers[1], wide, weight_version="v2")
         assert_serves(fleet, "v2")
         wait_for("v2")
+        post(fleet.routers[1], "/update_weight_version", new_version="briefly2")
         renamed = post(fleet.routers[0], "/update_weight_version", new_version="again2")
         assert renamed["new_version"] == "again2"
         handoffs = fleet.total("decode", "handoffs")
@@ -280,6 +282,25 @@ def test_a_worker_that_restarts_with_old_weights_serves_nothing_until_updated(fl
     assert_serves(fleet, "v2")
 
 
+def test_workers_that_are_loading_or_shutting_down_are_left_out(fleet):
+    loading, (chunks, begun) = fleet.prefills[0], slow_stream(fleet)
+    [leaving] = [worker for worker in fleet.decodes if worker.stats()["requests_active"]]
+    leaving.switches.set("hold_step")
+    leaving.drain()
+    loading.kill()
+    loading.switches.set("hold_load")
+    loading.start()
+    fleet.wait_holding([loading])
+    wait_until(lambda: loading.status("/health") == 200, "the probes of a worker that loads")
+    left_out = update(fleet.routers[1], 1)["left_out"]
+    assert left_out == {loading.address: "starting", leaving.address: "it is shutting down"}
+    fleet.let_go()
+    assert read([*begun, *chunks]) == ("v0", fleet.expected[0][1])
+    assert_serves(fleet, "v1")
+    leaving.wait_for_exit()
+    loading.wait_ready()
+
+
 def test_a_failure_halfway_makes_only_that_worker_sick(fleet):
     decode = min(fleet.decodes, key=lambda worker: worker.address)
     decode.switches.set("fail_assign")
@@ -299,7 +320,7 @@ def test_with_one_worker_a_role_streams_finish_and_requests_wait(pair):
     assert "under way" in update(second, 2, 409)["message"]
 
     waiting = pair.background.submit(ask, second, pair.prompts[0])
-    begun += [next(chunks) for _ in range(6)]  # For longer than --worker-wait.
+    begun += [next(chunks) for _ in range(4)]  # For longer than --worker-wait.
     assert not waiting.done() and second.status("/ready") == 200
     pair.let_go()
     assert read([*begun, *chunks]) == ("v0", pair.expected[0][1])
@@ -327,7 +348,8 @@ def test_with_one_worker_a_role_streams_finish_and_requests_wait(pair):
     pair.let_go()
     pair.decodes[0].restart()
     wait_for_state(pair, pair.decodes[0], "outdated")
-    with pytest.raises(openai.InternalServerError, match="repeat that update"):
-        ask(second, pair.prompts[0])
+    waiting = pair.background.submit(ask, second, pair.prompts[0])
+    assert second.status("/ready") == 200  # Or a load balancer would keep the update from it.
     update(second, 1)
+    assert waiting.result().metadata == {"weight_version": "v1"}
     assert_serves(pair, "v1")

@@ -11,11 +11,14 @@ def test_every_rank_takes_its_part_from_each_source():
     with Cluster(folders[0]) as cluster:
         split, whole = cluster.add_decode(tp_size=2), cluster.add_decode()
         router = cluster.add_router(policy="round-robin")
-        cluster.start(prefill=0)
+        for node in cluster.nodes:
+            node.start()
+        cases = {folder: Reference(folder).cases([30, 70], 8) for folder in folders}
+        cluster.wait_ready()
 
         def assert_serves(folder):
             before = [worker.stats()["steps"] for worker in (split, whole)]
-            cluster.client.assert_right(Reference(folder).cases([30, 70], 8), at_once=1)
+            cluster.client.assert_right(cases[folder], at_once=1)
             assert all(w.stats()["steps"] > n for w, n in zip((split, whole), before, strict=True))
 
         assert_serves(folders[0])
