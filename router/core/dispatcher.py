@@ -132,10 +132,7 @@ class Dispatcher:
                 self._lose(worker, "worker_silent", f"said nothing for {SILENCE_SECONDS:g} s")
             elif worker.retired and not worker.attempts:
                 self._remove(worker)
-        self.fleet.update(self._clock)
-        while losses := self.fleet.versions.losses:
-            self._actions.append(Incident("update_lost", losses.pop()))
-        self._let_go_if_unneeded()
+        self._review_fleet()
         if self._clock >= self._next_ping:
             self._next_ping = self._clock + HEARTBEAT_SECONDS
             for worker in self.fleet.workers.values():
@@ -238,8 +235,7 @@ class Dispatcher:
             worker.trial_taken = True
         if (pong.update, pong.closing) != (worker.update, worker.closing):
             self.fleet.set_update(worker, pong.update, pong.closing)
-            self.fleet.update(self._clock)
-            self._let_go_if_unneeded()
+            self._review_fleet()
         if pong.state == "sick":
             self._on_sick(worker, "reports that it is sick")
         elif pong.state != worker.state:
@@ -294,18 +290,12 @@ class Dispatcher:
         if self.index.take_repair(worker.cache, self._clock):
             self._actions.append(Send(worker.address, ListCache()))
 
-    def _let_go_if_unneeded(self) -> None:
-        """A closing worker keeps its weights until no answer here can still want them."""
-        workers = self.fleet.workers.values()
-        if not (idle := [w for w in workers if w.closing and not w.let_go and not w.attempts]):
-            return
-        # Decode workers can do without the others, but not the other way round.
-        prefilling = {w.model for w in workers if w.attempts and w.info.role == "prefill"}
-        needed = self.queue.awaited() | prefilling
-        for worker in idle:
-            if worker.info.role == "prefill" or worker.model not in needed:
-                self.fleet.let_go(worker)
-                self._ping(worker)
+    def _review_fleet(self) -> None:
+        self.fleet.update(self._clock)
+        while losses := self.fleet.versions.losses:
+            self._actions.append(Incident("update_lost", losses.pop()))
+        for worker in self.fleet.let_go(self.queue.awaited):
+            self._ping(worker)
 
     # Faults
 

@@ -1,5 +1,7 @@
 """Which workers there are, which of them may be paired, and whether the fleet can serve."""
 
+from collections.abc import Callable
+
 from common.wire.info import Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS, State
 from router.core.index import CacheIndex
@@ -78,8 +80,17 @@ class Fleet:
         worker.update, worker.closing, worker.let_go = update, closing, False
         self._lineup = None
 
-    def let_go(self, worker: Worker) -> None:
-        worker.let_go, self._lineup = True, None
+    def let_go(self, awaited: Callable[[], set[ModelKey]]) -> list[Worker]:
+        """Give up the closing workers whose weights no answer here can still want."""
+        workers = self.workers.values()
+        if not (idle := [w for w in workers if w.closing and not w.let_go and not w.attempts]):
+            return []
+        # Decode workers can do without the others, but not the other way round.
+        needed = awaited() | {w.model for w in workers if w.attempts and w.info.role == "prefill"}
+        unneeded = [w for w in idle if w.info.role == "prefill" or w.model not in needed]
+        for worker in unneeded:
+            worker.let_go, self._lineup = True, None
+        return unneeded
 
     def update(self, now: float) -> None:
         """Take note of the time, and of any change in the workers' states."""

@@ -51,6 +51,17 @@ class Versions:
                 if not any(w.model == key for w in peers):
                     self._forget(name, peers)
 
+    def present(self, infos: list[WorkerInfo]) -> ModelKey:
+        """The weights that serve among one model's workers, or else those that should."""
+        for info in infos:
+            self.note(info)
+        served = [info for info in infos if not self.is_outdated(info)]
+        ranked = (
+            (info.role == "decode", info.state == "ready", ModelKey.of(info))
+            for info in served or [self.latest.get(infos[0].served_model_name, infos[0])]
+        )
+        return max(ranked)[-1]
+
     def lacks_update(self, info: WorkerInfo) -> bool:
         """Whether an update of some of the tensors would not be enough for this worker."""
         return info.update == BEHIND or self._differs(ModelKey.of(info))

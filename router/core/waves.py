@@ -67,14 +67,13 @@ def _choose_target(
     """The fingerprint of the staged weights that the fleet is to have, and their key."""
     everyone = list(workers.values())
     current = [worker for worker in everyone if worker.model not in outdated]
-    first = everyone[0].info
-    present = ModelKey.of(
-        current[0].info if current else versions.latest.get(first.served_model_name, first)
-    )
-    known = present.checkpoint if present.name in versions.latest else ""
+    latest = versions.latest.get(everyone[0].model.name)
+    present = ModelKey.of(current[0].info if current else latest or everyone[0].info)
     whole = [worker for worker in everyone if worker.staged.whole]
     deciding = whole if whole == everyone else current or whole
-    fingerprint, *others = {worker.staged.checkpoint for worker in deciding} or {known}
+    # If no worker can get there, the fleet's weights stay what they were.
+    unreached = present.checkpoint if latest else ""
+    fingerprint, *others = {worker.staged.checkpoint for worker in deciding} or {unreached}
     if others:
         raise ValueError(
             "the workers would end up with different weights: they see different files at that "

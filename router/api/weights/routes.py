@@ -1,8 +1,7 @@
 """Each route answers when the whole fleet has changed, and goes on if its client hangs up."""
 
 import asyncio
-import base64
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -14,19 +13,18 @@ from starlette.responses import JSONResponse, Response
 
 from common.wire.info import WorkerInfo
 from common.wire.secret import Secret, http_headers
-from common.wire.updates import NOT_SAFETENSORS, PART_BYTES, FromDisk, FromGroup, Join, Leave
+from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
 from router.api.body import Place
-from router.api.connection import Connection
 from router.api.errors import ApiError, ClientLeft, ShuttingDown
 from router.api.formats import Json
 from router.api.generation import CLIENT_LEFT, Service
 from router.api.weights import schema
 from router.api.weights.schema import Body, Change
+from router.api.weights.tensors import encoded_parts, streamed_parts
 from router.cluster.discovery import INFO_TIMEOUT_SECONDS, Discovery
 from router.cluster.update import FleetUpdate, Refusal, ask, choose_name
 from router.core.admission import Admission
 from router.core.fleet import Fleet
-from router.core.sequence import ModelKey
 from router.settings import RouterSettings
 
 Handler = Callable[[Request], Awaitable[Json]]
@@ -66,16 +64,8 @@ class WeightRoutes:
             name = choose_name(infos, request.query_params.get("model"))
         except Refusal as refusal:
             return _failure(ApiError(refusal.status, str(refusal)))
-        versions = self._fleet.versions
-        for info in infos:
-            versions.note(info)
         named = [info for info in infos if info.served_model_name == name]
-        served = [info for info in named if not versions.is_outdated(info)]
-        best = max(
-            served or [versions.latest.get(name, named[0])],
-            key=lambda info: (info.role == "decode", info.state == "ready", ModelKey.of(info)),
-        )
-        return JSONResponse({"weight_version": best.compatibility.weight_version})
+        return JSONResponse({"weight_version": self._fleet.versions.present(named).version})
 
     async def update_weights_from_disk(self, request: Request) -> Json:
         body = await self._read(request, schema.DiskRequest)
@@ -87,9 +77,9 @@ class WeightRoutes:
         change: Change
         if request.headers.get("content-type", "").startswith("application/json"):
             change = await self._read(request, schema.TensorRequest, f". {NOT_SAFETENSORS}")
-            parts = _split(_decode_tensors(change.serialized_named_tensors))
+            parts = encoded_parts(change.serialized_named_tensors)
         else:
-            change, parts = schema.read_query(dict(request.query_params)), _stream(request)
+            change, parts = schema.read_query(dict(request.query_params)), streamed_parts(request)
         async with self._update(change.model) as update:
             async for part in parts:
                 await update.tell_all("write", part)
@@ -199,35 +189,6 @@ async def _roll(update: FleetUpdate, step: str, body: object, change: Change) ->
         "weight_version": waves.target.version,
         "left_out": left_out,
     }
-
-
-async def _stream(request: Request) -> AsyncIterator[bytes]:
-    """The router holds one part at a time, so a body may be as large as the model."""
-    part = bytearray()
-    async for data in request.stream():
-        Connection.of(request.scope).extend_request_time()
-        part += data
-        if len(part) >= PART_BYTES:
-            yield bytes(part)
-            part.clear()
-    if part:
-        yield bytes(part)
-
-
-def _decode_tensors(copies: list[str]) -> bytes:
-    """SGLang's clients send one copy for each rank."""
-    try:
-        data = base64.b64decode(copies[0], validate=True)
-    except ValueError:
-        data = b""
-    if data[8:9] != b"{" or len(set(copies)) > 1:
-        raise ApiError(400, NOT_SAFETENSORS, "serialized_named_tensors")
-    return data
-
-
-async def _split(data: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(data), PART_BYTES):
-        yield data[start : start + PART_BYTES]
 
 
 def _failure(error: ApiError) -> Response:
