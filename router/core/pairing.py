@@ -48,7 +48,9 @@ class Pairing:
 
     def orphans(self) -> list[Sequence]:
         """The stranded answers whose weights an update has taken away."""
-        return [s for s in self._stranded if self._fleet.is_ending(s.model) and s.begun]
+        ending = [sequence for sequence in self._stranded if self._fleet.is_ending(sequence.model)]
+        # One without a token can still move, once its other choices have been handed back too.
+        return [sequence for sequence in ending if any(each.output for each in sequence.kin)]
 
     def awaited(self) -> set[ModelKey]:
         """The weights that queued sequences are bound to."""

@@ -73,6 +73,21 @@ def test_the_prompts_of_one_request_keep_one_version():
     assert [(a.sequence, a.reason) for a in rig.seen(Abort)] == [(second, "weights_replaced")]
 
 
+def test_an_abort_spares_an_answer_without_a_token():
+    rig = Rig(0, 1, TEXT)
+    batch = [Sequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
+    for sequence in batch:
+        sequence.batch = batch
+        rig.core.submit(sequence)
+    rig.act()
+    rig.pong("d0", "draining", update=SERIAL, closing=True)
+    for sequence in batch:
+        rig.receive("d0", Failed(sequence.current, Cause.DRAINING, ""))
+        rig.wait(0.1)
+    rejoin(rig, "d0")
+    assert not rig.seen(Abort) and [rig.where(each) for each in batch] == [(None, "d0")] * 2
+
+
 def test_a_queued_request_outwaits_worker_wait_during_an_update():
     rig = Rig(0, 1, TEXT, worker_wait=1)
     close(rig, "d0")

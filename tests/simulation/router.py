@@ -54,6 +54,8 @@ class Router(Process):
 
     def _submit(self, client):
         model = self._cluster.scenario.updates and self.core.fleet.choose_model(None)
+        if model is None:
+            return self.post(TICK_SECONDS, self._submit, client)
         for choice in client.choices:
             choice.sequence.model = model or choice.sequence.model
             self.core.submit(choice.sequence)
