@@ -148,9 +148,11 @@ def under_load(fleet):
 
 def slow_stream(fleet):
     """One that lasts until `let_go`, and its first chunks."""
-    fleet.hold(fleet.decodes, "slow_step", 0.5)
+    fleet.hold(fleet.decodes, "slow_step", 0.1)
     chunks = ask(fleet.routers[1], fleet.prompts[1], stream=True)
-    return chunks, [next(chunks), next(chunks)]
+    begun = [next(chunks), next(chunks)]
+    fleet.hold(fleet.decodes, "slow_step", 0.5)
+    return chunks, begun
 
 
 def test_updates_roll_through_2p2d_under_load(fleet):
@@ -246,7 +248,7 @@ def test_a_trainer_broadcasts_once_for_all_workers(fleet):
     assert "not in the group" in trainer.announce(dict(tensors), 400)["message"]
     trainer.close()
 
-    silent = Trainer(router, 4, "second", timeout=3)
+    silent = Trainer(router, 4, "second", timeout=2)
     waiting = fleet.background.submit(silent.announce, dict(tensors), 400)
     assert_serves(fleet, "v1")
     assert "the broadcast failed" in waiting.result()["message"]
