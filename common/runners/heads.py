@@ -26,8 +26,6 @@ def choose_head(settings: WorkerSettings, spec: ModelSpec) -> MakeHead:
         raise ValueError("--draft-tokens needs --speculative")
     if method in ("off", "ngram"):
         return no_head
-    if settings.dp_attention:
-        raise ValueError(f"--speculative {method} does not run with --dp-attention: use ngram")
     if settings.draft_model:
         weights = settings.load_format != "dummy"
         return partial(Eagle, find_eagle(settings.draft_model, spec, weights))

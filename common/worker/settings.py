@@ -16,6 +16,7 @@ ROLE_FLAGS = {
     "clip_max_new_tokens": "decode",
     "reserved_decode_tokens": "decode",
     "yield_to_prefill_ms": "decode",
+    "draft_tokens": "decode",
     "transfer_timeout": "decode",
     "transfer_bands": "prefill",
 }
@@ -232,8 +233,8 @@ def check_ranks(settings: WorkerSettings) -> None:
 
 def _check_dp_attention(settings: WorkerSettings) -> None:
     size, port, message_port = settings.tp_size, settings.port, settings.message_port
-    if settings.speculative == "mtp":
-        raise ValueError("--speculative mtp does not work with --dp-attention: leave one out")
+    if (method := settings.speculative) in ("eagle", "mtp"):
+        raise ValueError(f"--speculative {method} does not work with --dp-attention: leave one out")
     overlap = port and message_port and abs(port - message_port) < size
     if overlap or max(port or 0, message_port) + size > 65536:
         raise ValueError(

@@ -59,9 +59,9 @@ class Completion(Struct):
     object: Literal["text_completion"]
     created: int
     model: str
-    metadata: Metadata
     choices: list[CompletionChoice]
     usage: Usage
+    metadata: Metadata | None = None
 
 
 class Alternative(Struct):
@@ -109,9 +109,9 @@ class ChatCompletion(Struct):
     object: Literal["chat.completion"]
     created: int
     model: str
-    metadata: Metadata
     choices: list[ChatChoice]
     usage: Usage
+    metadata: Metadata | None = None
 
 
 class ResponseUsage(Struct):
@@ -130,7 +130,7 @@ class Response(Struct):
     status: Literal["completed", "incomplete"]
     output: list[dict[str, Any]]
     usage: ResponseUsage
-    metadata: Metadata
+    metadata: Metadata | None = None
 
 
 class Ending(Struct):
@@ -148,12 +148,12 @@ class MetaInfo(Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    weight_version: str
     e2e_latency: float
     input_token_logprobs: _Entries | None = None
     output_token_logprobs: _Entries | None = None
     input_top_logprobs: list[_Entries | None] | None = None
     output_top_logprobs: list[_Entries] | None = None
+    weight_version: str | None = None
 
 
 class Generated(Struct):

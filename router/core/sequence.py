@@ -45,7 +45,7 @@ class Sequence:
     """Of the prompt, as reported with the first token."""
     tail_refused: bool = False
     """A decode worker lacked pages that the index listed. The router does not try that twice."""
-    batch: "list[Sequence]" = field(default_factory=list, repr=False)
+    batch: "list[Sequence]" = field(default_factory=list, repr=False, kw_only=True)
     """The choices for all the prompts of its request, if there are several and it has not ended."""
 
     attempts: list[int] = field(default_factory=list)
