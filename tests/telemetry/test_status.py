@@ -67,7 +67,9 @@ def test_a_snapshot_json_and_the_live_table_of_a_router(rig):
 
     ours, theirs = pty.openpty()
     env = environment(BATON_ADMIN_KEY="the key", TERM="xterm")
-    live = subprocess.Popen(baton_command("status", router.url), stdout=theirs, env=env)
+    # A shell's background jobs, which this may be one of, pass on that SIGINT is ignored.
+    command = ["env", "--default-signal=INT", *baton_command("status", router.url)]
+    live = subprocess.Popen(command, stdout=theirs, env=env)
     os.close(theirs)
 
     def read_until(text):
