@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 ENTER = ["unshare", "--map-root-user", "--net"]
-SUBNET = "10.77.0"
+_NUMBER = os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")
+"""Tests that run side by side may share a namespace, so each process has a bridge of its own."""
+SUBNET, HUB = f"10.77.{_NUMBER}", f"hub{_NUMBER}"
 
 
 def permitted():
@@ -34,8 +36,8 @@ class Network:
         if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
             raise RuntimeError("this is the machine's own network, which must not be changed")
         self._holders, self._ports = [], {}
-        _ip("link set dev lo up", "link add name hub type bridge", "link set dev hub up")
-        _ip(f"address add {SUBNET}.1/24 dev hub")
+        _ip("link set dev lo up", f"link add name {HUB} type bridge", f"link set dev {HUB} up")
+        _ip(f"address add {SUBNET}.1/24 dev {HUB}")
 
     def add(self, add_worker):
         """Call `add_worker` of a cluster, and give the worker a namespace and an address."""
@@ -50,16 +52,17 @@ class Network:
         self._holders.append(holder)
         worker = add_worker(host=f"{SUBNET}.{number}")
         worker.launcher = ["nsenter", f"--target={holder.pid}", "--net"]
-        port = self._ports[worker] = f"port{number}"
+        port = self._ports[worker] = f"{HUB}port{number}"
         _ip(f"link add name {port} type veth peer name link netns {holder.pid}")
-        _ip(f"link set dev {port} master hub up")
+        _ip(f"link set dev {port} master {HUB} up")
         inner = "link set dev lo up", f"address add {SUBNET}.{number}/24 dev link"
         _ip(*inner, "link set dev link up", launcher=worker.launcher)
         return worker
 
     def connect(self, worker, connected):
         """Without the bridge its packets vanish, and neither end is told."""
-        _ip(f"link set dev {self._ports[worker]} {'master hub' if connected else 'nomaster'}")
+        master = f"master {HUB}" if connected else "nomaster"
+        _ip(f"link set dev {self._ports[worker]} {master}")
 
     def isolate(self, workers, isolated):
         """Isolated workers reach everyone but each other."""

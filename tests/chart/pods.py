@@ -165,7 +165,7 @@ class Release:
 
 @cache
 def _network():
-    """A namespace has room for one bridge, which all releases share."""
+    """A process has one bridge, which all its releases share."""
     return Network()
 
 
