@@ -59,7 +59,8 @@ class HeadGuesser:
         """The next step replaces all."""
 
 
-Plan = dict[Sequence, list[int]]
+Plan = dict[Sequence, tuple[list[int], int]]
+"""The guesses, and the draw of the newest step that they follow."""
 
 
 class Speculator:
@@ -84,12 +85,12 @@ class Speculator:
             expected = self._expected(sequence)
             most = min(room, ceil(2 * expected) + 1, sequence.max_length - len(sequence.tokens) - 1)
             if most > 0 and (guesses := self._guesser.guess(sequence, most)):
-                plan[sequence] = guesses
+                plan[sequence] = guesses, sequence.drawing
                 gain += min(expected, most)
         if device_idle:
             for sequence in self._awaited.keys() - plan.keys():
                 self._observe(sequence, 0)
-        longest = max(map(len, plan.values()), default=0)
+        longest = max((len(guesses) for guesses, _ in plan.values()), default=0)
         if gain < (WORTH + self._guesser.cost * longest) * len(rows):
             plan = {}
         self._awaited = {} if device_idle else plan
@@ -99,13 +100,13 @@ class Speculator:
         """Complete any step. Guesses get rows as far as that leaves each sequence a free page."""
         pool, rows = self._pool, list(batch.sequences) if plan else []
         for row, sequence in enumerate(rows):
-            if guesses := plan.get(sequence):
-                hold = batch.holds[row]
+            if sequence in plan:
+                (guesses, after_draw), hold = plan[sequence], batch.holds[row]
                 wanted = pool.pages_for(sequence.launched + len(guesses))
                 while len(hold.pages) < wanted and pool.free > len(rows):
                     pool.grow(hold)
                 if guesses := guesses[: len(hold.pages) * pool.page_size - sequence.launched]:
-                    batch.add_guesses(row, guesses)
+                    batch.add_guesses(row, guesses, after_draw)
         self.verifying = bool(batch.step.guesses)
         self._guesser.launched(batch.sequences)
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from operator import add
 from typing import TypeVar
 
 from common.engine.sequence import Sequence
@@ -38,17 +37,18 @@ class Roster:
 
         Each token must be the one that follows its sequence's `tokens`, or its token before.
         """
-        sequences, tokens, logprobs, ahead = draws
+        sequences, tokens, logprobs = draws
+        attempts = [s.attempt for s in sequences]
         positions = [len(s.tokens) - s.prompt_length for s in sequences]
-        if ahead:
-            positions = [*map(add, positions, ahead)]
+        for row in range(1, len(attempts)) if len(set(attempts)) < len(attempts) else ():
+            if attempts[row] == attempts[row - 1]:
+                positions[row] = positions[row - 1] + 1
         finished: dict[int, FinishReason] = {
             row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
             for row, s in enumerate(sequences)
             if tokens[row] in s.sampling.stop_token_ids
             or s.prompt_length + positions[row] + 1 >= s.max_length
         }
-        attempts = [s.attempt for s in sequences]
         firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
         cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
         whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)

@@ -107,13 +107,11 @@ class Result(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """The next token of each of some sequences, in columns."""
+    """The next token of each of some sequences, in columns. Several of one come in a run."""
 
     sequences: list[Sequence]
     tokens: list[int]
     logprobs: dict[int, Logprobs]
-    ahead: list[int] | None = None
-    """Where a sequence has several tokens: by token, how many of them come before it."""
 
     @classmethod
     def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Draws":
@@ -131,7 +129,6 @@ class Batch:
         self.prompt_tokens = 0
         self.right: list[int] = []
         """Once it has ended: by guess, how many of its tokens were right."""
-        self._drawn_before: list[int] = []
 
     @property
     def full(self) -> bool:
@@ -155,15 +152,14 @@ class Batch:
         pages = step.pages
         for hold in holds:
             pages += hold.pages
-        self._drawn_before = [s.drawing for s in sequences]
         for row, sequence in enumerate(sequences):
             sequence.drawing = row
             sequence.launched += 1
 
-    def add_guesses(self, row: int, tokens: list[int]) -> None:
+    def add_guesses(self, row: int, tokens: list[int], after_draw: int) -> None:
         """Before any chunk. The row's sequence must have pages for them."""
         step = self.step
-        step.guesses.append(Guess(row, step.decodes, len(tokens), self._drawn_before[row]))
+        step.guesses.append(Guess(row, step.decodes, len(tokens), after_draw))
         step.tokens += tokens
         step.decodes += len(tokens)
         for _ in tokens:
@@ -205,20 +201,22 @@ class Batch:
         sequences, holds, rows = self.sequences, self.holds, self.step.draws
         if len(result.tokens) != len(rows):
             raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
-        ahead = self._verify(result.tokens) if self.step.guesses else None
-        if not ahead and len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
+        if self.step.guesses:
+            kept = self._verify(result.tokens)
+        elif len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
             return Draws(sequences, result.tokens, result.logprobs)
-        kept = [d for d in ahead or range(len(rows)) if sequences[rows[d]].hold is holds[rows[d]]]
+        else:
+            kept = list(range(len(rows)))
+        kept = [draw for draw in kept if self.is_current(rows[draw])]
         tokens, scored = result.tokens, result.logprobs
         return Draws(
             [sequences[rows[draw]] for draw in kept],
             [tokens[draw] for draw in kept],
             {at: scored[draw] for at, draw in enumerate(kept) if draw in scored} if scored else {},
-            [ahead[draw] for draw in kept] if ahead else None,
         )
 
-    def _verify(self, drawn: list[int]) -> dict[int, int]:
-        """The draws that count, each with the number of its sequence's draws before it.
+    def _verify(self, drawn: list[int]) -> list[int]:
+        """The draws that count, each sequence's in a run.
 
         Sequences go back to the last of them. In decode rows, a draw has its row's number.
         """
@@ -234,7 +232,7 @@ class Batch:
             self.right.append(len(chain) - 1)
             if self.is_current(guess.row):
                 sequence.launched, sequence.drawing = step.starts[chain[-1]] + 1, chain[-1]
-        return {row: before for chain in chains.values() for before, row in enumerate(chain)}
+        return [row for chain in chains.values() for row in chain]
 
     def _add_row(self, sequence: Sequence, count: int, draw: bool) -> None:
         step, hold = self.step, sequence.hold
