@@ -1,9 +1,9 @@
 """Computes steps on a GPU. Launching a step never leaves the device waiting."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, cycle
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from common.engine.core import STEPS_IN_FLIGHT
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.cuda.backends import Needs, make_backend
-from common.kernels.cuda.inputs import Shape, aligned, carve, fill, length
+from common.kernels.cuda.inputs import Inputs, Shape, aligned, carve, fill, length
 from common.kernels.cuda.pointwise import embed
 from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
 from common.kernels.cuda.tiles import chunk_tile, spare_items
@@ -33,6 +33,7 @@ SHORT_STEP_TOKENS = 512
 
 class _Graph(NamedTuple):
     shape: Shape
+    inputs: Inputs[Tensor]
     attend: Attention
     replay: Callable[[], None]
 
@@ -66,8 +67,6 @@ class CudaRunner:
         pages = rows * -(-limits.max_model_len // cache.page_size)
         size = length(largest, pages) + aligned(rows) * (1 + DRAW_FIELDS)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
-        pinned = torch.zeros(STEPS_IN_FLIGHT, size, dtype=torch.int32, pin_memory=True)
-        self._staging = cycle(pinned)
         self._drawn = self._inputs.new_zeros(rows)
         self._drawn_before: Callable[[], list[int]] = list
         self._counters = self._inputs.new_zeros(largest.decode_items * cache.kv_heads)
@@ -75,6 +74,7 @@ class CudaRunner:
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
         """By whether they take chunks, smallest first."""
+        self._draft_graphs: list[_Graph] = []
         torch.cuda.synchronize(self._device)
 
     def enter_thread(self) -> None:
@@ -87,17 +87,10 @@ class CudaRunner:
 
     def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
         """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
-        shape, graph = self._shape(tokens, decodes, chunks), torch.cuda.CUDAGraph()
-        inputs = carve(self._inputs.zero_(), shape)
-        inputs.token_pages.fill_(-1)
-        attend = self.backend.for_capture(self.cache, inputs, self._counters)
-        self._forward(shape, attend)  # Compiles what the capture needs.
-        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
-        self._forward(shape, attend)
-        graph.capture_end()
-        graph.replay()  # The first replay uploads the graph.
-        self._graphs[chunks].append(_Graph(shape, attend, graph.replay))
-        self._graphs[chunks].sort(key=lambda entry: entry.shape.tokens)
+        shape = self._shape(tokens, decodes, chunks)
+        self._record(self._graphs[chunks], shape, partial(self._forward, shape))
+        if self.drafter and not chunks:
+            self._record(self._draft_graphs, shape, partial(self.drafter.advance, tokens))
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
         def cached(layers: int) -> None:
@@ -105,16 +98,13 @@ class CudaRunner:
                 expect(self._when_done(lambda: Progress(layers)))
 
         if self.drafter and step.guesses:
-            self.drafter.guess(step, lambda part: self._prepare_eager(part)[1])
+            replay = self._replay_draft if self._draft_graphs else None
+            self.drafter.guess(step, lambda part: self._prepare_eager(part)[1], replay)
         copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
-        graphs = self._graphs[has_chunks]
-        fitting = bisect_left(graphs, len(step.tokens), key=lambda entry: entry.shape.tokens)
-        if fitting < len(graphs):
-            shape, attend, replay = graphs[fitting]
-            keep, draws = self._upload(step, shape)
-            self.backend.before_replay(carve(self._inputs, shape), step)
-            replay()
+        if graph := _fitting(self._graphs[has_chunks], step):
+            shape, attend = graph.shape, graph.attend
+            keep, draws = self._replay(graph, step)
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
             shape, attend, keep, draws = self._prepare_eager(step)
@@ -128,6 +118,30 @@ class CudaRunner:
             self.drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
             read = self._when_done(read)
         expect(read)
+
+    def _record(
+        self, graphs: list[_Graph], shape: Shape, compute: Callable[[Attention], object]
+    ) -> None:
+        inputs, graph = carve(self._inputs.zero_(), shape), torch.cuda.CUDAGraph()
+        inputs.token_pages.fill_(-1)
+        attend = self.backend.for_capture(self.cache, inputs, self._counters)
+        compute(attend)  # Compiles what the capture needs.
+        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+        compute(attend)
+        graph.capture_end()
+        graph.replay()  # The first replay uploads the graph.
+        insort(graphs, _Graph(shape, inputs, attend, graph.replay), key=_room)
+
+    def _replay(self, graph: _Graph, step: Step) -> tuple[Tensor, Tensor]:
+        keep, draws = self._upload(step, graph.shape)
+        self.backend.before_replay(graph.inputs, step)
+        graph.replay()
+        return keep, draws
+
+    def _replay_draft(self, part: Step) -> None:
+        graph = _fitting(self._draft_graphs, part)
+        assert graph, "there is one for the most rows that a step can have"
+        self._replay(graph, part)
 
     def _prepare_eager(self, step: Step) -> tuple[Shape, Attention, Tensor, Tensor]:
         chunks = self.backend.wants_chunk_items(self.cache, step)
@@ -143,8 +157,9 @@ class CudaRunner:
 
     def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
         """Returns the indices of the tokens after which to draw, and how to draw."""
-        staging, count = next(self._staging), len(step.draws)
-        host, spare = staging.numpy(), self._spare(shape.tokens)
+        # torch hands pinned memory out again only when the copies from it have ended.
+        staging = torch.empty(len(self._inputs), dtype=torch.int32, pin_memory=True)
+        host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.draws)
         fill(carve(host, shape), step, self.cache.page_size, spare, self._item_tokens)
         keep_at = length(shape, len(step.pages))
         draws_at = keep_at + aligned(count)
@@ -194,6 +209,15 @@ class CudaRunner:
             return read()
 
         return wait
+
+
+def _room(graph: _Graph) -> int:
+    return graph.shape.tokens
+
+
+def _fitting(graphs: list[_Graph], step: Step) -> _Graph | None:
+    at = bisect_left(graphs, len(step.tokens), key=_room)
+    return graphs[at] if at < len(graphs) else None
 
 
 def _download(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

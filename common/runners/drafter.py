@@ -5,9 +5,10 @@ step that verifies begins with the head's guesses, made from the states of the s
 """
 
 from collections.abc import Callable
-from itertools import accumulate, count
+from itertools import accumulate
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -24,7 +25,8 @@ class Drafter:
         tokens, hidden = limits.max_rows + limits.chunk_tokens, model.embedding.shape[1]
         self._tapped = model.embedding.new_zeros(tokens, len(head.taps), hidden)
         self._states = model.embedding.new_zeros(limits.max_rows, hidden)
-        """By draw of the last step."""
+        """By draw of the last step, and then by guess while guesses are made."""
+        self._tokens = self._states.new_zeros(limits.max_rows, dtype=torch.long)
 
     def tap(self, x: Tensor, layer: int) -> None:
         """`x` is the layer's input."""
@@ -44,22 +46,41 @@ class Drafter:
         states = self._head.begin(self._tapped[: len(hidden)].flatten(1), hidden)
         self._states[: len(places)] = self._head.advance(states, tokens, attend)[places]
 
-    def guess(self, step: Step, attention_for: Callable[[Step], Attention]) -> None:
-        """Write the guesses into the step's tokens. Waits for the device."""
-        guesses = step.guesses
-        states = self._states[self._upload([guess.after_draw for guess in guesses])]
-        for depth in count():
-            tokens = self._head.guess(states)
-            self._ranks.share(tokens)
-            for guess, token in zip(guesses, tokens.tolist(), strict=True):
-                step.tokens[guess.first_row + depth] = token
-            if not (going := [at for at, guess in enumerate(guesses) if guess.tokens > depth + 1]):
-                return
-            if len(going) < len(guesses):
-                kept, guesses = self._upload(going), [guesses[at] for at in going]
-                states, tokens = states[kept], tokens[kept]
-            attend = attention_for(_rows_of(step, [guess.rows[depth] for guess in guesses]))
-            states = self._head.advance(states, tokens, attend)
+    def guess(
+        self,
+        step: Step,
+        attention_for: Callable[[Step], Attention],
+        replay: Callable[[Step], None] | None = None,
+    ) -> None:
+        """Write the guesses into the step's tokens. Waits for the device, once.
+
+        `replay` stands in for `advance` on some rows, if that has been captured in graphs.
+        """
+        # Longest first, so that those still going are always the first so many.
+        guesses = sorted(step.guesses, key=lambda guess: -guess.tokens)
+        self._choose(self._states[self._upload([guess.after_draw for guess in guesses])])
+        rows, tokens = [], []
+        for depth in range(guesses[0].tokens):
+            going = [guess for guess in guesses if guess.tokens > depth]
+            if depth:
+                part = _rows_of(step, [guess.rows[depth - 1] for guess in going])
+                if replay:
+                    replay(part)
+                else:
+                    self.advance(len(going), attention_for(part))
+            rows += [guess.first_row + depth for guess in going]
+            tokens.append(self._tokens[: len(going)].clone())
+        self._ranks.share(guessed := torch.cat(tokens))
+        for row, token in zip(rows, guessed.tolist(), strict=True):
+            step.tokens[row] = token
+
+    def advance(self, rows: int, attend: Attention) -> None:
+        """Take the first so many guesses one token further."""
+        self._choose(self._head.advance(self._states[:rows], self._tokens[:rows], attend))
+
+    def _choose(self, states: Tensor) -> None:
+        self._states[: len(states)] = states
+        self._tokens[: len(states)] = self._head.guess(states)
 
     def _upload(self, numbers: ArrayLike) -> Tensor:
         return upload(np.asarray(numbers, np.int64), self._states.device)

@@ -2,15 +2,17 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
-from common.engine.step import Scored, Step
+from common.engine.step import Guess, Scored, Step
 from common.runners.load import load
 from common.steering.guide import Guide
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
+from tests.support import drafts
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -72,3 +74,49 @@ def test_no_step_compiles_or_waits_for_the_device(monkeypatch):
     # On a thread of its own, since the runner changes its thread's stream.
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(launch_random_steps, monkeypatch).result() == []
+
+
+def guessing_step(depths, page_size):
+    """Each sequence has four pages, and its guesses cross into the last."""
+    places = [(row, 0) for row in range(len(depths))]
+    step = Step()
+    for row, depth in enumerate(depths):
+        step.guesses.append(Guess(row, len(places), depth, after_draw=len(depths) - 1 - row))
+        places += [(row, ahead + 1) for ahead in range(depth)]
+    for row, ahead in places:
+        step.tokens.append(row + 1)
+        step.starts.append(3 * page_size - 1 + ahead)
+        step.page_starts.append(len(step.pages))
+        step.pages += range(4 * row, 4 * row + step.starts[-1] // page_size + 1)
+    step.decodes = rows = len(places)
+    step.counts, step.draws, step.samplings = [1] * rows, [*range(rows)], [Sampling()] * rows
+    return step
+
+
+def guess_both_ways(draft):
+    settings = WorkerSettings(str(draft.model), kv_tokens=4096, max_running_requests=64)
+    flags = {name: str(value) for name, value in draft.flags.items() if name != "draft_tokens"}
+    runner = load(replace(settings, **flags), draft.model, torch.device("cuda", 0)).runner
+    size, graphs, guessed = runner.cache.page_size, runner._draft_graphs, []
+    assert graphs
+    for runner._draft_graphs in graphs, []:
+        runner.cache.pool.normal_(generator=torch.Generator("cuda").manual_seed(0))
+        guessed.append([])
+        for depths in [4], [1, 3, 2], [2, 5, 1, 1, 4, 3, 5, 2, 2, 1, 3]:
+            plain = guessing_step([0] * len(depths), size)
+            plain.guesses = []
+            for step in plain, guessing_step(depths, size):
+                outcomes = []
+                runner.launch(step, outcomes.append)
+                outcomes[-1]()
+            guessed[-1] += step.tokens[len(depths) :]
+    return guessed
+
+
+@pytest.mark.parametrize("head", [drafts.Eagle, drafts.Mtp])
+def test_a_head_guesses_the_same_in_graphs_as_without(head, tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        in_graphs, without = thread.submit(guess_both_ways, head(tmp_path)).result()
+    # Padding can change an expert's kernel, and one near tie then changes the guesses after it.
+    assert sum(a != b for a, b in zip(in_graphs, without, strict=True)) <= 5
+    assert len(set(without)) > 10

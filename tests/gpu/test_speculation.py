@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("method", ["ngram", "eagle", "mtp"])
 def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path):
     draft = (drafts.Mtp if method == "mtp" else drafts.Eagle)(tmp_path)
-    flags = {"speculative": "ngram"} if method == "ngram" else draft.flags
+    flags = {"speculative": "ngram"} if method == "ngram" else draft.flags | {"draft_tokens": 3}
     flags |= {"device": "cuda", "transport": "ipc", "chunk_tokens": 1024, "kv_tokens": 16384}
     (file := tmp_path / "oracle.json").write_text("{}")
     env = {oracle.VARIABLE: str(file)}
@@ -33,10 +33,17 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
         errors.assert_within(1.5)
         assert cluster.total("decode", "accepted_draft_tokens") > 50
         if method != "ngram":
-            agreed = [
-                tokens[0] == draft.guesses((prompts[seed - 1] + output.tokens)[:position], 1)[0]
+            pairs = [
+                (tokens, draft.guesses((prompts[seed - 1] + output.tokens)[:position], len(tokens)))
                 for seed, output in enumerate(outputs[len(prompts) :][:5], 1)
                 for position, tokens in oracle.guesses_in(cluster.decodes[0].log, seed)[:6]
             ]
-            assert sum(agreed) > 0.7 * len(agreed) > 10
+            for depth in range(3):  # The later ones come from the head's own graphs.
+                agreed = [
+                    ours[depth] == theirs[depth]
+                    for ours, theirs in pairs
+                    if len(ours) > depth and ours[:depth] == theirs[:depth]
+                ]
+                print(f"guess {depth + 1}: {sum(agreed)} of {len(agreed)} agree")
+                assert sum(agreed) > 0.7 * len(agreed) > (5 if depth else 10)
         cluster.assert_clean()

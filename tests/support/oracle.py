@@ -23,8 +23,8 @@ def install():
         told = dictated(sequence.sampling.seed, len(sequence.tokens), most)
         return real_look_up(self, sequence, most) if told is None else told
 
-    def draft(self, step, attention_for):
-        real_draft(self, step, attention_for)
+    def draft(self, step, *ways):
+        real_draft(self, step, *ways)
         for guess in step.guesses:
             seed, position = step.samplings[guess.row].seed, step.starts[guess.first_row]
             places = slice(guess.first_row, guess.first_row + guess.tokens)
