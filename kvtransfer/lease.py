@@ -120,7 +120,7 @@ class Lessor:
 
     def receive(self, peer: bytes, message: Claim | Release, now: float) -> None:
         if isinstance(message, Release):
-            self._setup.send(peer, self._release(message, now))
+            self._release(peer, message, now)
         elif message.compatibility != self._setup.compatibility:
             detail = "the two workers differ in model, dtype, page layout or transport"
             self._setup.send(peer, Refuse(message.attempt, Cause.TRANSFER, detail))
@@ -144,14 +144,17 @@ class Lessor:
             self._outcomes.claimed(handoff.attempt)
         self.offer(handoff)
 
-    def _release(self, release: Release, now: float) -> Confirm | Refuse:
+    def _release(self, peer: bytes, release: Release, now: float) -> None:
         attempt, handoff = release.attempt, self.handoffs.get(release.attempt)
         if handoff and handoff.lease_id == release.lease and handoff.first and handoff.whole:
             held = now - handoff.computed_at
             confirm = Confirm(attempt, release.lease, *handoff.first, held, handoff.cached)
             self._confirmed[attempt] = confirm, now
+            self._setup.send(peer, confirm)  # First, since a stream waits for it.
             self.close(attempt)
             self._outcomes.delivered(attempt)
-        if (kept := self._confirmed.get(attempt)) and kept[0].lease == release.lease:
-            return kept[0]
-        return Refuse(attempt, Cause.LOST, "the lease had ended before its pages were read")
+        elif (kept := self._confirmed.get(attempt)) and kept[0].lease == release.lease:
+            self._setup.send(peer, kept[0])
+        else:
+            detail = "the lease had ended before its pages were read"
+            self._setup.send(peer, Refuse(attempt, Cause.LOST, detail))
