@@ -11,9 +11,11 @@ from functools import partial
 
 from common.cache.pages import PagePool, release_all
 from common.engine.duty import Conflict, Drain, Update
+from common.engine.orders import check, enroll
 from common.engine.policy import Policy, Rejected
 from common.engine.reuse import publish
 from common.engine.roster import Roster
+from common.engine.routers import Routers
 from common.engine.sequence import Sequence
 from common.engine.step import BAD_TOKEN, Batch, Limits, Progress, Result, Step
 from common.wire.messages import (
@@ -64,11 +66,7 @@ class Engine:
         """If set, orders that are meant for other weights are refused."""
         self._earlier_counters: dict[str, float] = {}
         """Of the roles that it has left, if any."""
-        self._routers: dict[bytes, float] = {}
-        self._former_routers: set[bytes] = set()
-        """The connections that routers had before the last update."""
-        self._earlier_routers: set[bytes] = set()
-        """Those of a release that knows no updates."""
+        self._routers = Routers()
         self._step_began = 0.0
         self._steps = self._step_tokens = self._prefill_tokens = self._generated_tokens = 0
         self._step_seconds, self._step_context = 0.0, 0
@@ -90,12 +88,12 @@ class Engine:
     @property
     def routers_are_back(self) -> bool:
         """Since the last update. Until then, one could not move a stream here in the next."""
-        return len(self._routers) >= len(self._former_routers)
+        return self._routers.are_back
 
     @property
     def serves_earlier_router(self) -> bool:
         """Such a router would never let it go for an update."""
-        return bool(self._earlier_routers)
+        return self._routers.any_earlier
 
     def patience(self, now: float, longest: float) -> float:
         """How long the loop may wait for an event before it schedules again."""
@@ -130,19 +128,8 @@ class Engine:
                     self.policy.remove(sequence)
                 else:  # It may have overtaken the order.
                     self.roster.bar(message.attempt)
-            case Ping() if peer in self._former_routers:
-                self._pong(peer)  # It connects again when it sees the new instance.
             case Ping():
-                if message.lets_go is None and peer in self._routers:  # A probe pings only once.
-                    self._earlier_routers.add(peer)
-                self._routers[peer] = now
-                if self.update and message.lets_go == self.update.serial:
-                    self.update.released_by.add(peer)
-                for attempt in message.attempts:
-                    if sequence := self.roster.sequences.get(attempt):
-                        # A router that has reconnected comes under a new identity.
-                        sequence.router, sequence.listed_at = peer, now
-                self._pong(peer)
+                self._pinged(peer, message, now)
             case ListCache():
                 self._share_cache_changes()
                 cache, nothing = self.pool.cache, CacheChanges(0, [], [], whole=True)
@@ -182,8 +169,7 @@ class Engine:
 
     def tick(self, now: float) -> None:
         cutoff = now - SILENCE_SECONDS
-        self._routers = {peer: at for peer, at in self._routers.items() if at >= cutoff}
-        self._earlier_routers.intersection_update(self._routers)
+        self._routers.forget_silent(cutoff)
         for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
             if not sequence.ended:  # A fork ends with the sequence that it waits for.
                 self.policy.remove(sequence)
@@ -225,7 +211,7 @@ class Engine:
             self.pool.cache.weight_version = weight_version
         self.weights_id, self.instance = weights_id, instance
         self.set_update(None)
-        self._former_routers, self._routers = set(self._routers), {}
+        self._routers.expect_anew()
 
     def flush_cache(self) -> None:
         self.pool.flush()
@@ -237,17 +223,22 @@ class Engine:
             self._broken = True
             self._set_fault(fault)
 
+    def _pinged(self, router: bytes, ping: Ping, now: float) -> None:
+        # A former one connects again when it sees the new instance.
+        if not self._routers.is_former(router):
+            self._routers.heard(router, ping, now)
+            if self.update and ping.lets_go == self.update.serial:
+                self.update.released_by.add(router)
+            for attempt in ping.attempts:
+                if sequence := self.roster.sequences.get(attempt):
+                    # A router that has reconnected comes under a new identity.
+                    sequence.router, sequence.listed_at = router, now
+        self._pong(router)
+
     def _add(self, order: Prefill | Generate, router: bytes, now: float) -> None:
-        roster = self.roster
-        if roster.knows(order.job.attempt):
+        if self.roster.knows(order.job.attempt):
             return
-        sequence = Sequence(order.job, router, now)
-        busy = sequence.suspect and self._tries_suspect_of_another(router)
-        roster.sequences[sequence.attempt] = sequence
-        for fork in order.forks if isinstance(order, Generate) else ():
-            if not roster.knows(fork.attempt):
-                sequence.add_fork(order.job, fork)
-                roster.sequences[fork.attempt] = sequence.forks[-1]
+        sequence = enroll(self.roster, order, router, now)
         if self.state != "ready":
             return self._refuse(sequence, *self._unavailable())
         if isinstance(order, Prefill) != (self.policy.role == "prefill"):
@@ -255,10 +246,10 @@ class Engine:
             return self._refuse(sequence, Cause.DRAINING, f"this is a {self.policy.role} worker")
         if self.weights_id and order.job.weights not in ("", self.weights_id):
             return self._refuse(sequence, Cause.DRAINING, "the weights have been updated")
-        if busy:
+        if sequence.suspect and self._tries_suspect_of_another(router):
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")
         try:
-            self._check(sequence)
+            check(sequence, self.limits, self.pool.tokens_total, bool(self._equip))
         except Rejected as rejection:
             return self._refuse(sequence, Cause.REJECTED, str(rejection))
         if self._equip and sequence.sampling.steers:
@@ -289,26 +280,6 @@ class Engine:
     def _tries_suspect_of_another(self, router: bytes) -> bool:
         """Each router keeps its own suspects apart, but knows nothing of the others'."""
         return any(s.suspect and s.router != router for s in self.roster.sequences.values())
-
-    def _check(self, sequence: Sequence) -> None:
-        limits, length = self.limits, len(sequence.tokens)
-        biased = [token for token, _ in sequence.sampling.logit_bias]
-        for field, tokens in ("the prompt", sequence.tokens), ("logit_bias", biased):
-            if max(tokens, default=0) >= limits.vocab_size:
-                size = limits.vocab_size
-                raise Rejected(f"{field} has a token id beyond the vocabulary of {size}")
-        if sequence.sampling.steers and not self._equip:
-            raise Rejected("this engine applies no penalties, biases or grammars")
-        if sequence.forks and sequence.generated:
-            raise Rejected("only a prompt can be forked")
-        if length >= limits.max_model_len:
-            raise Rejected(f"{length} tokens leave no room within {limits.max_model_len}")
-        if length > self.pool.tokens_total:
-            raise Rejected(f"{length} tokens do not fit a KV pool of {self.pool.tokens_total}")
-        if sequence.generated >= sequence.limit:
-            raise Rejected("no token is left to generate")
-        for member in sequence.family:
-            member.max_length = min(member.max_length, limits.max_model_len)
 
     def _settle(self, batch: Batch, result: Result, now: float) -> None:
         self._steps += 1
