@@ -88,12 +88,18 @@ class Chooser:
 
     def key_spaces(self, sequence: Sequence, options: Options) -> list[KeySpace]:
         """Those in which the sequence's keys could change the choice."""
-        if sequence.sampling.score_prompt or not self._fleet.index.max_pages:
+        index = self._fleet.index
+        if sequence.sampling.score_prompt or not index.max_pages:
             return []
         groups = [g for g in (options.prefillers, options.decoders) if self._aware and len(g) > 1]
-        if self._tail_tokens and (self._aware or options.decoders) and options.stand_ins.key_spaces:
-            groups.append(options.stand_ins)
-        return sorted({space for group in groups for space in group.key_spaces})
+        spaces = {space for group in groups for space in group.key_spaces}
+        if self._tail_tokens and (self._aware or options.decoders):
+            # Only a local tail is at stake in these, and the first page can rule that out.
+            for space in options.stand_ins.key_spaces:
+                first = sequence.keys.first(space)
+                if first is None or index.may_find(first):
+                    spaces.add(space)
+        return sorted(spaces)
 
     def choose(self, sequence: Sequence, options: Options, free: Free) -> Plan | None:
         """None while the workers that it needs are all busy."""

@@ -93,6 +93,8 @@ class CacheIndex:
         """A page counts once for each worker that holds it."""
         self._table = _Table()
         self._holdings: dict[int, Holdings] = {}
+        self._partial: set[Holdings] = set()
+        """Those that may list a page without the pages before it."""
         self._repairs = 0
         self._count_repairs_until = 0.0
 
@@ -104,6 +106,7 @@ class CacheIndex:
     def remove_worker(self, holdings: Holdings) -> None:
         self._drop(holdings, list(holdings.keys))
         holdings.settle_all()
+        self._partial.discard(holdings)
         del self._holdings[holdings.slot]
 
     def apply(self, holdings: Holdings, changes: CacheChanges) -> None:
@@ -114,16 +117,18 @@ class CacheIndex:
             self._drop(holdings, list(holdings.keys))
             if changes.serial >= holdings.missed:
                 holdings.missed = 0
+                self._partial.discard(holdings)
         else:
             self.hear_of(holdings, changes.serial - 1)
             self._drop(holdings, changes.removed)
         holdings.serial = changes.serial
-        self._add(holdings, changes.added[max(0, len(changes.added) - self.max_pages) :])
+        self._add(holdings, changes.added)
 
     def hear_of(self, holdings: Holdings, serial: int) -> None:
         """The worker has sent every change up to this one."""
         if serial > holdings.serial:
             holdings.missed = max(holdings.missed, serial)
+            self._partial.add(holdings)
 
     def take_repair(self, holdings: Holdings, now: float) -> bool:
         """Whether to ask the worker for its whole list now."""
@@ -136,6 +141,10 @@ class CacheIndex:
         self._repairs += 1
         holdings.repair_at = now + REPAIR_SECONDS
         return True
+
+    def may_find(self, first: Key) -> bool:
+        """Whether a sequence with this first page is worth hashing to its end."""
+        return bool(self._partial) or first in self._table.parts[first[0]]
 
     def find(self, keys: list[Key], page_size: int) -> list[Level]:
         """Longest first. Each bit is in one level at most."""
@@ -152,6 +161,9 @@ class CacheIndex:
         return levels
 
     def _add(self, holdings: Holdings, keys: list[Key]) -> None:
+        if len(keys) > self.max_pages:
+            keys = keys[len(keys) - self.max_pages :]
+            self._partial.add(holdings)
         before = len(holdings.keys)
         holdings.keys.update(dict.fromkeys(keys))
         self._table.mark(keys, holdings.held_bit)
@@ -168,6 +180,7 @@ class CacheIndex:
             excess = len(holdings.keys) - room // (len(everyone) - done)
             if excess > 0:
                 self._drop(holdings, list(islice(holdings.keys, excess)))
+                self._partial.add(holdings)
             room -= len(holdings.keys)
 
     def _drop(self, holdings: Holdings, keys: Collection[Key]) -> None:

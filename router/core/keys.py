@@ -26,12 +26,16 @@ class PromptKeys:
         self._chains: dict[KeySpace, list[Key]] = {}
         """Each begins with the root's key."""
 
+    def first(self, space: KeySpace) -> Key | None:
+        """That of the first page alone. None if the prompt does not fill it."""
+        chain, size = self._chain(space), space.page_size
+        if len(chain) == 1:
+            chain += page_keys(self._prompt[:size], size, chain[0])
+        return chain[1] if len(chain) > 1 else None
+
     def compute(self, space: KeySpace) -> Iterator[int]:
         """Hash what is left of the prompt, and pause after each slice with its count of tokens."""
-        size = space.page_size
-        if space not in self._chains:
-            self._chains[space] = [root_key(space.weight_version, self._salt)]
-        chain = self._chains[space]
+        chain, size = self._chain(space), space.page_size
         while (start := (len(chain) - 1) * size) + size <= len(self._prompt):
             tokens = self._prompt[start : start + max(SLICE_TOKENS, size)]
             chain += page_keys(tokens, size, chain[-1])
@@ -46,3 +50,8 @@ class PromptKeys:
             rest = self._prompt[(len(chain) - 1) * size :] + output
             chain = chain + page_keys(rest, size, chain[-1])
         return chain[1 : 1 + reusable_pages(len(self._prompt) + len(output), size)]
+
+    def _chain(self, space: KeySpace) -> list[Key]:
+        if space not in self._chains:
+            self._chains[space] = [root_key(space.weight_version, self._salt)]
+        return self._chains[space]

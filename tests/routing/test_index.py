@@ -149,9 +149,11 @@ def test_keys_in_slices_are_the_workers_keys(page_size, output):
 
 
 @pytest.mark.parametrize(
-    ("fleet", "request_fields", "times"),
+    ("fleet", "request_fields", "pages"),
     [
-        ({"prefill": 2, "decode": 2}, {"n": 4}, 1),
+        ({"prefill": 2, "decode": 2}, {"n": 4}, 10),
+        ({}, {"n": 4}, 1),
+        ({"decode": 2, "routing": "round-robin"}, {}, 1),
         ({"prefill": 2, "decode": 2}, {"logprobs": 0, "score_prompt": True}, 0),
         ({"prefill": 2, "decode": 2, "info": {"cache": False}}, {}, 0),
         ({"prefill": 0, "decode": 1}, {}, 0),
@@ -159,7 +161,9 @@ def test_keys_in_slices_are_the_workers_keys(page_size, output):
         ({"decode": 2, "routing": "round-robin", "local_prefill_tokens": 0}, {}, 0),
     ],
 )
-def test_a_prompt_is_hashed_once_or_not_at_all(monkeypatch, fleet, request_fields, times):
+def test_a_prompt_is_hashed_once_and_no_further_than_needed(
+    monkeypatch, fleet, request_fields, pages
+):
     hashed = []
 
     def counting(tokens, page_size, before):
@@ -171,4 +175,18 @@ def test_a_prompt_is_hashed_once_or_not_at_all(monkeypatch, fleet, request_field
     sequence = rig.submit(text(10 * PAGE), **request_fields)
     rig.core.disconnected(rig.where(sequence)[1])
     rig.act()
-    assert len(hashed) == times * 10 * PAGE
+    assert len(hashed) == pages * PAGE
+
+
+@pytest.mark.parametrize(("serial", "pages"), [(1, 60), (2, 10)], ids=["forgotten", "lost"])
+@pytest.mark.parametrize("cure", ["listed", "left"])
+def test_a_first_page_rules_out_a_hit_only_while_the_index_lacks_nothing(serial, pages, cure):
+    rig, [unknown] = Rig(cache_index_pages=50), keys(text(PAGE, seed=1))
+    assert not rig.core.index.may_find(unknown)
+    rig.receive("d0", CacheChanges(serial, keys(text(pages * PAGE)), []))
+    assert rig.core.index.may_find(unknown)
+    if cure == "listed":
+        rig.receive("d0", CacheChanges(serial, keys(text(10 * PAGE)), [], whole=True))
+    else:
+        rig.core.disconnected("d0")
+    assert not rig.core.index.may_find(unknown)

@@ -4,10 +4,10 @@ from typing import get_args
 
 import pytest
 
-from common.wire.messages import Cause, Failed, Generate, Prefill, Tokens
+from common.wire.messages import CacheChanges, Cause, Failed, Generate, Prefill, Tokens
 from router.core.actions import Incident, Replanned
 from router.core.choice import TAILS_AT_ONCE, Routing
-from tests.routing.rig import PAGE, Rig, text
+from tests.routing.rig import PAGE, Rig, keys, text
 
 PREFIX = text(100 * PAGE)
 
@@ -46,6 +46,24 @@ def test_these_go_to_prefill(policy, prompt, fields):
     rig = warm(**policy)
     rig.submit(prompt, **fields)
     assert rig.routes == ["handoff"]
+
+
+@pytest.mark.parametrize("pieces", [1, 10])
+def test_a_prefix_is_found_after_the_index_has_forgotten_its_first_page(pieces):
+    rig, chain = Rig(cache_index_pages=50), keys(PREFIX)
+    size = len(chain) // pieces
+    for piece in range(pieces):
+        rig.receive("d0", CacheChanges(piece + 1, chain[piece * size :][:size], []))
+    assert chain[0] not in rig.workers["d0"].cache.keys
+    rig.submit([*PREFIX, 1])
+    assert rig.routes == ["local_tail"]
+
+
+def test_a_prefix_is_found_though_the_news_of_its_first_page_was_lost():
+    rig = Rig()
+    rig.receive("d0", CacheChanges(2, keys(PREFIX)[1:], []))
+    rig.submit([*PREFIX, 1])
+    assert rig.routes == ["local_tail"]
 
 
 def test_a_salt_finds_its_own_pages_and_reaches_the_worker_with_every_choice():
