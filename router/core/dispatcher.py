@@ -1,12 +1,13 @@
-"""Carries every sequence to its end, through whatever happens to the workers."""
+"""Takes the core's events, and checks each token and failure that a worker reports.
+
+`Placement` starts, moves and ends the sequences, and `Health` watches the workers.
+"""
 
 from dataclasses import dataclass
 from random import Random
 
 from common.wire.info import WorkerInfo
 from common.wire.messages import (
-    HEARTBEAT_SECONDS,
-    SILENCE_SECONDS,
     CacheChanges,
     Cancel,
     Cause,
@@ -14,29 +15,19 @@ from common.wire.messages import (
     FinishReason,
     ListCache,
     Logprobs,
-    Ping,
     Pong,
     Tokens,
     ToRouter,
 )
 from router.core import blame
-from router.core.actions import (
-    Abort,
-    AbortReason,
-    Action,
-    Disconnect,
-    Emit,
-    Incident,
-    IncidentKind,
-    ReplanCause,
-    Replanned,
-    Send,
-)
+from router.core.actions import Action, Emit, Send
 from router.core.attempts import Attempts
 from router.core.choice import Chooser, Routing
-from router.core.fleet import AVOID_PAIR_SECONDS, SLOW_WORKER_SECONDS, Fleet
+from router.core.fleet import AVOID_PAIR_SECONDS, Fleet
+from router.core.health import Health
 from router.core.index import CacheIndex
 from router.core.pairing import Pairing
+from router.core.placement import Placement
 from router.core.sequence import Sequence
 from router.core.worker import Attempt, Worker
 
@@ -66,42 +57,41 @@ class Dispatcher:
         self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait), self.index)
         self._chooser = Chooser(self.fleet, policy.routing, policy.local_prefill_tokens, random)
         self.queue = Pairing(self.fleet, self._chooser)
-        self._policy = policy
         self._random = random
         self._actions: list[Action] = []
         self._attempts = Attempts(random, self._actions)
-        self._may_start = False
+        self._placement = Placement(
+            self.queue, self._attempts, self._actions, policy.worker_wait, policy.max_worker_deaths
+        )
+        self._health = Health(
+            self.fleet, self.queue, self._attempts, self._placement, self._actions
+        )
         self._last_tick = now
         self._clock = 0.0
         """Seconds for which this router has been running. Time that it spent frozen is left out,
         because it neither asked nor listened then."""
-        self._next_ping = 0.0
 
     def take_actions(self) -> list[Action]:
-        if self._may_start:
-            self._may_start = False
-            for sequence, plan in self.queue.plans(self._clock):
-                forks = self.queue.take_forks(sequence) if plan.decode else []
-                self._attempts.start(sequence, forks, plan, self._clock)
+        if self._placement.may_start:
+            self._placement.start_queued(self._clock)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
 
     def submit(self, sequence: Sequence) -> None:
-        self.queue.add(sequence)
-        self._may_start = True
+        self._placement.submit(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         """Nobody wants more of this sequence. It may have ended already."""
-        self._end(sequence)
+        self._placement.end(sequence)
 
     def join(self, address: str, info: WorkerInfo) -> None:
         """A link to this worker was opened. It gets work once it has answered over that link."""
-        self._ping(self.fleet.add(address, info, self._clock))
+        self._health.ping(self.fleet.add(address, info, self._clock))
 
     def disconnected(self, address: str) -> None:
         if worker := self.fleet.workers.get(address):
-            self._lose(worker, "worker_died", "closed its connection")
+            self._health.lose(worker, "worker_died", "closed its connection")
 
     def retire(self, address: str, retired: bool = True) -> None:
         """Give the worker nothing new, and let it go once its attempts have ended."""
@@ -127,20 +117,8 @@ class Dispatcher:
     def tick(self, now: float) -> None:
         self._clock += min(now - self._last_tick, MAX_TICK_SECONDS)
         self._last_tick = now
-        for worker in list(self.fleet.workers.values()):
-            if self._clock - worker.heard_at >= SILENCE_SECONDS:
-                self._lose(worker, "worker_silent", f"said nothing for {SILENCE_SECONDS:g} s")
-            elif worker.retired and not worker.attempts:
-                self._remove(worker)
-        self._review_fleet()
-        if self._clock >= self._next_ping:
-            self._next_ping = self._clock + HEARTBEAT_SECONDS
-            for worker in self.fleet.workers.values():
-                self._ping(worker)
-            self._review_stranded()
-        elif self.fleet.updating:
-            self._review_stranded()
-        self._may_start = True
+        self._health.tick(self._clock)
+        self._placement.may_start = True
 
     def is_current(self, attempt: Attempt) -> bool:
         """The attempt check: whatever arrives for an earlier plan is ignored."""
@@ -151,11 +129,13 @@ class Dispatcher:
     def _on_tokens(self, worker: Worker, message: Tokens) -> None:
         tokens, finished, logprobs = message.tokens, message.finished, message.logprobs
         if not len(message.attempts) == len(message.positions) == len(tokens):
-            return self._report("malformed_message", worker, "sent columns of unequal length")
+            detail = "sent columns of unequal length"
+            return self._health.report("malformed_message", worker, detail)
         scores = [each for scored in logprobs.values() for each in (scored, *(scored.prompt or ()))]
         alternatives = [token for scored in scores for token in scored.top_tokens]
         if max(tokens + alternatives, default=0) >= worker.info.vocab_size:
-            return self._report("malformed_message", worker, "sent a token outside the vocabulary")
+            detail = "sent a token outside the vocabulary"
+            return self._health.report("malformed_message", worker, detail)
         rows = zip(message.attempts, message.positions, tokens, strict=True)
         for row, (attempt_id, position, token) in enumerate(rows):
             attempt = self._attempts.by_id.get(attempt_id)
@@ -186,7 +166,7 @@ class Dispatcher:
                 blame.clear(attempt.sequence)
         if worker is attempt.prefill or position > attempt.start:
             worker.prove(attempt)
-        self._may_start = True
+        self._placement.may_start = True
 
     def _on_token(
         self,
@@ -206,16 +186,16 @@ class Dispatcher:
                 finish = "length"
             if finish == "length" and self._fits_elsewhere(sequence, attempt):
                 self._actions.append(Emit(sequence, token, logprobs, None))
-                return self._replan(attempt, "outgrown")
+                return self._placement.replan(attempt, "outgrown")
             self._actions.append(Emit(sequence, token, logprobs, finish))
         elif position > len(output):
-            return self._replan(attempt, "gap")
+            return self._placement.replan(attempt, "gap")
         elif output[position] != token:
-            return self._replan(attempt, "diverged")
+            return self._placement.replan(attempt, "diverged")
         elif finish:
             self._actions.append(Emit(sequence, None, None, finish))
         if finish:
-            self._end(sequence)
+            self._placement.end(sequence)
 
     def _fits_elsewhere(self, sequence: Sequence, attempt: Attempt) -> bool:
         """Whether it has filled its worker's pool, and another worker's is larger."""
@@ -226,35 +206,15 @@ class Dispatcher:
 
     def _on_pong(self, worker: Worker, pong: Pong) -> None:
         if pong.instance != worker.info.instance:
-            return self._lose(worker, "worker_restarted", "was restarted")
-        worker.note_load(pong)
+            return self._health.lose(worker, "worker_restarted", "was restarted")
         if self._chooser.follows(worker):
             self.index.hear_of(worker.cache, pong.cache_serial)
             self._repair_index(worker)
-        if worker.on_trial and worker.trial in pong.attempts:
-            worker.trial_taken = True
-        if (pong.update, pong.closing) != (worker.update, worker.closing):
-            self.fleet.set_update(worker, pong.update, pong.closing)
-            self._review_fleet()
-        if pong.state == "sick":
-            self._on_sick(worker, "reports that it is sick")
-        elif pong.state != worker.state:
-            self.fleet.set_state(worker, pong.state)
-            self.fleet.update(self._clock)
-            self._review_stranded()
-        listed = worker.attempts.keys() & pong.attempts
-        for attempt_id in listed:
-            worker.attempts[attempt_id] = self._clock
-        for attempt in [a for a in self._attempts.held_by(worker) if a.id not in listed]:
-            if attempt.transfer_failed:
-                self._replan(attempt, "transfer")
-            elif not attempt.over and self._clock - worker.attempts[attempt.id] >= SILENCE_SECONDS:
-                self._replan(attempt, "unlisted")
-        measured = worker.pace.measure(pong, self._clock)
-        if measured and self.fleet.take_out_if_slow(worker, self._clock):
-            detail = f"is far slower than its peers, and is left out for {SLOW_WORKER_SECONDS:g} s"
-            self._report("worker_slow", worker, detail)
-            self._evacuate(worker, "slow")
+        self._health.on_pong(worker, pong, self._clock)
+
+    def _repair_index(self, worker: Worker) -> None:
+        if self.index.take_repair(worker.cache, self._clock):
+            self._actions.append(Send(worker.address, ListCache()))
 
     def _on_failed(self, worker: Worker, failed: Failed) -> None:
         attempt = self._attempts.by_id.get(failed.attempt)
@@ -265,49 +225,36 @@ class Dispatcher:
         ):
             return  # It moves with that one.
         if failed.cause is Cause.SICK:
-            return self._on_sick(worker, f"is sick: {failed.detail!r}")
+            return self._health.on_sick(worker, f"is sick: {failed.detail!r}")
         worker.release(attempt)
         if failed.cause is Cause.REJECTED:
-            self._abort(attempt.sequence, "rejected", failed.detail)
+            self._placement.abort(attempt.sequence, "rejected", failed.detail)
         elif failed.cause is Cause.DRAINING:
             self.fleet.set_state(worker, "draining")
-            self._replan(attempt, "draining")
+            self._placement.replan(attempt, "draining")
         elif failed.cause is Cause.BUSY:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
-            self._replan(attempt, "busy")
+            self._placement.replan(attempt, "busy")
         elif failed.cause is Cause.UNCACHED and attempt.local_tail:
             for member in attempt.family or [attempt]:
                 member.sequence.tail_refused = True
-            self._replan(attempt, "uncached")
+            self._placement.replan(attempt, "uncached")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
             self._on_transfer_failed(attempt, attempt.prefill)
         else:
             attempt.sequence.failed_handoffs += 1
-            self._replan(attempt, "lost")
-
-    def _repair_index(self, worker: Worker) -> None:
-        if self.index.take_repair(worker.cache, self._clock):
-            self._actions.append(Send(worker.address, ListCache()))
-
-    def _review_fleet(self) -> None:
-        self.fleet.update(self._clock)
-        while losses := self.fleet.versions.losses:
-            self._actions.append(Incident("update_lost", losses.pop()))
-        for worker in self.fleet.let_go(self.queue.awaited):
-            self._ping(worker)
-
-    # Faults
+            self._placement.replan(attempt, "lost")
 
     def _on_transfer_failed(self, attempt: Attempt, prefill: Worker) -> None:
         attempt.sequence.failed_handoffs += 1
         if attempt.id not in prefill.unproven:
-            return self._replan(attempt, "transfer")
+            return self._placement.replan(attempt, "transfer")
         # This prompt may just have killed the prefill worker, whose loss is noticed a moment later.
         # To be blamed for that, the attempt stays until the worker shows that it has outlived it.
         attempt.transfer_failed = True
         self._actions.append(Send(prefill.address, Cancel(attempt.id)))
-        self._ping(prefill)
+        self._health.ping(prefill)
 
     def _avoid(self, prefill: Worker, decode: Worker, why: str) -> None:
         if self.fleet.can_pair(prefill, decode):
@@ -316,85 +263,5 @@ class Dispatcher:
                 f"{prefill.message_address}: {why!r}. The pair is avoided for "
                 f"{AVOID_PAIR_SECONDS:g} s; check the network and --advertise-host"
             )
-            self._report("transfer_failed", decode, detail)
+            self._health.report("transfer_failed", decode, detail)
             self.fleet.avoid(prefill, decode, self._clock)
-
-    def _on_sick(self, worker: Worker, detail: str) -> None:
-        if worker.state != "sick":
-            self.fleet.set_state(worker, "sick")
-            self._report("worker_sick", worker, detail)
-            blame.record_death(worker, self._attempts.held_by(worker), silent=False)
-        self._evacuate(worker, "sick")
-
-    def _lose(self, worker: Worker, kind: IncidentKind, detail: str) -> None:
-        if worker.state != "draining":
-            self._report(kind, worker, detail)
-            blame.record_death(
-                worker, self._attempts.held_by(worker), silent=kind == "worker_silent"
-            )
-        self._evacuate(worker, "worker_lost")
-        self._remove(worker)
-
-    def _remove(self, worker: Worker) -> None:
-        self.fleet.remove(worker)
-        self._actions.append(Disconnect(worker.address))
-
-    def _evacuate(self, worker: Worker, cause: ReplanCause) -> None:
-        # Each goes to the front of the queue, so the oldest has to go last.
-        for attempt in reversed(self._attempts.held_by(worker)):
-            self._replan(attempt, cause)
-
-    def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
-        """Choices that have not started move together, so that they share a prefill again."""
-        together = [] if attempt.on_decode else [a for a in attempt.family if not a.on_decode]
-        for member in reversed(together or [attempt]):
-            if not member.over:
-                self._requeue(member, cause)
-
-    def _requeue(self, attempt: Attempt, cause: ReplanCause) -> None:
-        sequence = attempt.sequence
-        if blame.lone_deaths(sequence) >= self._policy.max_worker_deaths:
-            detail = f"{sequence.deaths} workers in a row failed while computing this request"
-            incident = Incident("poison_request", f"gave up a request: {detail}", sequence)
-            self._actions.append(incident)
-            return self._abort(sequence, "poison", f"{detail}, so it is not tried again")
-        self._withdraw(sequence)
-        self._actions.append(Replanned(cause, attempt))
-        self.submit(sequence)
-
-    def _review_stranded(self) -> None:
-        wait = self._policy.worker_wait
-        for sequence in self.queue.review_stranded(since=self._clock - wait):
-            detail = f"no worker that can serve this request came within {wait:g} s"
-            self._abort(sequence, "unavailable", detail)
-        for sequence in self.queue.orphans():
-            detail = (
-                f"this answer began under weight version {sequence.model.version!r}, whose last "
-                "worker was aborted or lost in an update: send the request again"
-            )
-            self._abort(sequence, "weights_replaced", detail)
-        self._may_start = True
-
-    # Endings
-
-    def _withdraw(self, sequence: Sequence) -> None:
-        if sequence.current is None:
-            return self.queue.remove(sequence)
-        self._attempts.withdraw(sequence)
-        self._may_start = True
-
-    def _end(self, sequence: Sequence) -> None:
-        self._withdraw(sequence)
-        sequence.siblings, sequence.batch = [], []
-        self._attempts.forget(sequence)
-
-    def _abort(self, sequence: Sequence, reason: AbortReason, detail: str) -> None:
-        self._end(sequence)
-        self._actions.append(Abort(sequence, reason, detail))
-
-    def _ping(self, worker: Worker) -> None:
-        ping = Ping(list(worker.attempts), worker.update if worker.let_go else 0)
-        self._actions.append(Send(worker.address, ping))
-
-    def _report(self, kind: IncidentKind, worker: Worker, detail: str) -> None:
-        self._actions.append(Incident(kind, f"{worker.info.role} worker {worker.address} {detail}"))
