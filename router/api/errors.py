@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -34,11 +35,14 @@ class ApiError(Exception):
         message = re.sub(rf"^{re.escape(field)}(?!\w)", lambda _: names[field], str(self))
         return ApiError(self.status, message, names[field] + param[len(field) :], self.code)
 
-    def body(self) -> bytes:
+    def as_dict(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        return {"error": error}
+
+    def body(self) -> bytes:
+        return msgspec.json.encode(self.as_dict())
 
     def response(self) -> Response:
         headers = {}

@@ -13,9 +13,10 @@ import msgspec
 from common.wire.address import Address
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
-from common.wire.secret import Secret, http_headers
+from common.wire.secret import Secret
 from router.cluster.driver import Driver
 from router.cluster.edits import Edits
+from router.cluster.http import explain, worker_client
 from router.core.sequence import ModelKey
 from router.text.chat import BadField
 from router.text.model import TextModel, TextOptions, import_transformers
@@ -71,11 +72,11 @@ class Discovery:
         self._options = options
         self._has_secret = secret is not None
         self._loading = asyncio.Lock()
-        self._http = httpx.AsyncClient(
-            headers=http_headers(secret),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,  # A proxy from the environment is for the internet, not for workers.
-        )
+        self._http = worker_client(secret)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return list(dict.fromkeys(target.address for target in self.targets.values()))
 
     async def run(self) -> None:
         async with self._http, asyncio.TaskGroup() as tasks:
@@ -85,12 +86,16 @@ class Discovery:
             async with self._loading:
                 await asyncio.to_thread(import_transformers)
 
+    async def info(self, address: Address) -> WorkerInfo:
+        body = await self._ask("GET", address, "/info", INFO_TIMEOUT_SECONDS)
+        return msgspec.json.decode(body, type=WorkerInfo)
+
     async def command(self, address: Address, path: str) -> str | None:
         """Post to one of a worker's routes. Returns what went wrong, if anything did."""
         try:
             await self._ask("POST", address, path, COMMAND_TIMEOUT_SECONDS)
         except (httpx.HTTPError, Unusable) as error:
-            return _explain(error)
+            return explain(error)
         return None
 
     async def add(self, name: Address) -> Address:
@@ -99,10 +104,9 @@ class Discovery:
             address, *others = await resolve(name)
             if others:
                 raise Unusable("the name has several addresses: add each")
-            body = await self._ask("GET", address, "/info", INFO_TIMEOUT_SECONDS)
-            info = msgspec.json.decode(body, type=WorkerInfo)
+            info = await self.info(address)
         except (httpx.HTTPError, OSError, ValueError, RecursionError) as error:
-            raise Unusable(_explain(error)) from None
+            raise Unusable(explain(error)) from None
         if str(address) not in self._driver.fleet.workers:
             self._check(Target(address, info.listed_as), info)
         self._edits.set(address, info.listed_as)
@@ -186,8 +190,7 @@ class Discovery:
 
     async def _try_to_join(self, target: Target) -> None:
         try:
-            body = await self._ask("GET", target.address, "/info", INFO_TIMEOUT_SECONDS)
-            info = msgspec.json.decode(body, type=WorkerInfo)
+            info = await self.info(target.address)
             self._check(target, info)
             siblings = _siblings(target.address, info)
             await self._load_model(target.address, ModelKey.of(info), info.text_digest)
@@ -260,15 +263,6 @@ def _siblings(first: Address, info: WorkerInfo) -> list[Address]:
     """Those on the first one's host are reached the way that it was."""
     named = map(Address.parse, info.siblings)
     return [Address(first.host, a.port) if a.host == info.advertise_host else a for a in named]
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, httpx.HTTPStatusError):
-        status = error.response.status_code
-        return "it is shutting down" if status == 409 else f"it answered with status {status}"
-    if isinstance(error, httpx.HTTPError):
-        return f"it cannot be reached ({type(error).__name__})"
-    return str(error)
 
 
 async def resolve(name: Address) -> list[Address]:

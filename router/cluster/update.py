@@ -8,7 +8,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 import httpx
@@ -17,6 +16,7 @@ import msgspec
 from common.wire.info import WorkerInfo
 from common.wire.updates import CLAIM_SECONDS, Claimed, Staged
 from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS
+from router.cluster.http import explain
 from router.core.fleet import Fleet
 from router.core.waves import Candidate, Waves, plan_waves
 
@@ -49,16 +49,12 @@ async def ask(
     method, url = "GET" if body is None else "POST", f"http://{address}{path}"
     try:
         response = await http.request(method, url, content=body, timeout=timeout)
+        return response.raise_for_status().content
     except httpx.HTTPError as error:
-        raise Refusal(502, f"it cannot be reached ({type(error).__name__})") from None
-    if response.status_code == 404:
-        raise Refusal(400, "its release takes no live update")
-    if response.is_success:
-        return response.content
-    detail = f"it answered with status {response.status_code}"
-    with suppress(ValueError, KeyError, TypeError):
-        detail = str(response.json()["detail"])
-    raise Refusal(response.status_code if response.status_code in (400, 409) else 502, detail)
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 502
+        if status == 404:
+            raise Refusal(400, "its release takes no live update") from None
+        raise Refusal(status if status in (400, 409) else 502, explain(error)) from None
 
 
 class FleetUpdate:

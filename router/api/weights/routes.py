@@ -11,8 +11,9 @@ from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
+from common.wire.address import Address
 from common.wire.info import WorkerInfo
-from common.wire.secret import Secret, http_headers
+from common.wire.secret import Secret
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
 from router.api.body import Place
 from router.api.errors import ApiError, ClientLeft, ShuttingDown
@@ -21,8 +22,9 @@ from router.api.generation import CLIENT_LEFT, Service
 from router.api.weights import schema
 from router.api.weights.schema import Body, Change
 from router.api.weights.tensors import encoded_parts, streamed_parts
-from router.cluster.discovery import INFO_TIMEOUT_SECONDS, Discovery
-from router.cluster.update import FleetUpdate, Refusal, ask, choose_name
+from router.cluster.discovery import Discovery, Unusable
+from router.cluster.http import worker_client
+from router.cluster.update import FleetUpdate, Refusal, choose_name
 from router.core.admission import Admission
 from router.core.fleet import Fleet
 from router.settings import RouterSettings
@@ -41,8 +43,7 @@ class WeightRoutes:
     ) -> None:
         self._settings, self._service = settings, service
         self._fleet, self._discovery = fleet, discovery
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(headers=http_headers(secret), limits=limits, trust_env=False)
+        self._http = worker_client(secret)
 
     def add_routes(self, app: FastAPI) -> None:
         app.add_route("/get_weight_version", self.get_weight_version, ["GET"])
@@ -59,7 +60,8 @@ class WeightRoutes:
     async def get_weight_version(self, request: Request) -> Response:
         """It asks the workers, since another process may have updated them a moment ago."""
         self._service.keys.check_admin(request.scope)
-        infos = [info for info in await asyncio.gather(*map(self._info, self._addresses)) if info]
+        answers = await asyncio.gather(*map(self._info, self._discovery.addresses))
+        infos = [info for info in answers if info]
         try:
             name = choose_name(infos, request.query_params.get("model"))
         except Refusal as refusal:
@@ -133,12 +135,8 @@ class WeightRoutes:
             await update.tell_all("leave", Leave(body.group_name))
             return {"message": f"the workers have left {body.group_name!r}"}
 
-    @property
-    def _addresses(self) -> set[str]:
-        return {str(target.address) for target in self._discovery.targets.values()}
-
     def _update(self, model: str | None) -> FleetUpdate:
-        return FleetUpdate(self._http, self._fleet, self._addresses, model)
+        return FleetUpdate(self._http, self._fleet, map(str, self._discovery.addresses), model)
 
     async def _serve(self, handler: Handler, request: Request) -> Response:
         service = self._service
@@ -167,10 +165,9 @@ class WeightRoutes:
             raise ApiError(error.status, f"{error}{if_large}") from None
         return schema.read(body, shape)
 
-    async def _info(self, address: str) -> WorkerInfo | None:
-        with suppress(Refusal, msgspec.DecodeError):
-            body = await ask(self._http, address, "/info", None, INFO_TIMEOUT_SECONDS)
-            return msgspec.json.decode(body, type=WorkerInfo)
+    async def _info(self, address: Address) -> WorkerInfo | None:
+        with suppress(httpx.HTTPError, Unusable, msgspec.DecodeError):
+            return await self._discovery.info(address)
         return None
 
 
@@ -193,5 +190,5 @@ async def _roll(update: FleetUpdate, step: str, body: object, change: Change) ->
 
 def _failure(error: ApiError) -> Response:
     """In SGLang's shape and in OpenAI's."""
-    body = {"success": False, "message": str(error)} | msgspec.json.decode(error.body())
+    body = {"success": False, "message": str(error)} | error.as_dict()
     return JSONResponse(body, error.status)
