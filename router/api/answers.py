@@ -185,7 +185,7 @@ async def begin_stream(send: Send) -> None:
 
 
 async def end_stream(send: Send, error: ApiError | None, last_events: bytes = b"") -> None:
-    body = b"data: %b\n\n" % error.body() if error else last_events
+    body = event(error.as_dict()) if error else last_events
     await send({"type": "http.response.body", "body": body + DONE})
 
 

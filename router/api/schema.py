@@ -142,19 +142,21 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return self.logprobs
 
     def prompt_count(self) -> int:
-        return len(self.prompt) if self._is_batch() else 1
+        return len(self.prompt) if is_batch(self.prompt) else 1
 
     def is_tokenized(self) -> bool:
-        return isinstance(self.prompt, list) and not self._is_batch()
+        return isinstance(self.prompt, list) and not is_batch(self.prompt)
 
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and int in (kinds := set(map(type, prompt))) and len(kinds) > 1:
             raise ApiError(400, "prompt must be token ids or a list of prompts, not both", "prompt")
-        return prompt if self._is_batch() else [prompt]
+        return prompt if is_batch(self.prompt) else [prompt]
 
-    def _is_batch(self) -> bool:
-        return isinstance(self.prompt, list) and any(type(p) is not int for p in self.prompt[:1])
+
+def is_batch(prompt: object) -> bool:
+    """Whether it is a list of prompts, and not one text or one list of token ids."""
+    return isinstance(prompt, list) and any(type(first) is not int for first in prompt[:1])
 
 
 class ContentPart(Struct):

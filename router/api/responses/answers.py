@@ -131,9 +131,8 @@ class StreamedResponse(_Response):
         response = self._finish(error)
         if error:
             # The documented event has the fields at its top, and clients raise on `error`.
-            body = msgspec.json.decode(error.body())
             fields = {"code": error.code, "message": str(error), "param": error.param}
-            self._events.add("error", fields | body)
+            self._events.add("error", fields | error.as_dict())
         self._events.add(f"response.{response['status']}", {"response": response})
         await send({"type": "http.response.body", "body": self._events.take()})
 

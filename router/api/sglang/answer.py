@@ -10,7 +10,15 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from common.wire.messages import FinishReason, Logprobs
-from router.api.answers import Answer, Choice, Scored, begin_stream, end_stream, json_response
+from router.api.answers import (
+    Answer,
+    Choice,
+    Scored,
+    begin_stream,
+    end_stream,
+    event,
+    json_response,
+)
 from router.api.connection import Connection
 from router.api.formats import LOWEST_LOGPROB, CompletionFormat, Json
 from router.api.prompts import Prompt, ServedModel
@@ -84,28 +92,28 @@ class GenerateAnswer(Answer):
         if finish:
             # With logprobs it may be large, and is left for a thread.
             if self._alternatives is None:
-                self.client.write_large_chunk(_event(self._result(choice)))
+                self.client.write_large_chunk(event(self._result(choice)))
         elif choice.tokens >= output.next_event and not self.client.is_behind:
             entries = choice.tokens * (1 if self._alternatives is None else 2 + self._alternatives)
             output.next_event = choice.tokens + 1 + entries // ENTRIES_PER_TOKEN
-            return self.client.write_chunk(_event(self._result(choice)))
+            return self.client.write_chunk(event(self._result(choice)))
         return True
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         error, scored = self.ended.result(), self._alternatives is not None
         if self._report.stream:
             results = await asyncio.to_thread(self._results) if scored and not error else []
-            return await end_stream(send, error, b"".join(map(_event, results)))
+            return await end_stream(send, error, b"".join(map(event, results)))
         if error:
             return await error.response()(scope, receive, send)
         results = await asyncio.to_thread(self._results) if scored else self._results()
-        body = b"[%b]" % b",".join(results) if self._report.as_list else results[0]
+        body = _encode(results if self._report.as_list else results[0])
         await json_response(body)(scope, receive, send)
 
-    def _results(self) -> list[bytes]:
+    def _results(self) -> list[msgspec.Raw]:
         return [self._result(choice) for choice in self.choices]
 
-    def _result(self, choice: Choice) -> bytes:
+    def _result(self, choice: Choice) -> msgspec.Raw:
         output = self._outputs[choice.index]
         output.texts = ["".join(output.texts)]
         meta: Json = {
@@ -126,7 +134,8 @@ class GenerateAnswer(Answer):
             meta["e2e_latency"] = output.ended_at - self._started
         index = {"index": choice.index} if self._report.stream and self._report.as_list else {}
         result = {"text": output.texts[0], "output_ids": choice.token_ids, "meta_info": meta}
-        return _encode(result | index)
+        # Encoding keeps the GIL, so it is done a choice at a time.
+        return msgspec.Raw(_encode(result | index))
 
     def _prompt_scores(self, prompt: Prompt) -> Json:
         """As in SGLang, the first token reported has no score, wherever in the prompt it is."""
@@ -152,7 +161,3 @@ def _finish_reason(choice: Choice) -> Json | None:
         by_string = choice.stops and choice.stops.matched
         return {"type": "stop", "matched": by_string or choice.token_ids[-1]}
     return {"type": "length", "length": choice.tokens} if choice.finish else None
-
-
-def _event(result: bytes) -> bytes:
-    return b"data: %b\n\n" % result

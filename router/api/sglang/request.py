@@ -18,6 +18,7 @@ from router.api.schema import (
     Name,
     Refused,
     SamplingFields,
+    is_batch,
 )
 from router.api.sglang.answer import GenerateAnswer, Report
 from router.api.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
@@ -87,7 +88,7 @@ def read_generate(body: bytes) -> Call:
     field = "input_ids" if request.text is None else "text"
     prompt: Any = getattr(request, field)
     params = request.sampling_params or SamplingParams()
-    batch = isinstance(prompt, list) and any(type(first) is not int for first in prompt[:1])
+    batch = is_batch(prompt)
     requests: list[AnyRequest]
     if not isinstance(params, list):
         requests = [_completion(request, prompt, params)]
