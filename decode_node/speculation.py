@@ -44,7 +44,7 @@ class HeadGuesser:
     """
 
     # Each token is a pass of the head. It is right at a steady rate, so bad luck should not end it.
-    cost, memory = 0.25, 12
+    cost, memory = 0.1, 12
 
     def __init__(self) -> None:
         self._latest: list[Sequence] = []

@@ -71,9 +71,15 @@ def test_wrong_guesses_become_rare_and_right_ones_come_back():
     [(Lookup, 1, True), (HeadGuesser, 1, False), (HeadGuesser, 2, True)],
 )
 def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
-    rig = Rig(guesser=Guesser(right, like), pages=512)
+    class ForOneOfTwo(Guesser):
+        def guess(self, sequence, most):
+            return super().guess(sequence, most) if sequence.attempt == 1 else []
+
+    rig = Rig(guesser=ForOneOfTwo(right, like), pages=512)
     rig.generate(1, 5, 900)
-    guessing = [bool(step.guesses) for step in rig.run()[100:-1]]
+    rig.generate(2, 5, 900)
+    steps = rig.run(until=lambda: len(rig.output(1)) > 850)
+    guessing = [bool(step.guesses) for step in steps[100:]]
     assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
 
 
