@@ -10,10 +10,14 @@ from tests.support.cluster import Cluster
 
 pytestmark = pytest.mark.gpu
 
+# A near tie between two experts moves a logprob by several units, in transformers too, and a wrong
+# token could hide among such errors. With every expert chosen, all errors are those of rounding.
+EVERY_EXPERT = {"num_experts_per_tok": 8, "topk_group": 4}
+
 
 @pytest.mark.parametrize("method", ["ngram", "eagle", "mtp"])
 def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path):
-    draft = (drafts.Mtp if method == "mtp" else drafts.Eagle)(tmp_path)
+    draft = drafts.Mtp(tmp_path, **EVERY_EXPERT) if method == "mtp" else drafts.Eagle(tmp_path)
     flags = {"speculative": "ngram"} if method == "ngram" else draft.flags | {"draft_tokens": 3}
     flags |= {"device": "cuda", "transport": "ipc", "chunk_tokens": 1024, "kv_tokens": 16384}
     (file := tmp_path / "oracle.json").write_text("{}")

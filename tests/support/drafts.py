@@ -73,9 +73,12 @@ class Eagle(Draft):
 
 
 class Mtp(Draft):
-    def __init__(self, folder):
+    def __init__(self, folder, **changes):
+        """`changes` are to the model's configuration."""
         super().__init__()
         model = shutil.copytree(tiny_model("deepseek-v3"), folder / "model")
+        stated = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(stated | changes))
         config = AutoConfig.from_pretrained(model, num_hidden_layers=1, first_k_dense_replace=0)
         self.stack = AutoModel.from_config(config, dtype=torch.float32)
         self.enorm, self.hnorm = llama.LlamaRMSNorm(HIDDEN), llama.LlamaRMSNorm(HIDDEN)
