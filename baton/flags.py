@@ -15,6 +15,17 @@ def flags_of(settings: type) -> dict[str, inspect.Parameter]:
     return {name: field.replace(kind=field.KEYWORD_ONLY) for name, field in fields.items()}
 
 
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def set_flags(function: Callable[..., None], flags: Iterable[inspect.Parameter]) -> None:
+    """Makes Typer see `flags` as the parameters of `function`, and pass them by name."""
+    signature = inspect.Signature(list(flags))
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+
+
 def command_with(
     flags: Iterable[inspect.Parameter], run: Callable[..., None], summary: str
 ) -> typer.Typer:
@@ -23,9 +34,7 @@ def command_with(
     def invoke(**values: Any) -> None:
         run(**values)
 
-    signature = inspect.Signature(list(flags))
-    invoke.__signature__ = signature  # type: ignore[attr-defined]
-    invoke.__annotations__ = {name: flag.annotation for name, flag in signature.parameters.items()}
+    set_flags(invoke, flags)
     app = typer.Typer(add_completion=False)
     app.command(help=summary)(invoke)
     return app
@@ -42,11 +51,11 @@ def to_arguments(values: Mapping[str, Any]) -> list[str]:
     """The command line that sets these fields: `{"page_size": 16}` gives `--page-size=16`."""
     arguments = []
     for name, value in values.items():
-        flag = name.replace("_", "-")
+        flag = flag_name(name)
         if isinstance(value, bool):
-            arguments.append(f"--{flag}" if value else f"--no-{flag}")
+            arguments.append(flag if value else flag_name(f"no_{name}"))
         elif isinstance(value, list | tuple):
-            arguments += [f"--{flag}={item}" for item in value]
+            arguments += [f"{flag}={item}" for item in value]
         elif value is not None:
-            arguments.append(f"--{flag}={value}")
+            arguments.append(f"{flag}={value}")
     return arguments

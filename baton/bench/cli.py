@@ -8,6 +8,7 @@ import typer
 
 from baton.bench.routing import RoutingSettings, run_routing_bench
 from baton.bench.settings import FitSettings, LoadSettings, RouterBenchSettings, TransferSettings
+from baton.flags import flags_of, set_flags
 
 Command = Callable[..., None]
 
@@ -19,9 +20,7 @@ def _with_flags(settings: type) -> Callable[[Command], Command]:
 
     def decorate(function: Command) -> Command:
         *own, _ = inspect.signature(function).parameters.values()
-        parameters = [*own, *inspect.signature(settings).parameters.values()]
-        function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        function.__annotations__ = {each.name: each.annotation for each in parameters}
+        set_flags(function, [*own, *flags_of(settings).values()])
         return function
 
     return decorate

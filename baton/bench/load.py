@@ -1,7 +1,6 @@
 """`baton bench`: runs workloads against an OpenAI-compatible server."""
 
 import gc
-import importlib.util
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from baton.bench import BenchError
 from baton.bench.client import Client
 from baton.bench.conversation import Conversations
 from baton.bench.figures import Figures, Result, summarize
-from baton.bench.output import Progress, check_writable, note, write_json
+from baton.bench.output import Progress, note, write_json
 from baton.bench.processes import allow_many_sockets
 from baton.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
 from baton.bench.replay import Replay, Selection, plan_replays, select
@@ -88,7 +87,6 @@ class Generator:
 
 def run_load(settings: LoadSettings) -> None:
     workloads = plan(settings)
-    _check(settings)
     trace = read_trace(settings.trace)[: settings.requests] if settings.trace else []
     if trace and len(trace) < (settings.requests or 0):
         raise BenchError(f"{settings.trace} has only {len(trace):,} requests: lower --requests")
@@ -106,17 +104,6 @@ def run_load(settings: LoadSettings) -> None:
             f"{failed} of the requests failed, for the reasons above"
             + (hint if refused and not settings.tokenizer else "")
         )
-
-
-def _check(settings: LoadSettings) -> None:
-    check_writable(settings.json)
-    check_writable(settings.plot)
-    if settings.tokenizer and settings.max_token_id:
-        raise BenchError("--max-token-id is for prompts of ids, and --tokenizer sends text")
-    if settings.plot and settings.plot.suffix not in (".png", ".svg", ".pdf"):
-        raise BenchError("--plot takes a file name that ends in .png, .svg or .pdf")
-    if settings.plot and not importlib.util.find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _read_schema(path: Path) -> object:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich import box
@@ -66,6 +67,14 @@ def check_writable(path: Path | None) -> None:
     """Finds a bad path before the measurement, instead of losing its result."""
     if path and not os.access(path if path.exists() else path.parent, os.W_OK):
         raise BenchError(f"cannot write {path}: check that its folder exists and is writable")
+
+
+def check_plot(path: Path | None) -> None:
+    check_writable(path)
+    if path and path.suffix not in (".png", ".svg", ".pdf"):
+        raise BenchError("--plot takes a file name that ends in .png, .svg or .pdf")
+    if path and not find_spec("matplotlib"):
+        raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
 def write_json(path: Path | None, report: object) -> None:

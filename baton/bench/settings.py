@@ -1,5 +1,6 @@
 """The settings of the benchmarks. Each field is one flag."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -7,6 +8,8 @@ from typing import Annotated, Literal, TypeVar
 from typer import Option
 
 from baton.bench import BenchError
+from baton.bench.output import check_plot, check_writable
+from baton.flags import flag_name
 
 MAX_STREAMS = 20_000
 
@@ -112,18 +115,22 @@ class LoadSettings:
     ] = None
 
     def check(self) -> None:
-        """Refuses the flags that would be ignored."""
+        """Refuses what cannot work or would be ignored, before anything is measured."""
         if self.trace:
-            mode = "with --trace"
-            unused = ["workload", "input_tokens", "output_tokens", "concurrency"]
-            unused += ["turns", "turn_tokens"]
+            shape = ["workload", "input_tokens", "output_tokens", "turns", "turn_tokens"]
+            refuse_flags(self, [*shape, "concurrency"], "with --trace")
         else:
-            mode, unused = "without --trace", ["speed", "overlong", "max_model_len"]
-        for name in unused:
-            if getattr(self, name) is not None:
-                raise BenchError(f"--{name.replace('_', '-')} has no effect {mode}")
-        if self.speed is not None and self.rate is not None:
+            refuse_flags(self, ["speed", "overlong", "max_model_len"], "without --trace")
+        if self.rate is not None and self.speed is not None:
             raise BenchError("give a trace --speed or --rate, not both")
+        if self.rate is not None and self.concurrency is not None:
+            raise BenchError(
+                "give --concurrency for a closed loop or --rate for an open one, not both"
+            )
+        if self.tokenizer and self.max_token_id:
+            raise BenchError("--max-token-id is for prompts of ids, and --tokenizer sends text")
+        check_writable(self.json)
+        check_plot(self.plot)
 
 
 @dataclass(frozen=True)
@@ -230,9 +237,14 @@ class TransferSettings:
             mode, used = "with --serve", pool | {"serve"}
         else:
             mode, used = "without --url", pool | {"peer", "bands", "scattered", "runs", "json"}
-        for field in fields(self):
-            if field.name not in used and getattr(self, field.name) != field.default:
-                raise BenchError(f"--{field.name.replace('_', '-')} has no effect {mode}")
+        refuse_flags(self, [field.name for field in fields(self) if field.name not in used], mode)
+
+
+def refuse_flags(settings: object, names: Iterable[str], when: str) -> None:
+    """These fields must have their defaults."""
+    for name in names:
+        if getattr(settings, name) != getattr(type(settings), name):
+            raise BenchError(f"{flag_name(name)} has no effect {when}")
 
 
 def positive_numbers(flag: str, text: str, kind: type[Number]) -> list[Number]:

@@ -53,8 +53,6 @@ def plan(settings: LoadSettings) -> list[Workload]:
     settings.check()
     if settings.trace:
         return []
-    if settings.rate is not None and settings.concurrency is not None:
-        raise BenchError("give --concurrency for a closed loop or --rate for an open one, not both")
     shapes = [
         replace(
             base,

@@ -1,15 +1,15 @@
 """The settings of `baton plan`. Each field is one flag."""
 
 from dataclasses import dataclass, fields
-from importlib.util import find_spec
 from math import isfinite
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from baton.bench.output import check_writable
-from baton.bench.settings import JsonFile, LoadSettings
+from baton.bench.output import check_plot, check_writable
+from baton.bench.settings import JsonFile, LoadSettings, refuse_flags
+from baton.flags import flag_name
 from baton.plan.deployment import Admission
 from common.worker.settings import WorkerSettings
 from router.core.choice import Routing
@@ -121,13 +121,13 @@ class PlanSettings:
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, float) and not (isfinite(value) and value > 0):
-                raise ValueError(f"{_flag(field.name)} takes a positive number, not {value:g}")
+                raise ValueError(f"{flag_name(field.name)} takes a positive number, not {value:g}")
         if self.trace:
-            self._refuse(_FOR_WORKLOADS, "with --trace")
+            refuse_flags(self, _FOR_WORKLOADS, "with --trace")
         elif not (self.workload or (self.input_tokens and self.output_tokens)):
             raise ValueError("give --trace, --workload, or both --input-tokens and --output-tokens")
         if self.concurrency:
-            self._refuse(_FOR_GOODPUT, "with --concurrency")
+            refuse_flags(self, _FOR_GOODPUT, "with --concurrency")
             if self.requests and self.requests < self.concurrency:
                 raise ValueError(
                     f"{self.requests} requests cannot be {self.concurrency} at once: "
@@ -137,26 +137,13 @@ class PlanSettings:
             raise ValueError(f"goodput needs --requests of at least {MIN_WINDOW}")
         counts = self.prefill_counts
         if self.gpus == 1 or counts == [0]:
-            self._refuse(_FOR_SPLITS, "when every worker is colocated")
+            refuse_flags(self, _FOR_SPLITS, "when every worker is colocated")
         if self.chunk_sizes and counts and 0 not in counts:
-            self._refuse(("colocated_chunks",), "unless --prefill includes 0")
+            refuse_flags(self, ("colocated_chunks",), "unless --prefill includes 0")
         if not self.prefix_cache:
-            self._refuse(("local_prefill_tokens",), "with --no-prefix-cache")
+            refuse_flags(self, ("local_prefill_tokens",), "with --no-prefix-cache")
         check_writable(self.json)
-        check_writable(self.plot)
-        if self.plot and self.plot.suffix not in (".png", ".svg", ".pdf"):
-            raise ValueError("--plot takes a file name that ends in .png, .svg or .pdf")
-        if self.plot and not find_spec("matplotlib"):
-            raise ValueError("--plot needs matplotlib: pip install matplotlib")
-
-    def _refuse(self, names: tuple[str, ...], when: str) -> None:
-        for name in names:
-            if getattr(self, name) != getattr(PlanSettings, name):
-                raise ValueError(f"{_flag(name)} has no effect {when}")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        check_plot(self.plot)
 
 
 def _numbers(flag: str, text: str | None, least: int, most: int) -> list[int] | None:
