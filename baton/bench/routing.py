@@ -10,14 +10,13 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from heapq import heappop, heappush
-from itertools import count
 from random import Random
 from typing import Annotated, Any
 
 from typer import Option
 
 from baton.bench.output import note, print_table
+from baton.plan.timeline import Timeline
 from common.wire import messages as wire
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.prefix import KEY_BYTES, Key, page_keys, reusable_pages, root_key
@@ -60,8 +59,17 @@ class _Worker:
         layout = Compatibility(wire.PROTOCOL_VERSION, "", "", "0", "", "", "", PAGE_SIZE, 1)
         self.address = f"{role}{number}:1"
         self.info = WorkerInfo(
-            *(role, number, "ready", f"{role}{number}", 1, "model", VOCABULARY, 32_768),
-            *(pages * PAGE_SIZE, 256, layout),
+            role=role,
+            instance=number,
+            state="ready",
+            advertise_host=f"{role}{number}",
+            message_port=1,
+            served_model_name="model",
+            vocab_size=VOCABULARY,
+            max_model_len=32_768,
+            kv_tokens_total=pages * PAGE_SIZE,
+            max_running_requests=256,
+            compatibility=layout,
             prefix_cache=True,
         )
         self.cache = OrderedDict.fromkeys(random.randbytes(KEY_BYTES) for _ in range(pages))
@@ -97,16 +105,14 @@ class Simulation:
         self.tally: Counter[str] = Counter()
         self.seconds = 0.0
         """Of CPU, spent in the core."""
-        self._random, self._now, self._numbers = Random(1), 0.0, count()
-        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._random, self._time = Random(1), Timeline()
         self._system = [self._tokens(SYSTEM_TOKENS) for _ in range(SYSTEM_PROMPTS)]
         self._turns: dict[Sequence, int] = {}
         self._prefilled_at: dict[int, float] = {}
         self._workers: dict[str, _Worker] = {}
         for number in range(size):
-            worker = _Worker(
-                "decode" if number % 4 else "prefill", number, pool_pages, self._random
-            )
+            role: Role = "decode" if number % 4 else "prefill"
+            worker = _Worker(role, number, pool_pages, self._random)
             self._workers[worker.address] = worker
             self._call(self.core.join, worker.address, worker.info)
         self._tick()
@@ -117,7 +123,7 @@ class Simulation:
         self.tally.clear()
         self.seconds = 0.0
         while self.tally["requests"] < requests:
-            self._step()
+            self._time.step()
 
     def _warm_up(self) -> None:
         """The router learns the caches, and conversations come to be spread over their turns."""
@@ -125,16 +131,9 @@ class Simulation:
         clients = CLIENTS_PER_DECODE_WORKER * (len(self._workers) * 3 // 4)
         for _ in range(clients):
             start = settled + self._random.random() * ANSWER_SECONDS
-            self._after(start, self._begin, self._random.randrange(TURNS))
-        while self._now < settled + 2 * ANSWER_SECONDS:
-            self._step()
-
-    def _step(self) -> None:
-        self._now, _, handle, arguments = heappop(self._events)
-        handle(*arguments)
-
-    def _after(self, seconds: float, handle: Callable[..., None], *arguments: Any) -> None:
-        heappush(self._events, (self._now + seconds, next(self._numbers), handle, arguments))
+            self._time.after(start, self._begin, self._random.randrange(TURNS))
+        while self._time.now < settled + 2 * ANSWER_SECONDS:
+            self._time.step()
 
     def _call(self, method: Callable[..., None], *arguments: Any) -> None:
         began = time.process_time()
@@ -144,17 +143,18 @@ class Simulation:
         for action in actions:
             match action:
                 case Send(address, message):
-                    self._after(0, self._receive, self._workers[address], message)
+                    self._time.after(0, self._receive, self._workers[address], message)
                 case Emit(sequence, _, _, finish) if finish:
                     # Without a pause, a turn would find its last worker the least loaded.
-                    self._after(self._random.random() * ANSWER_SECONDS, self._continue, sequence)
+                    pause = self._random.random() * ANSWER_SECONDS
+                    self._time.after(pause, self._continue, sequence)
                 case Planned(name) | Replanned(name):
                     self.tally[name] += 1
 
     def _tick(self) -> None:
-        self._call(self.core.tick, self._now)
+        self._call(self.core.tick, self._time.now)
         self.tally["index pages"] = max(self.tally["index pages"], self.core.index.pages)
-        self._after(TICK_SECONDS, self._tick)
+        self._time.after(TICK_SECONDS, self._tick)
 
     # Clients
 
@@ -206,11 +206,11 @@ class Simulation:
         else:
             self.tally["prompt tokens"] += length
             self.tally["computed tokens"] += lacking
-            ready_at = max(worker.free_at, self._now) + lacking / PREFILL_TOKENS_PER_SECOND
+            ready_at = max(worker.free_at, self._time.now) + lacking / PREFILL_TOKENS_PER_SECOND
             worker.free_at = ready_at
             if isinstance(order, wire.Prefill):
                 self._prefilled_at[attempt] = ready_at
-        self._after(ready_at - self._now, self._start, worker, attempt, keys)
+        self._time.after(ready_at - self._time.now, self._start, worker, attempt, keys)
 
     def _start(self, worker: _Worker, attempt: int, keys: list[Key]) -> None:
         if worker.info.role == "prefill":
@@ -218,7 +218,8 @@ class Simulation:
             self._send(worker, wire.Tokens([attempt], [0], OUTPUT[:1]))
         else:
             self._send(worker, wire.Tokens([attempt] * 2, [0, 1], OUTPUT[:2]))
-            self._after(ANSWER_SECONDS * (0.5 + self._random.random()), self._end, worker, attempt)
+            seconds = ANSWER_SECONDS * (0.5 + self._random.random())
+            self._time.after(seconds, self._end, worker, attempt)
         self._send(worker, worker.keep(keys))
 
     def _end(self, worker: _Worker, attempt: int) -> None:

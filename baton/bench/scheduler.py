@@ -10,6 +10,7 @@ from statistics import median
 
 import msgspec
 
+from baton.bench.output import print_table
 from common.cache.pages import PagePool
 from common.engine.core import Engine
 from common.engine.roster import Roster
@@ -55,11 +56,13 @@ def step_seconds(running: int, waiting: int, steps: int = STEPS) -> float:
 
 
 def run_scheduler_bench() -> None:
-    print(f"{'running':>8} {'waiting':>8} {'us a step':>10} {'us a request':>13}")
+    rows = []
     for running in BATCHES:
         for waiting in 0, running:
             micros = step_seconds(running, waiting) * 1e6
-            print(f"{running:>8} {waiting:>8} {micros:>10.0f} {micros / running:>13.2f}")
+            rows.append((running, waiting, micros, micros / running))
+    columns = "running", "waiting", "us a step", "us a request"
+    print_table(f"The engine's own time for a decode step, median of {STEPS}", columns, rows)
 
 
 def _engine(running: int) -> Engine:

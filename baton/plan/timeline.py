@@ -20,12 +20,16 @@ class Timeline:
     def after(self, delay: float, call: Callable[..., None], *arguments: Any) -> None:
         self.at(self.now + delay, call, *arguments)
 
+    def step(self) -> None:
+        """Make the next call."""
+        self.now, _, call, arguments = heappop(self._events)
+        call(*arguments)
+
     def run(self) -> None:
         """Until something calls `stop`."""
-        events, self._stopped = self._events, False
+        self._stopped = False
         while not self._stopped:
-            self.now, _, call, arguments = heappop(events)
-            call(*arguments)
+            self.step()
 
     def stop(self) -> None:
         self._stopped = True
