@@ -62,7 +62,7 @@ def read_rows(text: str) -> list[Row]:
     if re.match(r"\s*\[\s*\{", text):
         raise Misread(None, "it is one JSON array: write one object a line, as jq -c '.[]' does")
     lines = text.split("\n")
-    is_json = any(line.lstrip().startswith("{") for line in lines[:HEADER_WITHIN_LINES])
+    is_json = any(re.match(r'\s*(\{|"\{"")', line) for line in lines[:HEADER_WITHIN_LINES])
     rows = list(_json_rows(lines) if is_json else _table_rows(lines)) if text.strip() else []
     if not rows:
         raise Misread(None, "it has no requests")
@@ -94,6 +94,7 @@ def _row(line: int, cells: list[Cell]) -> Row:
 def _json_rows(lines: list[str]) -> Iterator[Row]:
     begun = False
     for number, line in enumerate(map(str.strip, lines), 1):
+        line = _unquoted(number, line)
         # The end of a record that lost its beginning is no title.
         title = not begun and not line.startswith("{") and "}" not in line
         if not line or title or line.startswith("```"):
@@ -101,8 +102,11 @@ def _json_rows(lines: list[str]) -> Iterator[Row]:
         begun = True
         try:
             record = json.loads(line.removesuffix(","))
+        except json.JSONDecodeError as error:
+            cause = f"not a JSON object ({error.msg}: column {error.colno})"
+            raise Misread(number, cause) from None
         except (ValueError, RecursionError) as error:
-            raise Misread(number, f"not a JSON object ({getattr(error, 'msg', error)})") from None
+            raise Misread(number, f"not a JSON object ({error})") from None
         if not isinstance(record, dict):
             raise Misread(number, "not a JSON object")
         cells = [
@@ -112,6 +116,21 @@ def _json_rows(lines: list[str]) -> Iterator[Row]:
             for key, value in record.items()
         ]
         yield _row(number, cells)
+
+
+def _unquoted(number: int, line: str) -> str:
+    """A spreadsheet that opens JSONL as CSV splits it at its commas, and saves quoted pieces."""
+    if not line.startswith('"{""'):
+        return line if line.strip(SEPARATORS + '" ') else ""
+    after = re.match(rf'"(?:[^"]|"")*"([{SEPARATORS}])', line)
+    try:
+        pieces = next(csv.reader([line], delimiter=after[1] if after else ","))
+    except csv.Error as error:
+        raise Misread(number, f"not valid CSV ({error})") from None
+    for piece in pieces:
+        if re.fullmatch(r"[-\d.,]+E\+\d+", piece.strip()):
+            raise Misread(number, f"the id {piece.strip()} has been rounded: use the original file")
+    return ",".join(pieces).rstrip(",")
 
 
 def _table_rows(lines: list[str]) -> Iterator[Row]:

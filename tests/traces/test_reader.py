@@ -12,6 +12,12 @@ RECORDS = (
     '{"timestamp": 2000, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]}\n'
     '{"timestamp": 5000, "input_length": 512, "output_length": 9, "hash_ids": [0]}\n'
 )
+SPLIT_RECORDS = (
+    '"{""timestamp"": 2000"," ""input_length"": 1100"," ""output_length"": 5",'
+    '" ""hash_ids"": [0",1, 2]}\n'
+    '"{""timestamp"": 5000"," ""input_length"": 512"," ""output_length"": 9",'
+    '" ""hash_ids"": [0]}",,\n,,,,,\n'
+)
 
 
 @pytest.fixture
@@ -65,6 +71,9 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(read, text, caplog):
         RECORDS,
         "\ufeffTrace of Monday\r\n\r\n" + RECORDS.replace("\n", "\r\n \r\n").upper(),
         RECORDS.replace("1100", '"1100"').replace("2000", "2000.0").replace("[0]", "[0.0]"),
+        "".join('"' + line.replace('"', '""') + '"\n' for line in RECORDS.splitlines()),
+        SPLIT_RECORDS,
+        SPLIT_RECORDS.replace(",", ";"),
         MOONCAKE_HEADER + '2000,1100,5,"[0, 1, 2]"\n5000,512,9,[0]\n',
         MOONCAKE_HEADER + "2000,1100,5,[0, 1, 2]\n5000,512,9,[0]\n",
         MOONCAKE_HEADER.replace(",", ";") + "2.000;1.100;5;0 1 2\n5.000;512;9;0\n",
@@ -110,7 +119,8 @@ def test_requests_at_one_time_keep_their_order_and_need_no_ids(read):
         (MOONCAKE_HEADER + "0,600,5,[0]\n", "line 2: .* has 1 ids, but .* needs 2"),
         (MOONCAKE_HEADER + '0,600,5,"[0, 1"\n', "line 2: .* cut short"),
         (MOONCAKE_HEADER + "0,600,5,[List]\n", "line 2: .* not a list of whole numbers"),
-        (RECORDS[:-9], "line 2: not a JSON object"),
+        (RECORDS[:-9], r"line 2: not a JSON object \(.*: column \d+\)"),
+        ('"{""hash_ids"": [0",1.23457E+12, 2]}', "line 1: the id .* has been rounded"),
         (RECORDS[9:], "line 1: not a JSON object"),
         (RECORDS.replace("5000", "NaN"), "line 2: timestamp 'NaN' is not a number"),
         (RECORDS.replace("512", "true"), "line 2: input_length 'true' is not a whole number"),
