@@ -65,7 +65,9 @@ def _cell(value: object) -> str:
 
 def check_writable(path: Path | None) -> None:
     """Finds a bad path before the measurement, instead of losing its result."""
-    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+    if not path:
+        return
+    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise BenchError(f"cannot write {path}: check that its folder exists and is writable")
 
 

@@ -30,7 +30,9 @@ def child(name: str, target: Callable[..., None], *arguments: Any) -> Iterator[B
         process.join()
 
 
-def _as_child(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+def follow_parent() -> None:
+    """Makes a child of `multiprocessing` end when its parent does, however that dies."""
+
     def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
@@ -38,4 +40,8 @@ def _as_child(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _as_child(target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    follow_parent()
     target(*arguments)

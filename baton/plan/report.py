@@ -1,5 +1,6 @@
 """What a plan recommends, as a table and as JSON."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 
 from baton.bench.output import print_table, write_json
@@ -7,7 +8,7 @@ from baton.plan.deployment import Layout
 from baton.plan.scenario import Scenario
 from baton.plan.search import Goodput
 from baton.plan.settings import PlanSettings
-from baton.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, judged_range
+from baton.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, Miss, judged_range
 
 COLUMNS = (
     "",
@@ -19,6 +20,11 @@ COLUMNS = (
     "cached, %",
     "retracted, %",
 )
+REMEDIES: dict[Miss, str] = {
+    "first token": "--ttft-ms or --gpus",
+    "gap": "--gap-ms or --gpus",
+    "backlog": "--requests or --gpus",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,11 @@ class Plan:
     def advice(self) -> str:
         best = self.recommended
         if not best:
-            return "No layout met the targets at any rate that was tried."
+            ((miss, _),) = Counter(each.limit for each in self.found).most_common(1)
+            return (
+                "No layout met the targets at any rate that was tried. "
+                f"Most missed for their {miss}: raise {REMEDIES[miss]}."
+            )
         layout, other = best.layout, self.best(not best.layout.colocated)
         text = f"Recommended: {layout}, for {best.rate:,.4g} requests/s."
         if other and other.rate == best.rate:
@@ -60,6 +70,10 @@ def report_goodput(settings: PlanSettings, scenario: Scenario, plan: Plan) -> No
         caveats.append(
             f"The window lasts {plan.window / best.rate:.2g} s, too short for the fleet to settle: "
             "raise --requests."
+        )
+    if not best and (burst := scenario.traffic.largest_burst(plan.window)) > 1:
+        caveats.append(
+            f"Up to {burst} of the trace's requests arrive at one moment, however low the rate."
         )
     tail = f", and p{settings.gap_percentile:g} gap" if settings.gap_percentile else ""
     print_table(

@@ -1,11 +1,11 @@
 """`baton plan`: chooses the layouts to simulate, and runs them."""
 
 import gc
-import signal
 from dataclasses import dataclass
 from multiprocessing import get_context
 
 from baton.bench.output import note
+from baton.bench.processes import follow_parent
 from baton.plan.deployment import Layout
 from baton.plan.estimate import Demand, check_reachable, demand
 from baton.plan.report import Plan, report_goodput, report_throughput
@@ -73,9 +73,7 @@ def find_plan(settings: PlanSettings, scenario: Scenario) -> Plan:
     job = _Job(scenario, window, needs.rate(settings.gpus), settings.precision_percent / 100)
     families = _families(settings, scenario, needs)
     if settings.parallel and len(families) > 1:
-        # Ctrl-C reaches every process, and only this one should answer it.
-        ignore = signal.SIGINT, signal.SIG_IGN
-        with get_context("spawn").Pool(len(families), signal.signal, ignore) as pool:
+        with get_context("spawn").Pool(len(families), follow_parent) as pool:
             results = pool.map(job.search, families)
     else:
         results = [job.search(family) for family in families]

@@ -15,6 +15,9 @@ from baton.traces import read_trace
 from common.models.checkpoint import fetch, read_json
 from router.core.dispatcher import Policy
 
+MAX_PAGES = 1 << 30
+"""In the whole fleet. Each takes 8 bytes of this machine's memory from the start."""
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -111,6 +114,11 @@ def _pool(settings: PlanSettings, costs: Costs, shape: Shape, caveats: list[str]
     tokens = settings.kv_tokens or room
     if tokens < size:
         raise ValueError(f"--kv-tokens {tokens} is less than one page of {size}")
+    if (pages := tokens // size * settings.gpus) > MAX_PAGES:
+        raise ValueError(
+            f"the fleet's {pages:,} pages are too many to simulate: "
+            "lower --kv-tokens, or raise --page-size"
+        )
     if tokens > room:
         caveats.append(f"The memory that was measured holds only {room:,} KV tokens.")
     return tokens // size * size

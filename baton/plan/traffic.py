@@ -1,5 +1,6 @@
 """The requests that a simulated fleet is offered, without end and at any rate."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
@@ -63,6 +64,10 @@ class Traffic:
 
     def window(self, requests: int) -> list[Request]:
         return list(islice(self, requests))
+
+    def largest_burst(self, requests: int) -> int:
+        """The most that have the same time, among the first so many."""
+        return max(Counter(request.at for request in islice(self, requests)).values())
 
     def at_rate(self, rate: float, period: int) -> Iterator[tuple[float, Request]]:
         """Each with its time. The first `period` times, scaled to `rate`, repeat for the others.

@@ -3,13 +3,25 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
 from baton.cli import app
 
 SMALL = "--input-tokens 256 --output-tokens 3"
+ENDLESS_SEARCHES = """
+import os, signal
+from baton.cli import app
+from baton.plan.trial import Trial
+
+Trial.run = lambda _: (os.write(1, b"%d\\n" % os.getpid()), signal.pause())
+if __name__ == "__main__":
+    app()
+"""
 
 
 def plan(model, flags):
@@ -48,6 +60,33 @@ def test_what_limits_a_prediction_is_said(model):
         assert caveat in result.stdout
 
 
+def test_a_plan_that_finds_nothing_says_why(model):
+    rows = [f"{index // 20 * 1000},4000,2" for index in range(200)]
+    (model / "t.csv").write_text("\n".join(["timestamp,input_length,output_length", *rows]))
+    flags = "--ttft-ms 300 --requests 100 --prefill 1 --precision-percent 50"
+    result = plan(model, f"--trace {model / 't.csv'} {flags}")
+    assert "Most missed for their first token: raise --ttft-ms or --gpus" in result.stdout
+    assert "Up to 20 of the trace's requests arrive at one moment" in result.stdout
+
+
+def test_searches_end_with_the_command(model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    flags = f"--gpus 2 {SMALL} --requests 100"
+    script = model / "baton_with_endless_searches.py"
+    script.write_text(ENDLESS_SEARCHES)
+    command = [sys.executable, str(script), "plan", "--model", str(model), *flags.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        searches = [psutil.Process(int(process.stdout.readline())) for _ in range(2)]
+        process.kill()
+        try:
+            # The searches share the pipe, so that ends only when they all have.
+            assert process.communicate(timeout=60)[0] == ""
+        finally:
+            for search in searches:
+                with suppress(psutil.NoSuchProcess):
+                    search.kill()
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
@@ -69,6 +108,8 @@ def test_what_limits_a_prediction_is_said(model):
         (f"{SMALL} --kv-tokens 1", "less than one page"),
         (f"{SMALL} --plot plan.doc", "ends in .png"),
         (f"{SMALL} --json /no/such/folder/plan.json", "cannot write"),
+        (f"{SMALL} --json {sys.executable}/plan.json", "cannot write"),
+        (f"{SMALL} --kv-tokens {10**18}", "too many to simulate: lower --kv-tokens"),
     ],
 )
 def test_bad_input_is_refused_in_one_line(model, flags, complaint):
