@@ -81,7 +81,7 @@ class Client:
         try:
             return str(msgspec.json.decode(text)["data"][0]["id"])
         except (msgspec.DecodeError, LookupError, TypeError):
-            remedy = "check --api-key" if status in (401, 403) else "give --model"
+            remedy = "check --api-key" if status in (401, 403) else "check --url, or give --model"
             raise BenchError(f"{url} names no model ({status} {text[:200]}): {remedy}") from None
 
     async def get_json(self, route: str) -> Any:

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +21,7 @@ from baton.bench.counting import count_streams
 from baton.bench.output import check_writable, note, print_table, write_json
 from baton.bench.processes import allow_many_sockets, child
 from baton.bench.prompts import TextPrompts, load_tokenizer
-from baton.bench.settings import MAX_STREAMS, RouterBenchSettings, positive_numbers
+from baton.bench.settings import MAX_STREAMS, RouterBenchSettings, positive_numbers, refuse_infinite
 from baton.bench.simulated import (
     MAX_TOKENS,
     MODEL_NAME,
@@ -32,6 +31,7 @@ from baton.bench.simulated import (
     simulated_workers,
     tiny_tokenizer,
 )
+from baton.up.process import baton_command
 from common.wire.address import Address
 from common.wire.info import Role
 
@@ -55,6 +55,7 @@ ROWS = (
 
 
 def run_router_bench(settings: RouterBenchSettings) -> None:
+    refuse_infinite(settings)
     counts = positive_numbers("--processes", settings.processes, int)
     check_writable(settings.json)
     allow_many_sockets()
@@ -110,7 +111,7 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
     flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
     keyless = {name: value for name, value in os.environ.items() if name != "BATON_API_KEY"}
-    router = subprocess.Popen([sys.executable, "-m", "baton", "router", *flags], env=keyless)
+    router = subprocess.Popen(baton_command("router", *flags), env=keyless)
 
     def ready(http: httpx.Client) -> bool:
         if router.poll() is not None:

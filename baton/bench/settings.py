@@ -1,7 +1,8 @@
 """The settings of the benchmarks. Each field is one flag."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, fields
+from math import isinf, isnan
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -116,6 +117,7 @@ class LoadSettings:
 
     def check(self) -> None:
         """Refuses what cannot work or would be ignored, before anything is measured."""
+        refuse_infinite(self, unbounded=("ttft_target_ms", "gap_target_ms"))
         if self.trace:
             shape = ["workload", "input_tokens", "output_tokens", "turns", "turn_tokens"]
             refuse_flags(self, [*shape, "concurrency"], "with --trace")
@@ -245,6 +247,13 @@ def refuse_flags(settings: object, names: Iterable[str], when: str) -> None:
     for name in names:
         if getattr(settings, name) != getattr(type(settings), name):
             raise BenchError(f"{flag_name(name)} has no effect {when}")
+
+
+def refuse_infinite(settings: object, unbounded: Container[str] = ()) -> None:
+    """Typer's ranges let `inf` and `nan` pass. Only the `unbounded` fields may be `inf`."""
+    for name, value in vars(settings).items():
+        if isinstance(value, float) and (isnan(value) or (isinf(value) and name not in unbounded)):
+            raise BenchError(f"{flag_name(name)} takes a finite number, not {value}")
 
 
 def positive_numbers(flag: str, text: str, kind: type[Number]) -> list[Number]:

@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from baton.bench import BenchError
 from baton.bench.simulated import tiny_tokenizer
 
 
@@ -98,3 +99,9 @@ def test_api_key(bench, server):
 def test_flags_before_a_command_are_not_ignored(bench):
     done, _ = bench("--runs", 2, "router")
     assert done.returncode == 2 and "after its name" in done.stderr
+
+
+def test_a_wrong_path_in_the_url_is_suspected(load, server):
+    server.url += "/chat"
+    with pytest.raises(BenchError, match=r"names no model \(404.*check --url"):
+        load(server)

@@ -1,10 +1,13 @@
 """Simulated workers, alone and behind real router processes."""
 
+from pathlib import Path
+
 import httpx
 import msgspec
 import psutil
 import pytest
 import zmq
+from typer.testing import CliRunner
 
 from baton.bench.router import running_router
 from baton.bench.simulated import (
@@ -15,6 +18,7 @@ from baton.bench.simulated import (
     simulated_workers,
     tiny_tokenizer,
 )
+from baton.cli import app
 from common.wire.messages import Generate, Job, Ping, Pong, Sampling, ToRouter
 
 
@@ -76,3 +80,29 @@ def test_the_router_benchmark_reports_and_leaves_no_process(bench, monkeypatch, 
     environments = {p: p.info["environ"] or {} for p in psutil.process_iter(["environ"])}
     ours = [p for p, found in environments.items() if found.get("BENCH_TEST") == str(tmp_path)]
     assert not psutil.wait_procs(ours, timeout=5)[1]
+
+
+def test_the_router_is_not_shadowed_by_a_package_in_the_working_directory(monkeypatch, tmp_path):
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common" / "__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    model, board = SimulatedModel.of(tiny_tokenizer()), Board(streams=0, step_seconds=0.001)
+    with simulated_workers(["decode"], model, board) as workers:
+        monkeypatch.chdir(tmp_path)
+        with running_router(workers, processes=1) as (router, _):
+            assert httpx.get(f"http://{router}/ready").is_success
+
+
+def test_the_routing_benchmark_prints_a_row_for_each_fleet():
+    flags = ["--workers=4", "--workers=8", "--requests=100", "--pool-pages=64"]
+    result = CliRunner().invoke(app, ["bench", "routing", *flags])
+    assert result.exit_code == 0, result.output
+    for row, workers in zip(result.stdout.splitlines()[-2:], (4, 8), strict=True):
+        size, micros, cached, indexed, *_ = map(float, row.replace(",", "").split())
+        assert (size, cached) == (workers, workers * 64)
+        assert 0 < indexed <= cached and micros > 0
+
+
+def test_the_router_benchmark_refuses_to_count_for_ever(bench):
+    done, _ = bench("router", "--seconds=inf")
+    assert done.returncode == 1 and "--seconds takes a finite number" in done.stderr

@@ -1,5 +1,6 @@
 import random
 import string
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -14,6 +15,10 @@ def test_flags_override_a_named_workload_and_sweep_it():
     workloads = plan(LoadSettings(workload="chat", output_tokens=9, concurrency="8,256"))
     shapes = [(w.input_tokens, w.output_tokens, w.concurrency, w.requests) for w in workloads]
     assert shapes == [(1024, 9, 8, 192), (1024, 9, 256, 256)]
+
+
+def test_a_target_may_be_unbounded():
+    assert plan(LoadSettings(ttft_target_ms=float("inf"))) == plan(LoadSettings())
 
 
 def test_all_is_the_workloads_without_shared_prefixes():
@@ -35,6 +40,9 @@ def test_all_is_the_workloads_without_shared_prefixes():
         ({"rate": "1,nan"}, "--rate takes positive numbers"),
         ({"concurrency": "0"}, "--concurrency takes positive whole numbers"),
         ({"concurrency": "8", "requests": 4}, "raise --requests"),
+        ({"timeout": float("inf")}, "--timeout takes a finite number"),
+        ({"gap_target_ms": float("nan")}, "--gap-target-ms takes a finite number"),
+        ({"json": Path(__file__, "report.json")}, "cannot write"),
     ],
 )
 def test_impossible_flags_are_refused(flags, message):
