@@ -63,10 +63,12 @@ def _cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
-def check_writable(path: Path | None) -> None:
-    """Finds a bad path before the measurement, instead of losing its result."""
+def check_writable(path: Path | None, *inputs: Path | None) -> None:
+    """Finds a bad path before the measurement, instead of losing its result or an input."""
     if not path:
         return
+    if any(each and each.resolve() == path.resolve() for each in inputs):
+        raise BenchError(f"{path} is an input, and would be overwritten: write to another file")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise BenchError(f"cannot write {path}: check that its folder exists and is writable")
 

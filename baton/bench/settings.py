@@ -131,7 +131,7 @@ class LoadSettings:
             )
         if self.tokenizer and self.max_token_id:
             raise BenchError("--max-token-id is for prompts of ids, and --tokenizer sends text")
-        check_writable(self.json)
+        check_writable(self.json, self.trace, self.json_schema)
         check_plot(self.plot)
 
 

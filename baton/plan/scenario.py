@@ -106,14 +106,17 @@ def _shape(folder: Path, fitted: Shape, caveats: list[str]) -> Shape:
 
 def _pool(settings: PlanSettings, costs: Costs, shape: Shape, caveats: list[str]) -> int:
     room, size = costs.kv_tokens_for(shape), settings.page_size
-    if settings.kv_tokens is None and room < size:
+    if settings.kv_tokens is None and not room:
         raise ValueError(
             f"{shape.bytes_stored / 1e9:.1f} GB of weights leave no room for a KV pool in the "
             f"memory that was measured on {costs.device}, and only workers of one GPU are simulated"
         )
     tokens = settings.kv_tokens or room
     if tokens < size:
-        raise ValueError(f"--kv-tokens {tokens} is less than one page of {size}")
+        raise ValueError(
+            f"a pool of {tokens:,} tokens is less than one page of {size:,}: "
+            "lower --page-size, or raise --kv-tokens"
+        )
     if (pages := tokens // size * settings.gpus) > MAX_PAGES:
         raise ValueError(
             f"the fleet's {pages:,} pages are too many to simulate: "

@@ -127,6 +127,8 @@ class PlanSettings:
         elif not (self.workload or (self.input_tokens and self.output_tokens)):
             raise ValueError("give --trace, --workload, or both --input-tokens and --output-tokens")
         if self.concurrency:
+            if self.concurrency > MAX_REQUESTS:
+                raise ValueError(f"--concurrency can be at most {MAX_REQUESTS:,}")
             refuse_flags(self, _FOR_GOODPUT, "with --concurrency")
             if self.requests and self.requests < self.concurrency:
                 raise ValueError(
@@ -142,7 +144,7 @@ class PlanSettings:
             refuse_flags(self, ("colocated_chunks",), "unless --prefill includes 0")
         if not self.prefix_cache:
             refuse_flags(self, ("local_prefill_tokens",), "with --no-prefix-cache")
-        check_writable(self.json)
+        check_writable(self.json, self.trace, self.costs)
         check_plot(self.plot)
 
 

@@ -42,6 +42,7 @@ def test_all_is_the_workloads_without_shared_prefixes():
         ({"concurrency": "8", "requests": 4}, "raise --requests"),
         ({"timeout": float("inf")}, "--timeout takes a finite number"),
         ({"gap_target_ms": float("nan")}, "--gap-target-ms takes a finite number"),
+        ({"trace": Path("t.jsonl"), "json": Path("t.jsonl").absolute()}, "is an input"),
         ({"json": Path(__file__, "report.json")}, "cannot write"),
     ],
 )
