@@ -75,6 +75,10 @@ class CudaRunner:
         self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
         """By whether they take chunks, smallest first."""
         self._draft_graphs: list[_Graph] = []
+        self._last_event = torch.cuda.Event()
+        self._spin = False
+        """Whether to await this step without sleeping. Waking takes up to 0.4 ms, which counts
+        only for a short step on an idle device."""
         torch.cuda.synchronize(self._device)
 
     def enter_thread(self) -> None:
@@ -105,8 +109,10 @@ class CudaRunner:
         if graph := _fitting(self._graphs[has_chunks], step):
             shape, attend = graph.shape, graph.attend
             keep, draws = self._replay(graph, step)
+            self._spin = self._last_event.query()
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
+            self._spin = False
             shape, attend, keep, draws = self._prepare_eager(step)
             if step.scored or self.drafter:
                 hidden = self._forward(shape, attend, None, cached)[keep]
@@ -201,7 +207,7 @@ class CudaRunner:
         )
 
     def _when_done(self, read: Callable[[], Value]) -> Callable[[], Value]:
-        event = torch.cuda.Event(blocking=True)
+        self._last_event = event = torch.cuda.Event(blocking=not self._spin)
         event.record()
 
         def wait() -> Value:
