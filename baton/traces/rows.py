@@ -62,11 +62,20 @@ def read_rows(text: str) -> list[Row]:
     if re.match(r"\s*\[\s*\{", text):
         raise Misread(None, "it is one JSON array: write one object a line, as jq -c '.[]' does")
     lines = text.split("\n")
-    is_json = any(re.match(r'\s*(\{|"\{"")', line) for line in lines[:HEADER_WITHIN_LINES])
-    rows = list(_json_rows(lines) if is_json else _table_rows(lines)) if text.strip() else []
+    read = _json_rows if _is_json(lines) else _table_rows
+    rows = list(read(lines)) if text.strip() else []
     if not rows:
         raise Misread(None, "it has no requests")
     return rows
+
+
+def _is_json(lines: list[str]) -> bool:
+    """Under column names, a quoted object is only a table's first cell."""
+    firsts = [line.lstrip() for line in lines[:HEADER_WITHIN_LINES]]
+    if any(line.startswith("{") for line in firsts):
+        return True
+    quoted = next((at for at, line in enumerate(firsts) if line.startswith('"{""')), None)
+    return quoted is not None and not _find_header(lines[:quoted])
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +143,14 @@ def _unquoted(number: int, line: str) -> str:
 
 
 def _table_rows(lines: list[str]) -> Iterator[Row]:
-    above, separator, header = _find_header(lines)
+    if not (found := _find_header(lines)):
+        raise Misread(
+            None,
+            f"none of its first {HEADER_WITHIN_LINES} lines is a JSON object or names the columns: "
+            "expected Mooncake's timestamp, input_length, output_length and hash_ids, "
+            "or Azure's TIMESTAMP, ContextTokens and GeneratedTokens",
+        )
+    above, separator, header = found
     _row(above, [Cell(above, column, "") for column in header])
     reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True)
     number = above + 1
@@ -157,7 +173,7 @@ def _table_rows(lines: list[str]) -> Iterator[Row]:
         raise Misread(number, f"not valid CSV ({error}): is a quotation mark missing?") from None
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """The line's number, its separator and its names."""
     for number, line in enumerate(lines[:HEADER_WITHIN_LINES], 1):
         for separator in SEPARATORS:
@@ -167,12 +183,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             names = [name.strip() for name in next(cells)]
             if sum(_plain(name) in FIELDS for name in names) >= 2:
                 return number, separator, names
-    raise Misread(
-        None,
-        f"none of its first {HEADER_WITHIN_LINES} lines is a JSON object or names the columns: "
-        "expected Mooncake's timestamp, input_length, output_length and hash_ids, "
-        "or Azure's TIMESTAMP, ContextTokens and GeneratedTokens",
-    )
+    return None
 
 
 def _rejoin_list(texts: list[str]) -> list[str]:

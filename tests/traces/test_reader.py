@@ -76,6 +76,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(read, text, caplog):
         SPLIT_RECORDS.replace(",", ";"),
         MOONCAKE_HEADER + '2000,1100,5,"[0, 1, 2]"\n5000,512,9,[0]\n',
         MOONCAKE_HEADER + "2000,1100,5,[0, 1, 2]\n5000,512,9,[0]\n",
+        "meta," + MOONCAKE_HEADER + '"{""user"": 1}",2000,1100,5,0 1 2\n,5000,512,9,0\n',
         MOONCAKE_HEADER.replace(",", ";") + "2.000;1.100;5;0 1 2\n5.000;512;9;0\n",
         MOONCAKE_HEADER + "2.000E+03,1100,5,0 1 2\n5.000E+03,512,9,0\n",
         ",timestamp,input_length,output_length,hash_ids/0,hash_ids/10,hash_ids/2\n"
