@@ -77,8 +77,8 @@ class CudaRunner:
         self._draft_graphs: list[_Graph] = []
         self._last_event = torch.cuda.Event()
         self._spin = False
-        """Whether to await this step without sleeping. Waking takes up to 0.4 ms, which counts
-        only for a short step on an idle device."""
+        """Whether to await this step on a busy core: so for a graph's step on an idle device,
+        where no other step hides the up to 0.4 ms that waking takes."""
         torch.cuda.synchronize(self._device)
 
     def enter_thread(self) -> None:
