@@ -29,17 +29,18 @@ def page_blocks(
     layout: PageLayout, source: Sequence[int], destination: Sequence[int], layers: range
 ) -> list[Block]:
     """The fewest blocks that copy `layers` of each source page to its destination page."""
-    blocks: list[Block] = []
     skip, length = layers.start * layout.layer_bytes, len(layers) * layout.layer_bytes
     if not length:
-        return blocks
+        return []
+    size, following = layout.page_bytes, None
+    runs: list[list[int]] = []
     for theirs, ours in zip(source, destination, strict=True):
-        block = Block(theirs * layout.page_bytes + skip, ours * layout.page_bytes + skip, length)
-        if blocks and _adjoins(blocks[-1], block):
-            blocks[-1] = blocks[-1]._replace(length=blocks[-1].length + length)
+        if length == size and (theirs, ours) == following:
+            runs[-1][2] += size
         else:
-            blocks.append(block)
-    return blocks
+            runs.append([theirs * size + skip, ours * size + skip, length])
+        following = theirs + 1, ours + 1
+    return [Block(*run) for run in runs]
 
 
 def split_blocks(blocks: Sequence[Block], most_bytes: int) -> list[Block]:
@@ -48,10 +49,3 @@ def split_blocks(blocks: Sequence[Block], most_bytes: int) -> list[Block]:
         for source, destination, length in blocks
         for start in range(0, length, most_bytes)
     ]
-
-
-def _adjoins(first: Block, second: Block) -> bool:
-    return (
-        first.source + first.length == second.source
-        and first.destination + first.length == second.destination
-    )
