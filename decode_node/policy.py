@@ -12,7 +12,7 @@ from itertools import chain, islice
 
 from common.cache.pages import PagePool
 from common.engine.policy import Rejected
-from common.engine.reuse import Reuse, look_up, place, publish, publish_output
+from common.engine.reuse import Reuse, look_up, place, prepare_transfer, publish, publish_output
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
@@ -313,6 +313,8 @@ class DecodePolicy:
         queue = self._retracted if attempt in self._retracted else self._waiting
         self._admitted[attempt] = queue.pop(attempt)
         self._enter(sequence, "wait_prefill" if attempt in self._sources else "local_prefill")
+        if attempt in self._sources:
+            prepare_transfer(self._pool, sequence, reuse)
         place(self._pool, sequence, reuse, partial(self._placed.update, {attempt: sequence}))
         assert sequence.hold
         for fork in sequence.family[1:]:

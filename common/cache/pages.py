@@ -7,6 +7,11 @@ from common.cache.prefix import PrefixCache
 from common.cache.runs import Runs
 from common.wire.prefix import Key
 
+RUN_PAGES = 16
+"""A prompt is scattered if its runs are shorter than this on average."""
+CLEARED_SHARE = 1 / 8
+"""Of the pool, the most that is evicted beyond what a scattered prompt needs."""
+
 
 class Hold:
     """One sequence's pages, in order. It ends when its last user lets go.
@@ -92,6 +97,24 @@ class PagePool:
     def held_among(self, found: Sequence[int | None]) -> int:
         """How many of these cached pages can be had without taking a free one."""
         return sum(page is not None and self.holds[page] > 0 for page in found)
+
+    def clear_runs(self, count: int, found: Sequence[int | None]) -> None:
+        """Before the same `take` for a prompt that will be transferred, at a cost for each run.
+
+        Evicting just enough would in time leave no two pages of a prompt side by side. Neighbours
+        tend to be of one age, so evicting somewhat more joins them again.
+        """
+        if not self.cache:
+            return
+        shared = [page for page in found if page is not None]
+        spared = [page for page in shared if not self.holds[page]]
+        for page in spared:
+            self.cache.idle.move_to_end(page)
+        new = count - len(shared)
+        self._make_blank(new)
+        if self.blank.pages_in(-(-new // RUN_PAGES)) < new:
+            left = self.free - len(spared) - new  # The newer half of these stays cached.
+            self._make_blank(new + min(int(self.total * CLEARED_SHARE), left // 2))
 
     def take(self, count: int, found: Sequence[int | None] = ()) -> Hold:
         """`count` pages for a prompt. The first are those `found`, with a new one for each None."""

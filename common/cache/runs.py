@@ -1,6 +1,7 @@
 """Blank pages, kept as runs, since a run of neighbouring pages is transferred as one block."""
 
 from bisect import bisect_left
+from heapq import nlargest
 
 
 class Runs:
@@ -21,6 +22,10 @@ class Runs:
             if len(pages) == count:
                 break
         return pages
+
+    def pages_in(self, runs: int) -> int:
+        """The most that so many runs can give."""
+        return sum(nlargest(runs, (end - start for start, end in self.runs)))
 
     def take_highest(self) -> int:
         """So that single pages do not break up the low runs."""

@@ -24,6 +24,11 @@ def look_up(pool: PagePool, sequence: Sequence) -> Reuse:
     return Reuse(found, pool.held_among(found))
 
 
+def prepare_transfer(pool: PagePool, sequence: Sequence, reuse: Reuse) -> None:
+    """Before `place`, so that its pages lie in few runs."""
+    pool.clear_runs(pool.pages_for(len(sequence.tokens)), reuse.found)
+
+
 def place(pool: PagePool, sequence: Sequence, reuse: Reuse, ready: Callable[[], None]) -> None:
     """Give the sequence pages for all its tokens, with `launched` after those that are cached.
 
