@@ -12,7 +12,7 @@ from itertools import chain, islice
 
 from common.cache.pages import PagePool
 from common.engine.policy import Rejected
-from common.engine.reuse import Reuse, look_up, place, prepare_transfer, publish, publish_output
+from common.engine.reuse import Reuse, look_up, place, publish, publish_output
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws, Limits
@@ -312,10 +312,9 @@ class DecodePolicy:
         attempt, self._refused_at = sequence.attempt, None
         queue = self._retracted if attempt in self._retracted else self._waiting
         self._admitted[attempt] = queue.pop(attempt)
-        self._enter(sequence, "wait_prefill" if attempt in self._sources else "local_prefill")
-        if attempt in self._sources:
-            prepare_transfer(self._pool, sequence, reuse)
-        place(self._pool, sequence, reuse, partial(self._placed.update, {attempt: sequence}))
+        pulled, ready = attempt in self._sources, partial(self._placed.update, {attempt: sequence})
+        self._enter(sequence, "wait_prefill" if pulled else "local_prefill")
+        place(self._pool, sequence, reuse, ready, transferred=pulled)
         assert sequence.hold
         for fork in sequence.family[1:]:
             fork.hold = self._pool.branch(sequence.hold, shared_pages(self._pool, sequence))

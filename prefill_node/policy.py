@@ -8,7 +8,7 @@ rules, workers with tight pools would wait for each other for ever.
 from functools import partial
 
 from common.cache.pages import PagePool
-from common.engine.reuse import Reuse, look_up, place, prepare_transfer
+from common.engine.reuse import Reuse, look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
@@ -181,9 +181,8 @@ class PrefillPolicy:
 
     def _start(self, batch: Batch, sequence: Sequence, reuse: Reuse) -> None:
         self._enter(sequence, "prefill")
-        if sequence.attempt in self.lessor.handoffs:
-            prepare_transfer(self._pool, sequence, reuse)
-        place(self._pool, sequence, reuse, partial(self._placed, sequence))
+        claimed = sequence.attempt in self.lessor.handoffs
+        place(self._pool, sequence, reuse, partial(self._placed, sequence), transferred=claimed)
         if sequence.attempt in self._computing:
             self._continue(batch, [sequence])
 

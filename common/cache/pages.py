@@ -98,27 +98,12 @@ class PagePool:
         """How many of these cached pages can be had without taking a free one."""
         return sum(page is not None and self.holds[page] > 0 for page in found)
 
-    def clear_runs(self, count: int, found: Sequence[int | None]) -> None:
-        """Before the same `take` for a prompt that will be transferred, at a cost for each run.
+    def take(self, count: int, found: Sequence[int | None] = (), transferred: bool = False) -> Hold:
+        """`count` pages for a prompt. The first are those `found`, with a new one for each None.
 
-        Evicting just enough would in time leave no two pages of a prompt side by side. Neighbours
-        tend to be of one age, so evicting somewhat more joins them again.
+        A transfer costs time for each run, so a prompt that will be `transferred` gets few of them.
         """
-        if not self.cache:
-            return
-        shared = [page for page in found if page is not None]
-        spared = [page for page in shared if not self.holds[page]]
-        for page in spared:
-            self.cache.idle.move_to_end(page)
-        new = count - len(shared)
-        self._make_blank(new)
-        if self.blank.pages_in(-(-new // RUN_PAGES)) < new:
-            left = self.free - len(spared) - new  # The newer half of these stays cached.
-            self._make_blank(new + min(int(self.total * CLEARED_SHARE), left // 2))
-
-    def take(self, count: int, found: Sequence[int | None] = ()) -> Hold:
-        """`count` pages for a prompt. The first are those `found`, with a new one for each None."""
-        hold = self._take(count, found)
+        hold = self._take(count, found, transferred)
         self._hits += len(found)
         return hold
 
@@ -170,14 +155,16 @@ class PagePool:
         self.blank.add(blank)
         self.returns += 1
 
-    def _take(self, count: int, found: Sequence[int | None]) -> Hold:
+    def _take(self, count: int, found: Sequence[int | None], transferred: bool = False) -> Hold:
         self._spend(count - self.held_among(found))
         shared = [page for page in found if page is not None]
         for page in shared:
             if self.cache and not self.holds[page]:
                 del self.cache.idle[page]
-        self._make_blank(count - len(shared))
-        new = iter(self.blank.take(count - len(shared)))
+        self._make_blank(wanted := count - len(shared))
+        if transferred:
+            self._join_runs(wanted)
+        new = iter(self.blank.take(wanted))
         pages = [next(new) if page is None else page for page in found]
         pages += new
         for page in pages:
@@ -195,3 +182,13 @@ class PagePool:
     def _make_blank(self, count: int) -> None:
         if self.cache and count > self.blank.count:
             self.blank.add(self.cache.evict(count - self.blank.count))
+
+    def _join_runs(self, count: int) -> None:
+        """Evict more than `count` pages need, if they would be scattered.
+
+        Evicting just enough would in time leave no two pages of a prompt side by side. Neighbours
+        tend to be of one age, so evicting somewhat more joins them again. The newer half of what
+        is free stays cached.
+        """
+        if self.blank.pages_in(-(-count // RUN_PAGES)) < count:
+            self._make_blank(count + min(int(self.total * CLEARED_SHARE), self.free // 2))

@@ -24,19 +24,20 @@ def look_up(pool: PagePool, sequence: Sequence) -> Reuse:
     return Reuse(found, pool.held_among(found))
 
 
-def prepare_transfer(pool: PagePool, sequence: Sequence, reuse: Reuse) -> None:
-    """Before `place`, so that its pages lie in few runs."""
-    pool.clear_runs(pool.pages_for(len(sequence.tokens)), reuse.found)
-
-
-def place(pool: PagePool, sequence: Sequence, reuse: Reuse, ready: Callable[[], None]) -> None:
+def place(
+    pool: PagePool,
+    sequence: Sequence,
+    reuse: Reuse,
+    ready: Callable[[], None],
+    transferred: bool = False,
+) -> None:
     """Give the sequence pages for all its tokens, with `launched` after those that are cached.
 
     `ready` is called when they are in the pool: at once, or after a copy from the host. It is not
     called if the sequence has lost the pages by then.
     """
     found = reuse.found
-    hold = sequence.hold = pool.take(pool.pages_for(len(sequence.tokens)), found)
+    hold = sequence.hold = pool.take(pool.pages_for(len(sequence.tokens)), found, transferred)
     sequence.launched, sequence.placed = len(found) * pool.page_size, len(sequence.tokens)
     # After an eviction it finds its own work, which is no hit.
     sequence.cached = min(sequence.cached, sequence.launched)

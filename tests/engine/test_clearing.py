@@ -38,35 +38,32 @@ def full_pool(oldest_first):
 def test_a_long_prompt_lies_in_few_runs_after_much_traffic(seed):
     random, pool, live = Random(seed), PagePool(1875, PAGE, PrefixCache()), []
     for _ in range(1500):
-        pool.clear_runs(pages := random.randint(2, 30), [])
-        live.append(pool.take(pages))
+        live.append(pool.take(random.randint(2, 30), transferred=True))
         for hold in random.choices(live, k=4):
             pool.grow(hold)
         if len(live) > 40:
             hold = live.pop(random.randrange(10))
             pool.publish(hold, [next(KEYS) for _ in hold.pages])
             hold.release()
-    pool.clear_runs(128, [])
-    assert runs_in(pool.take(128).pages) <= 16
+    assert runs_in(pool.take(128, transferred=True).pages) <= 16
 
 
 def test_no_more_is_evicted_than_is_needed_where_that_gives_a_run():
     pool = full_pool(range(64))
-    pool.clear_runs(10, [])
-    assert (pool.take(10).pages, len(pool.cache.idle)) == (list(range(10)), 54)
+    assert (pool.take(10, transferred=True).pages, len(pool.cache.idle)) == (list(range(10)), 54)
 
 
 def test_at_most_an_eighth_of_the_pool_is_evicted_early_and_the_oldest_first():
     pool = full_pool(order := evens_then_odds(64))
     for _ in range(2):
-        pool.clear_runs(10, [])
+        pool.take(10, transferred=True).release()
         assert list(pool.cache.idle) == order[18:]
 
 
 def test_a_nearly_full_pool_keeps_the_newer_half_of_its_cache():
     pool = full_pool(order := evens_then_odds(64))
     pool.take(52)
-    pool.clear_runs(4, [])
+    pool.take(4, transferred=True)
     assert list(pool.cache.idle) == order[-4:]
 
 
@@ -74,9 +71,8 @@ def test_a_nearly_full_pool_keeps_the_newer_half_of_its_cache():
 def test_the_prompts_own_cached_pages_are_spared_however_old(pages):
     pool, found = full_pool(evens_then_odds(64)), [0, 2, 4]
     keys = [pool.cache.keys[page] for page in found]
-    pool.clear_runs(pages, [*found, None])
+    taken = pool.take(pages, [*found, None], transferred=True).pages
     assert pool.cache.find(keys) == found
-    taken = pool.take(pages, [*found, None]).pages
     assert (taken[:3], len(set(taken))) == (found, pages)
 
 
