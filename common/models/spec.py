@@ -179,6 +179,9 @@ def read_rope(config: Any, head_dim: int, layer_type: str | None = None) -> tupl
 
 
 def _rope_table(frequencies: Tensor, scale: float, positions: int) -> Tensor:
+    # MKL 2024.2 detects the CPU in a process's first vector function. If several threads share that
+    # call, one may get a coarse kernel, wrong by 1e-4 (pytorch/pytorch#188792). So one goes first.
+    torch.zeros(1).cos()
     angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 

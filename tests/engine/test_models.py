@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from common.kernels.cpu import CpuKernels
 from common.models.checkpoint import fetch, weight_files
@@ -203,3 +204,18 @@ print(hashlib.sha256(weight.float().numpy()).hexdigest())
     halves = [weights.read(DOWN, (512, 384), (Shard(rank, 2).part(512),)) for rank in range(2)]
     assert hashlib.sha256(torch.cat(halves).float().numpy()).hexdigest() == theirs.strip()
     assert not torch.equal(torch.cat(halves), other)
+
+
+def test_the_first_sine_or_cosine_is_too_small_for_threads_to_share():
+    """MKL's race lasts a few instructions, so no test can provoke it."""
+
+    class Sizes(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("cos", "sin"):
+                sizes.append(args[0].numel())
+            return function(*args, **kwargs or {})
+
+    spec, sizes = read_spec(tiny_model()), []
+    with Sizes():
+        spec.rope_table(256)
+    assert sizes == [1, 256 * 32, 256 * 32]

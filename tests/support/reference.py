@@ -84,6 +84,7 @@ class Reference:
 
         # Threads that compete with a cluster for cores spend their time waiting for each other.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
+        torch.zeros(1).cos()  # MKL must detect the CPU on one thread: see `_rope_table`.
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
 
     @cached_property
