@@ -21,8 +21,8 @@ class Memory(PagePool):
         """Those of the live holds that have no user, and wait for a copy to the host."""
         self._moved = False
 
-    def take(self, count, found=()):
-        return self._born(super().take(count, found), found)
+    def take(self, count, found=(), transferred=False):
+        return self._born(super().take(count, found, transferred), found)
 
     def branch(self, hold, shared):
         return self._born(super().branch(hold, shared), hold.pages[:shared])
