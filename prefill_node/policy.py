@@ -181,8 +181,8 @@ class PrefillPolicy:
 
     def _start(self, batch: Batch, sequence: Sequence, reuse: Reuse) -> None:
         self._enter(sequence, "prefill")
-        claimed = sequence.attempt in self.lessor.handoffs
-        place(self._pool, sequence, reuse, partial(self._placed, sequence), transferred=claimed)
+        transferred = sequence.attempt in self.lessor.handoffs
+        place(self._pool, sequence, reuse, partial(self._placed, sequence), transferred)
         if sequence.attempt in self._computing:
             self._continue(batch, [sequence])
 

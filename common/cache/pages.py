@@ -9,8 +9,10 @@ from common.wire.prefix import Key
 
 RUN_PAGES = 16
 """A prompt is scattered if its runs are shorter than this on average."""
-CLEARED_SHARE = 1 / 8
-"""Of the pool, the most that is evicted beyond what a scattered prompt needs."""
+CLEARED_SHARE = 1 / 16
+"""Of the pool, the most that is evicted beyond what a scattered prompt needs. It costs hits."""
+CLEARED_PAGES = 1024
+"""The same for a large pool, since the next step waits for the eviction."""
 
 
 class Hold:
@@ -190,5 +192,6 @@ class PagePool:
         tend to be of one age, so evicting somewhat more joins them again. The newer half of what
         is free stays cached.
         """
-        if self.blank.pages_in(-(-count // RUN_PAGES)) < count:
-            self._make_blank(count + min(int(self.total * CLEARED_SHARE), self.free // 2))
+        if self.cache and self.blank.pages_in(-(-count // RUN_PAGES)) < count:
+            ahead = min(int(self.total * CLEARED_SHARE), CLEARED_PAGES, self.free // 2)
+            self._make_blank(count + ahead)

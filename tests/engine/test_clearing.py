@@ -53,18 +53,19 @@ def test_no_more_is_evicted_than_is_needed_where_that_gives_a_run():
     assert (pool.take(10, transferred=True).pages, len(pool.cache.idle)) == (list(range(10)), 54)
 
 
-def test_at_most_an_eighth_of_the_pool_is_evicted_early_and_the_oldest_first():
-    pool = full_pool(order := evens_then_odds(64))
+@pytest.mark.parametrize(("total", "ahead"), [(64, 4), (20_000, 1024)])
+def test_little_of_the_pool_is_evicted_early_and_the_oldest_first(total, ahead):
+    pool = full_pool(order := evens_then_odds(total))
     for _ in range(2):
         pool.take(10, transferred=True).release()
-        assert list(pool.cache.idle) == order[18:]
+        assert list(pool.cache.idle) == order[10 + ahead :]
 
 
 def test_a_nearly_full_pool_keeps_the_newer_half_of_its_cache():
     pool = full_pool(order := evens_then_odds(64))
-    pool.take(52)
+    pool.take(56)
     pool.take(4, transferred=True)
-    assert list(pool.cache.idle) == order[-4:]
+    assert list(pool.cache.idle) == order[-2:]
 
 
 @pytest.mark.parametrize("pages", [8, 40, 64])
@@ -76,7 +77,7 @@ def test_the_prompts_own_cached_pages_are_spared_however_old(pages):
     assert (taken[:3], len(set(taken))) == (found, pages)
 
 
-@pytest.mark.parametrize(("kind", "blank"), [("prefill", 8), ("pulled", 8), ("computed", 0)])
+@pytest.mark.parametrize(("kind", "blank"), [("prefill", 4), ("pulled", 4), ("computed", 0)])
 def test_only_a_prompt_that_is_transferred_costs_the_cache_more_than_its_size(kind, blank):
     rig = Rig("prefill" if kind == "prefill" else "decode", pages=64, cache=True)
     fill(rig.pool, evens_then_odds(64))
