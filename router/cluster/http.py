@@ -6,6 +6,8 @@ import httpx
 
 from common.wire.secret import Secret, http_headers
 
+_LONGEST_REASON = 1000
+
 
 def worker_client(secret: Secret | None) -> httpx.AsyncClient:
     return httpx.AsyncClient(
@@ -19,7 +21,7 @@ def explain(error: Exception) -> str:
     """Why a call failed, in the worker's own words if it gave any."""
     if isinstance(error, httpx.HTTPStatusError):
         with suppress(ValueError, KeyError, TypeError, RecursionError):
-            return str(error.response.json()["detail"])
+            return str(error.response.json()["detail"])[:_LONGEST_REASON]
         return f"it answered with status {error.response.status_code}"
     if isinstance(error, httpx.HTTPError):
         return f"it cannot be reached ({type(error).__name__})"

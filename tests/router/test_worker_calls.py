@@ -15,6 +15,7 @@ WORKER = Address("127.0.0.1", 1)
 FAILURES = [
     (httpx.Response(503, json={"detail": "starting"}), 502, "starting"),
     (httpx.Response(409, json={"detail": "it is busy"}), 409, "it is busy"),
+    pytest.param(httpx.Response(400, json={"detail": "x" * 9999}), 400, "x" * 1000, id="long"),
     (httpx.Response(400, json=[]), 400, "it answered with status 400"),
     (httpx.Response(500, text="<html>"), 502, "it answered with status 500"),
     (httpx.ConnectError("refused"), 502, "it cannot be reached (ConnectError)"),
