@@ -54,6 +54,17 @@ def assert_all_end(processes, seconds=10):
     wait_until(lambda: not any(map(runs, processes)), f"these to end: {processes}", seconds)
 
 
+def running(word, processes):
+    """The `psutil` processes with `word` as an argument. Any of them may end while this looks."""
+    import psutil
+
+    def has_it(process):
+        with suppress(psutil.NoSuchProcess):
+            return word in process.cmdline()
+
+    return list(filter(has_it, processes))
+
+
 def environment(**variables):
     """For a child process. One thread each, since a cluster has more processes than CI cores."""
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

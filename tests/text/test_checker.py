@@ -6,10 +6,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from router.text import compiler
 from router.text.chat import BadField, Constraint
 from router.text.checker import CompilerLost, GrammarChecker
 from router.text.grammar import GrammarWriter
 from tests.router.vocabularies import END, byte_level, word_level
+from tests.support.cluster import running
 
 
 def checker(family=byte_level, **limits):
@@ -21,9 +23,8 @@ def grammar(kind, value):
 
 
 def compilers():
-    children = psutil.Process().children()
-    alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    return {child for child in alive if "compiler.py" in " ".join(child.cmdline())}
+    """Those of earlier tests are among them, until a garbage collection ends them."""
+    return set(running(compiler.__file__, psutil.Process().children()))
 
 
 GOOD = grammar("regex", "a+")

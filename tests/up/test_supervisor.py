@@ -9,7 +9,7 @@ import pytest
 
 from baton.up.process import Process, reserve_port
 from baton.up.supervisor import Service, Supervisor, Timing
-from tests.support.cluster import assert_all_end, environment, wait_until
+from tests.support.cluster import assert_all_end, environment, running, wait_until
 
 QUICK = Timing(poll=0.01, probe=0.5, sick=0.2, silent=2, first_pause=0.05, longest_pause=0.4)
 
@@ -33,9 +33,7 @@ def supervisor(service, caplog):
 
 
 def process_of(service):
-    [found] = [
-        child for child in psutil.Process().children() if child.cmdline()[1:] == service.command[1:]
-    ]
+    [found] = running(service.command[-1], psutil.Process().children())
     return found
 
 

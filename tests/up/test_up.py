@@ -4,7 +4,7 @@ import re
 import shlex
 import signal
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -14,7 +14,14 @@ from baton.flags import to_arguments
 from baton.up.process import Process, baton_command, reserve_port
 from common.wire.secret import SECRET_VARIABLE
 from tests.support.client import Client
-from tests.support.cluster import SECRET, START_SECONDS, assert_all_end, environment, wait_until
+from tests.support.cluster import (
+    SECRET,
+    START_SECONDS,
+    assert_all_end,
+    environment,
+    running,
+    wait_until,
+)
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
 
@@ -38,11 +45,7 @@ class Up:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def children(self, command):
-        def runs_it(child):
-            with suppress(psutil.NoSuchProcess):
-                return command in child.cmdline()
-
-        return list(filter(runs_it, self.family()))
+        return running(command, self.family())
 
     def workers(self):
         return httpx.get(f"{self.url}/workers", trust_env=False).json()
