@@ -72,7 +72,7 @@ def update(router, seed, status=200, **fields):
 
 
 def ask(router, prompt, max_tokens=TOKENS, stream=False, **fields):
-    extra = {"ignore_eos": True, "return_token_ids": True}
+    extra = {"ignore_eos": True, "return_token_ids": True} | fields
     return router.client.openai.completions.create(
         model=MODEL_NAME,
         prompt=prompt,
@@ -80,7 +80,6 @@ def ask(router, prompt, max_tokens=TOKENS, stream=False, **fields):
         temperature=0,
         stream=stream,
         extra_body=extra,
-        **fields,
     )
 
 
@@ -169,9 +168,12 @@ def test_updates_roll_through_2p2d_under_load(fleet):
         post(fleet.routers[1], "/update_weight_version", new_version="briefly2")
         renamed = post(fleet.routers[0], "/update_weight_version", new_version="again2")
         assert renamed["new_version"] == "again2"
-        handoffs = fleet.total("decode", "handoffs")
         wait_for("again2")
     assert_serves(fleet, "again2")
+    # The load's prompts are cached by now, and only a new salt is sure to need a hand-off.
+    handoffs = fleet.total("decode", "handoffs")
+    anew = ask(fleet.routers[0], fleet.prompts[3], stream=True, cache_salt="anew")
+    assert read(anew) == ("again2", fleet.expected[2][3])
     assert fleet.total("decode", "handoffs") > handoffs > 0
     assert before == {router: router.metric("baton_router_incidents_total") for router in before}
     fleet.assert_clean()
