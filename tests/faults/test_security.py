@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from random import Random
 
 import httpx
@@ -47,9 +47,11 @@ def fleet():
 
 
 @contextmanager
-def connect(worker, secret=SECRET):
+def connect(worker, secret=SECRET, server_key=None):
     address = Address("127.0.0.1", worker.get("/info")["message_port"])
     with zmq.Context() as context, sockets.dealer(context, address, secret) as dealer:
+        if server_key:
+            dealer.curve_serverkey = server_key
         dealer.connect(f"tcp://{address}")
         yield dealer
 
@@ -72,17 +74,13 @@ def test_messages_need_the_secret(fleet):
     with (
         connect(decode, None) as plain,
         connect(decode, OTHER_SECRET) as foreign,
-        connect(decode, OTHER_SECRET) as half,
+        # Knowing the workers' public key is not enough.
+        connect(decode, OTHER_SECRET, SECRET.curve_keys("server")[0]) as half,
         connect(decode) as member,
     ):
-        # Knowing the workers' public key is not enough.
-        endpoint = half.getsockopt_string(zmq.LAST_ENDPOINT)
-        half.disconnect(endpoint)
-        half.curve_serverkey = SECRET.curve_keys("server")[0]
-        half.connect(endpoint)
         for stranger in plain, foreign, half:
             for message in Ping([]), Generate(job(1), None):
-                if stranger.poll(0, zmq.POLLOUT):
+                with suppress(zmq.Again):  # It has been turned away already.
                     stranger.send(encode(message), zmq.NOBLOCK)
         member.send(encode(Ping([])))
 
