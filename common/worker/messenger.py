@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgspec
 import zmq
@@ -48,11 +47,15 @@ class Messenger:
         self._listener.send_multipart([peer, self._encode(message)], zmq.NOBLOCK)
 
     def send(self, address: str, message: Message) -> None:
+        """A message that cannot be sent is lost, which the protocol notices by the silence."""
         self._used_at[address] = time.monotonic()
-        # A message that cannot be sent is lost, which the protocol notices by the silence.
-        with suppress(zmq.ZMQError):
+        try:
             dealer = self._dealers.get(address) or self._connect(address)
             dealer.send(self._encode(message), zmq.NOBLOCK)
+        except zmq.ZMQError:
+            # After a protocol error, as with a peer that has no secret, ZeroMQ never connects
+            # again. `close_idle` makes way for a new socket, since `receive` may be reading this.
+            self._used_at[address] = -math.inf
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
         """The messages that have come, after waiting up to `timeout` for one or for a wake-up."""
