@@ -37,7 +37,8 @@ class Switches:
             return float((self.folder / name).read_text())
 
     def clear(self):
-        for path in self.folder.iterdir():
+        """Holds go last, so that the marks of what they let go are kept."""
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.name.startswith("hold_")):
             path.unlink(missing_ok=True)
 
     def mark(self, name):

@@ -95,8 +95,6 @@ def cancel_with_a_read_in_flight(fleet):
     with closing(fleet.send_and_stay(fleet.reference.random_prompt(POOL - 20, "A"), 8)):
         fleet.wait_holding([decode])
         prefill.freeze()
-        threads = [psutil.Process(t.id) for t in psutil.Process(prefill.process.pid).threads()]
-        wait_until(lambda: {t.status() for t in threads} == {"stopped"}, "each thread to stop")
         fleet.let_go()
         wait_until(lambda: decode.switches.marked("reading"), "the read to begin")
     fleet.wait_active_on(decode, 0)

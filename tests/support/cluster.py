@@ -130,7 +130,15 @@ class Node:
         return self.start().wait_ready()
 
     def freeze(self):
+        """Returns once every thread has stopped, which the signal only asks for."""
+
+        def states():
+            for stat in Path(f"/proc/{self.process.pid}/task").glob("*/stat"):
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    yield stat.read_text().rpartition(")")[2].split()[0]
+
         self.process.signal(signal.SIGSTOP)
+        wait_until(lambda: set(states()) == {"T"}, f"each thread of {self.name} to stop")
 
     def thaw(self):
         self.process.signal(signal.SIGCONT)
