@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from baton.up.process import reserve_port
 from tests.faults.fleet import Fleet
 from tests.support.client import MODEL_NAME, Output
 from tests.support.cluster import wait_until
@@ -184,7 +185,8 @@ def test_other_weights_under_one_name_share_no_kv(fleet):
         return {worker.get("/info")["compatibility"]["checkpoint"] for worker in fleet.workers}
 
     assert_serves(fleet, "v0")
-    assert fleet.total("decode", "host_tokens_cached") and fleet.total("decode", "kv_tokens_cached")
+    assert fleet.total("decode", "kv_tokens_cached")
+    wait_until(lambda: fleet.total("decode", "host_tokens_cached"), "the copies to host memory")
     before = checkpoints()
     assert update(fleet.routers[0], 1, weight_version=None)["weight_version"] == "v0"
     assert len(checkpoints()) == 1 and checkpoints() != before
@@ -238,8 +240,10 @@ def test_bad_weights_are_refused_and_change_nothing(fleet, tmp_path):
 
 def test_a_trainer_broadcasts_once_for_all_workers(fleet):
     router, init = fleet.routers[0], "/init_weights_update_group"
-    assert "at least 5" in post(router, init, 400, **group_fields(3))["message"]
-    assert "cannot join" in post(router, init, 400, **group_fields(4), timeout=0.2)["message"]
+    with reserve_port() as nobody:
+        small, absent = group_fields(3, nobody), group_fields(4, nobody)
+        assert "at least 5" in post(router, init, 400, **small)["message"]
+        assert "cannot join" in post(router, init, 400, **absent, timeout=0.2)["message"]
     tensors = list(tensors_of(tiny_model(seed=1)).items())
     trainer = Trainer(router, 4, "first")
     assert "has shape" in trainer.send({NORM: torch.ones(3)}, 400)["message"]
@@ -250,7 +254,7 @@ def test_a_trainer_broadcasts_once_for_all_workers(fleet):
     assert "not in the group" in trainer.announce(dict(tensors), 400)["message"]
     trainer.close()
 
-    silent = Trainer(router, 4, "second", timeout=2)
+    silent = Trainer(router, 4, "second", timeout=6)  # It is for joining too.
     waiting = fleet.background.submit(silent.announce, dict(tensors), 400)
     assert_serves(fleet, "v1")
     assert "the broadcast failed" in waiting.result()["message"]

@@ -32,16 +32,16 @@ def checked(answer, status):
     return answer.json()
 
 
-def group_fields(ranks):
-    with reserve_port() as reservation:
-        place = {"master_address": "127.0.0.1", "master_port": reservation.getsockname()[1]}
+def group_fields(ranks, reservation):
+    place = {"master_address": "127.0.0.1", "master_port": reservation.getsockname()[1]}
     return place | {"rank_offset": 1, "world_size": 1 + ranks, "backend": "gloo"}
 
 
 class Trainer:
     def __init__(self, router, ranks, name, **options):
-        self._router, self._name, fields = router, name, group_fields(ranks) | options
-        with ThreadPoolExecutor(1) as pool:
+        self._router, self._name = router, name
+        with reserve_port() as reservation, ThreadPoolExecutor(1) as pool:
+            fields = group_fields(ranks, reservation) | options
             joined = pool.submit(
                 post, router, "/init_weights_update_group", group_name=name, **fields
             )
