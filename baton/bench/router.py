@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -31,7 +30,7 @@ from baton.bench.simulated import (
     simulated_workers,
     tiny_tokenizer,
 )
-from baton.up.process import baton_command
+from baton.up.process import baton_command, reserve_port
 from common.wire.address import Address
 from common.wire.info import Role
 
@@ -105,8 +104,8 @@ def _measure(
 @contextmanager
 def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[tuple[Address, int]]:
     """A real router's address and process id, once all its processes are ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = Address(*probe.getsockname())
+    reservation = reserve_port()
+    address = Address(*reservation.getsockname())
     flags = [f"--port={address.port}", f"--processes={processes}", "--log-level=warning"]
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
     flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
@@ -134,6 +133,7 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         router.wait()
+        reservation.close()
 
 
 def _rate(

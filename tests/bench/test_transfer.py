@@ -11,6 +11,7 @@ import pytest
 
 from baton.bench import BenchError
 from baton.bench.settings import TransferSettings
+from baton.up.process import reserve_port
 
 SMALL = ["--tokens=200", "--layers=5", "--kv-heads=2", "--device=cpu", "--transport=tcp"]
 SMALL_BYTES = 4 * 64 * 5 * 2 * 2 * 128 * 2
@@ -28,9 +29,13 @@ def test_on_one_host(bench):
 
 
 @pytest.fixture(scope="module")
-def source():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
+def address():
+    with reserve_port() as reservation:
+        yield reservation.getsockname()
+
+
+@pytest.fixture(scope="module")
+def source(address):
     flags = [*SMALL, f"--serve=127.0.0.1:{address[1]}"]
     with subprocess.Popen(
         [sys.executable, "-m", "baton", "bench", "transfer", *flags],
