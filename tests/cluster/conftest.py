@@ -1,13 +1,12 @@
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.models import tiny_model
+from tests.faults.fleet import Fleet
 
 
 @pytest.fixture(scope="session")
 def shared_pair():
     # Chunks that are no multiple of the page, so that most prompts are offered in uneven parts.
-    with Cluster(tiny_model(), page_size=16, chunk_tokens=200).start() as cluster:
+    with Fleet(page_size=16, chunk_tokens=200).start() as cluster:
         yield cluster
 
 
@@ -15,4 +14,5 @@ def shared_pair():
 def pair(shared_pair):
     """One prefill worker, one decode worker and a router, for tests that harm none of them."""
     yield shared_pair
+    shared_pair.let_go()
     shared_pair.wait_idle()

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from common.wire.messages import SILENCE_SECONDS
+from tests.faults.fleet import Fleet
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
 
@@ -16,14 +17,14 @@ POOL, CLIP = 1024, 8
 @pytest.fixture(scope="module")
 def tight():
     flags = {"kv_tokens": POOL, "clip_max_new_tokens": CLIP, "reserved_decode_tokens": CLIP}
-    with Cluster(tiny_model(), **flags).start() as cluster:
+    with Fleet(chunk_tokens=512, **flags).start() as cluster:
         yield cluster
 
 
 def test_requests_that_outgrow_their_estimates_are_retracted_and_stay_right(tight):
-    before = tight.total("decode", "retractions")
+    cases, before = tight.reference.cases(range(20, 36), 200), tight.total("decode", "retractions")
 
-    tight.client.assert_right(tight.reference.cases(range(20, 36), 200), stream=True)
+    tight.together(len(cases), tight.client.assert_right, cases, stream=True)
 
     assert tight.total("decode", "retractions") > before
     tight.assert_clean()
@@ -34,7 +35,7 @@ def test_a_retracted_request_keeps_its_random_draws(tight):
     undisturbed = tight.client.complete(prompt, 150, **sampling)
     before = tight.total("decode", "retractions")
 
-    outputs = tight.client.complete_all([prompt] * 16, 150, **sampling)
+    outputs = tight.together(16, tight.client.complete_all, [prompt] * 16, 150, **sampling)
 
     assert tight.total("decode", "retractions") > before
     assert [output.tokens for output in outputs] == [undisturbed.tokens] * 16
@@ -44,10 +45,12 @@ def test_a_huge_max_tokens_blocks_nobody_and_ends_only_at_the_pools_size(tight):
     huge, others = tight.reference.case(10, POOL - 10), tight.reference.cases([5, 20, 40], 4)
     before = tight.total("decode", "generated_tokens")
 
+    tight.decodes[0].switches.set("slow_step", 0.05)
     stream = tight.client.stream(huge.prompt, 30_000).read(2)
     tight.client.assert_right(others)
     assert tight.total("decode", "generated_tokens") - before < len(huge.expected), "they waited"
 
+    tight.let_go()
     output = stream.finish()
     assert (output.tokens, output.finish_reason) == (huge.expected, "length")
     tight.assert_clean()

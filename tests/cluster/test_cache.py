@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import Cluster, wait_until
+from tests.faults.fleet import Fleet
+from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
 
 PAGE, TOKEN_BYTES = 16, 3072
@@ -120,15 +121,12 @@ def test_tokens_are_the_same_under_eviction_retraction_and_failover(uncached, ho
             for n in range(10)
         ]
 
-    def in_full_swing():
-        stats = victim.stats()
-        return stats["generated_tokens"] > 150 and stats["requests_active"] > 1
-
-    tight = {"kv_tokens": 512, "host_cache_gb": host_cache_gb}
-    with Cluster(tiny_model(), **tight) as cluster, ThreadPoolExecutor(10) as threads:
+    tight = {"kv_tokens": 512, "chunk_tokens": 512, "host_cache_gb": host_cache_gb}
+    with Fleet(**tight) as cluster, ThreadPoolExecutor(10) as threads:
         survivor, victim = (cluster.add_decode(reserved_decode_tokens=0) for _ in range(2))
+        cluster.hold([victim], "hold_step", 185)  # Within the answer of a second turn.
         conversations = talk(cluster.start())
-        wait_until(in_full_swing, "the victim to be busy")
+        cluster.wait_holding([victim])
         victim.kill()
 
         assert [c.result() for c in conversations] == [c.result() for c in talk(uncached)]

@@ -111,6 +111,7 @@ def test_a_client_that_leaves_while_prefilling_frees_both_workers(pair):
     body = {"model": pair.client.model, "max_tokens": 90}
     body["prompt"] = pair.reference.random_prompt(4000, seed=1)
     before = pair.total("decode", "generated_tokens")
+    pair.hold(pair.prefills, "hold_step", 2000)
 
     # The openai client cannot leave before the response has begun.
     with closing(HTTPConnection(pair.routers[0].address)) as connection:
@@ -122,7 +123,9 @@ def test_a_client_that_leaves_while_prefilling_frees_both_workers(pair):
             lambda: all(node.stats()["kv_tokens_used"] for node in pair.workers),
             "both workers to hold pages",
         )
+    pair.wait_active("decode", 0)
+    pair.let_go()
 
     pair.wait_idle()
-    assert pair.total("decode", "generated_tokens") - before < 89, "it ran to its end"
+    assert pair.total("decode", "generated_tokens") == before
     pair.assert_clean()

@@ -50,9 +50,7 @@ def test_a_tiny_model_equals_transformers(name):
 
 
 def test_latent_attention_survives_the_death_of_a_decode_worker():
-    fleet = Fleet()
-    fleet.model = fleet.flags["model"] = tiny_model("deepseek-v3")
-    with fleet.start(decode=2):
+    with Fleet(tiny_model("deepseek-v3")).start(decode=2) as fleet:
         streams = Streams(fleet)
         streams.begin_and_hold_halfway()[0].kill()
         fleet.let_go()

@@ -13,6 +13,7 @@ import torch
 
 from common.runners.load import load
 from common.worker.settings import WorkerSettings
+from tests.faults.fleet import Fleet
 from tests.support import drafts, oracle
 from tests.support.cluster import Cluster
 from tests.support.models import VOCAB_SIZE, tiny_model
@@ -23,7 +24,7 @@ HEADS = {"eagle": drafts.Eagle, "mtp": drafts.Mtp}
 
 @dataclass
 class Rig:
-    cluster: Cluster
+    cluster: Fleet
     plain: object
     """A client of the same model without speculation."""
     draft: object
@@ -51,7 +52,7 @@ def rig(request, tmp_path_factory):
     (file := folder / "oracle.json").write_text("{}")
     flags = {"kv_tokens": 320, "chunk_tokens": 48, "reserved_decode_tokens": 0} | draft.flags
     with (
-        Cluster(draft.model, {oracle.VARIABLE: str(file)}, **flags) as cluster,
+        Fleet(draft.model, {oracle.VARIABLE: str(file)}, **flags) as cluster,
         Cluster(draft.model) as plain,
     ):
         cluster.add_decode(host_cache_gb=0.02).module = oracle.__name__
@@ -164,8 +165,11 @@ def test_retraction_and_the_cache(rig):
     cluster, cases = rig.cluster, rig.cluster.reference.cases([20, 31, 32, 40, 45], 90, seed=3)
     seeds = [rig.dictate(c.prompt, c.expected, lambda at: at % 4 == 0) for c in cases]
     before = rig.counts()
-    with ThreadPoolExecutor(len(cases)) as pool:
-        outputs = pool.map(lambda c, s: cluster.client.complete(c.prompt, 90, seed=s), cases, seeds)
+
+    def complete(case, seed):
+        return cluster.client.complete(case.prompt, 90, seed=seed)
+
+    outputs = cluster.together(len(cases), cluster.background.map, complete, cases, seeds)
     assert [output.tokens for output in outputs] == [case.expected for case in cases]
     assert cluster.total("decode", "retractions") and (rig.counts() - before).all()
 
@@ -180,8 +184,9 @@ def test_retraction_and_the_cache(rig):
 def test_failover(rig):
     cluster, case = rig.cluster, rig.cluster.reference.case(20, 200, seed=4)
     seed = rig.dictate(case.prompt, case.expected, lambda at: at % 2 == 0)
+    cluster.hold(cluster.decodes, "hold_step", 60)
     stream = cluster.client.stream(case.prompt, 200, seed=seed).read(10)
-    cluster.decodes[0].restart()
+    cluster.restart_once_held(cluster.decodes[0])
 
     assert stream.finish().tokens == case.expected
     assert cluster.total("decode", "accepted_draft_tokens")

@@ -2,17 +2,16 @@
 
 import re
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 
 from tests.engine.test_sampling import SIGNIFICANCE, p_value
+from tests.faults.fleet import Fleet
 from tests.support import processors
 from tests.support.client import MODEL_NAME
-from tests.support.cluster import Cluster
-from tests.support.models import END_TOKEN, tiny_model
+from tests.support.models import END_TOKEN
 from tests.support.reference import TIE
 from tests.support.steering import shortfalls, steered
 
@@ -30,7 +29,7 @@ PENALTIES = [
 @pytest.fixture(scope="module")
 def fleet():
     flags = {"page_size": PAGE, "chunk_tokens": 50, "logits_processor": processors.FLAGS}
-    with Cluster(tiny_model(), kv_tokens=POOL, **flags) as cluster:
+    with Fleet(kv_tokens=POOL, **flags) as cluster:
         cluster.add_decode(reserved_decode_tokens=0, clip_max_new_tokens=1)
         yield cluster.start()
 
@@ -62,8 +61,11 @@ def test_penalties_match_the_reference_in_one_batch_that_is_retracted(cluster):
         for seed, fields in enumerate([*PENALTIES, {}] * 2)
     ]
     before = cluster.total("decode", "retractions")
-    with ThreadPoolExecutor(len(requests)) as pool:
-        outputs = list(pool.map(lambda r: cluster.client.complete(r[0], 200, **r[1]), requests))
+
+    def complete(request):
+        return cluster.client.complete(request[0], 200, **request[1])
+
+    outputs = list(cluster.together(len(requests), cluster.background.map, complete, requests))
 
     assert cluster.total("decode", "retractions") > before
     for (prompt, fields), output in zip(requests, outputs, strict=True):
@@ -177,11 +179,13 @@ def test_steered_choices_survive_the_death_of_their_worker(cluster):
     fields = {"n": 3, "seed": 1, "temperature": 1, "regex": "[a-h ]{900}", **PENALTIES[-1]}
     expected, got = choices_of(cluster, prompt, 280, **fields), defaultdict(list)
     [decode], killed = cluster.decodes, False
+    cluster.hold([decode], "hold_step", 150)
     for chunk in create(cluster, prompt, 280, stream=True, **fields):
         for choice in chunk.choices:
             got[choice.index] += choice.token_ids
         if len(got) == 3 and not killed:
-            killed = decode.restart()
+            cluster.restart_once_held(decode)
+            killed = True
 
     assert [got[index] for index in range(3)] == expected
     assert decode.stats()["generated_tokens"] > 0

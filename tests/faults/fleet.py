@@ -14,8 +14,8 @@ CHUNK, PROMPT, OUTPUT = 64, 150, 40
 
 
 class Fleet(Cluster):
-    def __init__(self, **flags):
-        super().__init__(tiny_model(), **{"chunk_tokens": CHUNK} | flags)
+    def __init__(self, model=None, env=None, **flags):
+        super().__init__(model or tiny_model(), env, **{"chunk_tokens": CHUNK} | flags)
         self.background = ThreadPoolExecutor(64)
         self._folders = []
 
@@ -38,6 +38,24 @@ class Fleet(Cluster):
     def let_go(self):
         for worker in self.workers:
             worker.switches.clear()
+
+    def together(self, count, send, *arguments, **keywords):
+        """What `send` returns. No decode step runs until its `count` requests have all come."""
+        self.wait_active("decode", 0)
+        self.hold(self.decodes, "hold_step")
+        try:
+            sent = self.background.submit(send, *arguments, **keywords)
+            self.wait_active("decode", count)
+        finally:
+            self.let_go()
+        return sent.result()
+
+    def restart_once_held(self, worker):
+        """Nothing holds the new process."""
+        self.wait_holding([worker])
+        worker.kill()
+        self.let_go()
+        worker.restart()
 
     def wait_active(self, role, count):
         wait_until(

@@ -7,6 +7,8 @@ import json
 import os
 from pathlib import Path
 
+from tests.faults.saboteur import FOLDER_VARIABLE, Switches, sabotage
+
 VARIABLE = "BATON_TEST_ORACLE"
 
 
@@ -45,4 +47,6 @@ if __name__ == "__main__":
     from baton.cli import app
 
     install()
+    if FOLDER_VARIABLE in os.environ:
+        sabotage(Switches(os.environ[FOLDER_VARIABLE]))
     app()

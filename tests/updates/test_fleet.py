@@ -64,6 +64,11 @@ def pair(fleet):
     """One worker of each role is left."""
     for worker in fleet.prefills[1], fleet.decodes[1]:
         worker.kill()
+
+    def seen_by_all():
+        return all(sum(w["ready"] for w in r.get("/workers")) == 2 for r in fleet.routers)
+
+    wait_until(seen_by_all, "the routers to notice")
     return fleet
 
 
