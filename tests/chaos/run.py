@@ -18,6 +18,7 @@ from tests.chaos.streams import ask, make_requests
 from tests.support.cluster import Cluster
 from tests.support.reference import TIE
 
+FAILOVERS = "baton_router_failovers_total"
 HALF_PRECISION_TOLERANCE = 0.5
 MUST_BE_ZERO = ("failed", "wrong", "pages_leaked", "requests_leaked")
 
@@ -55,9 +56,15 @@ def _disturb(cluster, monkey, requests, options, random):
     """In rounds, counting leaks after each: a later restart would wipe out the evidence."""
     answers, began, pages, held = [], time.monotonic(), 0, 0
     page_size = cluster.workers[0].get("/info")["compatibility"]["page_size"]
-    deadline = began + options.seconds
-    while len(answers) < options.streams and time.monotonic() < deadline:
-        batch = random.choices(requests, k=min(options.round, options.streams - len(answers)))
+    deadline, metric = began + options.seconds, cluster.routers[0].metric
+
+    def missing():
+        """A run proves nothing until a fault has touched a stream, so it may grow fivefold."""
+        is_untouched = len(answers) >= options.streams and not metric(FAILOVERS)
+        return options.streams * (5 if is_untouched else 1) - len(answers)
+
+    while (count := missing()) > 0 and time.monotonic() < deadline:
+        batch = random.choices(requests, k=min(options.round, count))
         ended = threading.Event()
         with ThreadPoolExecutor(1) as background:
             load = background.submit(_ask_all, cluster, batch, options.at_once, deadline)
@@ -72,8 +79,8 @@ def _disturb(cluster, monkey, requests, options, random):
         held += sum(figures["requests_active"] for figures in stats)
         _say(f"{len(answers)} streams, {monkey.faults.total()} faults")
 
-    seconds, metric = time.monotonic() - began, cluster.routers[0].metric
-    moved = {c: metric("baton_router_failovers_total", cause=c) for c in get_args(ReplanCause)}
+    seconds = time.monotonic() - began
+    moved = {c: metric(FAILOVERS, cause=c) for c in get_args(ReplanCause)}
     return answers, {
         "pages_leaked": pages,
         "requests_leaked": held,
