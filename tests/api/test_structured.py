@@ -133,8 +133,9 @@ def test_a_bad_schema_is_refused_before_the_stream_begins(api, stream):
 def test_a_document_is_finished_after_its_decode_worker_is_killed(api):
     moved = api.routers[0].metric("baton_router_failovers_total")
     format = as_format(record(numbers=digits(100)))
+    api.hold(api.decodes, "hold_step", 60)
     stream = api.client.stream("one", None, ignore_eos=False, response_format=format).read(20)
-    api.decodes[0].restart()
+    api.restart_once_held(api.decodes[0])
     output = stream.finish()
     assert api.routers[0].metric("baton_router_failovers_total") > moved
     (numbers,) = json.loads(output.text).values()

@@ -193,8 +193,13 @@ def test_prometheus_finds_what_the_autoscalers_and_alerts_select(release, promet
     wait_until(lambda: not missing(), lambda: f"results for {missing()}")
     assert [len(prometheus.values(query)) for query in queries] == [1, 1]
     assert selectors
-    [loaded] = prometheus.ask("rules")["groups"]
-    assert [rule["health"] for rule in loaded["rules"]] == ["ok"] * len(group["rules"])
+
+    def health():
+        [loaded] = prometheus.ask("rules")["groups"]
+        return [rule["health"] for rule in loaded["rules"]]
+
+    wait_until(lambda: "unknown" not in health(), "each rule's first evaluation")
+    assert health() == ["ok"] * len(group["rules"])
     outages = {"BatonNoRouter", "BatonNoDecodeWorker", "BatonNoPrefillWorker", "BatonRequestsFail"}
     wait_until(lambda: not prometheus.alerts() & outages, "the alerts of the start-up to end")
 

@@ -42,7 +42,7 @@ def test_the_ranks_serve_are_scraped_and_end_together(tmp_path_factory):
             moved = "baton_worker_kv_bytes_received_total"
             wait_until(lambda: sum(series(moved, "decode")) > 0, "KV bytes in the metrics")
             wait_until(lambda: len(series(moved, "decode")) == 2, "both decode ranks' metrics")
-            assert series("up", "prefill") + series("up", "decode") == [1, 1, 1]
+            wait_until(lambda: series("up", "prefill") + series("up", "decode") == [1] * 3, "all")
 
         # As when a node is drained that has only a worker's second pod.
         first, second = release.of("decode")

@@ -101,6 +101,7 @@ def test_a_flush_needs_the_admin_key_reaches_every_worker_and_names_any_that_fai
     workers = [rig.worker(role) for role in ("prefill", "decode", "decode")]
     flags = {"api_key": "client", "admin_key": "admin", "processes": 2}
     router = rig.unstarted(*workers, **flags).start().wait_ready()
+    wait_until(lambda: sum(line.endswith("INFO ready") for line in router.log) == 2, "both")
 
     def flush(method="POST", key="admin"):
         headers = {"Authorization": f"Bearer {key}"}
