@@ -30,6 +30,11 @@ class Rig:
             wait_until(lambda: all(w["ready"] for w in node.get("/workers")), "all workers")
         return node
 
+    def router_of_two_processes(self, *workers, **flags):
+        node = self.unstarted(*workers, processes=2, **flags).start().wait_ready()
+        wait_until(lambda: sum(line.endswith("INFO ready") for line in node.log) == 2, "both")
+        return node
+
 
 @pytest.fixture
 def rig():

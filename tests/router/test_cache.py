@@ -99,9 +99,7 @@ def test_a_new_router_learns_a_cache_and_survives_its_being_wrong(rig):
 
 def test_a_flush_needs_the_admin_key_reaches_every_worker_and_names_any_that_failed(rig):
     workers = [rig.worker(role) for role in ("prefill", "decode", "decode")]
-    flags = {"api_key": "client", "admin_key": "admin", "processes": 2}
-    router = rig.unstarted(*workers, **flags).start().wait_ready()
-    wait_until(lambda: sum(line.endswith("INFO ready") for line in router.log) == 2, "both")
+    router = rig.router_of_two_processes(*workers, api_key="client", admin_key="admin")
 
     def flush(method="POST", key="admin"):
         headers = {"Authorization": f"Bearer {key}"}

@@ -74,8 +74,7 @@ def test_streams_that_outlast_the_router_end_with_an_error(rig, stop, seconds):
 
 
 def several(rig, worker):
-    router = rig.router(worker, processes=2)
-    wait_until(lambda: sum(line.endswith("INFO ready") for line in router.log) == 2, "both")
+    router = rig.router_of_two_processes(worker)
     return router, psutil.Process(router.process.pid).children()
 
 

@@ -12,8 +12,7 @@ from tests.support.cluster import environment, wait_until
 
 def test_several_processes_add_up_and_one_that_dies_leaves_no_gauge_behind(rig, collector):
     worker = rig.worker()
-    router = rig.router(worker, processes=2, otlp_endpoint=collector.url)
-    wait_until(lambda: sum(line.endswith("INFO ready") for line in router.log) == 2, "both")
+    router = rig.router_of_two_processes(worker, otlp_endpoint=collector.url)
     worker.pause_at = 1
     streams = [router.client.stream([5], 3).read(1) for _ in range(24)]
     senders = [sender for sender, *_ in worker.open.values()]
