@@ -94,5 +94,6 @@ def _decode_policy(parts: Parts, digest: str) -> DecodePolicy:
         PullSetup(parts.rank.layout, digest, settings.transfer_timeout, send, start),
         settings.yield_to_prefill_ms / 1000,
         make_speculator(settings.speculative, settings.draft_tokens, parts.pool, limits.max_rows),
+        settings.yield_always,
     )
     return policy

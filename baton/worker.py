@@ -34,6 +34,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     check_ranks(settings)
     if settings.host_cache_gb and not settings.prefix_cache:
         raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
+    if role == "decode" and settings.yield_always and not settings.yield_to_prefill_ms:
+        log.warning("--yield-always has no effect while --yield-to-prefill-ms is 0")
     host = _advertised_host(settings, Secret.load(settings.secret_file))
     check_host(settings, host)
     run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))

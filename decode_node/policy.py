@@ -21,6 +21,7 @@ from common.wire.info import Role
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode
 from decode_node.admission import Budget, Estimates, shared_pages
 from decode_node.speculation import Speculator
+from decode_node.yielding import Yielding
 from kvtransfer.pull import Puller, PullSetup
 
 OVERTAKE_SECONDS = 2.0
@@ -48,9 +49,10 @@ class DecodePolicy:
         pulls: PullSetup,
         yield_seconds: float = 0.0,
         speculator: Speculator | None = None,
+        yield_always: bool = False,
     ) -> None:
         self._pool, self._roster, self._limits, self._estimates = pool, roster, limits, estimates
-        self._yield_seconds, self._speculator = yield_seconds, speculator
+        self._yielding, self._speculator = Yielding(yield_seconds, yield_always), speculator
         self._enter = roster.watcher.enter
         self.puller = Puller(pulls, self)
         self._waiting: Queue = {}
@@ -74,7 +76,6 @@ class DecodePolicy:
         """The attempt at the head of the queue that does not fit, and since when."""
         self._refused_at: int | None = None
         """The pool's `returns` when admission last took nobody, until anything else changes."""
-        self._launched_at = 0.0
         self.resume_at: float | None = None
         self._retractions = 0
 
@@ -127,11 +128,11 @@ class DecodePolicy:
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         self._admit(now)
         self._begin_placed(now)
-        # On a shared GPU a step takes time from the prompts that would make the batch larger.
-        # A tail is such a prompt too, and is hurried to its second token.
+        self._yielding.observe(len(self._admitted), len(self.puller), now)
+        # A tail is a prompt too, and is hurried to its second token.
         hurried = self._tail_launched or not self._tails.keys().isdisjoint(self._prefilling)
-        if self.puller and now < self._launched_at + self._yield_seconds and not hurried:
-            self.resume_at = self._launched_at + self._yield_seconds if self._running else None
+        if self.puller and not hurried and (due := self._yielding.until(now)):
+            self.resume_at = due if self._running else None
             return
         self.resume_at, speculator = None, self._speculator
         if speculator and speculator.verifying:
@@ -149,7 +150,7 @@ class DecodePolicy:
         if speculator and batch.sequences:
             speculator.add(batch, plan)
         if batch.sequences or not self._running:
-            self._launched_at = now
+            self._yielding.stepped(now)
 
     def drawn(self, draws: Draws) -> None:
         ended = self._roster.emit(draws)

@@ -16,6 +16,7 @@ ROLE_FLAGS = {
     "clip_max_new_tokens": "decode",
     "reserved_decode_tokens": "decode",
     "yield_to_prefill_ms": "decode",
+    "yield_always": "decode",
     "draft_tokens": "decode",
     "transfer_timeout": "decode",
     "transfer_bands": "prefill",
@@ -94,8 +95,8 @@ class WorkerSettings:
         float,
         Option(
             min=0,
-            help="Decode, on a GPU shared with prefill: while its prompts are being computed "
-            "there, wait up to this long between steps.",
+            help="Decode, on a GPU shared with prefill: while a burst of prompts that found this "
+            "worker idle is computed there, wait up to this long between steps.",
         ),
     ] = 0.0
     logits_processor: Annotated[
@@ -202,6 +203,14 @@ class WorkerSettings:
             "--ranks-share-gpu",
             help="Put all of a host's ranks on --gpu, over gloo and without graphs. It is slow, "
             "and for trying --tp-size on one card.",
+        ),
+    ] = False
+    yield_always: Annotated[
+        bool,
+        Option(
+            "--yield-always",
+            help="Decode: apply --yield-to-prefill-ms to every prompt. It gives more tokens a "
+            "second, and pauses running streams.",
         ),
     ] = False
 

@@ -39,8 +39,9 @@ class Rig:
             pause = more.get("yield_seconds", 0.0)
             guesser = more.get("guesser")
             speculator = Speculator(guesser, 4, self.pool, rows) if guesser else None
+            always = more.get("yield_always", False)
             self.policy = DecodePolicy(
-                self.pool, roster, limits, estimates, pulls, pause, speculator
+                self.pool, roster, limits, estimates, pulls, pause, speculator, always
             )
         else:
             leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))

@@ -23,6 +23,7 @@ class WorkerSpec:
     step_seconds: float = 0.01
     step_timeout: float = 5.0
     yield_seconds: float = 0.0
+    yield_always: bool = False
     cache: bool = False
     host_pages: int = 0
     past_outputs: tuple[int, ...] = ()
@@ -166,6 +167,7 @@ def _draw_workers(random, step_seconds):
             host_pages=random.choice([0, 0, 0, 2, pages, 4 * pages]),
             past_outputs=random.choice([(), (), (), (1,), (2, 5, 12)]),
             guesses=random.choice([0, 0, 1, 5]),
+            yield_always=random.random() < 0.5,
         )
 
     roles = ["prefill"] * random.choice([0, 1, 1, 1, 2, 2, 2, 3])

@@ -218,7 +218,7 @@ class Worker(Process):
             estimates.ended(SimpleNamespace(generated=length))
         guesser = Guesser(self._cluster.random, self)
         speculator = Speculator(guesser, spec.guesses, self.memory, spec.max_rows)
-        more = spec.yield_seconds, speculator if spec.guesses else None
+        more = spec.yield_seconds, speculator if spec.guesses else None, spec.yield_always
         return DecodePolicy(self.memory, roster, limits, estimates, pulls, *more)
 
 
