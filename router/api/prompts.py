@@ -61,11 +61,11 @@ class Prompt:
 
     def constrain(self, grammar: str, end_tokens: tuple[int, ...]) -> None:
         sampling = replace(self.sequence.sampling, grammar=grammar)
-        if self.request.ignore_eos:
-            # A grammar may leave nothing but an end token, which is then put off while it can be.
-            stops = (*end_tokens, *sampling.stop_token_ids)
+        if self.request.ignore_eos and not sampling.stop_token_ids:
+            # A grammar may leave nothing but to stop. Without a stop token of the client's, that
+            # takes one of the model's, which is put off while it can be.
             least = self.sequence.max_new_tokens
-            sampling = replace(sampling, stop_token_ids=stops, min_tokens=least)
+            sampling = replace(sampling, stop_token_ids=end_tokens, min_tokens=least)
         self.sequence.sampling = sampling
 
     def detokenizer(self, pieces: Pieces) -> Detokenizer:

@@ -86,6 +86,17 @@ def test_ignore_eos_ends_only_where_the_grammar_leaves_nothing_else(api):
     assert (len(closed.text), closed.finish_reason) == (3, "stop")
 
 
+def test_ignore_eos_under_a_grammar_keeps_the_clients_stop_tokens(api):
+    own = END_TOKEN + 1
+    fields = {"ignore_eos": True, "max_tokens": 12, "stop_token_ids": [own]}
+    biases = {END_TOKEN: 100, own: 90}
+    (wanted,), _ = complete(api, False, "one", regex="[0-9]+", logit_bias=biases, **fields)
+    assert (len(wanted.text), wanted.finish_reason) == (1, "stop")
+    biases[own] = -100
+    (forced,), _ = complete(api, False, "one", regex="[0-9]{1,3}", logit_bias=biases, **fields)
+    assert (len(forced.text), forced.finish_reason) == (3, "stop")
+
+
 @both_ways
 def test_a_named_tool_is_called_and_its_result_taken(api, stream):
     named = {"type": "function", "function": {"name": "weather"}}
