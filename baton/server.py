@@ -34,7 +34,7 @@ from common.ranks.team import Team
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
 from common.telemetry.traces import open_tracer
-from common.wire.address import Address
+from common.wire.address import Address, family_of
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret
 from common.worker.device import Device
@@ -130,7 +130,10 @@ class Server:
         self._parts.loop.post(self._drain)
 
     def _drain(self, now: float) -> None:
-        self._serving.engine.drain(now + self._settings.drain_timeout)
+        engine, seconds = self._serving.engine, self._settings.drain_timeout
+        if not engine.exiting:
+            log.info("draining %d requests for up to %g s", len(engine.roster.sequences), seconds)
+        engine.drain(now + seconds)
         if self._settings.dp_attention and not self._leaving:
             self._leaving = True
             self._team.tell(Leave())
@@ -193,7 +196,7 @@ def _add_host_tier(prefixes: PrefixCache, parts: Parts, engine: Engine) -> None:
 
 def resolve(host: str) -> str:
     try:
-        found = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)
+        found = socket.getaddrinfo(host, None, family_of(host))
     except OSError as error:
         raise ValueError(f"cannot resolve {host}: {error.strerror}") from None
     return str(found[0][4][0])

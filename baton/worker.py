@@ -61,11 +61,22 @@ def run_rank(assignment: Assignment) -> None:
             duty = Follower(assignment.own_settings, team, load())
         _tune_interpreter()
         team.begin_serving()
-        for stop in signal.SIGTERM, signal.SIGINT:
-            signal.signal(stop, lambda *_: duty.drain())
+        _drain_on_signals(duty)
         if probes:
             probes.is_ready = True
         duty.serve()
+
+
+def _drain_on_signals(duty: Server | Follower) -> None:
+    """A second Ctrl-C ends the process at once."""
+
+    def drain(number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        duty.drain()
+
+    for stop in signal.SIGTERM, signal.SIGINT:
+        signal.signal(stop, drain)
 
 
 def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:

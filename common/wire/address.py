@@ -1,5 +1,6 @@
 """Host and port, as users write them."""
 
+import socket
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -25,3 +26,8 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    """A name counts as IPv4."""
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

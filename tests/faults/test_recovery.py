@@ -1,5 +1,6 @@
 """Processes and links that fail and come back."""
 
+import signal
 import threading
 
 import pytest
@@ -82,6 +83,20 @@ def test_a_draining_worker_hands_over_what_outlasts_its_grace_period():
         fleet.let_go()
         streams.assert_undisturbed()
         assert fleet.failovers(cause="draining") == fleet.failovers() > 0
+
+
+def test_a_second_ctrl_c_ends_a_draining_worker():
+    with Fleet(drain_timeout=600).start(decode=2) as fleet:
+        streams = Streams(fleet)
+        leaving = streams.begin_and_hold_halfway()[0]
+
+        leaving.process.signal(signal.SIGINT)
+        wait_until(lambda: leaving.status("/ready") == 503, "it to turn unready")
+        leaving.process.signal(signal.SIGINT)
+
+        assert leaving.wait_for_exit() == -signal.SIGINT
+        fleet.let_go()
+        streams.assert_undisturbed()
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
