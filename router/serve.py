@@ -18,7 +18,7 @@ from typing import Any
 
 from common.telemetry.logs import configure_logging
 from common.telemetry.traces import check_tracing
-from common.wire.address import Address
+from common.wire.address import Address, family_of
 from common.wire.info import Role
 from common.wire.secret import Secret
 from router.metrics import forget_process
@@ -110,7 +110,7 @@ def _name(text: str) -> Address:
 def listen(settings: RouterSettings) -> list[socket.socket]:
     """A socket for each process. The kernel spreads connections evenly over them."""
     address = Address(settings.host, settings.port)
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    family = family_of(address.host)
     try:
         # Bound alone first, or a second router would silently share the port with the first.
         listeners = [socket.create_server(address, family=family, backlog=BACKLOG)]

@@ -14,7 +14,7 @@ from baton.bench.output import check_writable, note, print_table, write_json
 from baton.bench.pages import Pool, Source, page_contents, serve_pages
 from baton.bench.processes import child
 from baton.bench.settings import TransferSettings, positive_numbers
-from common.wire.address import Address
+from common.wire.address import Address, family_of
 from kvtransfer.pull import Read
 from kvtransfer.ranges import page_blocks
 from kvtransfer.reader import Reader
@@ -111,8 +111,7 @@ def run_transfer_bench(settings: TransferSettings) -> None:
 def _listen(address: Address) -> socket.socket:
     if address.host in ("0.0.0.0", "::"):
         raise BenchError("--serve needs the address at which the peer reaches this machine")
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server(address, family=family)
+    return socket.create_server(address, family=family_of(address.host))
 
 
 def _compare(settings: TransferSettings, side: _Destination, band_counts: list[int]) -> None:

@@ -20,7 +20,7 @@ import psutil
 from baton.up.process import module_command
 from common.ranks.meeting import Terms, admit, join
 from common.ranks.team import Team
-from common.wire.address import Address
+from common.wire.address import Address, family_of
 from common.wire.info import Role
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
@@ -123,9 +123,8 @@ def _listen(settings: WorkerSettings) -> socket.socket:
     address = Address("127.0.0.1", 0)
     if settings.dist_init_addr:
         address = Address(settings.host, Address.parse(settings.dist_init_addr).port)
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server(address, family=family)
+        return socket.create_server(address, family=family_of(address.host))
     except OSError as error:
         raise ValueError(f"cannot listen for ranks on {address}: {error.strerror}") from None
 

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from common.wire.address import family_of
+
 # Leads the child's process group, and kills the group when its input closes. The kernel closes it
 # however the parent dies, and unlike PR_SET_PDEATHSIG this reaches grandchildren too.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
@@ -100,7 +102,7 @@ def reserve_port(host: str = "127.0.0.1", port: int = 0) -> socket.socket:
     A server can still bind it with SO_REUSEADDR, but the kernel gives it to nobody who asks for a
     free port, so it is not lost while that server starts or restarts.
     """
-    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder = socket.socket(family_of(host))
     try:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, port))

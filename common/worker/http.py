@@ -19,7 +19,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from common.engine.core import Engine
 from common.engine.duty import Conflict, Drain
 from common.engine.policy import Policy
-from common.wire.address import Address
+from common.wire.address import Address, family_of
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
@@ -59,9 +59,8 @@ class WorkerHttp:
         for action in self.profile, self.flush_cache, self.drain, self.resume, self.role:
             guarded.post(f"/{action.__name__}")(action)
         self.add_routes(guarded)
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
-            listener = socket.create_server(address, family=family)
+            listener = socket.create_server(address, family=family_of(address.host))
         except OSError as error:
             raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
