@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import typer
@@ -33,6 +34,8 @@ def _router() -> typer.Typer:
 
 def _worker(role: Role, summary: str) -> typer.Typer:
     def run(settings: WorkerSettings) -> None:
+        if not find_spec("torch"):
+            raise ValueError("a worker needs torch: install baton-serve[cuda] or baton-serve[cpu]")
         from baton.worker import run_worker
 
         run_worker(role, settings)

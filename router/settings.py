@@ -60,11 +60,11 @@ class RouterSettings:
     ] = "auto"
 
     api_key: Annotated[
-        str | None, Option(envvar="BATON_API_KEY", help="The bearer token that /v1 requires.")
+        str | None, Option(envvar="BATON_API_KEY", help="The bearer token that clients need.")
     ] = None
     admin_key: Annotated[
         str | None,
-        Option(envvar="BATON_ADMIN_KEY", help="The bearer token for /workers and /flush_cache."),
+        Option(envvar="BATON_ADMIN_KEY", help="The bearer token for workers, caches and weights."),
     ] = None
     cors_origin: Annotated[
         list[str] | None,

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from baton.flags import to_arguments
@@ -60,11 +61,13 @@ def run_cluster(settings: UpSettings) -> None:
         router_flags = settings.router | _fleet_flags(roles, ports)
         router_settings = RouterSettings(**router_flags)
         _check_port(router_settings)
-        env = _environment(worker)
+        env, scratch = _environment(worker), {}
+        if router_settings.processes > 1:  # They share files, which a killed router would leave.
+            scratch["TMPDIR"] = stack.enter_context(TemporaryDirectory(prefix="baton-up-"))
         router = Service(
             "router",
             baton_command("router", *to_arguments(router_flags)),
-            env,
+            env | scratch,
             _url(router_settings),
         )
         workers = _workers(settings, ports, env)

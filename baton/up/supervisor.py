@@ -90,7 +90,7 @@ class _Member:
 
 
 class Supervisor:
-    """Runs `services`. Leaving its `with` block kills whatever still runs."""
+    """Runs `services`. Leaving its `with` block kills whatever still runs, last first."""
 
     def __init__(self, services: Sequence[Service], output: Output, timing: Timing) -> None:
         self._timing = timing
@@ -102,7 +102,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for member in self._members:
+        for member in reversed(self._members):
             member.process.kill()
         self._http.close()
 

@@ -196,7 +196,7 @@ class Discovery:
             await self._load_model(target.address, ModelKey.of(info), info.text_digest)
             self._check(target, info)  # Others may have joined while the model was loading.
         except httpx.HTTPError as error:
-            target.problem = f"it is not up ({type(error).__name__})"
+            target.problem = explain(error)
         except (Unusable, ValueError, RecursionError) as error:
             if target.problem != str(error):
                 log.error("cannot use %s worker %s: %s", target.role, target.address, error)

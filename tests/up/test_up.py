@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import httpx
@@ -113,6 +114,28 @@ def test_colocated_with_a_given_secret_until_ctrl_c(up):
     assert cluster.process.exit_code(wait=60) == 0
     assert_all_end(family, seconds=0)
     assert not any("Traceback" in line for line in cluster.log)
+
+
+def test_a_router_of_two_processes_leaves_no_files_when_it_is_killed(up, tmp_path):
+    cluster = up({"TMPDIR": str(tmp_path)}, colocated=True, processes=2).wait_for("curl ")
+    assert list(tmp_path.rglob("baton-router-*"))
+    for process in cluster.children("router"):
+        process.suspend()
+
+    cluster.process.signal(signal.SIGINT)
+    cluster.wait_for("Press Ctrl-C again")
+    cluster.process.signal(signal.SIGINT)
+
+    assert cluster.process.exit_code(wait=60) == 0
+    assert not list(tmp_path.glob("baton-*"))
+
+
+def test_a_worker_without_torch_names_the_extras():
+    script = "import sys; sys.modules['torch'] = None; from baton.cli import app; app()"
+    command = [sys.executable, "-c", script, "decode-node", "--model", "any"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: ") and "baton-serve[cpu]" in done.stderr
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
