@@ -75,7 +75,10 @@ def text_files(folder: Path) -> ModelFiles:
 
 def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX_FILE).is_file():
-        names = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+        places = read_json(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(places, dict) or not places:
+            raise ValueError(f"{folder / INDEX_FILE} is damaged: its weight_map lists no files")
+        names = sorted(set(map(str, places.values())))
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise ValueError(f"{folder} lacks {', '.join(missing)}, listed in {INDEX_FILE}")
         return [folder / name for name in names]

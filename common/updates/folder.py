@@ -55,5 +55,8 @@ def _essential(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _vocabulary(tokenizer: dict[str, Any]) -> object:
     """What each id means. The rest is spelled differently from one release to the next."""
-    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", [])}
-    return tokenizer.get("model", {}).get("vocab"), added
+    try:
+        added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", [])}
+        return tokenizer.get("model", {}).get("vocab"), added
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError("tokenizer.json is damaged: it is not a tokenizer's") from None
