@@ -78,6 +78,7 @@ class Server:
     ) -> None:
         settings, loop = assignment.own_settings, Loop(doors.messenger)
         self._settings, self._doors, self._team, self._leaving = settings, doors, team, False
+        self._folder = folder
         files, vocab_size = text_files(folder), read_spec(folder, settings.model_impl).vocab_size
         workshop = Workshop(folder / "tokenizer.json", vocab_size, doors.processors, loop.post)
         timer = StageTimer(doors.tracer)
@@ -111,7 +112,8 @@ class Server:
         """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
         doors, parts = self._doors, self._parts
         doors.http.serving = self._serving
-        attach_updates(doors.http, self._settings, self._everywhere, self._roles, parts.rank.loaded)
+        loaded, folder = parts.rank.loaded, self._folder
+        attach_updates(doors.http, self._settings, self._everywhere, self._roles, loaded, folder)
         log.info("ready on %s with a KV pool of %d tokens", doors.address, parts.pool.tokens_total)
         try:
             self._run()

@@ -31,17 +31,19 @@ def attach_updates(
     everywhere: Everywhere,
     make_policies: Callable[[Compatibility], dict[Role, Policy]],
     loaded: Loaded,
+    folder: Path | None = None,
 ) -> None:
     """Called once `http.serving` is set, before the engine loop runs.
 
-    `make_policies` gives the worker's policies the digest of other weights.
+    `make_policies` gives the worker's policies the digest of other weights. `folder` is where a
+    model from the hub was loaded from.
     """
     serving, model = http.started(), loaded.runner.model
     serving.engine.weights_id = weights_id(loaded.checkpoint, settings.weight_version)
     if settings.dp_attention:
         refusal = "a worker with --dp-attention takes no live update: restart it on the new weights"
         return http.add_routes(update_routes(refusal))
-    folder = Path(settings.model)
+    folder = folder or Path(settings.model)
     stored = folder.is_dir() and settings.load_format != "dummy"
     lineage = Lineage(loaded.checkpoint, signature(weight_files(folder)) if stored else None)
     staging = Staging(everywhere, model.parameters, serving.files, settings.model_impl)

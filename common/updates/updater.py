@@ -52,6 +52,7 @@ class Updater:
         self._http, self.staging, self._everywhere = http, staging, everywhere
         self._lineage, self._covers, self._ranks, self._adopt = lineage, covers, ranks, adopt
         self._engine = http.started().engine
+        self._at_start = lineage
         self._serial = 0
         self._lapse: threading.Timer | None = None
         self._claiming, self._working = threading.Lock(), threading.Lock()
@@ -103,9 +104,9 @@ class Updater:
 
     def from_disk(self, order: FromDisk) -> Staged:
         self._next, unapplied = self.staging.from_disk(order)
-        return Staged(
-            self._next.checkpoint, True, self._next.files == self._lineage.files, unapplied
-        )
+        new, first = self._next, self._at_start
+        collides = new.base == first.base and new.files != first.files
+        return Staged(new.checkpoint, True, new.files == self._lineage.files, unapplied, collides)
 
     def from_written(self) -> Staged:
         return self._overwrite(self.staging.from_written())

@@ -72,6 +72,8 @@ class Staged(Struct, frozen=True):
     """Whether it is certain to have them already."""
     unapplied: list[str] = []
     """The folder's text files that differ from those in use."""
+    collides: bool = False
+    """Whether these are other files than it started with, but have their fingerprint."""
 
 
 class Commit(Struct, frozen=True):

@@ -81,8 +81,10 @@ def _choose_target(
         )
     checkpoint = next((w.model.checkpoint for w in current if w.staged.unchanged), fingerprint)
     target = ModelKey(present.name, checkpoint, name if name and deciding else present.version)
-    if any(worker.model == target and not worker.staged.unchanged for worker in everyone):
-        # A fingerprint only samples the files, and these may differ where it does not look.
+    # A fingerprint only samples the files, and these may differ where it does not look: from the
+    # weights that a worker has now, or from those that a restart would give it.
+    collides = checkpoint == fingerprint and any(worker.staged.collides for worker in everyone)
+    if collides or any(w.model == target and not w.staged.unchanged for w in everyone):
         checkpoint = hashlib.sha256(f"{checkpoint}/{serial}".encode()).hexdigest()[:16]
     return fingerprint, target._replace(checkpoint=checkpoint)
 

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 from baton.up.process import reserve_port
+from common.models.checkpoint import fingerprint, weight_files
 from tests.faults.fleet import Fleet
 from tests.support.client import MODEL_NAME, Output
 from tests.support.cluster import wait_until
@@ -223,6 +224,8 @@ def test_bad_weights_are_refused_and_change_nothing(fleet, tmp_path):
         "another configuration": tiny_model("qwen3"),
         "rms_norm_eps": edited("config.json", lambda text: text.replace(b"1e-06", b"1e-02")),
         "another tokenizer": edited("tokenizer.json", lambda t: t.replace(b'"ee"', b'"zz"')),
+        "lists no files": edited("*.index.json", lambda _: b'{"weight_map": []}'),
+        "is not a tokenizer": edited("tokenizer.json", lambda _: b'{"model": null}'),
         "damaged or incomplete": edited("*.safetensors", lambda data: data[:-100]),
         "has no tensor": with_tensors(lambda tensors: dict(list(tensors.items())[1:])),
         "has shape": with_tensors(lambda ts: {name: t[1:].clone() for name, t in ts.items()}),
@@ -293,6 +296,40 @@ def test_a_worker_that_restarts_with_old_weights_serves_nothing_until_updated(fl
     assert not post(router, "/update_weights_from_tensor", **fields)["left_out"]
     fleet.decodes[1].kill()
     assert_serves(fleet, "v2")
+
+
+def lookalike(folder):
+    """The first model with one norm changed, where its fingerprint does not look."""
+    shutil.copytree(tiny_model(), folder)
+    files = weight_files(folder)
+    before = fingerprint(folder, files)
+    for file in files:
+        data = file.read_bytes()
+        for name, tensor in safetensors.torch.load(data).items():
+            if "layernorm" in name:
+                old, new = (each.view(torch.uint8).numpy().tobytes() for each in (tensor, -tensor))
+                file.write_bytes(data.replace(old, new))
+                if fingerprint(folder, files) == before:
+                    return folder
+        file.write_bytes(data)
+    raise AssertionError("the fingerprint samples every norm")
+
+
+def test_old_weights_stay_outdated_beside_new_ones_of_the_same_fingerprint(fleet, tmp_path):
+    router, stale, folder = fleet.routers[1], fleet.prefills[0], lookalike(tmp_path / "model")
+    expected = Reference(folder).greedy(fleet.prompts, TOKENS)
+    assert expected != fleet.expected[0]
+    post(router, DISK, model_path=str(folder), weight_version="alike")
+    stale.restart()
+    wait_for_state(fleet, stale, "outdated")
+
+    renamed = post(router, "/update_weight_version", new_version="renamed")
+
+    assert list(renamed["left_out"]) == [stale.address]
+    assert entry(router, stale)["state"] == "outdated"
+    assert [choice.token_ids for choice in ask(router, fleet.prompts).choices] == expected
+    assert not post(router, DISK, model_path=str(folder))["left_out"]
+    assert entry(router, stale)["ready"]
 
 
 def test_workers_that_are_loading_or_shutting_down_are_left_out(fleet):
