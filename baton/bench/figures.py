@@ -5,8 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from baton.bench.answers import Answer
-from baton.bench.settings import LoadSettings
-from baton.bench.workloads import Workload
+from baton.bench.workloads import Targets, Workload
 
 GOOD_SHARE = 0.9
 
@@ -29,13 +28,19 @@ class Result:
         return {name: statistics.median(c) if c else None for name, c in columns.items()}
 
 
-def summarize(answers: list[Answer], sent: int, seconds: float, settings: LoadSettings) -> Figures:
-    """Only whole answers count as work done, while the time and `sent` include failed ones."""
-    good = sum(
-        answer.arrivals[0] * 1000 <= settings.ttft_target_ms
-        and answer.mean_gap() * 1000 <= settings.gap_target_ms
-        for answer in answers
+def is_good(answer: Answer, targets: Targets) -> bool:
+    first_token_ms = targets.first_token_ms + targets.ms_per_prompt_token * answer.prompt_tokens
+    limits = (
+        (answer.arrivals[0], first_token_ms),
+        (answer.mean_gap(), targets.mean_gap_ms),
+        (answer.longest_pause(), targets.longest_pause_ms),
     )
+    return all(most_ms is None or seconds * 1000 <= most_ms for seconds, most_ms in limits)
+
+
+def summarize(answers: list[Answer], sent: int, seconds: float, targets: Targets) -> Figures:
+    """Only whole answers count as work done, while the time and `sent` include failed ones."""
+    good = sum(is_good(answer, targets) for answer in answers)
     longer = [answer for answer in answers if len(answer.arrivals) > 1]
     return {
         "seconds": seconds,
@@ -73,8 +78,8 @@ def highest_good_rates(results: list[Result]) -> dict[str, float | None]:
 
 
 def percentiles(name: str, seconds: list[float]) -> Figures:
-    p50 = p99 = seconds[0] * 1000 if seconds else None
+    p50 = p90 = p99 = seconds[0] * 1000 if seconds else None
     if len(seconds) > 1:
         cuts = statistics.quantiles(seconds, n=100, method="inclusive")
-        p50, p99 = cuts[49] * 1000, cuts[98] * 1000
-    return {f"{name}_p50_ms": p50, f"{name}_p99_ms": p99}
+        p50, p90, p99 = cuts[49] * 1000, cuts[89] * 1000, cuts[98] * 1000
+    return {f"{name}_p50_ms": p50, f"{name}_p90_ms": p90, f"{name}_p99_ms": p99}

@@ -20,7 +20,7 @@ from baton.bench.report import as_json, print_results
 from baton.bench.runs import Run, Target, Unrelated
 from baton.bench.settings import LoadSettings
 from baton.bench.workers import Workers, listed_workers, parse_workers
-from baton.bench.workloads import Workload, plan
+from baton.bench.workloads import Workload, flag_targets, plan
 from baton.traces import TraceRequest, read_trace
 
 BUSY_CLIENT = 0.9
@@ -65,7 +65,8 @@ class Generator:
             )
         if seconds > 1 and cpu / seconds > BUSY_CLIENT:
             note("warning: this client used a whole core, so the server may be faster than shown")
-        figures = summarize(run.answers, requests, seconds, self.settings) | own
+        targets = workload.targets or flag_targets(self.settings)
+        figures = summarize(run.answers, requests, seconds, targets) | own
         megabytes = None
         # A counter that fell belongs to a worker that restarted.
         if moved is not None and moved_before is not None and moved >= moved_before:

@@ -13,7 +13,7 @@ PANELS = (("first_token", "Time to first token, ms"), ("gap", "Gap between token
 def draw(results: list[Result], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title)
-    open_loop = results[0].workload.rate is not None
+    units = {"offered a second" if result.workload.rate else "at once" for result in results}
     for axes, (prefix, label) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
         sweeps = itertools.groupby(results, lambda result: result.workload.name)
         for color, (name, sweep) in enumerate(sweeps):
@@ -23,7 +23,7 @@ def draw(results: list[Result], title: str, path: Path) -> None:
                 values = [points[load].get(f"{prefix}_{percentile}_ms") for load in loads]
                 line = [float("nan") if value is None else value for value in values]
                 axes.plot(loads, line, style, color=f"C{color}", label=f"{name} {percentile}")
-        axes.set_xlabel("Requests offered a second" if open_loop else "Requests at once")
+        axes.set_xlabel("Requests " + ", or ".join(sorted(units)))
         axes.set_ylabel(label)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)

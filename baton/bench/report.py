@@ -6,12 +6,14 @@ from baton.bench.figures import GOOD_SHARE, Result, highest_good_rates
 from baton.bench.output import print_table
 from baton.bench.replay import Selection
 from baton.bench.settings import LoadSettings
+from baton.bench.workloads import flag_targets
 
 ROWS = (
     ("requests/s", "requests_per_s"),
     ("prompt tokens/s", "prompt_tokens_per_s"),
     ("output tokens/s", "output_tokens_per_s"),
     ("first token p50, ms", "first_token_p50_ms"),
+    ("first token p90, ms", "first_token_p90_ms"),
     ("first token p99, ms", "first_token_p99_ms"),
     ("second token p50, ms", "second_token_p50_ms"),
     ("second token p99, ms", "second_token_p99_ms"),
@@ -67,9 +69,12 @@ def print_results(
     medians = [result.medians() for result in results]
     rows = [*ROWS, *(r for r in ROWS_IF_MEASURED if any(m.get(r[1]) is not None for m in medians))]
     runs = f"median of {settings.runs} runs" if settings.runs > 1 else "one run"
+    targets = dict.fromkeys(
+        f"Targets of {w.name}: {w.targets}" if w.targets else f"Targets: {flag_targets(settings)}"
+        for w in workloads
+    )
     print_table(
-        f"{model} at {settings.url}, {runs}\nTargets: first token in "
-        f"{settings.ttft_target_ms:g} ms, mean gap of {settings.gap_target_ms:g} ms",
+        "\n".join([f"{model} at {settings.url}, {runs}", *targets]),
         ["", *(workload.name for workload in workloads)],
         [
             ["tokens in/out", *(f"{w.input_tokens}/{w.output_tokens}" for w in workloads)],

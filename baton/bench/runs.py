@@ -1,7 +1,6 @@
 """One run of a workload: when its requests go out, and what comes of them."""
 
 import asyncio
-import itertools
 import random
 import time
 from abc import ABC, abstractmethod
@@ -16,6 +15,9 @@ from baton.bench.client import Client, Exchange, completion_request
 from baton.bench.figures import Figures
 from baton.bench.prompts import IdPrompts, Prompt, TextPrompts
 from baton.bench.workloads import Workload
+
+SCHEDULE_SEED = 0
+"""Every run has the same lengths at the same times, so that two servers get the same load."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,10 @@ class Run(ABC):
     def arrivals(self) -> Iterator[float]:
         """In an open loop, the seconds after the start at which each request is due."""
         assert self.workload.rate
-        gaps = map(random.expovariate, itertools.repeat(self.workload.rate))
-        return itertools.accumulate(gaps, initial=0.0)
+        # A Poisson process with a given count is that many uniform times, so the rate is exact.
+        draw, count = random.Random(SCHEDULE_SEED + 1), self.workload.requests
+        times = sorted(draw.uniform(0, count / self.workload.rate) for _ in range(count))
+        return (at - times[0] for at in times)
 
     @abstractmethod
     async def send(self, index: int, due: float | None, on_done: Callable[[], None]) -> None: ...
@@ -92,7 +96,9 @@ class Unrelated(Run):
 
     def __init__(self, target: Target, workload: Workload) -> None:
         super().__init__(target, workload)
-        prompts = (target.prompts.make(workload.input_tokens) for _ in range(workload.requests))
+        self._lengths = workload.prompt_lengths()
+        random.Random(SCHEDULE_SEED).shuffle(self._lengths)
+        prompts = map(target.prompts.make, self._lengths)
         self._exchanges = [target.exchange(prompt, workload.output_tokens) for prompt in prompts]
 
     async def send(self, index: int, due: float | None, on_done: Callable[[], None]) -> None:
@@ -100,7 +106,7 @@ class Unrelated(Run):
         on_done()
 
     def finish(self) -> Figures:
-        for exchange in self._exchanges:
-            self.read(exchange, self.workload.input_tokens, self.workload.output_tokens)
+        for exchange, length in zip(self._exchanges, self._lengths, strict=True):
+            self.read(exchange, length, self.workload.output_tokens)
         self.unshared = self.answers
         return {}

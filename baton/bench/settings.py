@@ -37,10 +37,10 @@ class LoadSettings:
     ] = None
 
     workload: Annotated[
-        str | None,
+        list[str] | None,
         Option(
-            help="A comma list of single, handoff, prefill, batch, chat and conversation. "
-            "all: the first five."
+            help="A comma list of single, handoff, prefill, batch, chat, long, mid, mixed and "
+            "conversation. all: the first five."
         ),
     ] = None
     input_tokens: Annotated[

@@ -3,7 +3,28 @@
 from dataclasses import dataclass, replace
 
 from baton.bench import BenchError
-from baton.bench.settings import LoadSettings, positive_numbers
+from baton.bench.settings import LoadSettings, positive_numbers, refuse_flags
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What makes a request good. None sets no limit."""
+
+    first_token_ms: float
+    ms_per_prompt_token: float = 0.0
+    """Added to `first_token_ms`."""
+    mean_gap_ms: float | None = None
+    longest_pause_ms: float | None = None
+
+    def __str__(self) -> str:
+        text = f"first token in {self.first_token_ms:g} ms"
+        if self.ms_per_prompt_token:
+            text += f" plus 1 s for each {1000 / self.ms_per_prompt_token:,.0f} prompt tokens"
+        if self.mean_gap_ms is not None:
+            text += f", mean gap of {self.mean_gap_ms:g} ms"
+        if self.longest_pause_ms is not None:
+            text += f", no pause over {self.longest_pause_ms:g} ms"
+        return text
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,10 @@ class Workload:
     """What each turn of a conversation adds to the prefix of `input_tokens`, before its answer."""
     speed: float | None = None
     """For a trace, how much faster than recorded. Its lengths and rate are means."""
+    mix: tuple[tuple[int, int], ...] = ()
+    """Prompt lengths and how often each comes, where they differ. `input_tokens` is their mean."""
+    targets: Targets | None = None
+    """Its own, which replace those of the flags."""
 
     @property
     def load(self) -> str:
@@ -29,11 +54,17 @@ class Workload:
             return f"{self.speed:.3g}x" + (f", {self.rate:.3g}/s" if self.rate else "")
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
 
+    def prompt_lengths(self) -> list[int]:
+        """One for each request, in the proportions of `mix`."""
+        pool = [tokens for tokens, count in self.mix for _ in range(count)] or [self.input_tokens]
+        return [pool[int((i + 0.5) * len(pool) / self.requests)] for i in range(self.requests)]
+
     def warm_up(self) -> "Workload":
-        """Prompts of the same length, so that the same kernels run, but few and briefly."""
-        few = min(self.concurrency or self.requests, 4)
+        """Prompts of the same lengths, so that the same kernels run, but few and briefly."""
+        few = len(self.mix) or min(self.concurrency or self.requests, 4)
         brief = Workload(self.name, self.input_tokens, min(self.output_tokens, 8), few, few)
-        return replace(brief, turns=min(self.turns, 2), turn_tokens=self.turn_tokens)
+        mix = tuple((tokens, 1) for tokens, _ in self.mix)
+        return replace(brief, turns=min(self.turns, 2), turn_tokens=self.turn_tokens, mix=mix)
 
 
 NAMED = (
@@ -44,7 +75,21 @@ NAMED = (
     Workload("chat", 1024, 256, concurrency=64, requests=192),
 )
 """What `all` stands for. None of them gains from a prefix cache."""
-CONVERSATION = Workload("conversation", 8000, 128, 1, requests=3, turns=10, turn_tokens=128)
+OTHERS = (
+    Workload("long", 32_768, 64, concurrency=1, requests=2),
+    Workload("mid", 512, 256, concurrency=16, requests=32),
+    Workload(
+        "mixed",
+        2202,
+        200,
+        concurrency=None,
+        requests=120,
+        rate=8,
+        mix=((512, 84), (4096, 30), (16_384, 6)),
+        targets=Targets(250, ms_per_prompt_token=1000 / 16_384, longest_pause_ms=50),
+    ),
+    Workload("conversation", 8000, 128, 1, requests=3, turns=10, turn_tokens=128),
+)
 CUSTOM = Workload("custom", 256, 64, concurrency=4, requests=16)
 
 
@@ -66,16 +111,26 @@ def plan(settings: LoadSettings) -> list[Workload]:
     ]
     if (settings.turns or settings.turn_tokens) and not any(s.turn_tokens for s in shapes):
         raise BenchError("--turns and --turn-tokens are for --workload conversation")
+    if any(shape.mix for shape in shapes):
+        refuse_flags(settings, ["input_tokens"], "on mixed, which has lengths of its own")
+    if all(shape.targets for shape in shapes):
+        flags = ["ttft_target_ms", "gap_target_ms"]
+        refuse_flags(settings, flags, "on mixed, which has targets of its own")
     return [workload for shape in shapes for workload in _sweep(shape, settings)]
 
 
-def _chosen(names: str | None) -> list[Workload]:
-    if names is None:
+def flag_targets(settings: LoadSettings) -> Targets:
+    return Targets(settings.ttft_target_ms, mean_gap_ms=settings.gap_target_ms)
+
+
+def _chosen(lists: list[str] | None) -> list[Workload]:
+    if not lists:
         return [CUSTOM]
-    known = {workload.name: [workload] for workload in (*NAMED, CONVERSATION)}
+    known = {workload.name: [workload] for workload in (*NAMED, *OTHERS)}
     known["all"] = list(NAMED)
+    names = ",".join(lists).split(",")
     try:
-        return [workload for name in names.split(",") for workload in known[name.strip()]]
+        return [workload for name in names for workload in known[name.strip()]]
     except KeyError as name:
         raise BenchError(f"there is no workload {name}: choose from {', '.join(known)}") from None
 
@@ -85,10 +140,13 @@ def _sweep(shape: Workload, settings: LoadSettings) -> list[Workload]:
         rates = positive_numbers("--rate", settings.rate, float)
         return [replace(shape, concurrency=None, rate=rate) for rate in rates]
     if settings.concurrency is None:
-        return [replace(shape, concurrency=min(shape.concurrency or 1, shape.requests))]
+        at_once = shape.concurrency and min(shape.concurrency, shape.requests)
+        return [replace(shape, concurrency=at_once)]
     levels = positive_numbers("--concurrency", settings.concurrency, int)
     if settings.requests and settings.requests < max(levels):
         raise BenchError(
             f"{settings.requests} requests cannot be {max(levels)} at once: raise --requests"
         )
-    return [replace(shape, concurrency=n, requests=max(shape.requests, n)) for n in levels]
+    return [
+        replace(shape, concurrency=n, rate=None, requests=max(shape.requests, n)) for n in levels
+    ]

@@ -4,9 +4,10 @@ import pytest
 
 from baton.bench.answers import Answer, BadAnswer, read_answer
 from baton.bench.client import Exchange
-from baton.bench.figures import summarize
+from baton.bench.figures import is_good, summarize
 from baton.bench.settings import LoadSettings
 from baton.bench.simulated import tiny_tokenizer
+from baton.bench.workloads import flag_targets, plan
 
 
 def event(**chunk):
@@ -64,13 +65,30 @@ def test_a_broken_stream_is_no_answer(data, reason):
         read_answer(exchange({1: text("a"), 2: data}, 1), 1, None)
 
 
+@pytest.mark.parametrize(
+    ("prompt_tokens", "arrivals", "good"),
+    [
+        (512, [0.28, 0.32], True),
+        (512, [0.29, 0.32], False),
+        (16_384, [1.24, 1.25], True),
+        (16_384, [1.26, 1.27], False),
+        (512, [0.1, 0.101, 0.102, 0.16], False),
+        (512, [0.1, 0.16, 0.16, 0.16], False),
+    ],
+)
+def test_mixed_allows_longer_prompts_more_time_and_nobody_a_pause(prompt_tokens, arrivals, good):
+    (mixed,) = plan(LoadSettings(workload=["mixed"]))
+    assert is_good(Answer(prompt_tokens, arrivals, arrivals[-1]), mixed.targets) == good
+
+
 def test_goodput_needs_both_targets():
     good = Answer(10, [0.1, 0.11, 0.12], 0.12)
     late = Answer(10, [0.3, 0.31, 0.32], 0.32)
     slow = Answer(10, [0.1, 0.2, 0.3], 0.3)
     settings = LoadSettings(ttft_target_ms=200, gap_target_ms=20)
-    figures = summarize([good, late, slow], sent=4, seconds=2, settings=settings)
+    figures = summarize([good, late, slow], sent=4, seconds=2, targets=flag_targets(settings))
     assert (figures["goodput_per_s"], figures["good_fraction"]) == (0.5, 0.25)
     assert (figures["prompt_tokens_per_s"], figures["output_tokens_per_s"]) == (15, 4.5)
+    assert figures["first_token_p90_ms"] == pytest.approx(260)
     assert figures["second_token_p50_ms"] == pytest.approx(200)
     assert (figures["gap_p50_ms"], figures["gap_p99_ms"]) == pytest.approx((10, 100))

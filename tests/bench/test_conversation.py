@@ -9,7 +9,7 @@ from baton.bench.settings import TransferSettings
 from baton.bench.simulated import tiny_tokenizer
 from baton.bench.tail import run_tail_bench
 
-SMALL = {"workload": "conversation", "input_tokens": 50, "turn_tokens": 5, "output_tokens": 3}
+SMALL = {"workload": ["conversation"], "input_tokens": 50, "turn_tokens": 5, "output_tokens": 3}
 SMALL |= {"turns": 3, "requests": 1}
 WARM_UP = 2
 

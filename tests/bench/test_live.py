@@ -39,7 +39,7 @@ def fit_on(tmp_path, monkeypatch):
 def test_only_a_conversations_later_turns_hit_the_cache(cluster, load):
     shape = {"input_tokens": 320, "output_tokens": 8, "turn_tokens": 8, "turns": 3, "requests": 1}
     report = load(
-        cluster.routers[0], workload="single,conversation", runs=2, max_token_id=255, **shape
+        cluster.routers[0], workload=["single,conversation"], runs=2, max_token_id=255, **shape
     )
     single, conversation = report["results"]
     assert (single["unexpected_hits"], conversation["unexpected_hits"]) == (0, 0)

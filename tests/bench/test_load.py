@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import Counter
 
 import pytest
 
@@ -32,6 +33,25 @@ def test_named_workloads_send_their_shapes_as_text_that_never_repeats(bench, ser
         assert run["prompt_tokens_per_s"] * run["seconds"] == pytest.approx(5 * 8192)
         assert run["output_tokens_per_s"] * run["seconds"] == pytest.approx(5 * 4)
     assert single["median"]["seconds"] == statistics.median(r["seconds"] for r in single["runs"])
+
+
+def test_long_mid_and_mixed_run_in_one_command(bench, server):
+    flags = ["--workload", "long,mid", "--workload", "mixed", "--rate", 200]
+    done, report = bench("--url", server.url, *flags)
+    assert done.returncode == 0 and "counted" not in done.stderr, done.stderr
+    shapes = [(len(r["prompt"]), r["max_tokens"]) for r in server.requests]
+    measured = Counter(shape for shape in shapes if shape[1] > 8)
+    mixed = {(512, 200): 84, (4096, 200): 30, (16_384, 200): 6}
+    assert measured == {(32_768, 64): 2, (512, 256): 32} | mixed
+    assert shapes[-120:] != sorted(shapes[-120:])
+    assert {length for length, _ in shapes[-123:-120]} == {512, 4096, 16_384}  # The warm-up.
+
+    assert [result["name"] for result in report["results"]] == ["long", "mid", "mixed"]
+    assert {"good_fraction", "first_token_p90_ms", "gap_p99_ms"} <= {
+        *report["results"][2]["median"]
+    }
+    assert "250 ms plus 1 s for each 16,384 prompt tokens, no pause over 50 ms" in done.stdout
+    assert "first token p90" in done.stdout
 
 
 def test_a_sweep_of_concurrency_is_plotted(bench, server, tmp_path):

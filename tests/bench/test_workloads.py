@@ -12,9 +12,17 @@ from baton.bench.workloads import plan
 
 
 def test_flags_override_a_named_workload_and_sweep_it():
-    workloads = plan(LoadSettings(workload="chat", output_tokens=9, concurrency="8,256"))
+    workloads = plan(LoadSettings(workload=["chat"], output_tokens=9, concurrency="8,256"))
     shapes = [(w.input_tokens, w.output_tokens, w.concurrency, w.requests) for w in workloads]
     assert shapes == [(1024, 9, 8, 192), (1024, 9, 256, 256)]
+
+
+def test_mixed_keeps_its_proportions_and_is_an_open_loop_unless_told_otherwise():
+    (mixed,) = plan(LoadSettings(workload=["mixed"], requests=20))
+    assert (mixed.rate, mixed.concurrency) == (8, None)
+    assert mixed.prompt_lengths() == [512] * 14 + [4096] * 5 + [16_384]
+    (closed,) = plan(LoadSettings(workload=["mixed"], concurrency="4"))
+    assert (closed.rate, closed.concurrency) == (None, 4)
 
 
 def test_a_target_may_be_unbounded():
@@ -22,7 +30,7 @@ def test_a_target_may_be_unbounded():
 
 
 def test_all_is_the_workloads_without_shared_prefixes():
-    *five, conversation = plan(LoadSettings(workload="all,conversation", turns=4, turn_tokens=9))
+    *five, conversation = plan(LoadSettings(workload=["all,conversation"], turns=4, turn_tokens=9))
     assert [w.name for w in five] == ["single", "handoff", "prefill", "batch", "chat"]
     assert {(w.turns, w.turn_tokens) for w in five} == {(1, 0)}
     assert (conversation.input_tokens, conversation.turns, conversation.turn_tokens) == (8000, 4, 9)
@@ -31,8 +39,10 @@ def test_all_is_the_workloads_without_shared_prefixes():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"workload": "chta"}, "choose from single, handoff"),
-        ({"workload": "all", "turns": 3}, "are for --workload conversation"),
+        ({"workload": ["chta"]}, "choose from single, handoff"),
+        ({"workload": ["all"], "turns": 3}, "are for --workload conversation"),
+        ({"workload": ["mixed"], "input_tokens": 9}, "--input-tokens has no effect on mixed"),
+        ({"workload": ["mixed"], "gap_target_ms": 9}, "--gap-target-ms has no effect on mixed"),
         ({"speed": "2"}, "--speed has no effect without --trace"),
         ({"trace": "t.csv", "concurrency": "2"}, "--concurrency has no effect with --trace"),
         ({"trace": "t.csv", "speed": "2", "rate": "2"}, "--speed or --rate, not both"),
