@@ -1,6 +1,7 @@
 """The commands. Each is imported only when asked for, so the router starts without torch."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from typer.core import TyperGroup
 from baton.flags import command
 from common.wire.info import Role
 from common.worker.settings import WorkerSettings
+from router.environment import refuse_unread_guards
 
 
 def _up() -> typer.Typer:
@@ -121,8 +123,10 @@ app = typer.Typer(
 
 
 @app.callback()
-def baton() -> None:
+def baton(context: typer.Context) -> None:
     """Serve a language model with prefill and decode on separate workers."""
+    if context.invoked_subcommand in ("up", "router", "prefill-node", "decode-node"):
+        refuse_unread_guards(os.environ)
 
 
 def _script(name: str) -> None:

@@ -21,6 +21,7 @@ from common.telemetry.traces import check_tracing
 from common.wire.address import Address, family_of
 from common.wire.info import Role
 from common.wire.secret import Secret
+from router.environment import warn_of_unread_variables
 from router.metrics import forget_process
 from router.process import BACKLOG, RouterProcess
 from router.settings import RouterSettings
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 def run_router(settings: RouterSettings) -> None:
     """Serve the OpenAI API in front of running workers."""
     configure_logging("router", settings.log_level, settings.log_format)
+    warn_of_unread_variables(os.environ)
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
     try:

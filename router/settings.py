@@ -8,6 +8,7 @@ from typer import Option
 
 from common.telemetry.logs import LogFormat, LogLevel
 from router.core.choice import Routing
+from router.environment import ADMIN_KEY_VARIABLE, API_KEY_VARIABLES, checked_key
 
 ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
@@ -60,11 +61,20 @@ class RouterSettings:
     ] = "auto"
 
     api_key: Annotated[
-        str | None, Option(envvar="BATON_API_KEY", help="The bearer token that clients need.")
+        str | None,
+        Option(
+            envvar=API_KEY_VARIABLES,
+            callback=checked_key,
+            help="The bearer token that clients need.",
+        ),
     ] = None
     admin_key: Annotated[
         str | None,
-        Option(envvar="BATON_ADMIN_KEY", help="The bearer token for workers, caches and weights."),
+        Option(
+            envvar=[ADMIN_KEY_VARIABLE],
+            callback=checked_key,
+            help="The bearer token for workers, caches and weights.",
+        ),
     ] = None
     cors_origin: Annotated[
         list[str] | None,

@@ -33,6 +33,7 @@ from baton.bench.simulated import (
 from baton.up.process import baton_command, reserve_port
 from common.wire.address import Address
 from common.wire.info import Role
+from router.environment import API_KEY_VARIABLES
 
 START_SECONDS = 120
 # A light load, so that a pause is the long prompt's doing and not a backlog.
@@ -109,7 +110,7 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
     flags = [f"--port={address.port}", f"--processes={processes}", "--log-level=warning"]
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
     flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
-    keyless = {name: value for name, value in os.environ.items() if name != "BATON_API_KEY"}
+    keyless = {name: value for name, value in os.environ.items() if name not in API_KEY_VARIABLES}
     router = subprocess.Popen(baton_command("router", *flags), env=keyless)
 
     def ready(http: httpx.Client) -> bool:

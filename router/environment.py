@@ -1,0 +1,63 @@
+"""The environment variables that close a server, and those that only look as if they did."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+
+import typer
+
+from common.wire.secret import SECRET_VARIABLE
+
+log = logging.getLogger(__name__)
+
+API_KEY_VARIABLES = ["BATON_API_KEY", "VLLM_API_KEY", "SGLANG_API_KEY"]
+ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
+_READ = [*API_KEY_VARIABLES, ADMIN_KEY_VARIABLE, SECRET_VARIABLE]
+
+_GUARD = re.compile(
+    r"BATON\w*(KEYS?|SECRETS?|TOKEN|PASSWORD|AUTH|CERT)(_?FILE)?"
+    r"|(VLLM|SGLANG|SMG)\w*(API|ADMIN)_?(KEYS?|TOKEN)(_?FILE)?"
+    r"|CONTROL_PLANE_API_KEYS"  # The admin keys of SGLang's router.
+)
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|=(tcp|udp)://")
+"""Kubernetes sets such variables for each Service, and ours is usually named `baton`."""
+
+
+def checked_key(context: typer.Context, option: typer.CallbackParam, key: str | None) -> str | None:
+    """For a key's flag. Typer would take an empty variable for none, and the first of several."""
+    source = context.get_parameter_source(option.name or "")
+    if source and source.name == "COMMANDLINE":
+        return key
+    given = {name: os.environ[name] for name in option.envvar or () if name in os.environ}
+    for name, value in given.items():
+        if not value or value != value.strip():
+            raise ValueError(
+                f"{name} is empty, or begins or ends with white space: "
+                "set it to the key, or unset it to serve without one"
+            )
+    if len(set(given.values())) > 1:
+        raise ValueError(f"{' and '.join(given)} hold different keys: unset all but one")
+    return key
+
+
+def refuse_unread_guards(environment: Mapping[str, str]) -> None:
+    """Whoever set such a variable believes that the server is closed."""
+    for name in sorted(environment.keys() - _READ):
+        spelled = re.sub(r"\W", "_", name.upper())
+        family = [known for known in _READ if spelled.startswith(known.partition("_")[0])]
+        if _GUARD.fullmatch(spelled) or get_close_matches(spelled, family, cutoff=0.88):
+            raise ValueError(
+                f"{name} looks like a key, but Baton does not read it: unset it. The API key is "
+                f"{API_KEY_VARIABLES[0]}, the admin key {ADMIN_KEY_VARIABLE} and the cluster "
+                f"secret {SECRET_VARIABLE}. Every other setting is a flag"
+            )
+
+
+def warn_of_unread_variables(environment: Mapping[str, str]) -> None:
+    """They are not refused, since a user's own script may keep its values under such names."""
+    for name, value in sorted(environment.items()):
+        ours = name.startswith("BATON_") and name not in _READ
+        if ours and not _SERVICE_LINK.search(f"{name}={value}"):
+            log.warning("%s has no effect: settings are flags, which --help lists", name)
