@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from router.api.answers import Answer
-from router.api.body import decode
 from router.api.connection import Connection
 from router.api.openai_answers import answer_for
 from router.api.prompts import Prompt, ServedModel
@@ -26,11 +25,10 @@ Reader = Callable[[bytes], Call]
 
 
 def openai_reader(shape: type[AnyRequest]) -> Reader:
-    unsupported = Unsupported(shape)
+    unsupported: Unsupported[AnyRequest] = Unsupported(shape)
 
     def read(body: bytes) -> Call:
-        request: AnyRequest = decode(body, shape)
-        unsupported.refuse(body)
+        request = unsupported.read(body)
         return Call([request], answer_for(request))
 
     return read

@@ -52,6 +52,7 @@ class CompletionChoice(Struct):
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"]
     token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class Completion(Struct):
@@ -112,6 +113,7 @@ class ChatCompletion(Struct):
     choices: list[ChatChoice]
     usage: Usage
     metadata: Metadata | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class ResponseUsage(Struct):

@@ -14,7 +14,7 @@ MAX_PROCESSORS = 8
 
 JsonObject = dict[str, Any]
 Refused = Annotated[Any, Meta(extra_json_schema={"type": "null"})]
-"""Decoded only to be refused by its name."""
+"""Decoded only to be refused by its name, unless it is false or empty."""
 Name = Annotated[str, Meta(max_length=1024)]
 CacheSalt = Annotated[
     str, Meta(max_length=1024, description="Only requests with the same salt share cached pages.")
@@ -32,6 +32,14 @@ _BY_TOKEN = Meta(
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: Refused = None
+
+
+class PromptCacheOptions(Struct):
+    """Its other fields only tune OpenAI's cache."""
+
+    prewarm: Refused = None
+    comparison_response_id: Refused = None
 
 
 class ProcessorCall(Struct):
@@ -57,6 +65,10 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    disable_any_whitespace: Refused = None
+    disable_additional_properties: Refused = None
+    whitespace_pattern: Refused = None
+    structural_tag: Refused = None
 
 
 class SamplingFields(Struct, kw_only=True):
@@ -188,6 +200,10 @@ class ChatMessage(Struct):
     function_call: Refused = None
     audio: Refused = None
     images: Refused = None
+    tools: Refused = None
+    task: Refused = None
+    prefix: Refused = None
+    partial: Refused = None
 
 
 class Function(Struct):
@@ -195,11 +211,13 @@ class Function(Struct):
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
+    defer_loading: Refused = None
 
 
 class ToolDefinition(Struct):
     type: Literal["function"]
     function: Function
+    defer_loading: Refused = None
 
 
 class ChosenFunction(Struct):
@@ -226,6 +244,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:

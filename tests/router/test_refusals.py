@@ -64,7 +64,7 @@ def refusal(router, decode):
         ("guided_choice", [[], "a"]),
         ("guided_grammar", ["start: missing"]),
         ("guided_json", ["{", {"type": "colour"}, {"const": "a" * (1 << 20)}]),
-        ("structured_outputs", [{}, {"regex": "a", "whitespace_pattern": " "}]),
+        ("structured_outputs", [{}, {"regex": "a", "pattern": " "}]),
         ("model", [7, "m" * 2000]),
     ],
 )
@@ -142,7 +142,7 @@ def test_a_field_that_would_change_the_answer_is_not_ignored(refusal, path):
         "images": ["aGk="],
     }
     fields |= {
-        CHAT: {"echo": True, "add_special_tokens": False, "text": {"verbosity": "low"}},
+        CHAT: {"echo": True, "add_special_tokens": True, "text": {"verbosity": "low"}},
         COMPLETIONS: {
             "tools": [{"type": "function", "function": {"name": "f"}}],
             "tool_choice": "required",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from common.wire.messages import Count
 from router.api.schema import (
@@ -11,7 +11,10 @@ from router.api.schema import (
     ContentPart,
     JsonObject,
     Name,
+    PromptCacheOptions,
+    Refused,
     SamplingFields,
+    StreamOptions,
     StructuredOutputs,
 )
 
@@ -30,6 +33,7 @@ class Item(Struct):
     arguments: str | None = None
     output: str | list[ContentPart] | JsonObject | None = None
     encrypted_content: str | None = None
+    namespace: Refused = None
 
 
 class ResponseTool(Struct, omit_defaults=True):
@@ -38,7 +42,10 @@ class ResponseTool(Struct, omit_defaults=True):
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
-    defer_loading: bool | None = None
+    defer_loading: Refused = None
+    output_schema: Refused = None
+    asynchronous: Refused = field(default=None, name="async")
+    allowed_callers: Annotated[list[Literal["direct"]], Meta(min_length=1)] | None = None
 
 
 class ToolSelection(Struct, omit_defaults=True):
@@ -67,6 +74,7 @@ class ReasoningSettings(Struct):
     generate_summary: Literal["auto"] | None = None
     context: Literal["auto"] | None = None
     mode: Literal["standard"] | None = None
+    experimental: Refused = None
 
 
 class ResponseRequest(SamplingFields, kw_only=True):
@@ -83,6 +91,8 @@ class ResponseRequest(SamplingFields, kw_only=True):
     top_logprobs: Alternatives | None = None
     metadata: dict[str, Any] | None = None
     stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
     n: Literal[1] | None = None
     seed: int | None = None
     cache_salt: CacheSalt | None = None

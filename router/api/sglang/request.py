@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from common.wire.messages import Count
-from router.api.body import MAX_BODY_CHOICES, decode
+from router.api.body import MAX_BODY_CHOICES
 from router.api.calls import Call
 from router.api.errors import ApiError
 from router.api.schema import (
@@ -21,7 +21,7 @@ from router.api.schema import (
     is_batch,
 )
 from router.api.sglang.answer import GenerateAnswer, Report
-from router.api.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
+from router.api.unsupported import NEUTRAL_VALUES, Unsupported
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -36,6 +36,7 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     sampling_seed: int | None = None
     stream_interval: Count | None = None
     spaces_between_special_tokens: bool | None = None
+    """SGLang passes it to transformers, which ignores it for a model with a tokenizer.json."""
     no_stop_trim: Refused = None
     stop_regex: Refused = None
     structural_tag: Refused = None
@@ -61,16 +62,12 @@ class GenerateRequest(Struct):
 _UNSUPPORTED = Unsupported(
     GenerateRequest,
     {
-        **dict.fromkeys(["image_data", "video_data", "audio_data", "token_ids_logprob"], ([],)),
-        **dict.fromkeys(["input_embeds", "session_params", "positional_embed_overrides"], ()),
-        **dict.fromkeys(["lora_path", "lora_id", "custom_logit_processor"], ()),
-        **dict.fromkeys(["return_hidden_states", "return_routed_experts"], (False,)),
-        **dict.fromkeys(["return_entropy", "return_prompt_token_ids"], (False,)),
-        "extra_key": NEUTRAL_VALUES["extra_key"],
-        "require_reasoning": (False,),
-        # These belong in sampling_params, and must not be taken for harmless beside it.
-        **{name: NEUTRAL_VALUES.get(name, ()) for name in SamplingParams.__struct_fields__},
-        "max_tokens": (),
+        # The other routes' fields, and those of sampling_params, must not pass for harmless here.
+        **dict.fromkeys(CompletionRequest.__struct_fields__, ()),
+        **dict.fromkeys(SamplingParams.__struct_fields__, ()),
+        **NEUTRAL_VALUES,
+        "return_token_ids": (False, True),  # Every answer has output_ids, and its usage.
+        "stream_options": ({}, {"include_usage": False}, {"include_usage": True}),
     },
 )
 _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.__struct_fields__} | {
@@ -81,8 +78,7 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.__struct_fi
 
 
 def read_generate(body: bytes) -> Call:
-    request = decode(body, GenerateRequest)
-    _UNSUPPORTED.refuse(body)
+    request = _UNSUPPORTED.read(body)
     if (request.text is None) == (request.input_ids is None):
         raise ApiError(400, "give either text or input_ids", "text")
     field = "input_ids" if request.text is None else "text"
@@ -113,9 +109,6 @@ def read_generate(body: bytes) -> Call:
 
 
 def _completion(request: GenerateRequest, prompt: Any, params: SamplingParams) -> CompletionRequest:
-    for name in ("no_stop_trim", "stop_regex", "structural_tag", "custom_params"):
-        if getattr(params, name):
-            raise unsupported(f"sampling_params.{name}")
     scored = bool(request.return_logprob)
     given = msgspec.structs.asdict(params)
     return CompletionRequest(
