@@ -23,6 +23,7 @@ from common.kernels.interface import (
     Latent,
     Linear,
     Norm,
+    Quantized,
     View,
 )
 from common.kernels.noise import gumbel
@@ -39,36 +40,39 @@ class CpuKernels:
         return self.linear(rms_norm(x, norm), linear)
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, linear: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        linear: Linear,
+        activation: Activation = "silu",
+        consumer: Linear | None = None,
     ) -> Tensor:
         return _gate(self.norm_linear(x, norm, linear), activation)
 
-    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+    def linear_add(self, x: Tensor | Quantized, linear: Linear, residual: Tensor) -> None:
         residual += self.linear(x, linear)
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Tensor | Quantized, linear: Linear) -> Tensor:
+        assert isinstance(x, Tensor), "these kernels never quantize activations"
         return F.linear(x, linear.dense(x.dtype), linear.bias)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
 
     def experts_add(self, x: Tensor, gating: Gating, experts: Experts, residual: Tensor) -> None:
-        def of(expert: int, weights: Tensor, scales: Tensor | None) -> Linear:
-            return Linear(weights[expert], scale=None if scales is None else scales[expert])
-
         chosen, shares = route(x, gating)
         chosen, total = chosen - experts.first, torch.zeros_like(residual, dtype=torch.float32)
         for expert in chosen.unique().tolist():
-            if 0 <= expert < len(experts.down):
+            if 0 <= expert < experts.count:
                 tokens, choices = torch.where(chosen == expert)
-                both = self.linear(x[tokens], of(expert, experts.gate_up, experts.gate_up_scale))
-                out = self.linear(_gate(both), of(expert, experts.down, experts.down_scale))
+                gate_up, down = experts.layers(expert)
+                out = self.linear(_gate(self.linear(x[tokens], gate_up)), down)
                 total.index_add_(0, tokens, out * shares[tokens, choices, None])
         residual += total
 
 
 def route(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their float32 weights, both [tokens, chosen]."""
+    """Each token's experts and their float32 weights, both [tokens, chosen + shared]."""
     logits = F.linear(x.float(), gating.weight.float())
     scores = logits.softmax(dim=1) if gating.scoring == "softmax" else logits.sigmoid()
     merits = scores if gating.bias is None else scores + gating.bias
@@ -82,7 +86,8 @@ def route(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
     shares = scores.gather(1, chosen)
     if gating.renormalize:
         shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
-    return chosen, shares * gating.scale
+    shared = len(gating.weight) + torch.arange(gating.shared, device=x.device).expand(len(x), -1)
+    return torch.cat([chosen, shared], 1), F.pad(shares * gating.scale, (0, gating.shared), value=1)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from common.kernels.scales import SCALE_GROUP
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
@@ -18,14 +20,45 @@ class Linear:
     """[outputs, inputs]"""
     bias: Tensor | None = None
     scale: Tensor | None = None
-    """For FP8 weights: float32 [outputs, 1] or [outputs, inputs / SCALE_GROUP]."""
+    """For FP8 weights, in float32: [outputs, 1], [outputs, inputs / SCALE_GROUP], or with block
+    scales one row of the latter for every SCALE_GROUP outputs."""
+
+    @property
+    def groups(self) -> int:
+        """The scales that an output has: 0 without FP8."""
+        return 0 if self.scale is None else self.scale.shape[1]
+
+    @property
+    def block_rows(self) -> int:
+        """The outputs that share their scales."""
+        return 1 if self.scale is None or len(self.scale) == len(self.weight) else SCALE_GROUP
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scale is None:
             return self.weight
-        outputs, groups = self.scale.shape
-        grouped = self.weight.view(outputs, groups, -1).float().mul_(self.scale[:, :, None])
+        scale = scales_by_row(self.scale, len(self.weight))
+        grouped = self.weight.view(*scale.shape, -1).float().mul_(scale[:, :, None])
         return grouped.flatten(1).to(dtype)
+
+
+def scales_by_row(scale: Tensor, outputs: int) -> Tensor:
+    """Repeats block scales for each of the block's outputs."""
+    return scale if len(scale) == outputs else scale.repeat_interleave(SCALE_GROUP, 0)[:outputs]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Activations in FP8, with a scale for each token's SCALE_GROUP features."""
+
+    values: Tensor
+    """[tokens, features]"""
+    scales: Tensor
+    """float32 [features / SCALE_GROUP, at least tokens]"""
+    dtype: torch.dtype
+    """The type that they stand for."""
+
+    def __len__(self) -> int:
+        return len(self.values)
 
 
 @dataclass(frozen=True)
@@ -55,20 +88,31 @@ class Gating:
     or with a `bias` as the sum of its best two."""
     bias: Tensor | None = None
     """float32 [experts]. Added to the scores for choosing, but not for weighting."""
+    shared: int = 0
+    """Experts after those of `weight`, which every token takes with a weight of one."""
 
 
 @dataclass(frozen=True)
 class Experts:
     """This rank's part of the experts from `first` on. Each is a layer gated by SiLU."""
 
-    gate_up: Tensor
-    """[experts, 2 * inner, hidden]"""
-    down: Tensor
-    """[experts, hidden, inner]"""
-    gate_up_scale: Tensor | None = None
-    down_scale: Tensor | None = None
-    """As `Linear.scale`, for each expert."""
+    count: int
+    gate_up: Linear
+    """[count * 2 * inner, hidden]: one expert below the other."""
+    down: Linear
+    """[count * hidden, inner]"""
     first: int = 0
+
+    def layers(self, expert: int) -> list[Linear]:
+        """One expert's `gate_up` and `down`."""
+
+        def rows(stack: Tensor) -> Tensor:
+            return stack.unflatten(0, (self.count, -1))[expert]
+
+        return [
+            Linear(rows(each.weight), scale=None if each.scale is None else rows(each.scale))
+            for each in (self.gate_up, self.down)
+        ]
 
 
 @dataclass(frozen=True)
@@ -145,14 +189,22 @@ class Kernels(Protocol):
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor: ...
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, linear: Linear, activation: Activation = "silu"
-    ) -> Tensor:
-        """The activation of the first half of the outputs, times the second half."""
+        self,
+        x: Tensor,
+        norm: Norm,
+        linear: Linear,
+        activation: Activation = "silu",
+        consumer: Linear | None = None,
+    ) -> Tensor | Quantized:
+        """The activation of the first half of the outputs, times the second half.
 
-    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        The result may come quantized if that is how `consumer`, the next layer, would take it.
+        """
+
+    def linear_add(self, x: Tensor | Quantized, linear: Linear, residual: Tensor) -> None:
         """Add the outputs to `residual`."""
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def linear(self, x: Tensor | Quantized, linear: Linear) -> Tensor: ...
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
@@ -177,5 +229,6 @@ class Attention(Protocol):
 
         `queries` is [tokens, heads * (unrotated dim + rotated dim)], and `compressed` is
         [tokens, rank + rotated dim], with its first part yet to be normed. The rotated parts pair
-        each feature of their first half with one of the second, as in `__call__`.
+        each feature of their first half with one of the second, as in `__call__`. It may change
+        `queries`.
         """

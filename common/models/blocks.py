@@ -14,6 +14,7 @@ from common.kernels.interface import (
     Latent,
     Linear,
     Norm,
+    Quantized,
     View,
 )
 from common.models.layers import Loader
@@ -47,7 +48,7 @@ class Output:
         self._kernels, self._after = kit.kernels, after
         self._ranks = ALONE if kit.load.ranks.own_tokens else kit.load.ranks
 
-    def __call__(self, inner: Tensor, x: Tensor) -> None:
+    def __call__(self, inner: Tensor | Quantized, x: Tensor) -> None:
         if self._after:
             result = self._kernels.linear(inner, self.linear)
             self._ranks.sum(result)
@@ -155,8 +156,9 @@ class GatedMlp:
         self.gate_up = kit.load.column_linear(gate_up, 1, spec.hidden_size, spec.mlp_bias)
         self.output = Output(kit, f"{name}.down_proj", inner, spec.mlp_bias, after)
 
-    def inner(self, x: Tensor) -> Tensor:
-        return self._kernels.norm_gated_linear(x, self.norm, self.gate_up, self._activation)
+    def inner(self, x: Tensor) -> Tensor | Quantized:
+        down = self.output.linear
+        return self._kernels.norm_gated_linear(x, self.norm, self.gate_up, self._activation, down)
 
     def __call__(self, x: Tensor) -> None:
         if len(x):
@@ -164,7 +166,7 @@ class GatedMlp:
 
 
 class Mixture:
-    """Routed experts, and perhaps a `shared` one that every token takes."""
+    """Routed experts, and perhaps a `shared` one that could not be fused with them."""
 
     def __init__(
         self, kit: Kit, norm: Norm, gating: Gating, experts: Experts, shared: GatedMlp | None = None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from common.kernels.interface import Gating
+from common.kernels.interface import Gating, Norm
 from common.models.blocks import GatedMlp, Kit, LatentAttention, Layer, Mixture
 from common.models.decoder import Decoder
 from common.models.spec import ModelSpec
@@ -22,11 +22,19 @@ class DeepSeek(Decoder[Layer]):
         mlp, norm = f"{name}.mlp", kit.norm(f"{name}.post_attention_layernorm")
         if index < config.first_k_dense_replace:
             return Layer(attention, GatedMlp(kit, mlp, norm))
-        inner, shared = config.moe_intermediate_size, None
-        if config.n_shared_experts:
-            shared = GatedMlp(kit, f"{mlp}.shared_experts", norm, inner * config.n_shared_experts)
-        experts = kit.load.experts(f"{mlp}.experts", spec.experts, inner, spec.hidden_size)
-        return Layer(attention, Mixture(kit, norm, _gating(kit, f"{mlp}.gate"), experts, shared))
+        return Layer(attention, _moe(kit, mlp, norm))
+
+
+def _moe(kit: Kit, name: str, norm: Norm) -> Mixture:
+    spec, load, gating = kit.spec, kit.load, _gating(kit, f"{name}.gate")
+    inner, count = spec.config.moe_intermediate_size, spec.config.n_shared_experts or 0
+    routed, shared = f"{name}.experts", f"{name}.shared_experts"
+    sizes = spec.experts, inner, spec.hidden_size
+    if count and load.can_fuse_shared(routed, shared, inner, spec.hidden_size, count):
+        experts = load.experts(routed, *sizes, shared=(shared, count))
+        return Mixture(kit, norm, replace(gating, shared=count), experts)
+    apart = GatedMlp(kit, shared, norm, inner * count) if count else None
+    return Mixture(kit, norm, gating, load.experts(routed, *sizes), apart)
 
 
 def _gating(kit: Kit, name: str) -> Gating:

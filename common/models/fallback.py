@@ -240,6 +240,6 @@ def _note_slots(model: Any, parameters: Parameters) -> list[Slot]:
     for spellings in names.values():
         tensor = torch.atleast_1d(tensors[spellings[0]])
         sources = [Source(name, tuple(tensor.shape)) for name in spellings]
-        slots.append(Slot(sources, [Place(tensor)], tensor.dtype, groups=(0,)))
+        slots.append(Slot(sources, [Place(tensor)], tensor.dtype, formats=("plain",)))
         parameters.add(slots[-1])
     return slots

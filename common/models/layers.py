@@ -1,14 +1,14 @@
 """Layers that load their own shard of a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from common.kernels.interface import FP8, Experts, Linear, Norm
+from common.kernels.interface import FP8, Experts, Linear, Norm, scales_by_row
 from common.kernels.scales import SCALE_GROUP
-from common.models.parameters import ALL, Arrange, Parameters, Part, Place, Slot, Source
+from common.models.parameters import ALL, Arrange, Format, Parameters, Part, Place, Slot, Source
 from common.models.ranks import ALONE, Ranks
 from common.models.weights import Shape, Weights
 
@@ -104,9 +104,18 @@ class Loader:
         return self._linear({name: (outputs, ALL)}, inputs, self.shard.part(inputs), bias and first)
 
     def experts(
-        self, name: str, count: int, inner: int, hidden: int, parts: tuple[str, ...] = EXPERT_PARTS
+        self,
+        name: str,
+        count: int,
+        inner: int,
+        hidden: int,
+        parts: tuple[str, ...] = EXPERT_PARTS,
+        shared: tuple[str, int] = ("", 0),
     ) -> Experts:
-        """This rank's, stored one by one as `parts` or stacked as transformers holds them."""
+        """This rank's, stored one by one as `parts` or stacked as transformers holds them.
+
+        `shared` names a gated layer that is so many experts wide. It is cut into as many more.
+        """
         sharing = self.ranks.size // self.ranks.expert_groups
         if inner % sharing:
             raise ValueError(
@@ -114,39 +123,41 @@ class Loader:
                 "raise --ep-size"
             )
         group, member = divmod(self.ranks.rank, sharing)
-        mine = range(count)[Shard(group, self.ranks.expert_groups).part(count)]
+        total = count + shared[1]
+        mine = range(total)[Shard(group, self.ranks.expert_groups).part(total)]
         cut = Shard(member, sharing).part(inner)
 
-        def stack(stacked: str, parts: tuple[str, ...], shape: Shape, part: Part) -> Linear:
-            """Laid out as one tall matrix."""
-            height, whole = shape[0], (count, len(parts) * shape[0], shape[1])
+        def stack(down: bool) -> Linear:
+            names = parts[2:] if down else parts[:2]
             pieces = [
-                Piece(
-                    self.sources(f"{name}.{expert}.{each}.weight", shape)
-                    + [
-                        Source(spelling, whole, expert, range(at * height, (at + 1) * height))
-                        for spelling in self.spellings(f"{name}.{stacked}")
-                    ],
-                    part,
-                )
+                self._expert_piece(name, count, expert, names, each, inner, hidden, cut)
                 for expert in range(count)
-                for at, each in enumerate(parts)
+                for each in names
             ]
-            return self._matrix(pieces, range(mine.start * len(parts), mine.stop * len(parts)))
+            for start in range(0, shared[1] * inner, inner):
+                own = slice(start + cut.start, start + cut.stop)
+                shape, part = _expert_layout(down, shared[1] * inner, hidden, own)
+                pieces += [
+                    Piece(self.sources(f"{shared[0]}.{n}.weight", shape), part) for n in names
+                ]
+            return self._matrix(pieces, range(mine.start * len(names), mine.stop * len(names)))
 
-        gate_up = stack("gate_up_proj", parts[:2], (inner, hidden), (cut, ALL))
-        down = stack("down_proj", parts[2:], (hidden, inner), (ALL, cut))
-        scales = [
-            None if linear.scale is None else linear.scale.unflatten(0, (len(mine), -1))
-            for linear in (gate_up, down)
-        ]
-        return Experts(
-            gate_up.weight.unflatten(0, (len(mine), -1)),
-            down.weight.unflatten(0, (len(mine), -1)),
-            scales[0],
-            scales[1],
-            mine.start,
-        )
+        return Experts(len(mine), stack(down=False), stack(down=True), mine.start)
+
+    def can_fuse_shared(
+        self, routed: str, shared: str, inner: int, hidden: int, count: int
+    ) -> bool:
+        """Whether shared experts are stored, and would be split among ranks, as routed ones are."""
+
+        def formats(name: str, width: int) -> list[Format]:
+            shapes = (
+                _expert_layout(each == "down_proj", width, hidden)[0] for each in EXPERT_PARTS
+            )
+            names = (f"{name}.{each}.weight" for each in EXPERT_PARTS)
+            return list(map(self._format, map(self.sources, names, shapes)))
+
+        alike = formats(f"{routed}.0", inner) == formats(shared, inner * count)
+        return alike and self.ranks.expert_groups == 1
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
@@ -161,6 +172,27 @@ class Loader:
         """Fill the places with one tensor, which goes by any of these names."""
         sources = [source for name in names for source in self.sources(name, shape)]
         self._add(Slot(sources, list(places), self.dtype))
+
+    def _expert_piece(
+        self,
+        name: str,
+        count: int,
+        expert: int,
+        fused: tuple[str, ...],
+        matrix: str,
+        inner: int,
+        hidden: int,
+        cut: slice,
+    ) -> Piece:
+        """One of an expert's matrices, which transformers stacks with the others of `fused`."""
+        down = len(fused) == 1
+        shape, part = _expert_layout(down, inner, hidden, cut)
+        first, whole = fused.index(matrix) * shape[0], (count, len(fused) * shape[0], shape[1])
+        stacked = [
+            Source(spelling, whole, expert, range(first, first + shape[0]))
+            for spelling in self.spellings(f"{name}.{'down_proj' if down else 'gate_up_proj'}")
+        ]
+        return Piece(self.sources(f"{name}.{expert}.{matrix}.weight", shape) + stacked, part)
 
     def _add(self, slot: Slot) -> None:
         self.parameters.add(slot)
@@ -179,7 +211,7 @@ class Loader:
             Piece(self.sources(f"{name}.weight", (outputs, inputs)), (rows, columns), arrange)
             for name, (outputs, rows) in parts.items()
         ]
-        if len(set(map(self._groups, pieces))) > 1 and not self.quantize:
+        if len({self._format(piece.sources) for piece in pieces}) > 1 and not self.quantize:
             raise ValueError(f"{', '.join(parts)} are fused, and must be quantized alike")
         linear = self._matrix(pieces, range(len(pieces)))
         if not bias:
@@ -193,33 +225,56 @@ class Loader:
     def _matrix(self, pieces: list[Piece], held: range) -> Linear:
         """The pieces with these indices, one below the other, in the format of the first."""
         first, heights = pieces[0], [_size(pieces[index])[0] for index in held]
-        width, groups = _size(first)[1], self._groups(first)
-        if groups > 1 and width % SCALE_GROUP:
+        width, stored = _size(first)[1], self._format(first.sources)
+        grouped = stored in ("groups", "blocks")
+        if grouped and width % SCALE_GROUP:
             remedy = "raise --ep-size" if len(pieces) > 1 else "lower --tp-size"
             raise ValueError(
                 f"{first.sources[0].name.removesuffix('.weight')} cannot be split among "
                 f"{first.sources[0].shape[1] // width} ranks: each needs whole groups of "
                 f"{SCALE_GROUP} inputs, which share an FP8 scale, so {remedy}"
             )
-        taken = (0, 1) if self.quantize and groups <= 1 else (groups,)
-        weight, scale = self.empty(sum(heights), width, dtype=FP8 if any(taken) else None), None
-        if any(taken):
-            columns = width // SCALE_GROUP if groups > 1 else 1
-            scale = self.empty(len(weight), columns, dtype=torch.float32)
-        scales = [None] * len(held) if scale is None else scale.split(heights)
+        taken: tuple[Format, ...] = (
+            ("plain", "rows") if self.quantize and not grouped else (stored,)
+        )
+        plain = taken == ("plain",)
+        weight, scale = self.empty(sum(heights), width, dtype=None if plain else FP8), None
+        scales: Iterable[Tensor | None] = [None] * len(held)
+        if not plain:
+            columns = width // SCALE_GROUP if grouped else 1
+            blocks = stored == "blocks" and columns > 1 and _keep_blocks([pieces[i] for i in held])
+            rows = [-(-height // SCALE_GROUP) for height in heights] if blocks else heights
+            scale = self.empty(sum(rows), columns, dtype=torch.float32)
+            scales = scale.split(rows)
         views = zip(weight.split(heights), scales, strict=True)
         for index, piece in enumerate(pieces):
             places = [Place(*next(views), piece.part, piece.arrange)] if index in held else []
             self._add(Slot(piece.sources, places, self.dtype, taken))
         return Linear(weight, None, scale)
 
-    def _groups(self, piece: Piece) -> int:
-        """The FP8 scales that a stored row has."""
-        for source in piece.sources:
+    def _format(self, sources: list[Source]) -> Format:
+        for source in sources:
             if self.weights.stores(source.name):
                 is_fp8 = source.read(self.weights, (slice(0, 1),)).dtype == FP8
-                return source.scales(self.weights).shape[1] if is_fp8 else 0
-        return 0
+                return source.format(source.scales(self.weights) if is_fp8 else None)
+        return "plain"
+
+
+def _expert_layout(down: bool, inner: int, hidden: int, cut: slice = ALL) -> tuple[Shape, Part]:
+    """The shape of one of an expert's matrices, and its part with these inner features."""
+    return ((hidden, inner), (ALL, cut)) if down else ((inner, hidden), (cut, ALL))
+
+
+def _keep_blocks(pieces: list[Piece]) -> bool:
+    """Whether, one below the other, every SCALE_GROUP of their rows are of one stored block."""
+    if len(pieces) > 1 and any(_size(piece)[0] % SCALE_GROUP for piece in pieces):
+        return False
+    for piece in pieces:
+        rows = torch.arange(piece.sources[0].shape[0])[piece.part[0], None]
+        blocks = piece.arrange(rows // SCALE_GROUP)
+        if not torch.equal(blocks, scales_by_row(blocks[::SCALE_GROUP], len(blocks))):
+            return False
+    return True
 
 
 def _size(piece: Piece) -> list[int]:

@@ -1,12 +1,14 @@
 """Where each tensor of a checkpoint lies in a model, so that it can be written again in place."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from common.kernels.interface import FP8, FP8_MAX, Linear
+from common.kernels.interface import FP8, FP8_MAX, Linear, scales_by_row
+from common.kernels.scales import SCALE_GROUP
 from common.models.weights import Shape, Weights
 
 ALL = slice(None)
@@ -14,6 +16,13 @@ BLOCK_VALUES = 1 << 23
 """The most that go to the device at once: in an update, the KV pool leaves little room there."""
 Part = tuple[slice, ...]
 Arrange = Callable[[Tensor], Tensor]
+Format = Literal["plain", "rows", "groups", "blocks"]
+FORMATS: dict[Format, str] = {
+    "plain": "without FP8",
+    "rows": "as FP8 with one scale a row",
+    "groups": f"as FP8 with a scale for every {SCALE_GROUP} inputs of a row",
+    "blocks": f"as FP8 in blocks of {SCALE_GROUP} x {SCALE_GROUP}",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,13 @@ class Source:
             raise ValueError(f"{self.name} is stored as FP8, which only a single matrix may be")
         return weights.scales(self.name, self.shape)
 
+    def format(self, scales: Tensor | None) -> Format:
+        if scales is None:
+            return "plain"
+        if scales.shape[1] == 1:
+            return "rows"
+        return "groups" if len(scales) == self.shape[0] else "blocks"
+
 
 @dataclass(frozen=True)
 class Place:
@@ -45,6 +61,7 @@ class Place:
 
     values: Tensor
     scales: Tensor | None = None
+    """As `Linear.scale`."""
     part: Part = (ALL,)
     arrange: Arrange = lambda tensor: tensor
     """Applied to the part, and to its scales if it stays FP8."""
@@ -57,8 +74,8 @@ class Slot:
     places: list[Place]
     """None, for another rank's expert."""
     dtype: torch.dtype
-    groups: tuple[int, ...] | None = None
-    """How many FP8 scales a stored row may have, with 0 for no FP8. None takes any."""
+    formats: tuple[Format, ...] = tuple(FORMATS)
+    """Those in which the tensor may be stored."""
 
     def stored(self, weights: Weights) -> list[Source]:
         return [source for source in self.sources if weights.stores(source.name)]
@@ -83,7 +100,11 @@ class Slot:
             tensor = source.read(weights, place.part)
             scales = self._scales(source, tensor, weights)
             if scales is not None:
-                scales = _cut(scales, source.shape[1], place.part)
+                scales = _cut(scales_by_row(scales, source.shape[0]), source.shape[1], place.part)
+            if place.scales is not None and scales is not None:
+                every = Linear(place.values, scale=place.scales).block_rows
+                place.scales.copy_(place.arrange(scales)[::every])
+                place, scales = replace(place, scales=None), None
             if tensor.numel() <= BLOCK_VALUES or place.arrange(tensor) is not tensor:
                 self._put(place, tensor, scales)
                 continue
@@ -93,25 +114,22 @@ class Slot:
                 self._put(block, tensor[rows], _rows(scales, rows))
 
     def _put(self, place: Place, tensor: Tensor, scales: Tensor | None) -> None:
+        """Unpacks a tensor that comes with scales, and quantizes one whose place has some."""
         tensor = tensor.to(place.values.device)
         if scales is not None:
-            scales = scales.to(tensor.device)
-            if place.scales is None:
-                tensor = Linear(tensor.contiguous(), scale=scales).dense(self.dtype)
+            tensor = Linear(tensor.contiguous(), scale=scales.to(tensor.device)).dense(self.dtype)
         elif place.scales is not None:
             scales = tensor.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
             tensor = (tensor / scales).to(FP8)
-        place.values.copy_(place.arrange(tensor))
-        if place.scales is not None and scales is not None:
             place.scales.copy_(place.arrange(scales))
+        place.values.copy_(place.arrange(tensor))
 
     def _scales(self, source: Source, tensor: Tensor, weights: Weights) -> Tensor | None:
         scales = source.scales(weights) if tensor.dtype == FP8 else None
-        groups = 0 if scales is None else scales.shape[1]
-        if self.groups is not None and groups not in self.groups:
+        if (stored := source.format(scales)) not in self.formats:
             raise ValueError(
-                f"{source.name} is stored {_format(groups)}, and the model takes it "
-                f"{' or '.join(map(_format, self.groups))}"
+                f"{source.name} is stored {FORMATS[stored]}, and the model takes it "
+                f"{' or '.join(FORMATS[each] for each in self.formats)}"
             )
         return scales
 
@@ -166,7 +184,3 @@ def _cut(scales: Tensor, inputs: int, part: Part) -> Tensor:
     if groups == 1 or part[1:] in ((), (ALL,)):
         return scales[part[0]]
     return scales[part[0], part[1].start * groups // inputs : part[1].stop * groups // inputs]
-
-
-def _format(groups: int) -> str:
-    return f"as FP8 with {groups} scales a row" if groups else "without FP8"

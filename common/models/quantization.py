@@ -4,6 +4,7 @@ Scales for activations and for the KV cache are not read. They only say how to r
 keeps in 16 bits or scales as it goes, so the weights mean the same without them.
 """
 
+import re
 from typing import Any
 
 from common.kernels.scales import SCALE_GROUP
@@ -12,6 +13,8 @@ REMEDY = "use 16-bit or FP8 weights"
 BLOCK = [SCALE_GROUP, SCALE_GROUP]
 PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
 """Of compressed-tensors. The others pack several weights into a byte, or leave some out."""
+QUANTIZED = re.compile(r"model\.layers\..*(_proj|_proj_with_mqa|\.w[123])\.weight")
+"""The tensors that are FP8 unless the configuration excludes them."""
 
 
 def check_quantization(config: dict[str, Any]) -> None:
@@ -23,6 +26,38 @@ def check_quantization(config: dict[str, Any]) -> None:
         _check_block(config.get("weight_block_size"))
     elif method != "fbgemm_fp8":
         raise _refusal(f"the quantization {method}")
+
+
+def scale_shape(
+    config: dict[str, Any], name: str, shape: tuple[int, ...]
+) -> tuple[int, int] | None:
+    """Of the scales that such a checkpoint has for a tensor, or None if the tensor is not FP8."""
+    module = name.removesuffix(".weight")
+    keys = "ignore", "ignored_layers", "modules_to_not_convert"
+    excluded = [each for key in keys for each in config.get(key) or ()]
+    if not config or not QUANTIZED.fullmatch(name) or _is_among(module, excluded):
+        return None
+    strategy = "block" if config.get("weight_block_size") else "channel"
+    if config["quant_method"] == "compressed-tensors":
+        strategies = [
+            group["weights"].get("strategy")
+            for group in (config.get("config_groups") or {}).values()
+            if isinstance(group, dict) and group.get("weights")
+            if "Linear" in group["targets"] or _is_among(module, group["targets"])
+        ]
+        if not strategies:
+            return None
+        strategy = strategies[0]
+    blocks, groups = (-(-size // SCALE_GROUP) for size in shape)
+    return {"block": (blocks, groups), "group": (shape[0], groups)}.get(strategy, (shape[0], 1))
+
+
+def _is_among(module: str, patterns: list[str]) -> bool:
+    """A pattern is a part of the module's path, or a regular expression after `re:`."""
+    return any(
+        re.match(each[3:], module) if each.startswith("re:") else f".{each}." in f".{module}."
+        for each in patterns
+    )
 
 
 def _check_compressed_tensors(config: dict[str, Any]) -> None:

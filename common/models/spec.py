@@ -65,6 +65,8 @@ class ModelSpec:
     """Whether Baton's own layers run it, and not transformers'."""
     config: Any = None
     """transformers' configuration of the text model, for what is particular to an architecture."""
+    quantization: dict[str, Any] | None = None
+    """config.json's `quantization_config`."""
     folder: Path | None = None
 
     @property
@@ -142,6 +144,7 @@ def read_spec(folder: Path, impl: str = "auto") -> ModelSpec:
         architecture=name,
         native=native,
         config=config,
+        quantization=stated.get("quantization_config"),
         folder=folder,
     )
 

@@ -3,17 +3,20 @@
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from common.kernels.interface import FP8
+from common.kernels.interface import FP8, FP8_MAX, scales_by_row
 from common.kernels.scales import SCALE_GROUP
+from common.models.quantization import scale_shape
 
 Shape = tuple[int, ...]
 STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)
+RANDOM_SPREAD = 0.02
+RANDOM_SCALE = RANDOM_SPREAD / 64
 
 
 class Weights(Protocol):
@@ -24,7 +27,7 @@ class Weights(Protocol):
         """A part of the tensor, which must have `shape`, in the type that it is stored in."""
 
     def scales(self, name: str, shape: Shape) -> Tensor:
-        """An FP8 weight's scales, one for each output or for each of its groups of inputs."""
+        """An FP8 weight's scales, as `Linear.scale`."""
 
 
 class StoredWeights:
@@ -73,21 +76,30 @@ class HeldWeights:
 
 
 class RandomWeights:
-    """The same in every process with the same kind of device."""
+    """The same in every process with the same kind of device.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    With config.json's `quantization_config`, they are FP8 where such a checkpoint's would be.
+    """
+
+    def __init__(self, device: torch.device, quantization: dict[str, Any] | None = None) -> None:
+        self._device, self._quantization = device, quantization or {}
 
     def stores(self, name: str) -> bool:
-        return False
+        """Only FP8 weights count as stored, since the loader asks those for their format."""
+        return scale_shape(self._quantization, name, (1, 1)) is not None
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        return tensor.normal_(float("norm" in name), 0.02, generator=generator)[part]
+        tensor = tensor.normal_(float("norm" in name), RANDOM_SPREAD, generator=generator)[part]
+        if not self.stores(name):
+            return tensor
+        return (tensor / RANDOM_SCALE).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
     def scales(self, name: str, shape: Shape) -> Tensor:
-        raise ValueError("random weights are never FP8")
+        size = scale_shape(self._quantization, name, shape)
+        assert size, "only FP8 weights have scales"
+        return _spread_scales(f"{name}_scale", torch.full(size, RANDOM_SCALE), shape)
 
 
 def _check_shape(name: str, stored: list[int], shape: Shape) -> None:
@@ -114,10 +126,9 @@ def _spread_scales(name: str, scale: Tensor, shape: Shape) -> Tensor:
     scale, (outputs, inputs) = scale.float(), shape
     if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
         return scale.reshape(-1, 1).expand(outputs, 1)
-    if scale.shape == (outputs, inputs / SCALE_GROUP):
-        return scale
-    if scale.shape == (-(-outputs // SCALE_GROUP), inputs / SCALE_GROUP):
-        return scale.repeat_interleave(SCALE_GROUP, dim=0)[:outputs]
+    heights = outputs, -(-outputs // SCALE_GROUP)
+    if scale.shape[1:] == (inputs / SCALE_GROUP,) and len(scale) in heights:
+        return scale if inputs > SCALE_GROUP else scales_by_row(scale, outputs)
     raise ValueError(
         f"{name} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
         f"each output, or for whole groups of {SCALE_GROUP} inputs in 1 or {SCALE_GROUP} rows"

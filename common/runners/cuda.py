@@ -58,7 +58,8 @@ class CudaRunner:
         self._item_tokens = chunk_tile(cache.group).queries // cache.group
         spec = model.spec
         windows = any(map(spec.window, range(spec.layers)))
-        needs = Needs(dtype, STEPS_IN_FLIGHT, windows, bool(spec.experts))
+        latent_head = (spec.latent.unrotated, spec.latent.value) if spec.latent else None
+        needs = Needs(dtype, STEPS_IN_FLIGHT, windows, bool(spec.experts), latent_head)
         self.backend = make_backend(backend, cache, needs)
         self.drafter = Drafter(head, model, limits) if head else None
 

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from common.engine.step import Guess, Limits, Step
-from common.kernels.cuda.expert_tiles import warm_up_tokens
+from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
 from common.runners.runner import Outcome
@@ -32,10 +32,10 @@ def warm_up(runner: CudaRunner, limits: Limits) -> None:
         _run(runner, rows, [], sampling)
         ones = min(rows, limits.chunk_tokens) - 1
         _run(runner, 0, [1] * ones + [min(long_chunk, limits.chunk_tokens - ones)], sampling)
-    if (spec := runner.model.spec).experts and spec.native:
+    if isinstance(kernels := runner.model.kernels, CudaKernels):
         longest = min(limits.chunk_tokens, limits.max_model_len)
         most = min(limits.chunk_tokens, longest * limits.max_rows)
-        for tokens in warm_up_tokens(spec.config.num_experts_per_tok, spec.experts, most):
+        for tokens in kernels.warm_up_sizes(most):
             chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
             _run(runner, 0, chunks, Sampling())
     if runner.drafter:

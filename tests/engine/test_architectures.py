@@ -47,7 +47,8 @@ def test_tensor_parallel_ranks_equal_transformers(name, size):
 def test_each_group_of_ranks_holds_only_its_experts(name, size, groups):
     ranks = start_ranks(tiny_model(name), size, groups)
     spec, experts = ranks[-1].runner.model.spec, ranks[-1].runner.model.blocks[-1].mlp.experts
-    assert experts.down.shape == (spec.experts // 2, 256, 256 * groups // size)
+    assert experts.count == spec.experts // 2
+    assert experts.down.weight.shape == (experts.count * 256, 256 * groups // size)
     assert experts.first == spec.experts // 2
     assert_ranks_right(ranks, tiny_model(name))
 
@@ -186,7 +187,19 @@ def test_deepseek_v3_loads_as_it_is_published(tmp_path, size):
     ranks = start_ranks(folder, size)
 
     layer = ranks[0].runner.model.blocks[-1]
-    assert layer.mlp.experts.down.dtype == layer.attention.compress.weight.dtype == FP8
+    assert layer.mlp.experts.down.weight.dtype == layer.attention.compress.weight.dtype == FP8
+    assert_ranks_right(ranks, save(tmp_path / "meant", source, meant))
+
+
+@pytest.mark.parametrize("shared_in_fp8", [True, False])
+def test_shared_experts_join_the_routed_ones_if_they_are_stored_alike(tmp_path, shared_in_fp8):
+    source = tiny_model("deepseek-v2")
+    names = [name for name in tensors_of(source) if name.endswith("_proj.weight")]
+    names = tuple(name for name in names if shared_in_fp8 or "shared" not in name)
+    stored, meant = quantize(source, (128, 128), "_scale_inv", names)
+    ranks = start_ranks(save(tmp_path / "fp8", source, stored, quantization_config=BLOCK_FP8), 2)
+
+    assert ranks[0].runner.model.blocks[-1].mlp.experts.count == (10 if shared_in_fp8 else 8)
     assert_ranks_right(ranks, save(tmp_path / "meant", source, meant))
 
 
@@ -203,8 +216,8 @@ def test_experts_are_quantized_on_loading():
     source = tiny_model("qwen3-moe")
     experts = start(source, quantization="fp8").runner.model.blocks[0].mlp.experts
     exact = tensors_of(source)["model.layers.0.mlp.experts.5.up_proj.weight"].float()
-    assert experts.gate_up.dtype == FP8
-    held = (experts.gate_up[5].float() * experts.gate_up_scale[5])[256:]
+    assert experts.gate_up.weight.dtype == FP8
+    held = experts.layers(5)[0].dense(torch.float32)[256:]
     torch.testing.assert_close(held, exact, rtol=2**-4, atol=1e-6)
 
 

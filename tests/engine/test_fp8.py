@@ -79,6 +79,27 @@ def test_a_checkpoint_equals_transformers_on_the_weights_that_it_stands_for(tmp_
     torch.testing.assert_close(logprobs(loaded, PROMPT), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dummy_weights_have_the_format_of_the_checkpoint(tmp_path, layout):
+    config, block, suffix, _ = LAYOUTS[layout]
+    config = config | {"ignore": ["re:.*layers.1.mlp.*", "model.layers.2.self_attn"]}
+    source = tiny_model("qwen3")
+    names = [name for name in tensors_of(source) if name.endswith("_proj.weight")]
+    names = tuple(name for name in names if ".1.mlp" not in name and ".2.self_attn" not in name)
+    folder = save(
+        tmp_path, source, quantize(source, block, suffix, names)[0], quantization_config=config
+    )
+
+    def formats(loaded):
+        layers = [(b.attention.qkv, b.mlp.output.linear) for b in loaded.runner.model.blocks]
+        return [(e.weight.dtype, e.groups, e.block_rows) for both in layers for e in both]
+
+    dummy = start(folder, load_format="dummy")
+    assert formats(dummy) == formats(start(folder))
+    assert formats(dummy)[0] == (FP8, 2 if block[1] else 1, 128 if block == BLOCK else 1)
+    assert logprobs(dummy, PROMPT).isfinite().all()
+
+
 def test_blocks_written_by_transformers_own_quantizer_stay_close(tmp_path):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Quantize

@@ -74,8 +74,9 @@ def test_fp8_is_updated_with_its_scales_and_only_by_its_like(tmp_path):
     update(ranks, HeldWeights(new))
 
     assert torch.equal(outputs(ranks), outputs(start_ranks(save(tmp_path / "new", source, new), 2)))
-    for other, how in (tensors_of(source), "without FP8"), (quantize(source, (1, None))[0], "1 s"):
-        with pytest.raises(ValueError, match=f"{how}.* takes it as FP8 with 2 scales a row"):
+    by_row, by_group = (quantize(source, (1, width))[0] for width in (None, 128))
+    for other, how in (tensors_of(source), "without FP8"), (by_row, "one s"), (by_group, "every"):
+        with pytest.raises(ValueError, match=f"{how}.* takes it as FP8 in blocks of 128 x 128"):
             update(ranks, HeldWeights(other))
     with pytest.raises(ValueError, match="not finite"):
         update(ranks, HeldWeights(new | {f"{DOWN}_scale": new[f"{DOWN}_scale"] / 0}))

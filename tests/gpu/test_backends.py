@@ -145,6 +145,32 @@ def test_latent_attention(poisoned, rows):
     assert_same_pool(cache, exact)
 
 
+@pytest.mark.parametrize(
+    ("decodes", "chunks", "scratch", "heads"),
+    [
+        ([], [(0, 1), (0, 130), (0, 64)], None, 16),
+        (DECODES, [(0, 33), (200, 400), (64, 1)], None, 16),
+        ([(70, 1)], [(1000, 700), (5, 90)], 0, 16),
+        ([], [(1200, 300)], 0, 4),
+        ([], [(1500, 20)], None, 0),
+    ],
+)
+def test_latent_prompts_are_expanded_where_that_pays(
+    poisoned, monkeypatch, decodes, chunks, scratch, heads
+):
+    if scratch is not None:
+        monkeypatch.setattr("common.kernels.cuda.latent_prompts.LEAST_SCRATCH", scratch)
+        monkeypatch.setattr("common.kernels.cuda.latent_prompts.FULL_LOAD", 1)
+    step = step_of(decodes, chunks)
+    cache, exact = caches(step, 16, 1, 1, RANK + ROTATED, ROTATED)
+    layer = latent_layer(16, len(step.tokens))
+    expected = expect_latent(exact, step, *layer)
+    attend = eager(backend_for("flashinfer", cache, latent_head=(PLAIN, PLAIN)), cache, step)
+    assert (attend.expanded.heads if attend.expanded else 0) == heads
+    assert_close(attend.latent(LAYER, *layer), expected, 1.5e-2)
+    assert_same_pool(cache, exact)
+
+
 @pytest.mark.parametrize("heads", [16, 128])
 def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(heads):
     steps = [step_of(DECODES, []), step_of([(70, 1)], [(62, 37)]), step_of([], [(0, 48)])]

@@ -1,29 +1,30 @@
 """The GPU's layers of experts against the plain torch ones in float32."""
 
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass
 
 import pytest
 import torch
 
 from common.kernels.cpu import CpuKernels
-from common.kernels.interface import FP8, FP8_MAX, Experts, Gating
-from common.kernels.scales import SCALE_GROUP
-from tests.gpu.test_kernels import DEVICE, DTYPE, PROCESSORS, assert_close
+from common.kernels.interface import Experts, Gating, Linear
+from tests.gpu.test_kernels import DEVICE, DTYPE, PROCESSORS, assert_close, quantized, rounded
 
 pytestmark = pytest.mark.gpu
 
 LAYERS = {
     "softmax": (1536, 384, 32, None, {"chosen": 4}),
     "grouped-fp8-blocks": (
-        *(256, 384, 48, SCALE_GROUP),
+        *(256, 384, 48, "fp8-blocks"),
         {"chosen": 6, "scoring": "sigmoid", "groups": 4, "chosen_groups": 2, "scale": 2.5},
     ),
+    "shared-fp8-blocks": (1152, 256, 16, "fp8-blocks", {"chosen": 4, "shared": 1, "scale": 2.5}),
+    "shared-fp8-groups": (256, 256, 8, "fp8-groups", {"chosen": 2, "shared": 2}),
     "uneven-fp8": (
-        *(1168, 80, 30, "rows"),
+        *(1168, 80, 30, "fp8"),
         {"chosen": 3, "groups": 3, "chosen_groups": 2, "renormalize": False},
     ),
 }
-"""Hidden size, inner size, experts, inputs to a scale, and the gating."""
+"""Hidden size, inner size, experts, the format, and the gating."""
 
 
 @pytest.fixture
@@ -39,31 +40,28 @@ def noise(*shape, scale=1.0):
     return (torch.randn(shape) * scale).to(DTYPE)
 
 
-def random_weights(experts, rows, inputs, group):
-    weight = noise(experts, rows, inputs, scale=inputs**-0.5)
-    if not group:
-        return weight, None
-    grouped = weight.view(experts, rows, -1, inputs if group == "rows" else group).float()
-    scale = grouped.abs().amax(3) / FP8_MAX
-    return (grouped / scale[..., None]).flatten(2).to(FP8), scale
+def random_weights(experts, rows, inputs, kind):
+    weight = noise(experts * rows, inputs, scale=inputs**-0.5)
+    return quantized(weight, kind) if kind else Linear(weight)
 
 
 def random_layer(name):
     """The last layer is a rank's that has only some of the experts."""
-    hidden, inner, count, group, gating = LAYERS[name]
-    first, ours = (10, 12) if name == "uneven-fp8" else (0, count)
+    hidden, inner, count, kind, gating = LAYERS[name]
+    first, ours = (10, 12) if name == "uneven-fp8" else (0, count + gating.get("shared", 0))
     bias = torch.randn(count) / 4 - 0.5 if gating.get("scoring") == "sigmoid" else None
-    gate_up, gate_up_scale = random_weights(ours, 2 * inner, hidden, group)
-    down, down_scale = random_weights(ours, hidden, inner, group)
+    gate_up = random_weights(ours, 2 * inner, hidden, kind)
+    down = random_weights(ours, hidden, inner, kind)
     return (
         Gating(noise(count, hidden, scale=hidden**-0.5), bias=bias, **gating),
-        Experts(gate_up, down, gate_up_scale, down_scale, first),
+        Experts(ours, gate_up, down, first),
     )
 
 
 def converted(parts, convert):
-    values = {field.name: getattr(parts, field.name) for field in fields(parts)}
-    return replace(parts, **{k: convert(v) for k, v in values.items() if torch.is_tensor(v)})
+    if not is_dataclass(parts):
+        return convert(parts) if torch.is_tensor(parts) else parts
+    return type(parts)(*(converted(getattr(parts, each.name), convert) for each in fields(parts)))
 
 
 def on_device(parts):
@@ -72,6 +70,19 @@ def on_device(parts):
 
 def exact(parts):
     return converted(parts, lambda tensor: tensor.float() if tensor.dtype == DTYPE else tensor)
+
+
+def streams(tokens, layer):
+    from common.kernels.cuda.expert_tiles import GemvTile, expert_tiles
+
+    return isinstance(expert_tiles(tokens, *layer, PROCESSORS)[0], GemvTile)
+
+
+class Rounding(CpuKernels):
+    """Rounds the inputs of layers with groups of scales, as the GPU does for many tokens."""
+
+    def linear(self, x, linear):
+        return super().linear(rounded(x) if linear.groups > 1 else x, linear)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 9, 100, 250, 700])
@@ -83,12 +94,14 @@ def test_experts(kernels, poisoned, name, tokens):
     x[tokens // 2 :] /= 2
     expected = noise(*x.shape, scale=0.02).float()
     residual = expected.to(DEVICE, DTYPE)
-    CpuKernels().experts_add(x.float(), *map(exact, layer), expected)
+    rounds = layer[1].down.groups > 1 and not streams(tokens, layer)
+    (Rounding if rounds else CpuKernels)().experts_add(x.float(), *map(exact, layer), expected)
     kernels.experts_add(x.to(DEVICE), *map(on_device, layer), residual)
-    assert_close(residual, expected, 1e-2)
+    # Inner values that differ in their 16-bit rounding can round to neighbouring FP8 values.
+    assert_close(residual, expected, 3e-2 if rounds else 1e-2)
 
 
-@pytest.mark.parametrize("tokens", [2, 100])
+@pytest.mark.parametrize("tokens", [2, 100, 700])
 @pytest.mark.parametrize("name", ["softmax", "grouped-fp8-blocks"])
 def test_rows_that_are_not_numbers_stay_so_and_harm_no_other(kernels, name, tokens):
     layer = [*map(on_device, random_layer(name))]
@@ -102,9 +115,10 @@ def test_rows_that_are_not_numbers_stay_so_and_harm_no_other(kernels, name, toke
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 700])
-def test_a_graph_of_overlapping_layers_gives_the_bits_of_one_layer_at_a_time(kernels, tokens):
-    layers = [[*map(on_device, random_layer("softmax"))] for _ in range(3)]
-    hidden, graph = noise(tokens, LAYERS["softmax"][0]).to(DEVICE), torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("name", ["softmax", "shared-fp8-blocks"])
+def test_a_graph_of_overlapping_layers_gives_the_bits_of_one_layer_at_a_time(kernels, name, tokens):
+    layers = [[*map(on_device, random_layer(name))] for _ in range(3)]
+    hidden, graph = noise(tokens, LAYERS[name][0]).to(DEVICE), torch.cuda.CUDAGraph()
 
     def forward(x, between=lambda: None):
         for layer in layers:

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from common.engine.step import BAD_TOKEN, Step
 from common.kernels import cpu
-from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm
+from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm, scales_by_row
 from common.kernels.noise import draw_keys
 from common.kernels.scales import SCALE_GROUP
 from common.wire.messages import Sampling
@@ -45,13 +46,34 @@ def assert_close(got, expected, tolerance=8e-3):
     assert error.max() < tolerance
 
 
+def quantized(weight, kind):
+    """As FP8 with a scale for each row, group or block. The scales differ, so each matters."""
+    outputs, inputs = weight.shape
+    height = SCALE_GROUP if kind == "fp8-blocks" else 1
+    width = inputs if kind == "fp8" else SCALE_GROUP
+    largest = torch.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[0]
+    spread = scales_by_row(largest / FP8_MAX, outputs).repeat_interleave(width, 1)
+    scale = largest / FP8_MAX * (0.5 + torch.rand_like(largest))
+    return Linear((weight / spread).clamp(-FP8_MAX, FP8_MAX).to(FP8), None, scale)
+
+
 def random_linear(rows, inputs, kind):
     weight = noise(rows, inputs) / inputs**0.5
-    if kind in ("plain", "bias"):
-        return Linear(weight, noise(rows) if kind == "bias" else None)
-    grouped = weight.view(rows, inputs // SCALE_GROUP if kind == "fp8-blocks" else 1, -1).float()
-    scale = grouped.abs().amax(2) / FP8_MAX
-    return Linear((grouped / scale[:, :, None]).flatten(1).to(FP8), noise(rows), scale)
+    linear = Linear(weight) if kind in ("plain", "bias") else quantized(weight, kind)
+    return linear if kind == "plain" else replace(linear, bias=noise(rows))
+
+
+def rounded(x):
+    """To FP8 in groups, and back."""
+    groups = x.float().unflatten(1, (-1, SCALE_GROUP))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-10) / FP8_MAX
+    return ((groups / scales).to(FP8).float() * scales).flatten(1)
+
+
+def unpacked(x):
+    if torch.is_tensor(x):
+        return x
+    return x.values.float() * x.scales[:, : len(x)].T.repeat_interleave(SCALE_GROUP, 1)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300])
@@ -63,7 +85,6 @@ def random_linear(rows, inputs, kind):
         (17424, 2048, "plain"),
         (512, 12288, "plain"),
         (1024, 2048, "fp8"),
-        (1024, 2048, "fp8-blocks"),
     ],
 )
 def test_linear_layers(cuda, tokens, rows, inputs, kind):
@@ -86,6 +107,39 @@ def test_linear_layers(cuda, tokens, rows, inputs, kind):
     kernels.linear_add(x, linear, residual)
     plain.linear_add(x.float(), exact, expected)
     assert_close(residual, expected, tolerance)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300, 2500])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "kind"),
+    [
+        (1024, 2048, "fp8-groups"),
+        (3072, 1152, "fp8-blocks"),
+        (1344, 6144, "fp8-blocks"),
+        (24576, 256, "fp8-blocks"),
+    ],
+)
+def test_layers_with_groups_of_scales(cuda, poisoned, tokens, rows, inputs, kind):
+    """Against float32 on the same rounded activations. A single token is not rounded."""
+    kernels, linear = cuda.linear.CudaKernels(DEVICE, PROCESSORS), random_linear(rows, inputs, kind)
+    x, norm = noise(tokens, inputs) * noise(inputs).exp(), Norm(1 + noise(inputs) / 4, 1e-5)
+    x[1:2, :SCALE_GROUP] = 0
+
+    def exact(x):
+        weight = linear.dense(torch.float32)
+        return (rounded(x) if tokens > 1 else x.float()) @ weight.T + linear.bias
+
+    residual = noise(tokens, rows)
+    expected = residual + exact(x)
+    kernels.linear_add(x, linear, residual)
+    assert_close(residual, expected, 1e-2)
+    both = exact(cpu.rms_norm(x.float(), replace(norm, weight=norm.weight.float())))
+    assert_close(kernels.norm_linear(x, norm, linear), both, 1e-2)
+    if rows % (2 * SCALE_GROUP) == 0:
+        inner = torch.nn.functional.silu(both[:, : rows // 2]) * both[:, rows // 2 :]
+        assert_close(kernels.norm_gated_linear(x, norm, linear), inner, 1.5e-2)
+        got = kernels.norm_gated_linear(x, norm, linear, consumer=linear)
+        assert_close(unpacked(got), inner, 1.5e-2 if torch.is_tensor(got) else 4e-2)
 
 
 def scattered_step(rows, decodes, page_size):

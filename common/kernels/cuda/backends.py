@@ -13,6 +13,8 @@ from common.kernels.cuda.attention import CudaAttention
 from common.kernels.cuda.flash import HEAD_DIMS, Flash
 from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.latent import LatentAttention, LatentPlanner, latent_obstacle
+from common.kernels.cuda.latent_prompts import PLAIN, ExpansionPlanner
+from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ class Needs:
     windows: bool = False
     """Whether any layer has a sliding window."""
     experts: bool = False
+    latent_head: tuple[int, int] | None = None
+    """With latent attention: the sizes of a key's unrotated part and of a value."""
 
 
 class Backend(Protocol):
@@ -62,7 +66,7 @@ def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
     if name == "torch":
         return _Torch()
     if cache.is_latent:
-        return _Latent(cache)
+        return _Latent(cache, needs)
     if name == "triton":
         return _Paged(name, needs, None)
     return _Paged(name, needs, Flash(cache.pool.device, needs.dtype, needs.plans_in_flight))
@@ -111,8 +115,10 @@ class _Paged:
 class _Latent:
     name, graphs = "flashinfer", True
 
-    def __init__(self, cache: KVCache) -> None:
+    def __init__(self, cache: KVCache, needs: Needs) -> None:
         self._planner = LatentPlanner(cache)
+        expands = HOPPER and needs.latent_head == (PLAIN, PLAIN)
+        self._expansions = ExpansionPlanner(cache, needs.plans_in_flight) if expands else None
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False
@@ -120,8 +126,10 @@ class _Latent:
     def eager(
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
     ) -> Attention:
-        self._planner.plan(step, inputs.pages, graphed=False)
-        return LatentAttention(cache, inputs, self._planner)
+        expanded = self._expansions.plan(step) if self._expansions else None
+        if rows := step.decodes if expanded else len(step.counts):
+            self._planner.plan(step, inputs.pages, graphed=False, rows=rows)
+        return LatentAttention(cache, inputs, self._planner, expanded, step.decodes)
 
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         one_token = Step(tokens=[0], starts=[0], counts=[1], page_starts=[0])

@@ -1,13 +1,17 @@
 """Which kernels, and in which tiles, for a layer of experts. See `scripts/sweep_experts.py`."""
 
 import triton
-from torch import Tensor
 
+from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.expert_gemm import ExpertTile
-from common.kernels.cuda.expert_gemv import scale_groups
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
-from common.kernels.cuda.tiles import ROOMY
+from common.kernels.cuda.tiles import ROOMY, suits_block_gemm
+from common.kernels.interface import Experts, Gating, Linear
+
+ExpertTiles = (
+    tuple[GemvTile, GemvTile] | tuple[ExpertTile, ExpertTile] | tuple[BlockTile, BlockTile]
+)
 
 
 def router_tile(tokens: int, hidden: int) -> GemvTile | GemmTile:
@@ -19,25 +23,31 @@ def router_tile(tokens: int, hidden: int) -> GemvTile | GemmTile:
     return GemmTile(64, 64, 128, 1, 4, 3, 0)
 
 
-def streams(tokens: int, chosen: int, experts: int) -> bool:
-    """Whether tokens so seldom share an expert that grouping them would not pay."""
-    return tokens == 1 or (tokens <= 4 and tokens * chosen * 4 <= experts)
+def expert_tiles(tokens: int, gating: Gating, experts: Experts, processors: int) -> ExpertTiles:
+    """For the first and the second layer. Their kind says how tokens get to their experts."""
+    up, down, routed = experts.gate_up, experts.down, len(gating.weight)
+    load = tokens * gating.chosen / routed
+    # Tokens that so seldom share an expert are not worth grouping.
+    if tokens == 1 or (tokens <= 4 and load <= 1 / 4):
+        return _stream_tile(up, 2), _stream_tile(down, gating.chosen + gating.shared)
+    if load > 48 and suits_block_gemm(up) and suits_block_gemm(down):
+        return BlockTile(2, processors), BlockTile(2, processors)
+    return _grouped_tile(load, up), _grouped_tile(load, down)
 
 
-def stream_tile(inputs: int, least_rows: int) -> GemvTile:
-    """As wide as divides the rows, and 32 weights a thread."""
-    width = min(max(256, inputs & -inputs), 2048, 8192 // triton.next_power_of_2(least_rows))
-    return GemvTile(min(32, 8192 // width), width, 8)
+def _stream_tile(linear: Linear, least_rows: int) -> GemvTile:
+    """As wide as divides the rows, and 64 bytes of weights a thread."""
+    inputs, held = linear.weight.shape[1], 16384 // linear.weight.itemsize
+    width = min(max(256, inputs & -inputs), 2048, held // triton.next_power_of_2(least_rows))
+    return GemvTile(min(held // 256, held // width), width, 8)
 
 
-def expert_tile(
-    tokens: int, chosen: int, experts: int, inputs: int, scale: Tensor | None
-) -> ExpertTile:
+def _grouped_tile(load: float, linear: Linear) -> ExpertTile:
     """One tile should hold all of an expert's pairs, for as long as its weights are the work."""
-    load = tokens * chosen / experts
+    inputs = linear.weight.shape[1]
     if load <= 20:
         return ExpertTile(16 if load <= 6 else 32, 64, 128, 4, 3)
-    if scale_groups(scale) > 1:
+    if linear.groups > 1:
         # Scaling each group's product takes a second set of sums.
         return ExpertTile(64, 128, 128, 8, 3)
     if load <= 48:
@@ -46,13 +56,3 @@ def expert_tile(
         return ExpertTile(128, 256, 64, 8, 4)
     # Two of these fit a processor, and one multiplies while the other begins or ends.
     return ExpertTile(128, 128, 64, 8 if inputs > 1024 else 4, 3)
-
-
-def warm_up_tokens(chosen: int, experts: int, most: int) -> list[int]:
-    """After steps of so many tokens, no step of up to `most` compiles a kernel for experts."""
-
-    def kernels(tokens: int) -> object:
-        load = tokens, chosen, experts
-        return router_tile(tokens, 512), streams(*load), expert_tile(*load, 512, None)
-
-    return sorted({kernels(tokens): tokens for tokens in range(most, 0, -1)}.values())

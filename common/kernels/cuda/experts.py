@@ -3,18 +3,27 @@
 import torch
 from torch import Tensor
 
-from common.kernels.cuda.expert_gemm import ExpertTile, add_shares, grouped_gemm
+from common.kernels.cuda.block_gemm import TILE_TOKENS, BlockTile, block_gemm
+from common.kernels.cuda.expert_gemm import (
+    ExpertTile,
+    add_shares,
+    grouped_gemm,
+    new_sorted,
+    sort_by_expert,
+)
 from common.kernels.cuda.expert_gemv import stream_down, stream_up
 from common.kernels.cuda.gating import COUNT_STRIDE, Members, choose
 from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.quantize import input_of, new_activations, new_quantized, quantize
 from common.kernels.interface import Experts, Gating
+from common.kernels.scales import SCALE_GROUP
 
 MOST_EXPERTS = 1024
 """On one rank."""
 
 
 def new_counts(device: torch.device) -> Tensor:
-    """What `add_grouped` counts in. It leaves them as it finds them."""
+    """What a layer counts its pairs in. It leaves them as it finds them."""
     return torch.zeros(MOST_EXPERTS * COUNT_STRIDE.value, dtype=torch.int32, device=device)
 
 
@@ -27,10 +36,10 @@ def add_streamed(
     up: GemvTile,
     down: GemvTile,
 ) -> None:
-    inner = x.new_empty(len(x) * gating.chosen, experts.down.shape[2])
     choices = choose(logits, gating, experts, None)
-    stream_up(x, choices, experts, inner, up)
-    stream_down(inner, choices, experts, residual, down)
+    inner = x.new_empty(choices.experts.numel(), experts.down.weight.shape[1])
+    stream_up(x, choices, experts.gate_up, inner, up)
+    stream_down(inner, choices, experts.down, residual, down)
 
 
 def add_grouped(
@@ -43,13 +52,45 @@ def add_grouped(
     down: ExpertTile,
     counts: Tensor,
 ) -> None:
-    pairs, (ours, hidden, size) = len(x) * gating.chosen, experts.down.shape
-    if ours > MOST_EXPERTS:
-        raise ValueError(f"a GPU takes {MOST_EXPERTS} experts a layer, not {ours}: use more ranks")
-    # All memory first: running out of it later would leave the counts dirty.
-    inner, outputs = x.new_empty(pairs, size), x.new_empty(pairs, hidden)
-    members = Members(counts, counts.new_empty(ours, len(x)))
+    """Each tile gathers its pairs' tokens itself."""
+    members, outputs = _prepare(x, gating, experts, counts)
+    whole_groups = experts.down.groups > 1 and up.rows == 2 * SCALE_GROUP
+    inner = new_activations(x, len(outputs), experts.down.weight.shape[1], whole_groups)
     choices = choose(logits, gating, experts, members)
-    grouped_gemm(x, members, experts.gate_up, experts.gate_up_scale, inner, up)
-    grouped_gemm(inner, members, experts.down, experts.down_scale, outputs, down)
+    grouped_gemm(input_of(experts.gate_up, x), members, experts.gate_up, inner, up)
+    grouped_gemm(input_of(experts.down, inner), members, experts.down, outputs, down)
     add_shares(outputs, choices, members, residual)
+
+
+def add_sorted(
+    x: Tensor,
+    logits: Tensor,
+    gating: Gating,
+    experts: Experts,
+    residual: Tensor,
+    up: BlockTile,
+    down: BlockTile,
+    counts: Tensor,
+) -> None:
+    """For `block_gemm`, whose copies need each expert's tokens side by side."""
+    members, outputs = _prepare(x, gating, experts, counts)
+    order = new_sorted(len(outputs), members, TILE_TOKENS.value)
+    rows, inner = (
+        new_quantized(x, len(order.pairs), linear.weight.shape[1])
+        for linear in (experts.gate_up, experts.down)
+    )
+    choices = choose(logits, gating, experts, members)
+    sort_by_expert(quantize(x), members, choices.experts.shape[1], order, rows)
+    block_gemm(rows, experts.gate_up, inner, False, up, by_expert=order)
+    block_gemm(inner, experts.down, outputs, False, down, by_expert=order)
+    add_shares(outputs, choices, members, residual)
+
+
+def _prepare(x: Tensor, gating: Gating, experts: Experts, counts: Tensor) -> tuple[Members, Tensor]:
+    """Room for the experts' members, and for each pair's outputs."""
+    if experts.count > MOST_EXPERTS:
+        raise ValueError(
+            f"a GPU takes {MOST_EXPERTS} experts a layer, not {experts.count}: use more ranks"
+        )
+    outputs = x.new_empty(len(x) * (gating.chosen + gating.shared), x.shape[1])
+    return Members(counts, counts.new_empty(experts.count, len(x))), outputs

@@ -1,6 +1,7 @@
 """Chooses each token's experts, and lists each expert's tokens.
 
-A pair is a token and one of its choices, numbered `token * chosen + choice`.
+A pair is a token and one of its choices, numbered `token * choices + choice`. Shared experts are
+the last choices of every token.
 """
 
 from typing import NamedTuple
@@ -20,9 +21,9 @@ _TAKEN = tl.constexpr(-(2**31) + 1)
 
 class Choices(NamedTuple):
     experts: Tensor
-    """[tokens, chosen]: the index among this rank's experts, or -1 for another rank's."""
+    """[tokens, choices]: the index among this rank's experts, or -1 for another rank's."""
     shares: Tensor
-    """float32 [tokens, chosen]"""
+    """float32 [tokens, choices]"""
 
 
 class Members(NamedTuple):
@@ -36,13 +37,13 @@ class Members(NamedTuple):
 
 def choose(logits: Tensor, gating: Gating, experts: Experts, members: Members | None) -> Choices:
     tokens, size = len(logits), logits.shape[1] // gating.groups
+    each = gating.chosen + gating.shared
     choices = Choices(
-        logits.new_empty(tokens, gating.chosen, dtype=torch.int32),
-        logits.new_empty(tokens, gating.chosen),
+        logits.new_empty(tokens, each, dtype=torch.int32), logits.new_empty(tokens, each)
     )
     _choose[(tokens,)](
         *(logits, gating.bias, *choices, *(members or (None, None))),
-        *(experts.first, len(experts.down), gating.chosen, triton.next_power_of_2(gating.chosen)),
+        *(experts.first, experts.count, gating.chosen, each, triton.next_power_of_2(each)),
         *(gating.groups, triton.next_power_of_2(gating.groups), gating.chosen_groups),
         *(size, triton.next_power_of_2(size), gating.scoring, gating.renormalize, gating.scale),
         num_warps=1,
@@ -62,6 +63,7 @@ def _choose(
     FIRST: tl.constexpr,
     OURS: tl.constexpr,
     CHOSEN: tl.constexpr,
+    EACH: tl.constexpr,
     CHOSEN_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
@@ -104,9 +106,10 @@ def _choose(
     if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
 
-    pairs, ours = token * CHOSEN + slots, (slots < CHOSEN) & (picks >= 0) & (picks < OURS)
-    tl.store(chosen + pairs, tl.where(ours, picks, -1), slots < CHOSEN)
-    tl.store(shares + pairs, weights * SCALE, slots < CHOSEN)
+    picks = tl.where(slots < CHOSEN, picks, GROUPS * SIZE - FIRST + slots - CHOSEN)
+    pairs, ours = token * EACH + slots, (slots < EACH) & (picks >= 0) & (picks < OURS)
+    tl.store(chosen + pairs, tl.where(ours, picks, -1), slots < EACH)
+    tl.store(shares + pairs, tl.where(slots < CHOSEN, weights * SCALE, 1.0), slots < EACH)
     if counts is not None:
         places = tl.atomic_add(counts + picks * COUNT_STRIDE, 1, ours, sem="relaxed")
         tl.store(members + picks * tl.num_programs(0) + places, pairs, ours)

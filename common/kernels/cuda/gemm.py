@@ -18,8 +18,8 @@ from common.kernels.cuda.overlap import (
     start_next,
 )
 from common.kernels.cuda.pointwise import activate
-from common.kernels.interface import Activation, Linear
-from common.kernels.scales import SCALE_GROUP
+from common.kernels.cuda.quantize import GROUP, scaled_products, to_fp8, unpack
+from common.kernels.interface import Activation, Linear, Quantized
 
 
 class GemmTile(NamedTuple):
@@ -35,9 +35,9 @@ class GemmTile(NamedTuple):
 
 
 def gemm(
-    x: Tensor,
+    x: Tensor | Quantized,
     linear: Linear,
-    out: Tensor,
+    out: Tensor | Quantized,
     add: bool,
     tile: GemmTile,
     counters: Tensor,
@@ -45,19 +45,20 @@ def gemm(
 ) -> None:
     """With half as many outputs as the weight has rows, the first half gates the second.
 
-    `counters` are zeros, one for each tile, and are zeros again afterwards.
+    `counters` are zeros, one for each tile, and are zeros again afterwards. `x` is quantized if
+    the weights have groups of scales, and `out` may be if a tile has one group of outputs.
     """
     rows, inputs = linear.weight.shape
     grid = triton.cdiv(len(x), tile.tokens), triton.cdiv(rows, tile.rows), tile.splits
     partial = None
     if tile.splits > 1:
-        partial = x.new_empty(*grid, tile.rows, tile.tokens, dtype=torch.float32)
-    grouped = linear.scale is not None and linear.scale.shape[1] > 1
+        partial = counters.new_empty(*grid, tile.rows, tile.tokens, dtype=torch.float32)
+    outputs = unpack(out)[0].shape[1]
     _gemm[grid](
-        *(x, linear.weight, linear.scale, linear.bias, out, partial, counters, len(x)),
-        *(out.shape[1], inputs, tile.tokens, tile.rows, tile.width, tile.splits),
+        *(*unpack(x), linear.weight, linear.scale, linear.bias, *unpack(out), partial, counters),
+        *(len(x), outputs, inputs, tile.tokens, tile.rows, tile.width, tile.splits, tile.stages),
         min(tile.ahead, inputs // tile.splits * linear.weight.itemsize // 16 * 16),
-        *(SCALE_GROUP if grouped else 0, rows != out.shape[1], add, activation),
+        *(linear.block_rows, rows != outputs, add, activation),
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=SUPPORTED,
@@ -67,10 +68,14 @@ def gemm(
 @triton.jit(do_not_specialize=["count"])
 def _gemm(
     x: tl.tensor,
+    x_scales: tl.tensor,
+    x_stride: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
+    out_stride: tl.tensor,
     partial: tl.tensor,
     counters: tl.tensor,
     count: tl.tensor,
@@ -80,14 +85,15 @@ def _gemm(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
-    GROUP: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     tl.static_assert(SPLITS == 1 or INPUTS % (SPLITS * WIDTH) == 0)
-    tl.static_assert(GROUP % WIDTH == 0)
+    tl.static_assert(x_scales is None or WIDTH == GROUP)
     start_next()
     HERE: tl.constexpr = ROWS // 2 if GATED else ROWS
     SPAN: tl.constexpr = INPUTS // SPLITS
@@ -102,18 +108,20 @@ def _gemm(
         prefetch(row_starts, AHEAD)
     await_previous()
 
-    total = tl.zeros([ROWS, TOKENS], tl.float32)
-    for at in range(0, SPAN, WIDTH):
-        if SPAN % WIDTH == 0:
-            left = tl.load(weights + at, eviction_policy="evict_first")
-            right = tl.load(values + at)
-        else:
-            left = tl.load(weights + at, columns[None, :] < SPAN - at, 0.0)
-            right = tl.load(values + at, columns[:, None] < SPAN - at, 0.0)
-        if GROUP > 0:
-            scales = tl.load(scale + rows * (INPUTS // GROUP) + (begin + at) // GROUP)
-            total += tl.dot(left.to(right.dtype), right) * scales[:, None]
-        else:
+    if x_scales is not None:
+        by_row = scale + rows // BLOCK_ROWS * (INPUTS // GROUP) + begin // GROUP
+        by_token, wanted = x_scales + begin // GROUP * x_stride + tokens, tokens < count
+        GROUPS: tl.constexpr = SPAN // GROUP
+        total = scaled_products(weights, by_row, values, by_token, x_stride, wanted, GROUPS, STAGES)
+    else:
+        total = tl.zeros([ROWS, TOKENS], tl.float32)
+        for at in range(0, SPAN, WIDTH):
+            if SPAN % WIDTH == 0:
+                left = tl.load(weights + at, eviction_policy="evict_first")
+                right = tl.load(values + at)
+            else:
+                left = tl.load(weights + at, columns[None, :] < SPAN - at, 0.0)
+                right = tl.load(values + at, columns[:, None] < SPAN - at, 0.0)
             total = tl.dot(left.to(right.dtype), right, total)
 
     if SPLITS > 1:
@@ -127,7 +135,7 @@ def _gemm(
         for split in tl.static_range(1, SPLITS):
             total += tl.load(parts + split * ROWS * TOKENS, cache_modifier=".cg")
 
-    if scale is not None and GROUP == 0:
+    if scale is not None and x_scales is None:
         total *= tl.load(scale + rows)[:, None]
     if bias is not None:
         total += tl.load(bias + rows).to(tl.float32)[:, None]
@@ -141,4 +149,8 @@ def _gemm(
     inside = (outputs < OUTPUTS) & (tokens[None, :] < count)
     if ADD:
         result += tl.load(places, inside).to(tl.float32)
+    if out_scales is not None:
+        tl.static_assert(HERE == GROUP)
+        result, scales = to_fp8(result, 0)
+        tl.store(out_scales + tl.program_id(1) * out_stride + tokens, scales)
     tl.store(places, result, inside)

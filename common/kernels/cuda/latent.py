@@ -1,4 +1,7 @@
-"""Multi-head latent attention, by FlashInfer, with the keys' projection absorbed in the queries."""
+"""Multi-head latent attention, by FlashInfer, with the keys' projection absorbed in the queries.
+
+Long chunks of prompts go to `latent_prompts` instead.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate, cycle
@@ -12,10 +15,10 @@ from torch import Tensor
 
 from common.engine.step import Step
 from common.kernels.cuda.inputs import Inputs
+from common.kernels.cuda.latent_prompts import RANK, ROTATED, ExpandedAttention
 from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
 from common.kernels.interface import FULL, KVCache, Latent, Norm, View
 
-RANK, ROTATED = 512, 64
 TILE_QUERIES = 64
 """FlashInfer's tile of tokens times heads. It takes two at once if the average row has more."""
 MOST_TILES = 15_000
@@ -54,9 +57,11 @@ class LatentPlanner:
             ]
         )
 
-    def plan(self, step: Step, pages: Tensor, graphed: bool) -> None:
-        """`pages` is where `step.pages` will be on the device."""
-        rows, queries = len(step.counts), len(step.tokens) * self._heads
+    def plan(self, step: Step, pages: Tensor, graphed: bool, rows: int | None = None) -> None:
+        """For all rows, or the first so many. `pages` will hold `step.pages` on the device."""
+        counts, starts = step.counts[:rows], step.starts[:rows]
+        rows, tokens = len(counts), sum(counts)
+        queries = tokens * self._heads
         if queries // (2 * TILE_QUERIES) + 2 * rows > MOST_TILES:
             raise ValueError("the step is too large for latent attention: lower --chunk-tokens")
         # A graph fixes the launch, which follows the average row. Empty rows hold that down.
@@ -64,8 +69,8 @@ class LatentPlanner:
         room = max(rows, triton.cdiv(queries, TILE_QUERIES)) if narrow else rows
         table = torch.zeros(3, room + 1, dtype=torch.int32, pin_memory=True)
         bounds, page_starts, lengths = table.numpy()
-        bounds[1 : rows + 1], bounds[rows + 1 :] = [*accumulate(step.counts)], len(step.tokens)
-        page_starts[:rows], lengths[:rows] = step.page_starts, np.add(step.starts, step.counts)
+        bounds[1 : rows + 1], bounds[rows + 1 :] = [*accumulate(counts)], tokens
+        page_starts[:rows], lengths[:rows] = step.page_starts[:rows], np.add(starts, counts)
         pinned, copied = next(self._staging)
         copied.synchronize()
         self.wrapper._pin_memory_int_workspace_buffer = pinned
@@ -87,6 +92,9 @@ class LatentAttention:
     cache: KVCache
     inputs: Inputs[Tensor]
     planner: LatentPlanner
+    expanded: ExpandedAttention | None = None
+    """For the chunks. The planner then has only the `decodes` tokens that come before them."""
+    decodes: int = 0
 
     @property
     def positions(self) -> Tensor:
@@ -99,21 +107,30 @@ class LatentAttention:
 
     def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
         cache, tokens, (heads, plain, _) = self.cache, len(queries), latent.keys.shape
-        rotated, mixed = (queries.new_empty(tokens, heads, size) for size in (ROTATED, RANK))
+        by_head, pool = queries.unflatten(1, (heads, -1)), cache.pool[:, layer, 0, :, 0]
+        count = self.decodes if self.expanded else tokens
+        mixed = queries.new_empty(count, heads, RANK)
+        rotated = by_head[:, :, plain:]
+        if not self.expanded:
+            rotated = queries.new_empty(tokens, heads, ROTATED)
         _rotate_and_cache_latent[(tokens,)](
             *(queries, compressed, latent.norm.weight, latent.norm.eps, latent.scale, cache.rope),
-            *(self.inputs.positions, self.inputs.token_pages, cache.pool, rotated, mixed, layer),
-            *(queries.stride(0), compressed.stride(0), cache.pool.shape[1], cache.page_size),
+            *(self.inputs.positions, self.inputs.token_pages, cache.pool, rotated),
+            *(None if self.expanded else mixed, layer, queries.stride(0), *rotated.stride()[:2]),
+            *(compressed.stride(0), cache.pool.shape[1], cache.page_size),
             *(heads, plain, RANK, ROTATED),
             launch_pdl=SUPPORTED,
         )
-        by_head = queries.unflatten(1, (heads, -1))[:, :, :plain].transpose(0, 1)
-        absorbed = queries.new_empty(heads, tokens, RANK)
-        absorbed.baddbmm_(by_head, latent.keys, beta=0, alpha=latent.scale)
-        pool = cache.pool[:, layer, 0, :, 0].split([RANK, ROTATED], dim=2)
-        self.planner.wrapper.run(absorbed.transpose(0, 1), rotated, *pool, out=mixed)
         out = queries.new_empty(tokens, heads, latent.values.shape[1])
-        torch.bmm(mixed.transpose(0, 1), latent.values.mT, out=out.transpose(0, 1))
+        if count:
+            absorbed = queries.new_empty(heads, count, RANK)
+            unrotated = by_head[:count, :, :plain].transpose(0, 1)
+            absorbed.baddbmm_(unrotated, latent.keys, beta=0, alpha=latent.scale)
+            cached = pool.split([RANK, ROTATED], dim=2)
+            self.planner.wrapper.run(absorbed.transpose(0, 1), rotated[:count], *cached, out=mixed)
+            torch.bmm(mixed.transpose(0, 1), latent.values.mT, out=out[:count].transpose(0, 1))
+        if self.expanded:
+            self.expanded(pool, by_head[count:], latent, out[count:])
         return out.flatten(1)
 
 
@@ -132,6 +149,8 @@ def _rotate_and_cache_latent(
     mixed: tl.tensor,
     layer: tl.tensor,
     QUERIES_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     COMPRESSED_STRIDE: tl.constexpr,
     LAYERS: tl.constexpr,
     PAGE: tl.constexpr,
@@ -151,7 +170,7 @@ def _rotate_and_cache_latent(
     await_previous()
 
     source = queries + token * QUERIES_STRIDE + heads * (PLAIN + ROTATED) + PLAIN + half
-    target = rotated + (token * HEADS + heads) * ROTATED + half
+    target = rotated + token * TOKEN_STRIDE + heads * HEAD_STRIDE + half
     _rotate(source, target, cos * scale, sin * scale, HALF)
     if page >= 0:
         row = compressed + token * COMPRESSED_STRIDE
@@ -159,7 +178,7 @@ def _rotate_and_cache_latent(
         cached, values = pool + slot * (RANK + ROTATED), tl.load(row + ranks).to(tl.float32)
         tl.store(cached + ranks, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * gains)
         _rotate(row + RANK + half, cached + RANK + half, cos, sin, HALF)
-    else:
+    elif mixed is not None:
         # Nothing attends for padding. Rows that are all alike choose the same few experts.
         for head in range(HEADS):
             tl.store(mixed + (token * HEADS + head) * RANK + ranks, 0.0)

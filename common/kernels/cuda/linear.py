@@ -1,16 +1,23 @@
 """The linear layers of the kernel interface, each by the kernel that suits its size."""
 
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.kernels.cuda.expert_tiles import expert_tile, router_tile, stream_tile, streams
-from common.kernels.cuda.experts import add_grouped, add_streamed, new_counts
-from common.kernels.cuda.gemm import GemmTile, gemm
+from common.kernels.cuda.block_gemm import BlockTile, block_gemm
+from common.kernels.cuda.expert_gemm import ExpertTile
+from common.kernels.cuda.expert_tiles import ExpertTiles, expert_tiles, router_tile
+from common.kernels.cuda.experts import add_grouped, add_sorted, add_streamed, new_counts
+from common.kernels.cuda.gemm import gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
-from common.kernels.cuda.pointwise import gate, rms_norm
-from common.kernels.cuda.tiles import linear_tile
-from common.kernels.interface import FP8, Activation, Experts, Gating, Linear, Norm
+from common.kernels.cuda.pointwise import gate, rms_norm, rms_norm_quantized
+from common.kernels.cuda.quantize import input_of, new_activations, quantize
+from common.kernels.cuda.tiles import LinearTile, ends_groups, linear_tile
+from common.kernels.interface import FP8, Activation, Experts, Gating, Linear, Norm, Quantized
+
+Output = TypeVar("Output", bound=Tensor | Quantized)
 
 
 class CudaKernels:
@@ -19,73 +26,115 @@ class CudaKernels:
         # Inputs are split only while there are fewer tiles than this.
         self._counters = torch.zeros(8 * processors, dtype=torch.int32, device=device)
         self._expert_counts = new_counts(device)
+        # One of each shape of layer that has been run.
+        self._linears: dict[object, tuple[Linear, bool]] = {}
+        self._experts: dict[object, tuple[Gating, Experts]] = {}
+
+    def warm_up_sizes(self, most: int) -> list[int]:
+        """Steps of these sizes compile all that the layers run so far need for up to `most`."""
+        smallest: dict[object, int] = {}
+        for size in *range(1, min(most, 256)), *range(256, most, 16), most:
+            for shape, (linear, gated) in self._linears.items():
+                smallest.setdefault(
+                    (shape, linear_tile(size, linear, self.processors, gated)), size
+                )
+            for shape, (gating, experts) in self._experts.items():
+                tiles = expert_tiles(size, gating, experts, self.processors)
+                smallest.setdefault((shape, router_tile(size, gating.weight.shape[1]), tiles), size)
+        return sorted(set(smallest.values()))
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        if tile := linear_tile(len(x), linear, self.processors):
+        if tile := self._tile(len(x), linear):
             return self.fused(x, norm, linear, x.new_empty(len(x), len(linear.weight)), tile)
         return library_product(rms_norm(x, norm), linear)
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, linear: Linear, activation: Activation = "silu"
-    ) -> Tensor:
-        if tile := linear_tile(len(x), linear, self.processors):
-            out = x.new_empty(len(x), len(linear.weight) // 2)
-            return self.fused(x, norm, linear, out, tile, activation)
-        return gate(library_product(rms_norm(x, norm), linear), activation)
+        self,
+        x: Tensor,
+        norm: Norm,
+        linear: Linear,
+        activation: Activation = "silu",
+        consumer: Linear | None = None,
+    ) -> Tensor | Quantized:
+        if not (tile := self._tile(len(x), linear, gated=True)):
+            return gate(library_product(rms_norm(x, norm), linear), activation)
+        quantizes = consumer is not None and consumer.groups > 1 and ends_groups(tile)
+        out = new_activations(x, len(x), len(linear.weight) // 2, quantizes)
+        return self.fused(x, norm, linear, out, tile, activation)
 
-    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        if tile := linear_tile(len(x), linear, self.processors):
+    def linear_add(self, x: Tensor | Quantized, linear: Linear, residual: Tensor) -> None:
+        if tile := self._tile(len(x), linear):
             self.fused(x, None, linear, residual, tile)
-        elif linear.scale is None and linear.bias is None:
+        elif isinstance(x, Tensor) and linear.scale is None and linear.bias is None:
             residual.addmm_(x, linear.weight.T)
         else:
             residual += library_product(x, linear)
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        if tile := linear_tile(len(x), linear, self.processors):
-            out = x.new_empty(len(x), len(linear.weight))
+    def linear(self, x: Tensor | Quantized, linear: Linear) -> Tensor:
+        if tile := self._tile(len(x), linear):
+            out = linear.weight.new_empty(len(x), len(linear.weight), dtype=x.dtype)
             return self.fused(x, None, linear, out, tile, add=False)
         return library_product(x, linear)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
 
-    def experts_add(self, x: Tensor, gating: Gating, experts: Experts, residual: Tensor) -> None:
-        x, (_, hidden, inner) = x.contiguous(), experts.down.shape
+    def experts_add(
+        self,
+        x: Tensor,
+        gating: Gating,
+        experts: Experts,
+        residual: Tensor,
+        tiles: ExpertTiles | None = None,
+    ) -> None:
+        self._experts[experts.gate_up.weight.shape, experts.gate_up.groups] = gating, experts
+        x = x.contiguous()
         layer = x, self.router_logits(x, gating), gating, experts, residual
-        if streams(*(load := (len(x), gating.chosen, len(gating.weight)))):
-            add_streamed(*layer, stream_tile(hidden, 2), stream_tile(inner, gating.chosen))
-        else:
-            up = expert_tile(*load, hidden, experts.gate_up_scale)
-            down = expert_tile(*load, inner, experts.down_scale)
-            add_grouped(*layer, up, down, self._expert_counts)
+        match tiles or expert_tiles(len(x), gating, experts, self.processors):
+            case GemvTile() as up, GemvTile() as down:
+                add_streamed(*layer, up, down)
+            case ExpertTile() as up, ExpertTile() as down:
+                add_grouped(*layer, up, down, self._expert_counts)
+            case BlockTile() as up, BlockTile() as down:
+                add_sorted(*layer, up, down, self._expert_counts)
 
     def router_logits(self, x: Tensor, gating: Gating) -> Tensor:
         """In float32, since rounding them would make ties."""
         out = x.new_empty(len(x), len(gating.weight), dtype=torch.float32)
         return self.fused(x, None, Linear(gating.weight), out, router_tile(*x.shape), add=False)
 
+    def _tile(self, tokens: int, linear: Linear, gated: bool = False) -> LinearTile | None:
+        self._linears[linear.weight.shape, linear.groups, linear.block_rows, gated] = linear, gated
+        return linear_tile(tokens, linear, self.processors, gated)
+
     def fused(
         self,
-        x: Tensor,
+        x: Tensor | Quantized,
         norm: Norm | None,
         linear: Linear,
-        out: Tensor,
-        tile: GemvTile | GemmTile,
+        out: Output,
+        tile: LinearTile,
         activation: Activation = "silu",
         add: bool = True,
-    ) -> Tensor:
+    ) -> Output:
         """A layer without a norm adds to `out`, unless told not to."""
         add = add and not norm
         if isinstance(tile, GemvTile):
+            assert isinstance(x, Tensor) and isinstance(out, Tensor), "one token stays in 16 bits"
             gemv(x.contiguous(), norm, linear, out, add, tile, activation)
+            return out
+        if norm:
+            assert isinstance(x, Tensor)
+            x = rms_norm_quantized(x, norm) if linear.groups > 1 else rms_norm(x, norm)
+        if isinstance(tile, BlockTile):
+            block_gemm(quantize(x), linear, out, add, tile, activation)
         else:
-            x = rms_norm(x, norm) if norm else x.contiguous()
-            gemm(x, linear, out, add, tile, self._counters, activation)
+            gemm(input_of(linear, x), linear, out, add, tile, self._counters, activation)
         return out
 
 
-def library_product(x: Tensor, linear: Linear) -> Tensor:
+def library_product(x: Tensor | Quantized, linear: Linear) -> Tensor:
+    assert isinstance(x, Tensor), "weights with groups of scales have kernels of their own"
     if linear.scale is None:
         return F.linear(x, linear.weight, linear.bias)
     import sgl_kernel

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
-from common.kernels.interface import Activation, Norm
+from common.kernels.cuda.quantize import GROUP, new_quantized, to_fp8, unpack
+from common.kernels.interface import Activation, Norm, Quantized
 
 GATE_BLOCK = 2048
 
@@ -28,6 +29,17 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return out
 
 
+def rms_norm_quantized(x: Tensor, norm: Norm) -> Quantized:
+    out, size = new_quantized(x, *x.shape), x.shape[1]
+    _rms_norm_quantized[(len(x),)](
+        *(x, norm.weight, norm.eps, *unpack(out), size, x.stride(0)),
+        triton.next_power_of_2(len(out.scales)),
+        num_warps=8,
+        launch_pdl=SUPPORTED,
+    )
+    return out
+
+
 def gate(x: Tensor, activation: Activation = "silu") -> Tensor:
     """The activation of the first half of each row, times the second half."""
     size = x.shape[1] // 2
@@ -39,14 +51,22 @@ def gate(x: Tensor, activation: Activation = "silu") -> Tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr, COARSE: tl.constexpr = False) -> tl.tensor:
+    """`COARSE` is good to 11 bits, and takes a quarter of the instructions."""
     if ACTIVATION == "silu":
         argument = x
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         # (1 + tanh(y)) / 2 is sigmoid(2 y), and the factor is twice the root of 2 / pi.
         argument = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    return x * tl.sigmoid(argument)
+    if COARSE:
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * argument], tl.float32, is_pure=True, pack=1
+        )
+        result = 0.5 * x * tanh + 0.5 * x
+    else:
+        result = x * tl.sigmoid(argument)
+    return result
 
 
 @triton.jit
@@ -87,6 +107,31 @@ def _rms_norm(
     await_previous()
     values = tl.load(x + (row * STRIDE + columns), inside, 0.0).to(tl.float32)
     tl.store(out + places, values * tl.rsqrt(tl.sum(values * values) / SIZE + eps) * gains, inside)
+
+
+@triton.jit
+def _rms_norm_quantized(
+    x: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
+    SIZE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    start_next()
+    row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
+    columns, inside = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups < SIZE // GROUP
+    gains = tl.load(gain + columns, inside[:, None], 0.0).to(tl.float32)
+    await_previous()
+    values = tl.load(x + (row * X_STRIDE + columns), inside[:, None], 0.0).to(tl.float32)
+    # The norm's factor is the same for a whole row, so it changes only the scales.
+    rounded, scale = to_fp8(values * gains, 1)
+    tl.store(out + (row * SIZE + columns), rounded, inside[:, None])
+    scale *= tl.rsqrt(tl.sum(tl.sum(values * values, 1)) / SIZE + eps)
+    tl.store(scales + groups * stride + row, scale, inside)
 
 
 @triton.jit

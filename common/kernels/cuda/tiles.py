@@ -7,10 +7,14 @@ fixed rather than tuned at start-up, so that a worker starts quickly and all wor
 import torch
 import triton
 
+from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.paged import PagedTile
 from common.kernels.interface import KVCache, Linear
+from common.kernels.scales import SCALE_GROUP
+
+LinearTile = GemvTile | GemmTile | BlockTile
 
 GEMM_TOKENS = (16, 32, 64, 128)
 """The sizes that `gemm` is compiled for. With more tokens the libraries are faster."""
@@ -19,19 +23,21 @@ ROOMY = (
     and torch.cuda.get_device_properties().shared_memory_per_multiprocessor > 200 << 10
 )
 """Whether a program has the shared memory to keep twice as many loads in flight."""
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 
 
-def linear_tile(tokens: int, linear: Linear, processors: int) -> GemvTile | GemmTile | None:
-    """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights."""
+def linear_tile(
+    tokens: int, linear: Linear, processors: int, gated: bool = False
+) -> LinearTile | None:
+    """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights with one scale a row."""
     rows, inputs = linear.weight.shape
-    grouped = linear.scale is not None and linear.scale.shape[1] > 1
-    if tokens == 1 and not grouped:
+    if tokens == 1:
         return _gemv_tile(rows, inputs, processors)
+    if linear.groups > 1:
+        return _fp8_tile(tokens, linear, processors, gated)
     tiles = triton.cdiv(rows, 64)
     plenty = tiles > 2 * processors
     if tokens > 64:
-        if grouped:
-            return GemmTile(128, 128, 128, 1, 8, 3, 0)
         worthwhile = tokens <= 128 and plenty and linear.scale is None
         return GemmTile(128, 64, 64, 1, 4, 3, 256) if worthwhile else None
     size = next(size for size in GEMM_TOKENS if size >= tokens)
@@ -40,9 +46,33 @@ def linear_tile(tokens: int, linear: Linear, processors: int) -> GemvTile | Gemm
     splits = 1
     while tiles * splits * 2 <= processors and inputs % (splits * 2 * 512) == 0:
         splits *= 2
-    if size < 64 and ROOMY and not grouped:
+    if size < 64 and ROOMY:
         return GemmTile(size, 64, 256, splits, 4, 3, 1024)
     return GemmTile(size, 64, 128, splits, 4, 4, 1024)
+
+
+def ends_groups(tile: LinearTile) -> bool:
+    """Whether a gated layer's tile has a whole group of outputs, which it can then quantize."""
+    return isinstance(tile, BlockTile) or (
+        isinstance(tile, GemmTile) and tile.rows == 2 * SCALE_GROUP
+    )
+
+
+def suits_block_gemm(linear: Linear) -> bool:
+    return HOPPER and linear.block_rows == SCALE_GROUP
+
+
+def _fp8_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> GemmTile | BlockTile:
+    """For weights with groups of scales."""
+    rows, inputs = linear.weight.shape
+    if suits_block_gemm(linear) and (tokens > 128 or (gated and tokens > 64)):
+        wide = triton.cdiv(tokens, 128) * triton.cdiv(rows, 256)
+        return BlockTile(2 if gated or wide > processors * 0.6 else 1, processors)
+    size = next((size for size in GEMM_TOKENS if size >= tokens), 128)
+    tiles, splits = triton.cdiv(rows, 64) * triton.cdiv(tokens, size), 1
+    while tiles * splits <= processors and inputs % (splits * 2 * 512) == 0:
+        splits *= 2
+    return GemmTile(size, 64, 128, splits, 4, 4, 512)
 
 
 def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:

@@ -1,0 +1,177 @@
+"""Times the kernels for block-scaled FP8 in many tiles, on the shapes of Qwen3 and DeepSeek-V3.
+
+    python scripts/sweep_fp8.py [LAYER:TOKENS,TOKENS ...]
+
+The rules in common/kernels/cuda/tiles.py and expert_tiles.py come from its output, in which a star
+marks their choice. Each figure is microseconds for a layer with its norm and its rounding to FP8,
+from a CUDA graph over layers that the L2 cache cannot hold.
+"""
+
+import multiprocessing
+import os
+import sys
+from functools import cache, partial
+from itertools import product
+
+import torch
+import triton
+from sweep_kernels import microseconds, noise
+from triton.runtime.errors import OutOfResources
+
+from common.kernels.cuda.block_gemm import BlockTile
+from common.kernels.cuda.expert_gemm import ExpertTile
+from common.kernels.cuda.expert_tiles import expert_tiles
+from common.kernels.cuda.gemm import GemmTile
+from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.quantize import new_activations, quantize
+from common.kernels.cuda.tiles import ends_groups, linear_tile
+from common.kernels.interface import FP8, Experts, Gating, Linear, Norm
+
+SMS = 132
+LINEARS = {
+    "qkv": (6144, 4096),
+    "o": (4096, 4096),
+    "gate_up": (24576, 4096),
+    "down": (4096, 12288),
+    "moe-qkv": (5120, 2048),
+    "moe-o": (2048, 4096),
+    "v3-q_a": (1536, 7168),
+    "v3-q_b": (24576, 1536),
+    "v3-o": (7168, 16384),
+    "v3-gate_up": (36864, 7168),
+    "v3-down": (7168, 18432),
+}
+EXPERTS = {"moe-experts": (2048, 768, 128, 0), "v3-experts": (7168, 2048, 32, 1)}
+"""The hidden and the inner size, and the routed and the shared experts."""
+
+
+def random_linear(rows: int, inputs: int) -> Linear:
+    weight = noise(1024, inputs).to(FP8).view(torch.uint8).repeat(-(-rows // 1024), 1)[:rows]
+    scale = torch.full((rows // 128, inputs // 128), inputs**-0.5, device="cuda")
+    return Linear(weight.view(FP8), None, scale)
+
+
+def random_layer(name: str) -> Linear | tuple[Gating, Experts]:
+    if name in LINEARS:
+        return random_linear(*LINEARS[name])
+    hidden, inner, routed, shared = EXPERTS[name]
+    count, gating = routed + shared, Gating(noise(routed, hidden) * 0.02, 8, shared=shared)
+    stacks = random_linear(count * 2 * inner, hidden), random_linear(count * hidden, inner)
+    return gating, Experts(count, *stacks)
+
+
+def gemv_tiles(inputs: int, least_rows: int) -> list[GemvTile]:
+    shapes = product((2, 4, 8, 16, 32, 64), (256, 1024, 2048, 4096, 8192), (4, 8))
+    return [
+        GemvTile(rows, width, warps)
+        for rows, width, warps in shapes
+        if rows >= least_rows and 64 <= rows * width // warps // 32 <= 128
+        if inputs / 9 <= width <= triton.next_power_of_2(inputs)
+    ]
+
+
+def linear_candidates(name: str, tokens: int) -> list:
+    (rows, inputs), gated = LINEARS[name], name.endswith("gate_up")
+    if tokens == 1:
+        return gemv_tiles(inputs, 2)
+    blocks = [BlockTile(count, SMS) for count in ((2,) if gated else (1, 2))]
+    if name.endswith(("o", "down")):
+        blocks += [tile._replace(mode=2) for tile in blocks]
+    if tokens > 256:
+        return blocks
+    shapes = [(64, 4, 4), (64, 4, 7), (128, 8, 4), *[(256, 8, 3), (256, 8, 5)] * gated]
+    sizes = [tokens] if tokens <= 64 else [64, 128]
+    return blocks + [
+        GemmTile(size, height, 128, splits, warps, stages, 512)
+        for size, (height, warps, stages), splits in product(sizes, shapes, (1, 2, 4, 8))
+        if 90 < rows // height * splits * tokens // size < (800 if splits == 1 else 400)
+        if inputs % (splits * 128) == 0 and size * height <= 128 * 128
+    ]
+
+
+def expert_candidates(name: str, tokens: int, up: tuple, down: tuple) -> list:
+    """One of the rules' two tiles is varied at a time."""
+    hidden, inner, routed, shared = EXPERTS[name]
+    if tokens == 1:
+        return [(each, down) for each in gemv_tiles(hidden, 2)] + [
+            (up, each) for each in gemv_tiles(inner, 8 + 8 * shared)
+        ]
+    load, blocks = tokens * 8 / routed, (BlockTile(2, SMS), BlockTile(2, SMS))
+    if load > 128:
+        return [(up, BlockTile(1, SMS))]
+    pairs = min(64, max(16, triton.next_power_of_2(int(2 * load))))
+    shapes = (64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 8, 4), (256, 8, 3)
+    tiles = [ExpertTile(pairs, rows, 128, warps, stages) for rows, warps, stages in shapes]
+    return [blocks, *((tiles[0], each) for each in tiles), *((each, tiles[0]) for each in tiles)]
+
+
+def candidates(name: str, tokens: int, layer: object) -> list:
+    """The rules' choice comes first."""
+    if name in LINEARS:
+        ruled = linear_tile(tokens, layer, SMS, name.endswith("gate_up"))
+        return [*dict.fromkeys([ruled, *linear_candidates(name, tokens)])]
+    ruled = expert_tiles(tokens, *layer, SMS)
+    return [*dict.fromkeys([ruled, *expert_candidates(name, tokens, *ruled)])]
+
+
+def calls(name: str, tokens: int, tile: tuple, layers: list) -> list:
+    kernels = CudaKernels(torch.device("cuda"), SMS)
+    if name in EXPERTS:
+        x, residual = (noise(tokens, EXPERTS[name][0]) for _ in range(2))
+        return [partial(kernels.experts_add, x, *layer, residual, tile) for layer in layers]
+    (rows, inputs), gated = LINEARS[name], name.endswith("gate_up")
+    x, norm = noise(tokens, inputs), Norm(noise(inputs), 1e-6)
+    out = new_activations(x, tokens, rows // (1 + gated), gated and ends_groups(tile))
+    if name.endswith(("o", "down")):
+        x, norm = quantize(x) if name.endswith("down") and tokens > 1 else x, None
+
+    def call(linear: Linear) -> None:
+        kernels.fused(x, norm, linear, out, tile)
+        if gated and tokens > 1:
+            quantize(out)
+
+    return [partial(call, linear) for linear in layers]
+
+
+one_layer = cache(random_layer)
+
+
+def compile_tile(name: str, tokens: int, tile: tuple) -> None:
+    try:
+        calls(name, tokens, tile, [one_layer(name)])[0]()
+    except OutOfResources:
+        return
+
+
+def spelled(tile: tuple) -> str:
+    return ",".join(map(str, tile)) if isinstance(tile[0], int) else "/".join(map(spelled, tile))
+
+
+def sweep(name: str, sizes: list[int]) -> None:
+    layers = [random_layer(name) for _ in range(4 if name in EXPERTS else 12)]
+    for tokens in sizes:
+        tiles = candidates(name, tokens, layers[0])
+        some = layers if tokens <= 1024 else layers[:4]
+        times = {tile: microseconds(calls(name, tokens, tile, some)) for tile in tiles}
+        best = sorted(times, key=times.get)
+        cells = (f"{'*' * (tile == tiles[0])}{spelled(tile)} {times[tile]:.1f}" for tile in best)
+        print(f"{name} x{tokens}:", " | ".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    wanted = sys.argv[1:] or [f"{name}:1,16,128,512,8192" for name in (*LINEARS, *EXPERTS)]
+    work = {
+        name: [*map(int, sizes.split(","))] for name, sizes in (each.split(":") for each in wanted)
+    }
+    jobs = [
+        (name, tokens, tile)
+        for name, sizes in work.items()
+        for tokens in sizes
+        for tile in candidates(name, tokens, one_layer(name))
+    ]
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)) - 1) as pool:
+        pool.starmap(compile_tile, jobs, chunksize=2)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    for name, sizes in work.items():
+        sweep(name, sizes)
