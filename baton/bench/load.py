@@ -88,7 +88,8 @@ class Generator:
 
 def run_load(settings: LoadSettings) -> None:
     workloads = plan(settings)
-    trace = read_trace(settings.trace)[: settings.requests] if settings.trace else []
+    units = settings.trace_time_unit, settings.trace_block_tokens
+    trace = read_trace(settings.trace, *units)[: settings.requests] if settings.trace else []
     if trace and len(trace) < (settings.requests or 0):
         raise BenchError(f"{settings.trace} has only {len(trace):,} requests: lower --requests")
     allow_many_sockets()

@@ -15,7 +15,7 @@ from baton.bench.prompts import Prompt, Prompts
 from baton.bench.runs import Run, Target
 from baton.bench.settings import LoadSettings, positive_numbers
 from baton.bench.workloads import Workload
-from baton.traces import BLOCK_TOKENS, TraceRequest
+from baton.traces import TraceRequest
 
 LEAST_FILLER = 1 << 16
 
@@ -57,8 +57,9 @@ def select(trace: list[TraceRequest], context: int | None, overlong: str | None)
 def _clip(request: TraceRequest, context: int) -> TraceRequest:
     """The prompt loses its end, so what it shares stays. An answer may claim half the context."""
     prompt = min(request.prompt_tokens, context - min(request.output_tokens, context // 2))
-    blocks = request.blocks[: math.ceil(prompt / BLOCK_TOKENS)]
-    return TraceRequest(request.at, prompt, min(request.output_tokens, context - prompt), blocks)
+    blocks = request.blocks[: math.ceil(prompt / request.block_tokens)]
+    output = min(request.output_tokens, context - prompt)
+    return replace(request, prompt_tokens=prompt, output_tokens=output, blocks=blocks)
 
 
 def plan_replays(trace: list[TraceRequest], settings: LoadSettings) -> list[Workload]:
@@ -90,6 +91,7 @@ class TracePrompts:
 
     def __init__(self, trace: list[TraceRequest], prompts: Prompts[Any]) -> None:
         self._trace, self._prompts = trace, prompts
+        self._block_tokens = trace[0].block_tokens
         self._paths: list[list[int]] = []
         self._firsts: list[object] = []
         """By block. Blocks are numbered as they appear, and -1 stands before a prompt's first."""
@@ -97,13 +99,13 @@ class TracePrompts:
         """By request, how much of its prompt an earlier one had."""
         self._number_blocks()
         starts = max(len(self._firsts), LEAST_FILLER)
-        self._filler = prompts.draw(starts + BLOCK_TOKENS)
+        self._filler = prompts.draw(starts + self._block_tokens)
         self._starts = random.sample(range(starts), len(self._firsts))
 
     def make(self, index: int) -> Prompt:
         items, added = [], self._prompts.added
         for place, block in enumerate(self._paths[index]):
-            start, length = self._starts[block], BLOCK_TOKENS - (0 if place else added)
+            start, length = self._starts[block], self._block_tokens - (0 if place else added)
             items += [self._firsts[block], *self._filler[start : start + length - 1]]
         return self._prompts.join(items[: max(self._trace[index].prompt_tokens - added, 1)])
 
@@ -111,7 +113,7 @@ class TracePrompts:
         known: dict[tuple[int, object], int] = {}
         children, items = Counter[int](), self._prompts.items
         for request in self._trace:
-            unknown = (object() for _ in range(0, request.prompt_tokens, BLOCK_TOKENS))
+            unknown = (object() for _ in range(0, request.prompt_tokens, self._block_tokens))
             path, parent, old = [], -1, len(known)
             for name in request.blocks or unknown:
                 if (parent, name) not in known:
@@ -121,7 +123,7 @@ class TracePrompts:
                     self._firsts.append(self._prompts.first() if parent < 0 else sibling)
                 path.append(parent := known[parent, name])
             self._paths.append(path)
-            shared = len(list(itertools.takewhile(old.__gt__, path))) * BLOCK_TOKENS
+            shared = len(list(itertools.takewhile(old.__gt__, path))) * self._block_tokens
             self.shared_tokens.append(min(shared, request.prompt_tokens))
 
 

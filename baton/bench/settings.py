@@ -11,6 +11,7 @@ from typer import Option
 from baton.bench import BenchError
 from baton.bench.output import check_plot, check_writable
 from baton.flags import flag_name
+from baton.traces import TimeUnit
 
 MAX_STREAMS = 20_000
 
@@ -19,6 +20,14 @@ Number = TypeVar("Number", int, float)
 JsonFile = Annotated[
     Path | None, Option("--json", dir_okay=False, help="Also write the figures to this file.")
 ]
+TraceTimeUnit = Annotated[
+    TimeUnit | None, Option(help="The unit of the trace's times. Default: its format's.")
+]
+TraceBlockTokens = Annotated[
+    int | None,
+    Option(min=2, max=1 << 20, help="Tokens for each of its hash_ids. Default: its format's."),
+]
+TRACE_UNITS = ("trace_time_unit", "trace_block_tokens")
 
 
 @dataclass(frozen=True)
@@ -76,9 +85,11 @@ class LoadSettings:
         Option(
             exists=True,
             dir_okay=False,
-            help="Replay this Mooncake or Azure trace, or its first --requests.",
+            help="Replay this Mooncake, Azure, Bailian or BurstGPT trace, or its first --requests.",
         ),
     ] = None
+    trace_time_unit: TraceTimeUnit = None
+    trace_block_tokens: TraceBlockTokens = None
     speed: Annotated[
         str | None,
         Option(help="Replay so many times faster; a list is a sweep. Or give a mean --rate."),
@@ -122,7 +133,9 @@ class LoadSettings:
             shape = ["workload", "input_tokens", "output_tokens", "turns", "turn_tokens"]
             refuse_flags(self, [*shape, "concurrency"], "with --trace")
         else:
-            refuse_flags(self, ["speed", "overlong", "max_model_len"], "without --trace")
+            refuse_flags(
+                self, ["speed", "overlong", "max_model_len", *TRACE_UNITS], "without --trace"
+            )
         if self.rate is not None and self.speed is not None:
             raise BenchError("give a trace --speed or --rate, not both")
         if self.rate is not None and self.concurrency is not None:

@@ -7,7 +7,6 @@ from statistics import fmean
 from baton.plan.deployment import Deployment
 from baton.plan.traffic import Request, Traffic
 from baton.plan.trial import GOOD_PERCENT, Targets, judged_range
-from baton.traces import BLOCK_TOKENS
 
 SAMPLE = 2000
 WINDOW_LIFETIMES = 4
@@ -83,7 +82,7 @@ def _prefill_seconds(deployment: Deployment, requests: Sequence[Request]) -> Ite
     for request in requests:
         blocks, length = request.blocks, request.prompt_tokens
         known = next((at for at, block in enumerate(blocks) if block not in seen), len(blocks))
-        start = min(known * BLOCK_TOKENS, length - 1)
+        start = min(known * request.block_tokens, length - 1)
         if deployment.prefix_cache:
             seen.update(blocks)
         tokens = length - start

@@ -33,7 +33,7 @@ class Scenario:
 def read_scenario(settings: PlanSettings) -> Scenario:
     costs, workload = cost_files.load(settings.costs or cost_files.SHIPPED), _named(settings)
     if settings.trace:
-        trace = read_trace(settings.trace)
+        trace = read_trace(settings.trace, settings.trace_time_unit, settings.trace_block_tokens)
     else:
         named = (workload.input_tokens, workload.output_tokens) if workload else (0, 0)
         trace = poisson(settings.input_tokens or named[0], settings.output_tokens or named[1])

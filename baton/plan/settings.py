@@ -8,7 +8,14 @@ from typing import Annotated
 from typer import Option
 
 from baton.bench.output import check_plot, check_writable
-from baton.bench.settings import JsonFile, LoadSettings, refuse_flags
+from baton.bench.settings import (
+    TRACE_UNITS,
+    JsonFile,
+    LoadSettings,
+    TraceBlockTokens,
+    TraceTimeUnit,
+    refuse_flags,
+)
 from baton.flags import flag_name
 from baton.plan.deployment import Admission
 from common.worker.settings import WorkerSettings
@@ -33,7 +40,11 @@ class PlanSettings:
         Path | None, Option(help="Step costs from `baton bench fit`. Default: an H100's.")
     ] = None
 
-    trace: Annotated[Path | None, Option(help="Requests, as Mooncake JSONL or Azure CSV.")] = None
+    trace: Annotated[Path | None, Option(help="A Mooncake, Azure, Bailian or BurstGPT trace.")] = (
+        None
+    )
+    trace_time_unit: TraceTimeUnit = None
+    trace_block_tokens: TraceBlockTokens = None
     workload: Annotated[
         str | None, Option(help="Or the lengths of single, handoff, prefill, batch or chat.")
     ] = None
@@ -126,6 +137,8 @@ class PlanSettings:
             refuse_flags(self, _FOR_WORKLOADS, "with --trace")
         elif not (self.workload or (self.input_tokens and self.output_tokens)):
             raise ValueError("give --trace, --workload, or both --input-tokens and --output-tokens")
+        else:
+            refuse_flags(self, TRACE_UNITS, "without --trace")
         if self.concurrency:
             if self.concurrency > MAX_REQUESTS:
                 raise ValueError(f"--concurrency can be at most {MAX_REQUESTS:,}")

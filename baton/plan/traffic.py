@@ -7,7 +7,7 @@ from itertools import accumulate, count, islice
 from random import Random
 
 from baton.plan.hardware import FIRST_PROMPT_TOKEN
-from baton.traces import BLOCK_TOKENS, TraceRequest
+from baton.traces import TraceRequest
 
 POISSON_REQUESTS = 20_000
 
@@ -21,12 +21,13 @@ class Request:
     max_tokens: int
     """What the client asks for."""
     blocks: tuple[int, ...]
-    """The token that fills each `BLOCK_TOKENS` of the prompt."""
+    """The token that fills each `block_tokens` of the prompt."""
+    block_tokens: int
 
     def prompt(self) -> list[int]:
         tokens: list[int] = []
         for token in self.blocks:
-            tokens += [token] * BLOCK_TOKENS
+            tokens += [token] * self.block_tokens
         del tokens[self.prompt_tokens :]
         return tokens
 
@@ -56,11 +57,12 @@ class Traffic:
             tokens: dict[int, int] = {}
             for seen in trace:
                 blocks = [tokens.get(b) or tokens.setdefault(b, next(fresh)) for b in seen.blocks]
-                blocks += [next(fresh)] * (-(-seen.prompt_tokens // BLOCK_TOKENS) - len(blocks))
+                size = seen.block_tokens
+                blocks += [next(fresh)] * (-(-seen.prompt_tokens // size) - len(blocks))
                 output = self._output(seen)
                 asked = min(self._max_tokens or output, self._longest - seen.prompt_tokens)
                 at = seen.at - trace[0].at + repeat * period
-                yield Request(at, seen.prompt_tokens, output, asked, tuple(blocks))
+                yield Request(at, seen.prompt_tokens, output, asked, tuple(blocks), size)
 
     def window(self, requests: int) -> list[Request]:
         return list(islice(self, requests))

@@ -1,6 +1,5 @@
-"""Request traces: the Mooncake JSONL and Azure CSV formats, also as a spreadsheet saves them."""
+"""Request traces in the public formats, also as a spreadsheet saves them."""
 
-from baton.traces.reader import read_trace
-from baton.traces.request import BLOCK_TOKENS, TraceError, TraceRequest
+from baton.traces.reader import TimeUnit, TraceError, TraceRequest, read_trace
 
-__all__ = ["BLOCK_TOKENS", "TraceError", "TraceRequest", "read_trace"]
+__all__ = ["TimeUnit", "TraceError", "TraceRequest", "read_trace"]

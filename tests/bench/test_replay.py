@@ -98,6 +98,22 @@ def test_a_trace_is_replayed_with_new_prompts_in_each_run(bench, server, trace_f
     assert (figures["cached_share"], figures["repeated_share"]) == (300 / 2400, 512 / 2400)
 
 
+def test_a_bailian_trace_is_replayed_in_seconds_with_prefixes_of_16_tokens(bench, server, tmp_path):
+    path, ids = tmp_path / "bailian.jsonl", ([0, 1, 2], [0, 1, 3], [0, 4, 2])
+    rows = [
+        {"chat_id": n, "turn": 1, "timestamp": n / 2, "input_length": 40, "output_length": 2}
+        | {"hash_ids": blocks}
+        for n, blocks in enumerate(ids)
+    ]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--url", server.url, "--trace", path, "--max-model-len", 99]
+    done, report = bench(*flags)
+    assert (done.returncode, report["results"][0]["rate"]) == (0, 2), done.stderr
+    first, *later = [request["prompt"] for request in server.requests[-3:]]
+    assert sorted(shared(first, prompt) for prompt in later) == [16, 32]
+    assert bench(*flags, "--trace-time-unit", "ms")[1]["results"][0]["rate"] == 2000
+
+
 def test_no_rate_is_good_if_its_requests_miss_the_target(load, server, trace_file):
     report = load(server, trace=trace_file, speed="100", ttft_target_ms=0, max_model_len=4096)
     assert report["highest_good_rate"] == {"trace": None}

@@ -50,7 +50,7 @@ def test_what_limits_a_prediction_is_said(model):
     config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 18}
     (model / "config.json").write_text(json.dumps(config))
     rows = [
-        {"timestamp": at, "input_length": length, "output_length": 2, "hash_ids": []}
+        {"timestamp": at * 1000, "input_length": length, "output_length": 2, "hash_ids": []}
         for at, length in enumerate([100, 50_000, 200])
     ]
     (model / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -58,6 +58,18 @@ def test_what_limits_a_prediction_is_said(model):
     assert result.exit_code == 0, result.output
     for caveat in "0.5 times the weights", "1 of the trace's 3 requests are left out", "repeat":
         assert caveat in result.stdout
+
+
+def test_a_trace_of_unknown_units_is_planned_once_they_are_given(model):
+    rows = [f"{at / 2},100,2,{at} 0" for at in range(4)]
+    (model / "t.csv").write_text(
+        "\n".join(["timestamp,input_length,output_length,hash_ids", *rows])
+    )
+    flags = f"--trace {model / 't.csv'} --concurrency 2"
+    for flag in "--trace-block-tokens 64", "--trace-time-unit s":
+        assert f"give {flag.split()[0]}" in plan(model, flags).output
+        flags += f" {flag}"
+    assert plan(model, flags).exit_code == 0
 
 
 def test_a_plan_that_finds_nothing_says_why(model):

@@ -57,6 +57,14 @@ def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
     assert totals["kv_bytes_received"] == size
 
 
+def test_ids_of_16_tokens_share_only_so_much(deployment):
+    trace = [TraceRequest(at, 160, 3, (*range(9), 9 + at), block_tokens=16) for at in (0, 1)]
+    _, totals = one_by_one(deployment, SPLIT, Traffic(trace, 9999, None).window(2))
+    assert (
+        totals["prefill_tokens"] == 160 + 160 - 144 // deployment.page_size * deployment.page_size
+    )
+
+
 @pytest.mark.parametrize(("cache", "computed"), [(True, 2000 + 976), (False, 4000)])
 def test_equal_blocks_of_a_trace_are_found_in_the_cache(deployment, cache, computed):
     trace = [TraceRequest(0, 2000, 3, (0, 1, 2, 3)), TraceRequest(1, 2000, 3, (0, 1, 4, 5))]

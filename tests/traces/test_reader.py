@@ -1,5 +1,7 @@
 """Traces as they are published, and as people and spreadsheets save them again."""
 
+import json
+
 import pytest
 
 from baton.traces import TraceError, TraceRequest, read_trace
@@ -22,10 +24,10 @@ SPLIT_RECORDS = (
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, **units):
         path = tmp_path / "trace.txt"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path)
+        return read_trace(path, **units)
 
     return read
 
@@ -72,6 +74,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(read, text, caplog):
         "\ufeffTrace of Monday\r\n\r\n" + RECORDS.replace("\n", "\r\n \r\n").upper(),
         RECORDS.replace("1100", '"1100"').replace("2000", "2000.0").replace("[0]", "[0.0]"),
         "".join('"' + line.replace('"', '""') + '"\n' for line in RECORDS.splitlines()),
+        RECORDS.replace("}", ', "latency": NaN}'),
         SPLIT_RECORDS,
         SPLIT_RECORDS.replace(",", ";"),
         MOONCAKE_HEADER + '2000,1100,5,"[0, 1, 2]"\n5000,512,9,[0]\n',
@@ -88,7 +91,7 @@ def test_a_mooncake_trace_reads_the_same_however_it_was_saved(read, text):
 
 
 def test_requests_at_one_time_keep_their_order_and_need_no_ids(read):
-    trace = read("timestamp,input_length,output_length\n7.5,9,1\n7.5,3,1\n5,4,1\n")
+    trace = read("timestamp,input_length,output_length\n7.5,9,1\n7.5,3,1\n5,4,1\n", time_unit="ms")
     assert trace == [TraceRequest(0, 4, 1), TraceRequest(0.0025, 9, 1), TraceRequest(0.0025, 3, 1)]
 
 
@@ -97,7 +100,7 @@ def test_requests_at_one_time_keep_their_order_and_need_no_ids(read):
     [
         (azure("01/02/2024 23:59:59.5", "02/02/2024 00:00:01.5"), "line 3: .* which is the day"),
         (azure("13/02/2024 10:00:00.5", "02/14/2024 10:00:01.5"), "line 3: .* not in the order"),
-        (azure("2024-02-30 10:00:00.5"), "line 2: .* no valid date"),
+        (azure("2024-02-30 10:00:00.5"), "line 2: .*day is out of range"),
         (azure("3/25/2024 23:59"), "line 2: .* has no seconds: .*hh:mm:ss.000"),
         (azure("59:00.5"), "line 2: .* only minutes and seconds"),
         (azure("15:46,7"), "line 2: .* only minutes and seconds"),
@@ -120,10 +123,11 @@ def test_requests_at_one_time_keep_their_order_and_need_no_ids(read):
         (MOONCAKE_HEADER + "0,600,5,[0]\n", "line 2: .* has 1 ids, but .* needs 2"),
         (MOONCAKE_HEADER + '0,600,5,"[0, 1"\n', "line 2: .* cut short"),
         (MOONCAKE_HEADER + "0,600,5,[List]\n", "line 2: .* not a list of whole numbers"),
-        (RECORDS[:-9], r"line 2: not a JSON object \(.*: column \d+\)"),
-        ('"{""hash_ids"": [0",1.23457E+12, 2]}', "line 1: the id .* has been rounded"),
+        (RECORDS[:-9], r"line 2: not a JSON object \(.*: column \d+"),
+        (SPLIT_RECORDS.replace('",1,', '",1.23457E+12,'), "line 1: .* an id that has been rounded"),
         (RECORDS[9:], "line 1: not a JSON object"),
         (RECORDS.replace("5000", "NaN"), "line 2: timestamp 'NaN' is not a number"),
+        (azure("2024-03-25 10:00:00.5 PST"), "line 2: .*write PST as an offset"),
         (RECORDS.replace("512", "true"), "line 2: input_length 'true' is not a whole number"),
         ("[" + RECORDS + "]", "one JSON array"),
         (CLEAN.encode("utf-16"), "line 1: not UTF-8 text"),
@@ -135,6 +139,77 @@ def test_requests_at_one_time_keep_their_order_and_need_no_ids(read):
 def test_what_cannot_be_read_for_certain_is_refused_with_its_place(read, content, message):
     with pytest.raises(TraceError, match=rf"trace\.txt.*{message}"):
         read(content)
+
+
+def records(*times, ids=None, **more):
+    """Prompts of 40 tokens, under Mooncake's names."""
+    rows = [{"timestamp": t, "input_length": 40, "output_length": 5, **more} for t in times]
+    return "\n".join(json.dumps(row | ({"hash_ids": ids} if ids else {})) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        records(61.114, 61.614, ids=[7, 8, 9], chat_id=1, parent_chat_id=-1, type="text", turn=1),
+        "Chat ID;Timestamp;Input length;Output length;Turn;Hash IDs\n"
+        "0;0,5;40;5;1;[7, 8, 9]\n1;1;40;5;2;[7, 8, 9]\n",
+    ],
+)
+def test_a_bailian_trace_has_seconds_and_an_id_for_16_tokens(read, text):
+    assert read(text) == [TraceRequest(at, 40, 5, (7, 8, 9), 16) for at in (0, 0.5)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "1,GPT-4,0,0,0,API log\n5,ChatGPT,400,20,420,Conversation log\n"
+        "9,GPT-4,70,0,70,API log\n45,ChatGPT,1000,200,1200,Conversation log\n",
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens\n"
+        "19440110.0,a-1,43,GPT-4,400,20,420\n19440111.0,,0,GPT-4,0,0,0\n"
+        "19440112.0,,0,GPT-4,9,0,9\n19440150.0,,7,GPT-4,1000,200,1200\n",
+    ],
+)
+def test_a_burstgpt_trace_has_seconds_and_loses_its_failed_requests(read, text, caplog):
+    assert read(text) == [TraceRequest(0, 400, 20), TraceRequest(40, 1000, 200)]
+    assert "2 failed requests" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "cause"),
+    [
+        (records(0.5, 100.5), "s", "no fractions"),
+        (records(*range(101)), "s", "over 100 requests a second"),
+        (records(1_700_000_000, 1_700_000_100), "s", "Unix times"),
+        (records(17 * 10**17, 17 * 10**17 + 10**11), "ns", "Unix times"),
+        (records(0, 100, chat_id=1), "s", "some of Qwen Bailian's columns"),
+        (records(17 * 10**11, 17 * 10**11 + 10**5, chat_id=1, turn=1), "ms", "Unix times"),
+        (AZURE_HEADER + "0,1,1\n100,1,1\n", "s", "not a date"),
+    ],
+)
+def test_a_time_unit_in_doubt_is_asked_for(read, text, unit, cause):
+    with pytest.raises(TraceError, match=f"{cause}.*give --trace-time-unit"):
+        read(text)
+    assert read(text, time_unit=unit)[-1].at == 100
+
+
+def test_unix_milliseconds_are_in_no_doubt(read):
+    assert read(records(1_700_000_000_000, 1_700_000_000_500))[1].at == 0.5
+
+
+def test_ids_of_another_size_need_that_size_and_the_unit(read):
+    text = records(0, 100, ids=[7, 8])
+    with pytest.raises(TraceError, match=r"line 1: .* has 2 ids.*give --trace-block-tokens"):
+        read(text)
+    with pytest.raises(TraceError, match="give --trace-time-unit"):
+        read(text, block_tokens=32)
+    assert read(text, block_tokens=32, time_unit="s")[1] == TraceRequest(100, 40, 5, (7, 8), 32)
+
+
+@pytest.mark.parametrize("units", [{"time_unit": "s"}, {"block_tokens": 16}])
+def test_a_unit_that_would_be_ignored_is_refused(read, units):
+    with pytest.raises(TraceError, match="has no effect"):
+        read(CLEAN, **units)
 
 
 def test_times_without_fractions_are_read_with_a_warning(read, caplog):
