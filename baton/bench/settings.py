@@ -238,13 +238,13 @@ class TransferSettings:
     api_key: Annotated[str | None, Option(help="With --url: the router's bearer token.")] = None
     secret_file: Annotated[
         Path | None,
-        Option(exists=True, dir_okay=False, help="With --url: the secret. Default: $BATON_SECRET."),
+        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
     ] = None
 
     def check(self) -> None:
         """Refuses the flags that the chosen measurement would ignore."""
         pool = {"tokens", "transport", "device", "ib_device", "page_size", "layers"}
-        pool |= {"kv_heads", "head_dim", "kv_bytes"}
+        pool |= {"kv_heads", "head_dim", "kv_bytes", "secret_file"}
         if self.url:
             mode = "with --url"
             used = {"url", "decode", "api_key", "secret_file", "tokens", "runs", "json"}
