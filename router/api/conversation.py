@@ -16,10 +16,13 @@ from router.api.schema import (
     ToolDefinition,
 )
 from router.api.unsupported import unsupported
+from router.text.budget import Budget
 from router.text.chat import Chat, Tool
 
 
-def chat_of(request: ChatRequest) -> Chat:
+def chat_of(request: ChatRequest, budget: Budget) -> Chat:
+    # A message takes a token for its role, and another if it says anything.
+    budget.check(sum(1 + bool(message.content) for message in request.messages))
     choice, continues = request.tool_choice or "auto", bool(request.continue_final_message)
     opens = request.add_generation_prompt
     messages = [_plain(message, f"messages[{i}]") for i, message in enumerate(request.messages)]
@@ -50,7 +53,7 @@ def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
     for name in ("function_call", "audio", "images"):
         if getattr(message, name):
             raise unsupported(f"{path}.{name}")
-    for name in ("tool_calls", "refusal"):
+    for name in ("tool_calls", "refusal", "reasoning_content", "reasoning"):
         if getattr(message, name) and message.role != "assistant":
             raise ApiError(400, f"{path}.{name} is for the assistant's role", f"{path}.{name}")
     optional = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from threading import Event
 
 from msgspec.structs import replace
 
@@ -14,9 +15,10 @@ from router.api.sampling import check_ids, draw_seed, make_sampling
 from router.api.schema import AnyRequest, CompletionRequest
 from router.core.fleet import Limits
 from router.core.sequence import ModelKey, Sequence
+from router.text.budget import Budget, PromptTooLong
 from router.text.compiler import Grammar
 from router.text.detokenizer import Detokenizer, Pieces
-from router.text.encoder import PromptTooLong
+from router.text.encoder import Encoder
 from router.text.model import TextModel
 from router.text.planner import ChatPlan
 
@@ -39,7 +41,7 @@ class Prompt:
     sequence: Sequence
     """That of its first choice."""
     text: str | None
-    """What was tokenized, unless the client sent ids."""
+    """A completion's prompt, unless the client sent ids."""
     grammar: Grammar | None
     plan: ChatPlan | None
     """For a chat."""
@@ -88,11 +90,12 @@ class Prompt:
         return size * self.choice_count
 
 
-def make_prompts(requests: list[AnyRequest], model: ServedModel) -> list[Prompt]:
+def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Event) -> list[Prompt]:
     """May run on any thread. The sequences still lack their grammars."""
     prompts: list[Prompt] = []
     total = 0
-    for prompt in chain.from_iterable(_prompts_of(request, model) for request in requests):
+    budget = Budget(model.limits.max_model_len, abandoned)
+    for prompt in chain.from_iterable(_prompts_of(request, model, budget) for request in requests):
         total += len(prompt.tokens)
         if prompts and total > MAX_BATCH_TOKENS:
             message = f"the prompts have more than {MAX_BATCH_TOKENS} tokens: send fewer"
@@ -102,46 +105,59 @@ def make_prompts(requests: list[AnyRequest], model: ServedModel) -> list[Prompt]
     return prompts
 
 
-def _prompts_of(request: AnyRequest, model: ServedModel) -> Iterator[Prompt]:
-    sampling = make_sampling(request, model.text.defaults, model.limits)
-    if isinstance(request, CompletionRequest):
-        plan, constraint = None, constraint_of(request)
-        grammar = model.text.grammar(constraint) if constraint else None
-        field, sources = "prompt", request.prompts()
-        special = request.add_special_tokens is not False
-    else:
-        plan = model.text.chats.plan(chat_of(request))
-        grammar, field, sources = plan.grammar, "messages", [plan.prompt]
-        special = False  # The template writes them.
-    salt = request.cache_salt or ""
-    for source in sources:
-        tokens = _tokenize(source, special, field, model)
-        limit = _max_new_tokens(request, len(tokens), model.limits)
-        seeded = replace(sampling, seed=draw_seed(request))
-        # Scores come with the first token, so that one is drawn even if it is not wanted.
-        sequence = Sequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
-        yield Prompt(request, sequence, source if isinstance(source, str) else None, grammar, plan)
-
-
-def _tokenize(source: str | list[int], special: bool, field: str, model: ServedModel) -> list[int]:
+def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iterator[Prompt]:
     limits = model.limits
-    if isinstance(source, str):
-        try:
-            source = model.text.encoder.encode(source, special, limits.max_model_len)
-        except PromptTooLong:
-            raise _too_long(f"more than {limits.max_model_len}", field, limits) from None
-    if not source:
+    sampling = make_sampling(request, model.text.defaults, limits)
+    field = "prompt" if isinstance(request, CompletionRequest) else "messages"
+    try:
+        if isinstance(request, CompletionRequest):
+            plan, constraint = None, constraint_of(request)
+            grammar = model.text.grammar(constraint) if constraint else None
+            tokenized = _tokenize(request, model.text.encoder, budget)
+        else:
+            plan = model.text.chats.plan(chat_of(request, budget), budget)
+            grammar, tokenized = plan.grammar, iter([(None, plan.tokens(budget))])
+        salt = request.cache_salt or ""
+        for text, tokens in tokenized:
+            _check_tokens(tokens, field, limits)
+            limit = _max_new_tokens(request, len(tokens), limits)
+            seeded = replace(sampling, seed=draw_seed(request))
+            # Scores come with the first token, so that one is drawn even if it is not wanted.
+            sequence = Sequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
+            yield Prompt(request, sequence, text, grammar, plan)
+    except PromptTooLong as error:
+        raise _too_long(
+            str(error.tokens or f"more than {limits.max_model_len}"), field, limits
+        ) from None
+
+
+def _tokenize(
+    request: CompletionRequest, encoder: Encoder, budget: Budget
+) -> Iterator[tuple[str | None, list[int]]]:
+    """Each prompt's text, if it has one, and its tokens."""
+    sources = request.prompts()
+    for source in sources:
+        if isinstance(source, str):
+            encoder.check_length(source, budget)
+    for source in sources:
+        if isinstance(source, str):
+            yield source, encoder.encode(source, request.add_special_tokens is not False, budget)
+        else:
+            yield None, source
+
+
+def _check_tokens(tokens: list[int], field: str, limits: Limits) -> None:
+    if not tokens:
         raise ApiError(400, f"{field} must have at least one token", field)
-    if len(source) >= limits.max_model_len:
-        raise _too_long(str(len(source)), field, limits)
-    if len(source) >= limits.pool_tokens:
+    if len(tokens) >= limits.max_model_len:
+        raise _too_long(str(len(tokens)), field, limits)
+    if len(tokens) >= limits.pool_tokens:
         message = (
-            f"the prompt has {len(source)} tokens, and the workers' KV pools fit at most "
+            f"the prompt has {len(tokens)} tokens, and the workers' KV pools fit at most "
             f"{limits.pool_tokens - 1}: shorten it, or raise --kv-tokens"
         )
         raise ApiError(400, message, field, "context_length_exceeded")
-    check_ids(source, field, limits)
-    return source
+    check_ids(tokens, field, limits)
 
 
 def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: Limits) -> int:

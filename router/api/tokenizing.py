@@ -1,5 +1,7 @@
 """/tokenize and /detokenize, in the forms that vLLM and SGLang share."""
 
+from dataclasses import replace
+from threading import Event
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -12,11 +14,14 @@ from router.api.prompts import ServedModel
 from router.api.sampling import check_ids
 from router.api.schema import ChatMessage, ChatRequest, JsonObject, Name, ToolChoice, ToolDefinition
 from router.api.unsupported import Unsupported
+from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer
-from router.text.encoder import PromptTooLong
 
 MAX_TOKENS = 1 << 18
 """In one body, unless the model's context is longer. Texts are counted to see if they fit."""
+MAX_CHARACTERS = 6 * MAX_TOKENS
+"""In one body, unless a text that fits the context could be longer."""
+_DETOKENIZED_AT_ONCE = 1024
 
 
 class TokenizeRequest(Struct):
@@ -33,22 +38,30 @@ class TokenizeRequest(Struct):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def run(self, model: ServedModel) -> dict[str, Any]:
+    def run(self, model: ServedModel, abandoned: Event | None = None) -> dict[str, Any]:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
-        field = "messages" if self.prompt is None else "prompt"
-        source = self._render(model) if self.prompt is None else self.prompt
-        special = self.add_special_tokens
-        special = field == "prompt" if special is None else special
-        lists = _encode([source] if isinstance(source, str) else source, special, field, model)
+        budget = _budget(model, abandoned)
+        try:
+            if self.prompt is None:
+                lists = [self._encode_chat(model, budget)]
+            else:
+                texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+                lists = _encode(texts, self.add_special_tokens is not False, model, budget)
+        except PromptTooLong:
+            raise _too_long("messages" if self.prompt is None else "prompt", budget) from None
         counts = [len(tokens) for tokens in lists]
-        tokens, count = (lists[0], counts[0]) if isinstance(source, str) else (lists, counts)
+        tokens, count = (lists, counts) if isinstance(self.prompt, list) else (lists[0], counts[0])
         return {"tokens": tokens, "count": count, "max_model_len": model.limits.max_model_len}
 
-    def _render(self, model: ServedModel) -> str:
+    def _encode_chat(self, model: ServedModel, budget: Budget) -> list[int]:
         shared = set(self.__struct_fields__) & set(ChatRequest.__struct_fields__)
         request = ChatRequest(**{name: getattr(self, name) for name in shared})
-        return model.text.chats.plan(chat_of(request)).prompt
+        tokens = model.text.chats.plan(chat_of(request, budget), budget).tokens(budget)
+        if self.add_special_tokens:
+            tokens = model.text.encoder.with_special_tokens(tokens)
+        budget.check(len(tokens))
+        return tokens
 
 
 class DetokenizeRequest(Struct):
@@ -56,22 +69,36 @@ class DetokenizeRequest(Struct):
     model: Name | None = None
     skip_special_tokens: bool | None = None
 
-    def run(self, model: ServedModel) -> dict[str, Any]:
-        kinds = set(map(type, self.tokens))
-        if len(kinds) > 1:
-            raise ApiError(400, "tokens must be ids or lists of ids, not both", "tokens")
-        lists: Any = self.tokens if list in kinds else [self.tokens]
-        if sum(map(len, lists)) > (most := _most_tokens(model)):
-            raise ApiError(400, f"tokens may have at most {most} ids", "tokens")
+    def run(self, model: ServedModel, abandoned: Event | None = None) -> dict[str, Any]:
+        budget = _budget(model, abandoned)
+        try:
+            budget.check(len(self.tokens))
+            kinds = set(map(type, self.tokens))
+            if len(kinds) > 1:
+                raise ApiError(400, "tokens must be ids or lists of ids, not both", "tokens")
+            lists: Any = self.tokens if list in kinds else [self.tokens]
+            budget.check(sum(map(len, lists)))
+            texts = self._decode(lists, model, budget)
+        except PromptTooLong:
+            raise _too_long("tokens", budget) from None
+        text = texts if list in kinds else texts[0]
+        return {"text": text, "prompt": text}
+
+    def _decode(self, lists: list[list[int]], model: ServedModel, budget: Budget) -> list[str]:
         pieces = model.text.pieces
         if self.skip_special_tokens is False:
             pieces = pieces.showing(pieces.special_texts)
-        texts = []
+        texts, characters = [], 0
         for tokens in lists:
             check_ids(tokens, "tokens", model.limits)
-            texts.append("".join(map(Detokenizer(pieces, continues_prompt=False).push, tokens)))
-        text = texts if list in kinds else texts[0]
-        return {"text": text, "prompt": text}
+            push, parts = Detokenizer(pieces, continues_prompt=False).push, []
+            for start in range(0, len(tokens), _DETOKENIZED_AT_ONCE):
+                budget.check()
+                parts.append("".join(map(push, tokens[start : start + _DETOKENIZED_AT_ONCE])))
+                if (characters := characters + len(parts[-1])) > budget.characters:
+                    raise PromptTooLong
+            texts.append("".join(parts))
+        return texts
 
 
 _UNSUPPORTED = Unsupported(
@@ -90,17 +117,22 @@ def read_detokenize(body: bytes) -> DetokenizeRequest:
     return decode(body, DetokenizeRequest)
 
 
-def _encode(texts: list[str], special: bool, field: str, model: ServedModel) -> list[list[int]]:
-    lists, room = [], _most_tokens(model)
-    try:
-        for text in texts:
-            lists.append(model.text.encoder.encode(text, special, room))
-            if (room := room - len(lists[-1])) < 0:
-                raise PromptTooLong
-    except PromptTooLong:
-        raise ApiError(400, f"{field} has more than {_most_tokens(model)} tokens", field) from None
+def _encode(texts: list[str], special: bool, model: ServedModel, budget: Budget) -> list[list[int]]:
+    if sum(map(len, texts)) > budget.characters:
+        raise PromptTooLong
+    lists = []
+    for text in texts:
+        lists.append(model.text.encoder.encode(text, special, budget))
+        budget = replace(budget, tokens=budget.tokens - len(lists[-1]))
     return lists
 
 
-def _most_tokens(model: ServedModel) -> int:
-    return max(MAX_TOKENS, model.limits.max_model_len)
+def _budget(model: ServedModel, abandoned: Event | None) -> Budget:
+    context = model.limits.max_model_len
+    characters = max(MAX_CHARACTERS, context * model.text.encoder.longest_token)
+    return Budget(max(MAX_TOKENS, context), abandoned, characters)
+
+
+def _too_long(field: str, budget: Budget) -> ApiError:
+    most = f"{budget.tokens} tokens or {budget.characters} characters"
+    return ApiError(400, f"{field} has more than {most}: send less at a time", field)

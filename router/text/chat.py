@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Message = dict[str, Any]
+"""As a template sees it."""
+
 
 class BadField(ValueError):
     """The request cannot be served, because of the field that it calls `field`."""

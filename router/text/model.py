@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
+from router.text.budget import Budget
 from router.text.chat import Constraint
 from router.text.checker import GrammarChecker
 from router.text.compiler import Grammar
@@ -93,21 +94,22 @@ class TextModel:
         source = files.get("generation_config.json") or files.get("config.json") or b"{}"
         config = msgspec.json.decode(source, type=_GenerationConfig)
         defaults = _defaults(config, loaded.eos_token_id)
-        template = ChatTemplate(loaded, options.chat_template, options.tool_parser)
+        encoder, ends = Encoder(tokenizer), defaults.stop_token_ids
+        template = ChatTemplate(loaded, options.chat_template, options.tool_parser, encoder, ends)
         if options.chat_template is not None:
             template.check()
         # Workers read this file as it is, without what Transformers may add to it.
         vocabulary = files.get("tokenizer.json") or tokenizer.to_str().encode()
         writer, pieces = GrammarWriter(_marker_tokens(vocabulary)), Pieces(tokenizer)
         model = cls(
-            Encoder(tokenizer),
+            encoder,
             pieces,
             defaults,
             ChatPlanner(template, options.reasoning_parser, pieces, writer),
             GrammarChecker(vocabulary, defaults.stop_token_ids),
             writer,
         )
-        model.encoder.encode("a " * 4096, False, 4096)  # Starts the tokenizer's threads.
+        model.encoder.encode("a " * 4096, False, Budget())  # Starts the tokenizer's threads.
         return model
 
     def grammar(self, constraint: Constraint) -> Grammar:

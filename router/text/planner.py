@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from router.text.budget import Budget
 from router.text.chat import BadField, Chat, Tool
 from router.text.compiler import Grammar
+from router.text.controls import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.dialects import DIALECTS, TOOL_NAME
 from router.text.grammar import Calls, GrammarWriter
 from router.text.parser import AFTER_THINKING, END_THINK, THINK, Layout, Parser, Thinking
-from router.text.template import ChatTemplate
+from router.text.template import ChatTemplate, Rendered
 
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 
@@ -19,12 +21,21 @@ MAX_TOOLS = 512
 
 @dataclass(frozen=True)
 class ChatPlan:
-    prompt: str
-    """With its special tokens written out."""
+    _marked_prompt: str
+    _controls: ControlTokens
     grammar: Grammar | None
     layout: Layout
     _pieces: Pieces
     _keeps_first_space: bool
+
+    @property
+    def prompt(self) -> str:
+        """As text, in which the template's control tokens look like those a client spelled."""
+        return self._controls.unmarked(self._marked_prompt)
+
+    def tokens(self, budget: Budget) -> list[int]:
+        """The prompt, with no control token but the template's."""
+        return self._controls.encode(self._marked_prompt, budget)
 
     def detokenizer(self, skip_special_tokens: bool = True) -> Detokenizer:
         """For one choice. It always shows the special tokens that the parser needs."""
@@ -45,20 +56,20 @@ class ChatPlanner:
         writer: GrammarWriter,
     ) -> None:
         if reasoning == "auto":
-            thinks = THINK in template.source or END_THINK in template.source
+            thinks = THINK in template.source.text or END_THINK in template.source.text
             reasoning = "qwen3" if thinks else "none"
         self._template = template
         self._reasoning = reasoning
         self._pieces = pieces
         self._writer = writer
 
-    def plan(self, chat: Chat) -> ChatPlan:
-        """Raises BadField. May run on any thread."""
+    def plan(self, chat: Chat, budget: Budget | None = None) -> ChatPlan:
+        """Raises BadField, PromptTooLong or Abandoned. May run on any thread."""
         tools = _offered(chat)
         variables = self._variables(chat)
-        prompt = self._template.render(chat, tools, variables)
+        rendered = self._template.render(chat, tools, variables, budget or Budget())
         calls = self._calls(chat, tools)
-        thinking = self._thinking(chat, prompt)
+        prompt, thinking = rendered.prompt, self._thinking(chat, rendered)
         unwanted = variables.get("enable_thinking") is False and not chat.continue_final_message
         if thinking == "begun" and unwanted:
             # A template without this switch has left the block open, so it is closed here.
@@ -75,7 +86,7 @@ class ChatPlanner:
             constrained=chat.constraint is not None,
         )
         exact = chat.constraint is not None or chat.continue_final_message
-        return ChatPlan(prompt, grammar, layout, self._pieces, exact)
+        return ChatPlan(prompt, self._template.controls, grammar, layout, self._pieces, exact)
 
     def _calls(self, chat: Chat, tools: Sequence[Tool]) -> Calls | None:
         if not tools:
@@ -108,13 +119,14 @@ class ChatPlanner:
             raise BadField("reasoning_effort", message)
         return variables | implied
 
-    def _thinking(self, chat: Chat, prompt: str) -> Thinking:
+    def _thinking(self, chat: Chat, rendered: Rendered) -> Thinking:
+        """Tags that a client merely spelled have marks in them, and so are not found."""
         if self._reasoning == "none":
             return "no"
         if chat.continue_final_message:
-            said = chat.messages[-1]["content"]
+            said = rendered.last_message["content"]
             return "begun" if said.rfind(THINK) > said.rfind(END_THINK) else "no"
-        end = prompt[-256:].rstrip()
+        end = rendered.prompt[-256:].rstrip()
         if end.endswith(END_THINK):
             return "no"
         return "begun" if end.endswith(THINK) or self._reasoning == "deepseek-r1" else "may"

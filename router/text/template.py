@@ -1,17 +1,34 @@
 """A model's chat template. What it can do with tools is found out by trying it."""
 
+import hashlib
 import inspect
 import re
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import msgspec
 
-from router.text.chat import BadField, Chat, Tool
+from router.text.arrangement import (
+    Arrangement,
+    Skeleton,
+    arrangements,
+    one_call_a_turn,
+    put_texts_before_calls,
+    take_texts_beside_calls,
+)
+from router.text.budget import Abandoned, Budget
+from router.text.chat import BadField, Chat, Message, Tool
+from router.text.controls import ControlTokens, unique_digits
 from router.text.dialects import DIALECTS, Dialect
+from router.text.encoder import Encoder
+from router.text.marking import Marker, MarkRules
+from router.text.source import TemplateSource
 
-Message = dict[str, Any]
+CACHED_ARRANGEMENTS = 4096
+LONG_CHAT_MESSAGES = 500
+LONG_CHAT_VALUES = 20_000
+"""Beyond either, rendering takes long enough to be interrupted when the client leaves."""
 
 _RESERVED_NAMES = {
     *("self", "messages", "conversations", "custom_tools"),
@@ -24,18 +41,41 @@ _SAMPLE_TOOL = Tool(
     {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
 )
 _REMEDY = "start the router with a --chat-template that has them"
+_ANSWER = {"role": "assistant", "content": "sample_answer"}
+_ASSISTANTS_MARKUP = re.compile(r"think|thought|tool.call|\bcode\b", re.IGNORECASE)
+"""In the names of tokens that a model writes, even where its template does not."""
+
+
+class Rendered(NamedTuple):
+    """Both have marks in the client's text."""
+
+    prompt: str
+    last_message: Message
+
+
+class _Options(NamedTuple):
+    tools: list[Message]
+    variables: dict[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str | None, tool_parser: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str | None,
+        tool_parser: str,
+        encoder: Encoder,
+        end_tokens: Collection[int],
+    ) -> None:
         """`tokenizer` is Transformers', which runs templates in Jinja's sandbox."""
         self._tokenizer = tokenizer
         if source is not None:
             tokenizer.chat_template = source
         own = tokenizer.chat_template or ""
         self._has_tool_variant = isinstance(own, dict) and "tool_use" in own
-        self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own
-        self._words = set(re.findall(r"\w+", self.source))
+        self.source = TemplateSource("\n".join(own.values()) if isinstance(own, dict) else own)
         self._reserved = {
             *_RESERVED_NAMES,
             *inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -46,47 +86,120 @@ class ChatTemplate:
         sample = self._try(_sample_calls(1, {"key": "sample_value"}))
         self._wants_json_text = "sample_value" not in sample or "'sample_value'" in sample
         arguments = '{"key": "sample_value"}' if self._wants_json_text else {"key": "sample_value"}
+        self._sample_function = {"name": _SAMPLE_TOOL.name, "arguments": arguments}
         sample = self._try(_sample_calls(1, arguments))
         self._shows_calls = "sample_value" in sample
         self._shows_results = "sample_result" in sample
         self._one_call_a_turn = self._try(_sample_calls(2, arguments)).count("sample_value") < 2
         self.dialect = _choose_dialect(tool_parser, sample if self._shows_tools else "")
+        turns = [_QUESTION, _ANSWER, _QUESTION]
+        plain = self._try(turns, offer_tool=self._needs_tools)
+        plain += self._try([_QUESTION | {"role": "system"}, *turns], offer_tool=self._needs_tools)
+        written = "\0".join([*self.source.literals, plain, sample])
+        self.controls = ControlTokens(tokenizer.backend_tokenizer, encoder, written, end_tokens)
+        self._rules = MarkRules(self.controls, self.source, self._assistants_tokens(plain))
+        self._sign = unique_digits()
+        self._arrangements: dict[bytes, Arrangement] = {}
 
     def reads(self, variable: str) -> bool:
-        return variable in self._words
+        return variable in self.source.words
 
     def check(self) -> None:
         """Raise ValueError unless the simplest conversation can be rendered."""
-        self.render(Chat([_QUESTION]), (), {})
+        self.render(Chat([_QUESTION]), (), {}, Budget())
 
-    def render(self, chat: Chat, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        if not self.source:
+    def render(
+        self, chat: Chat, tools: Sequence[Tool], variables: Mapping[str, Any], budget: Budget
+    ) -> Rendered:
+        if not self.source.text:
             raise BadField("messages", "this model has no chat template: use /v1/completions")
         if tools and not self._shows_tools:
             raise BadField("tools", f"this model's chat template leaves tools out: {_REMEDY}")
         if reserved := sorted(self._reserved.intersection(variables)):
             message = f"chat_template_kwargs cannot set {reserved[0]}, which is not an option"
             raise BadField("chat_template_kwargs", message)
-        messages = [self._adapt(message, index) for index, message in enumerate(chat.messages)]
+        marker, messages = Marker(self._rules, budget), []
+        for index, original in enumerate(chat.messages):
+            budget.check()
+            messages.append(marker.message(self._adapt(original, index)))
+        options = _Options(
+            marker.json([_describe(tool) for tool in tools]),
+            {name: marker.json(value) for name, value in variables.items() if self.reads(name)},
+            chat.add_generation_prompt and not chat.continue_final_message,
+            chat.continue_final_message,
+        )
+        is_long = len(messages) > LONG_CHAT_MESSAGES or marker.values > LONG_CHAT_VALUES
+        with budget.interrupting() if is_long else nullcontext():
+            prompt = self._render(messages, self._arrangement(messages, options), options)
+        return Rendered(prompt, messages[-1])
+
+    def _arrangement(self, messages: list[Message], options: _Options) -> Arrangement:
+        """The smallest change with which the template shows all of the chat."""
+        continues = options.continue_final_message
+        skeleton = Skeleton(messages, self._sample_function, self.source.switches, continues)
+        options = options._replace(tools=[_describe(_SAMPLE_TOOL)] if options.tools else [])
+        key = hashlib.sha256(msgspec.json.encode([skeleton.messages, options])).digest()
+        if (arrangement := self._arrangements.get(key)) is None:
+            if len(self._arrangements) >= CACHED_ARRANGEMENTS:
+                self._arrangements.clear()
+            arrangement = self._arrangements[key] = self._try_arrangements(skeleton, options)
+        return arrangement
+
+    def _try_arrangements(self, skeleton: Skeleton, options: _Options) -> Arrangement:
+        losses = []
+        for arrangement in arrangements(skeleton.messages):
+            try:
+                prompt = self._render(skeleton.messages, arrangement, options)
+            except BadField:
+                continue
+            if lost := skeleton.lost(prompt):
+                losses.append(lost)
+            elif options.tools and _SAMPLE_TOOL.name not in prompt:
+                raise _left_out("tools")
+            else:
+                return arrangement
+        if losses:
+            raise _left_out(losses[-1])
+        return Arrangement()  # Rendering the chat itself gives the template's own refusal.
+
+    def _render(self, messages: list[Message], arrangement: Arrangement, options: _Options) -> str:
+        messages = arrangement.apply(messages)
+        texts: list[str] = []
+        if arrangement.beside_calls == "before calls" and self.dialect:
+            messages, texts = take_texts_beside_calls(messages, self._sign)
         has_calls = any("tool_calls" in message for message in messages)
         if has_calls and self._one_call_a_turn:
-            messages = _one_call_a_turn(messages)
+            messages = one_call_a_turn(messages)
         # Only a list, even an empty one, selects the variant that shows earlier calls.
         as_list = self._needs_tools or (has_calls and self._has_tool_variant)
-        no_tools: list[Any] | None = [] if as_list else None
         try:
-            return self._tokenizer.apply_chat_template(
+            prompt = self._tokenizer.apply_chat_template(
                 messages,
-                tools=[_describe(tool) for tool in tools] or no_tools,
+                tools=options.tools or ([] if as_list else None),
                 tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt
-                and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **{name: value for name, value in variables.items() if self.reads(name)},
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
+                **options.variables,
             )
+            if texts and self.dialect:
+                return put_texts_before_calls(prompt, texts, self._sign, self.dialect.markers[0])
+            return prompt
+        except Abandoned:
+            raise
         except Exception as error:  # A template is a program, and may fail in any way.
-            message = f"the model's chat template refused the messages: {str(error)[:500]}"
+            problem = self.controls.unmarked(str(error)).replace(self._sign, "")[:500]
+            message = f"the model's chat template refused the messages: {problem}"
             raise BadField("messages", message) from None
+
+    def _assistants_tokens(self, plain_chat: str) -> set[str]:
+        """The control tokens of thinking and calls, and none that ends or opens a turn."""
+        written = self.controls.written
+        question, call, _ = _sample_calls(1, self._sample_function["arguments"])
+        turn = self._try([question, call | {"reasoning_content": "sample_thought"}])
+        inside = set(written(turn.rpartition(question["content"])[2])[:-1])
+        named = set(filter(_ASSISTANTS_MARKUP.search, self.controls.ids))
+        markers = self.dialect.markers if self.dialect else ()
+        return {*markers, *named, *inside.difference(written(plain_chat))} - self.controls.ends
 
     def _try(self, messages: list[Message], offer_tool: bool = True) -> str:
         try:
@@ -129,6 +242,11 @@ class ChatTemplate:
         return self.dialect.template_id(call_id) if self.dialect else call_id
 
 
+def _left_out(field: str) -> BadField:
+    problem = f"{field} would be left out of this chat by the model's chat template"
+    return BadField(field, f"{problem}: change the chat, or the router's --chat-template")
+
+
 def _describe(tool: Tool) -> Message:
     """Some templates fail on a tool without all three."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -148,21 +266,3 @@ def _choose_dialect(name: str, sample: str) -> Dialect | None:
     families = DIALECTS.values() if name == "auto" else [DIALECTS.get(name, ())]
     shown = (dialect for family in families for dialect in family if dialect.sign.search(sample))
     return next(shown, DIALECTS[name][0] if name in DIALECTS else None)
-
-
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Parallel calls as turns of their own, each followed by its result."""
-    waiting: dict[str, deque[list[Message]]] = {}
-    groups: list[list[Message]] = []
-    for message in messages:
-        if "tool_calls" in message:
-            waiting = {}
-            for index, call in enumerate(message["tool_calls"]):
-                rest = {"role": "assistant", "content": ""} if index else message
-                groups.append([{**rest, "tool_calls": [call]}])
-                waiting.setdefault(call["id"], deque()).append(groups[-1])
-        elif message["role"] == "tool" and waiting.get(message.get("tool_call_id", "")):
-            waiting[message["tool_call_id"]].popleft().append(message)
-        else:
-            groups.append([message])
-    return [message for group in groups for message in group]

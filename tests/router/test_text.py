@@ -5,8 +5,9 @@ import random
 import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
+from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer, Pieces
-from router.text.encoder import MAX_PARTS, MIN_PART_CHARACTERS, Encoder, PromptTooLong
+from router.text.encoder import MAX_PARTS, MIN_PART_CHARACTERS, Encoder
 from router.text.stops import StopMatcher
 from tests.router.vocabularies import END, byte_fallback, byte_level, word_level
 
@@ -118,16 +119,16 @@ def test_a_long_text_is_cut_only_where_its_tokens_stay_the_same(family, is_cut):
         text = "".join(draw.choices(fragments, k=run * MIN_PART_CHARACTERS // 6))
         special = bool(run % 2)
         expected = tokenizer.encode(text, add_special_tokens=special).ids
-        assert encoder.encode(text, special, limit=1 << 20) == expected
+        assert encoder.encode(text, special, Budget()) == expected
         parts.append(len(encoder.parts(text)))
     assert (1 < max(parts) <= MAX_PARTS) if is_cut else max(parts) == 1
 
 
 def test_only_a_text_that_is_certainly_too_long_is_refused_early():
     encoder, text = Encoder(byte_level()), " assistant" * 20_000
-    assert len(encoder.encode(text, False, limit=20_000)) == 20_000
+    assert len(encoder.encode(text, False, Budget(20_000))) == 20_000
     with pytest.raises(PromptTooLong):
-        encoder.encode(text, False, limit=19_000)
+        encoder.encode(text, False, Budget(19_000))
 
 
 def until_first_stop(text, stops):

@@ -1,0 +1,148 @@
+"""Control tokens, and how to tokenize a prompt so that only its template writes them.
+
+Before a template sees a client's text, a *mark* is put after each character of it that could be
+part of a control token. A token with a mark in it is then tokenized as ordinary characters.
+
+Transformers' `sanitize_control_tokens` covers only whole tokens in their exact spelling, and not
+in keys. Its marks show up as escapes where a template prints an object, and it changes the tokens
+of the text around them.
+"""
+
+import re
+import secrets
+from bisect import bisect_right
+from collections.abc import Collection, Iterable
+from itertools import accumulate, groupby
+
+from tokenizers import AddedToken, Tokenizer, models
+
+from router.text.budget import Budget
+from router.text.encoder import Encoder
+
+_MARKUP = re.compile(r"\s*[^\w\s].*[^\W_].*[^\w\s]\s*", re.DOTALL)
+"""A name between symbols, which a word or a run of spaces or symbols is not."""
+_USUAL_MARKUP = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?(think|tool_call|tool_response)>")
+"""Models are trained on these even where their templates do not write them."""
+
+
+class ControlTokens:
+    def __init__(
+        self, tokenizer: Tokenizer, encoder: Encoder, template_text: str, ends: Collection[int]
+    ) -> None:
+        """`template_text` has what the template may write, and `ends` end the model's turn."""
+        added = tokenizer.get_added_tokens_decoder()
+        self.ids: dict[str, int] = {
+            token.content: id
+            for id, token in sorted(added.items())
+            if token.special or _is_markup(token.content, template_text, id in ends)
+        }
+        self.ends = {text for text, id in self.ids.items() if id in ends}
+        self.mark = unique_digits()
+        """Digits pass unchanged through `tojson`, `string`, `trim` and `lower`."""
+        self._template_text = template_text
+        self._encoder = encoder
+        self._pattern = re.compile(any_of(self.ids))
+        self._unmarked = re.compile(f"{self._pattern.pattern}(?!{self.mark})")
+        # The token for unknown characters may be special, and yet stands for ordinary text.
+        unknown = {token.id for token in tokenizer.model.tokenize("\U0010fffd")}
+        self._structural = frozenset(self.ids.values()) - unknown
+        self._finder = _copy(tokenizer, models.WordLevel({"": 0}, unk_token=""), added.values())
+        self._found = {self._finder.token_to_id(text): text for text in self.ids}
+
+        # A second tokenizer knows the control tokens only by names that no client can guess.
+        secret = unique_digits()
+        self._names = {text: f"{secret}{id:08}" for text, id in self.ids.items()}
+        renamed = {id: _renamed(token, self._names) for id, token in sorted(added.items())}
+        second = _copy(tokenizer, tokenizer.model, renamed.values())
+        second.pre_tokenizer = tokenizer.pre_tokenizer
+        self._second = Encoder(second, encoder.longest_token)
+        # Some models have a control token among their own pieces, and make it from plain text.
+        pieces = ((id, tokenizer.model.id_to_token(id)) for id in self._structural)
+        self._real_ids = {id: _spelled(tokenizer, piece) for id, piece in pieces if piece}
+        ids = {token.content: id for id, token in renamed.items()}
+        self._real_ids |= {
+            id: [ids[token.content]] for id, token in second.get_added_tokens_decoder().items()
+        }
+
+    def written(self, marked: str) -> list[str]:
+        """The control tokens that the template wrote in a prompt."""
+        return self._unmarked.findall(marked)
+
+    def unmarked(self, marked: str) -> str:
+        return marked.replace(self.mark, "")
+
+    def encode(self, marked: str, budget: Budget) -> list[int]:
+        """A rendered prompt's tokens, which are the usual ones unless a client spelled any."""
+        text = self.unmarked(marked)
+        tokens = self._encoder.encode(text, False, budget)
+        written = self.written(marked)
+        if len(text) == len(marked) or written == self._pattern.findall(text):
+            # A normalizer can still have made a control token out of another spelling.
+            is_structural = self._structural.__contains__
+            expected = filter(is_structural, map(self.ids.__getitem__, written))
+            if list(filter(is_structural, tokens)) == list(expected):
+                return tokens
+        renamed = self._rename_written(text, marked)
+        # The limit on characters was for the text, and the names are longer than its tokens.
+        tokens = self._second.encode(renamed, False, Budget(budget.tokens, budget.abandoned))
+        return [real for token in tokens for real in self._real_ids.get(token, (token,))]
+
+    def _rename_written(self, text: str, marked: str) -> str:
+        """The text, with the secret name in place of each control token of the template's."""
+        marks = list(accumulate(map(len, marked.split(self.mark)[:-1])))
+        (found,) = self._finder.encode_batch([text], add_special_tokens=False)
+        parts: list[str] = []
+        done = 0
+        for id, (start, end) in zip(found.ids, found.offsets, strict=True):
+            if (token := self._found.get(id)) is None:
+                continue
+            # The span includes any whitespace that the token swallows.
+            span = text[start:end]
+            spelling = token if token in span else span.strip()
+            start += span.index(spelling)
+            end = start + len(spelling)
+            is_marked = bisect_right(marks, start) < bisect_right(marks, end)
+            if not is_marked and (spelling == token or spelling in self._template_text):
+                parts += text[done:start], self._names[token]
+                done = end
+        return "".join([*parts, text[done:]])
+
+
+def unique_digits() -> str:
+    """Digits that no text has by chance. Only the first is a 9, so two matches never overlap."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(19))
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of the texts. As a tree it is quick even with thousands."""
+    ordered = sorted(set(texts))
+    branches = [
+        re.escape(first) + any_of(text[1:] for text in group)
+        for first, group in groupby(filter(None, ordered), lambda text: text[0])
+    ]
+    if ordered[:1] == [""]:
+        return f"(?:{'|'.join(branches)})?" if branches else ""
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
+def _is_markup(token: str, template_text: str, ends_turn: bool) -> bool:
+    used = ends_turn or token in template_text or _USUAL_MARKUP.fullmatch(token)
+    return bool(used and _MARKUP.fullmatch(token))
+
+
+def _copy(tokenizer: Tokenizer, model: models.Model, added: Iterable[AddedToken]) -> Tokenizer:
+    """A tokenizer with the same normalizer. It shares the model's memory."""
+    copy = Tokenizer(model)
+    copy.normalizer = tokenizer.normalizer
+    copy.add_tokens(list(added))
+    return copy
+
+
+def _renamed(token: AddedToken, names: dict[str, str]) -> AddedToken:
+    flags = ("single_word", "lstrip", "rstrip", "normalized")
+    name = names.get(token.content, token.content)
+    return AddedToken(name, **{flag: getattr(token, flag) for flag in flags})
+
+
+def _spelled(tokenizer: Tokenizer, piece: str) -> list[int]:
+    return [token.id for character in piece for token in tokenizer.model.tokenize(character)]
