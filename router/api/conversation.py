@@ -15,7 +15,6 @@ from router.api.schema import (
     NamedToolChoice,
     ToolDefinition,
 )
-from router.api.unsupported import unsupported
 from router.text.budget import Budget
 from router.text.chat import Chat, Tool
 
@@ -50,9 +49,6 @@ def _tool(tool: ToolDefinition, path: str) -> Tool:
 
 
 def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
-    for name in ("function_call", "audio", "images"):
-        if getattr(message, name):
-            raise unsupported(f"{path}.{name}")
     for name in ("tool_calls", "refusal", "reasoning_content", "reasoning"):
         if getattr(message, name) and message.role != "assistant":
             raise ApiError(400, f"{path}.{name} is for the assistant's role", f"{path}.{name}")

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
+from threading import Event
 from typing import Any, Protocol
 
 import msgspec
@@ -33,7 +34,7 @@ class Query(Protocol):
 
     model: str | None
 
-    def run(self, model: ServedModel) -> object:
+    def run(self, model: ServedModel, abandoned: Event) -> object:
         """The answer's JSON. May run on any thread."""
 
 
@@ -101,7 +102,8 @@ class Service:
         try:
             with self._admit(scope) as place:
                 body = await self._read_body(place, scope, receive)
-                query, client = read(body), Connection.of(scope)
+                client = Connection.of(scope)
+                query = await self._preparer.read(read, body, client)
                 model = await self._wait_for_model(query.model, client)
                 result = await self._preparer.tokenize(partial(query.run, model), len(body), client)
                 await json_response(msgspec.json.encode(result))(scope, receive, send)
@@ -122,7 +124,7 @@ class Service:
         return body
 
     async def _prepare(self, read: Reader, body: bytes, place: Place, client: Connection) -> Answer:
-        call = read(body)
+        call = await self._preparer.read(read, body, client)
         try:
             count = sum(request.prompt_count() * (request.n or 1) for request in call.requests)
             place.hold_choices(

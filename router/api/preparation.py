@@ -39,6 +39,8 @@ class Preparer:
         self, read: Callable[[bytes], Result], body: bytes, client: Connection
     ) -> Result:
         """Reading a body of very many messages or items would hold up every stream."""
+        # Uvicorn stops reading after a large body, and so would never see the client leave.
+        client.flow.resume_reading()
         if body.count(b"{") <= INLINE_OBJECTS:
             return read(body)
         return await _run(self._readers, lambda _: read(body), client)
@@ -54,7 +56,7 @@ class Preparer:
         return prompts
 
     async def tokenize(
-        self, work: Callable[..., Result], body_bytes: int, client: Connection
+        self, work: Callable[[Event], Result], body_bytes: int, client: Connection
     ) -> Result:
         """`work` gets an event that is set when the client leaves."""
         try:

@@ -87,6 +87,8 @@ class Prompt:
         size += sum(len(processor.arguments) for processor in sampling.processors)
         if self.request.echoes:
             size += 8 * len(self.tokens) if self.text is None else len(self.text)
+        if self.request.return_token_ids and not self.plan:
+            size += 8 * len(self.tokens)
         return size * self.choice_count
 
 

@@ -13,7 +13,7 @@ from router.api.errors import ApiError
 from router.api.prompts import ServedModel
 from router.api.sampling import check_ids
 from router.api.schema import ChatMessage, ChatRequest, JsonObject, Name, ToolChoice, ToolDefinition
-from router.api.unsupported import Unsupported
+from router.api.unsupported import TOKENIZE_NEUTRAL_VALUES, Unsupported
 from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer
 
@@ -38,7 +38,7 @@ class TokenizeRequest(Struct):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def run(self, model: ServedModel, abandoned: Event | None = None) -> dict[str, Any]:
+    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         budget = _budget(model, abandoned)
@@ -69,7 +69,7 @@ class DetokenizeRequest(Struct):
     model: Name | None = None
     skip_special_tokens: bool | None = None
 
-    def run(self, model: ServedModel, abandoned: Event | None = None) -> dict[str, Any]:
+    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
         budget = _budget(model, abandoned)
         try:
             budget.check(len(self.tokens))
@@ -101,16 +101,11 @@ class DetokenizeRequest(Struct):
         return texts
 
 
-_UNSUPPORTED = Unsupported(
-    TokenizeRequest,
-    {"chat_template": (), "documents": ([],), "functions": ([],), "return_token_strs": (False,)},
-)
+_UNSUPPORTED = Unsupported(TokenizeRequest, TOKENIZE_NEUTRAL_VALUES)
 
 
 def read_tokenize(body: bytes) -> TokenizeRequest:
-    request = decode(body, TokenizeRequest)
-    _UNSUPPORTED.refuse(body)
-    return request
+    return _UNSUPPORTED.read(body)
 
 
 def read_detokenize(body: bytes) -> DetokenizeRequest:
@@ -127,7 +122,7 @@ def _encode(texts: list[str], special: bool, model: ServedModel, budget: Budget)
     return lists
 
 
-def _budget(model: ServedModel, abandoned: Event | None) -> Budget:
+def _budget(model: ServedModel, abandoned: Event) -> Budget:
     context = model.limits.max_model_len
     characters = max(MAX_CHARACTERS, context * model.text.encoder.longest_token)
     return Budget(max(MAX_TOKENS, context), abandoned, characters)

@@ -93,8 +93,8 @@ class ChatTemplate:
         self._one_call_a_turn = self._try(_sample_calls(2, arguments)).count("sample_value") < 2
         self.dialect = _choose_dialect(tool_parser, sample if self._shows_tools else "")
         turns = [_QUESTION, _ANSWER, _QUESTION]
-        plain = self._try(turns, offer_tool=self._needs_tools)
-        plain += self._try([_QUESTION | {"role": "system"}, *turns], offer_tool=self._needs_tools)
+        chats = [turns, [_QUESTION | {"role": "system"}, *turns], [_QUESTION, _ANSWER, *turns[1:]]]
+        plain = "".join(self._try(chat, offer_tool=self._needs_tools) for chat in chats)
         written = "\0".join([*self.source.literals, plain, sample])
         self.controls = ControlTokens(tokenizer.backend_tokenizer, encoder, written, end_tokens)
         self._rules = MarkRules(self.controls, self.source, self._assistants_tokens(plain))

@@ -131,6 +131,27 @@ def test_only_a_text_that_is_certainly_too_long_is_refused_early():
         encoder.encode(text, False, Budget(19_000))
 
 
+def stripping():
+    tokenizer = byte_level()
+    tokenizer.add_tokens([AddedToken("<|user|>", lstrip=True, rstrip=True)])
+    return tokenizer
+
+
+def dropping_spaces():
+    tokenizer = byte_level()
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("family", "run"),
+    [(stripping, " "), (dropping_spaces, " "), (word_level, "x"), (word_level, "日")],
+)
+def test_a_long_run_that_the_tokenizer_swallows_is_not_refused(family, run):
+    tokenizer, text = family(), f"one{run * 100_000}<|user|>{run * 100_000}two"
+    assert Encoder(tokenizer).encode(text, True, Budget(16)) == tokenizer.encode(text).ids
+
+
 def until_first_stop(text, stops):
     for end in range(len(text) + 1):
         if found := [stop for stop in stops if text[:end].endswith(stop)]:

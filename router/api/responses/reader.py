@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any, Literal
 
-from router.api.body import decode
 from router.api.calls import Call
 from router.api.errors import ApiError
 from router.api.responses.answers import StreamedResponse, WholeResponse
@@ -40,8 +39,6 @@ UNSUPPORTED = Unsupported(
         **dict.fromkeys(_CHAT_SPELLINGS, ()),
         "truncation": ("disabled",),
         "context_management": ([],),
-        "moderation": (),
-        "return_token_ids": (False,),
     },
 )
 
@@ -63,8 +60,7 @@ _NAMES = {
 
 
 def read_response(body: bytes) -> Call:
-    _refuse_unsupported(body)
-    request = decode(body, ResponseRequest)
+    request = _read(body)
     for index, extra in enumerate(request.include or ()):
         if extra not in _INCLUDABLE:
             raise unsupported(f"include[{index}]")
@@ -86,9 +82,9 @@ def read_response(body: bytes) -> Call:
     return Call([chat], answer, _NAMES | conversation.names | tool_names)
 
 
-def _refuse_unsupported(body: bytes) -> None:
+def _read(body: bytes) -> ResponseRequest:
     try:
-        UNSUPPORTED.refuse(body)
+        return UNSUPPORTED.read(body)
     except ApiError as error:
         if error.param not in _NEEDS_STORAGE:
             raise
@@ -115,8 +111,6 @@ def _function(tool: ResponseTool, path: str) -> Function:
     if tool.type != "function":
         message = f"{path} has the type {tool.type!r}: only function is supported"
         raise ApiError(400, message, f"{path}.type", "unsupported_parameter")
-    if tool.defer_loading:
-        raise unsupported(f"{path}.defer_loading")
     name = required(tool.name, f"{path}.name")
     return Function(name, tool.description, tool.parameters, tool.strict)
 
