@@ -12,6 +12,7 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import accumulate, groupby
 
 from tokenizers import AddedToken, Tokenizer, models
@@ -44,7 +45,7 @@ class ControlTokens:
         self._pattern = re.compile(any_of(self.ids))
         self._unmarked = re.compile(f"{self._pattern.pattern}(?!{self.mark})")
         # The token for unknown characters may be special, and yet stands for ordinary text.
-        unknown = {token.id for token in tokenizer.model.tokenize("\U0010fffd")}
+        unknown = set(_spelled(tokenizer, "\U0010fffd"))
         self._structural = frozenset(self.ids.values()) - unknown
         self._finder = _copy(tokenizer, models.WordLevel({"": 0}, unk_token=""), added.values())
         self._found = {self._finder.token_to_id(text): text for text in self.ids}
@@ -145,4 +146,9 @@ def _renamed(token: AddedToken, names: dict[str, str]) -> AddedToken:
 
 
 def _spelled(tokenizer: Tokenizer, piece: str) -> list[int]:
-    return [token.id for character in piece for token in tokenizer.model.tokenize(character)]
+    """The model's tokens for each character alone."""
+    ids: list[int] = []
+    for character in piece:
+        with suppress(Exception):  # The model has neither this character nor a token for unknowns.
+            ids += (token.id for token in tokenizer.model.tokenize(character))
+    return ids

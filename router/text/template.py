@@ -80,6 +80,7 @@ class ChatTemplate:
             *_RESERVED_NAMES,
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.SPECIAL_TOKENS_ATTRIBUTES,
+            *tokenizer.special_tokens_map,
         }
         self._needs_tools = not self._try([_QUESTION], offer_tool=False)
         self._shows_tools = _SAMPLE_TOOL.name in self._try([_QUESTION])
