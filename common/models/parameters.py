@@ -168,6 +168,11 @@ class Parameters:
             elif whole:
                 raise ValueError(f"the checkpoint has no tensor {slot.sources[0].name}")
 
+    def written_by(self, weights: Weights) -> list[Tensor]:
+        """The model's tensors, or views of them, that `assign` would change."""
+        places = [place for slot in self._slots if slot.stored(weights) for place in slot.places]
+        return [t for place in places for t in (place.values, place.scales) if t is not None]
+
     def assign(self, weights: Weights) -> None:
         """Write every tensor that `weights` stores."""
         for slot in self._slots:
