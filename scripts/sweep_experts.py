@@ -17,12 +17,12 @@ from triton.runtime.errors import OutOfResources
 
 from common.kernels.cuda.expert_gemm import ExpertTile, add_shares, grouped_gemm
 from common.kernels.cuda.expert_gemv import stream_down, stream_up
-from common.kernels.cuda.expert_tiles import expert_tile, stream_tile, streams
+from common.kernels.cuda.expert_tiles import expert_tiles
 from common.kernels.cuda.experts import new_counts
 from common.kernels.cuda.gating import Members, choose
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.linear import CudaKernels
-from common.kernels.interface import Experts, Gating
+from common.kernels.interface import Experts, Gating, Linear
 
 HIDDEN, INNER, EXPERTS, CHOSEN, LAYERS = 2048, 768, 128, 8, 6
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 3163e9, 728e12
@@ -47,21 +47,18 @@ GROUPED = {
 
 def candidates(tokens: int, part: str) -> list:
     """The rules' choice comes first."""
-    inputs, least = (HIDDEN, 2) if part == "up" else (INNER, CHOSEN)
-    streamed = [stream_tile(inputs, least), *(GemvTile(*tile) for tile in STREAMED[part])]
-    others = next(tiles for most, tiles in GROUPED.items() if tokens <= most)
-    grouped = [expert_tile(tokens, CHOSEN, EXPERTS, inputs, None), *map(ExpertTile._make, others)]
-    if streams(tokens, CHOSEN, EXPERTS):
-        return [*dict.fromkeys(streamed + grouped[:1])]
-    return [*dict.fromkeys(grouped + (streamed[:1] if tokens <= 8 else []))]
+    ruled = expert_tiles(tokens, *random_weights(0), 132)[part == "down"]
+    streamed = [GemvTile(*tile) for tile in STREAMED[part]]
+    grouped = [*map(ExpertTile._make, next(t for most, t in GROUPED.items() if tokens <= most))]
+    others = streamed + grouped[:1] if isinstance(ruled, GemvTile) else grouped
+    return [*dict.fromkeys([ruled, *others])]
 
 
 @cache
 def random_weights(layer: int) -> tuple[Gating, Experts]:
-    gate_up, down = noise(EXPERTS, 2 * INNER, HIDDEN), noise(EXPERTS, HIDDEN, INNER)
-    return Gating(noise(EXPERTS, HIDDEN) * 0.02, CHOSEN), Experts(
-        gate_up.mul_(0.02), down.mul_(0.02)
-    )
+    gate_up, down = noise(EXPERTS * 2 * INNER, HIDDEN), noise(EXPERTS * HIDDEN, INNER)
+    experts = Experts(EXPERTS, Linear(gate_up.mul_(0.02)), Linear(down.mul_(0.02)))
+    return Gating(noise(EXPERTS, HIDDEN) * 0.02, CHOSEN), experts
 
 
 class Layer:
@@ -82,15 +79,15 @@ class Layer:
 
     def up(self, tile: GemvTile | ExpertTile) -> None:
         if isinstance(tile, GemvTile):
-            stream_up(self.x, self.choices, self.experts, self.inner, tile)
+            stream_up(self.x, self.choices, self.experts.gate_up, self.inner, tile)
         else:
-            grouped_gemm(self.x, self.members, self.experts.gate_up, None, self.inner, tile)
+            grouped_gemm(self.x, self.members, self.experts.gate_up, self.inner, tile)
 
     def down(self, tile: GemvTile | ExpertTile) -> None:
         if isinstance(tile, GemvTile):
-            stream_down(self.inner, self.choices, self.experts, self.residual, tile)
+            stream_down(self.inner, self.choices, self.experts.down, self.residual, tile)
         else:
-            grouped_gemm(self.inner, self.members, self.experts.down, None, self.outputs, tile)
+            grouped_gemm(self.inner, self.members, self.experts.down, self.outputs, tile)
 
     def sum(self) -> None:
         add_shares(self.outputs, self.choices, self.unused, self.residual)
@@ -126,7 +123,7 @@ def sweep(tokens: int) -> None:
         shares[part] = times[ruled]
         cells = (f"{'*' * (t == ruled)}{','.join(map(str, t))} {times[t]:.1f}" for t in times)
         lines.append(f"  {part:4} " + " | ".join(cells))
-    if not streams(tokens, CHOSEN, EXPERTS):
+    if isinstance(ruled, ExpertTile):
         shares["sum"] = timed("sum")
     shares["choice and gaps"] = whole - sum(shares.values())
     parts = ", ".join(f"{name} {time:.1f}" for name, time in shares.items())

@@ -76,17 +76,16 @@ def linear_candidates(name: str, tokens: int) -> list:
     if tokens == 1:
         return gemv_tiles(inputs, 2)
     blocks = [BlockTile(count, SMS) for count in ((2,) if gated else (1, 2))]
-    if name.endswith(("o", "down")):
-        blocks += [tile._replace(mode=2) for tile in blocks]
-    if tokens > 256:
+    most = 0 if gated else SMS // (rows // 128 * triton.cdiv(tokens, 128))
+    blocks += [BlockTile(1, SMS, splits) for splits in range(2, most + 1)]
+    if tokens > 32:
         return blocks
     shapes = [(64, 4, 4), (64, 4, 7), (128, 8, 4), *[(256, 8, 3), (256, 8, 5)] * gated]
-    sizes = [tokens] if tokens <= 64 else [64, 128]
     return blocks + [
-        GemmTile(size, height, 128, splits, warps, stages, 512)
-        for size, (height, warps, stages), splits in product(sizes, shapes, (1, 2, 4, 8))
-        if 90 < rows // height * splits * tokens // size < (800 if splits == 1 else 400)
-        if inputs % (splits * 128) == 0 and size * height <= 128 * 128
+        GemmTile(tokens, height, 128, splits, warps, stages, 512)
+        for (height, warps, stages), splits in product(shapes, (1, 2, 4, 8))
+        if 90 < rows // height * splits < (800 if splits == 1 else 400)
+        if inputs % (splits * 128) == 0
     ]
 
 

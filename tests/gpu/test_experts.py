@@ -94,11 +94,19 @@ def test_experts(kernels, poisoned, name, tokens):
     x[tokens // 2 :] /= 2
     expected = noise(*x.shape, scale=0.02).float()
     residual = expected.to(DEVICE, DTYPE)
-    rounds = layer[1].down.groups > 1 and not streams(tokens, layer)
-    (Rounding if rounds else CpuKernels)().experts_add(x.float(), *map(exact, layer), expected)
+    in_fp8 = expected.clone()
+    CpuKernels().experts_add(x.float(), *map(exact, layer), expected)
     kernels.experts_add(x.to(DEVICE), *map(on_device, layer), residual)
-    # Inner values that differ in their 16-bit rounding can round to neighbouring FP8 values.
-    assert_close(residual, expected, 3e-2 if rounds else 1e-2)
+    if layer[1].down.groups <= 1 or streams(tokens, layer):
+        return assert_close(residual, expected, 1e-2)
+    # The slightest difference can round an inner value to the next FP8 one. So the error is held
+    # to that of the same rounding in float32.
+    Rounding().experts_add(x.float(), *map(exact, layer), in_fp8)
+    ours, theirs = (
+        (y - expected).norm(dim=1) / expected.norm(dim=1) for y in (residual.cpu(), in_fp8)
+    )
+    assert ours.mean() < 1.1 * theirs.mean()
+    assert ours.max() < 1.3 * theirs.max()
 
 
 @pytest.mark.parametrize("tokens", [2, 100, 700])

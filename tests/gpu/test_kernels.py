@@ -23,7 +23,7 @@ DEVICE, DTYPE, PROCESSORS = "cuda", torch.bfloat16, 132
 @pytest.fixture(scope="module")
 def cuda():
     """The modules, which cannot be imported without Triton."""
-    names = "attention", "flash", "inputs", "linear", "sampling", "tiles"
+    names = "attention", "flash", "inputs", "linear", "pointwise", "quantize", "sampling", "tiles"
     return SimpleNamespace(
         **{n: importlib.import_module(f"common.kernels.cuda.{n}") for n in names}
     )
@@ -76,6 +76,13 @@ def unpacked(x):
     return x.values.float() * x.scales[:, : len(x)].T.repeat_interleave(SCALE_GROUP, 1)
 
 
+def assert_rounds_to_nearest(got, exact):
+    """A tie may go either way."""
+    assert (
+        (unpacked(got) - exact).abs() <= (rounded(exact) - exact).abs() + 1e-5 * exact.abs()
+    ).all()
+
+
 @pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300])
 @pytest.mark.parametrize(
     ("rows", "inputs", "kind"),
@@ -120,20 +127,22 @@ def test_linear_layers(cuda, tokens, rows, inputs, kind):
     ],
 )
 def test_layers_with_groups_of_scales(cuda, poisoned, tokens, rows, inputs, kind):
-    """Against float32 on the same rounded activations. A single token is not rounded."""
+    """Against float32 on the same FP8 activations. A single token stays in 16 bits."""
     kernels, linear = cuda.linear.CudaKernels(DEVICE, PROCESSORS), random_linear(rows, inputs, kind)
     x, norm = noise(tokens, inputs) * noise(inputs).exp(), Norm(1 + noise(inputs) / 4, 1e-5)
     x[1:2, :SCALE_GROUP] = 0
 
-    def exact(x):
-        weight = linear.dense(torch.float32)
-        return (rounded(x) if tokens > 1 else x.float()) @ weight.T + linear.bias
+    def exact(values, in_fp8):
+        assert_rounds_to_nearest(in_fp8, values)
+        inputs = unpacked(in_fp8) if tokens > 1 else values
+        return inputs @ linear.dense(torch.float32).T + linear.bias
 
     residual = noise(tokens, rows)
-    expected = residual + exact(x)
+    expected = residual + exact(x.float(), cuda.quantize.quantize(x))
     kernels.linear_add(x, linear, residual)
     assert_close(residual, expected, 1e-2)
-    both = exact(cpu.rms_norm(x.float(), replace(norm, weight=norm.weight.float())))
+    normed = cpu.rms_norm(x.float(), replace(norm, weight=norm.weight.float()))
+    both = exact(normed, cuda.pointwise.rms_norm_quantized(x, norm))
     assert_close(kernels.norm_linear(x, norm, linear), both, 1e-2)
     if rows % (2 * SCALE_GROUP) == 0:
         inner = torch.nn.functional.silu(both[:, : rows // 2]) * both[:, rows // 2 :]

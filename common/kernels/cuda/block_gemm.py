@@ -7,6 +7,7 @@ scales, the other has the tensor cores. Plain Triton cannot express that, so thi
 
 from typing import NamedTuple
 
+import torch
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -19,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from common.kernels.cuda.overlap import await_previous, start_next
+from common.kernels.cuda.overlap import arrives_last, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP, to_fp8, unpack
 from common.kernels.interface import Activation, Linear, Quantized
@@ -41,7 +42,8 @@ class BlockTile(NamedTuple):
     blocks: int
     """Of 128 weight rows: one, or two, as a gated layer needs."""
     programs: int
-    mode: int = 1
+    splits: int = 1
+    """Programs that share a tile's inputs, where there are too few tiles to fill the GPU."""
 
 
 class Sorted(NamedTuple):
@@ -60,27 +62,34 @@ def block_gemm(
     out: Tensor | Quantized,
     add: bool,
     tile: BlockTile,
+    counters: Tensor | None = None,
     activation: Activation = "silu",
     by_expert: Sorted | None = None,
 ) -> None:
-    """With half as many outputs as the weight has rows, the first half gates the second."""
+    """With half as many outputs as the weight has rows, the first half gates the second.
+
+    Splits need `counters`: zeros, two for each tile, which are zeros again afterwards.
+    """
     experts, tiles, pairs = by_expert or (1, None, None)
     (values, scales, stride), rows = unpack(out), len(linear.weight) // experts
     outputs, own, group = values.shape[1], _OWN.value, GROUP.value
     work = triton.cdiv(len(x), TILE_TOKENS.value) * triton.cdiv(rows, tile.blocks * group)
-    _block_gemm[(min(work, tile.programs),)](
+    partial = None
+    if tile.splits > 1:
+        partial = values.new_empty(work * tile.splits, 2 * own, group, dtype=torch.float32)
+    _block_gemm[(min(work * tile.splits, tile.programs),)](
         TensorDescriptor.from_tensor(x.values, [own, group], _SWIZZLED),
         TensorDescriptor.from_tensor(x.scales.view(-1), [own], _FLAT),
         TensorDescriptor.from_tensor(linear.weight, [group, group], _SWIZZLED),
-        *(linear.scale, linear.bias, values, scales, tiles, pairs),
+        *(linear.scale, linear.bias, values, scales, tiles, pairs, partial, counters, tile.splits),
         *(len(x), x.scales.shape[1], stride, outputs, linear.groups, tile.blocks),
-        *(rows != outputs, add * tile.mode, activation),
+        *(rows != outputs, add, activation),
         num_warps=4,
         launch_pdl=True,
     )
 
 
-@gluon.jit(do_not_specialize=["count"])
+@gluon.jit(do_not_specialize=["splits", "count"])
 def _block_gemm(
     x: tma.tensor_descriptor,
     x_scales: tma.tensor_descriptor,
@@ -91,6 +100,9 @@ def _block_gemm(
     out_scales: gl.tensor,
     tiles: gl.tensor,
     pairs: gl.tensor,
+    partial: gl.tensor,
+    counters: gl.tensor,
+    splits: gl.tensor,
     count: gl.tensor,
     x_stride: gl.tensor,
     out_stride: gl.tensor,
@@ -101,7 +113,7 @@ def _block_gemm(
     ADD: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    gl.static_assert(BLOCKS == 2 or not GATED)
+    gl.static_assert(partial is None if BLOCKS == 2 else not GATED)
     start_next()
     STAGES: gl.constexpr = 4 if BLOCKS == 2 else 6
     values = gl.allocate_shared_memory(x.dtype, [2 * STAGES, _OWN, GROUP], x.layout)
@@ -115,7 +127,8 @@ def _block_gemm(
     await_previous()
 
     down = gl.load(tiles) if tiles is not None else gl.cdiv(count, TILE_TOKENS)
-    ring, work = (values, scales, weights, full, free), (down, tiles)
+    ring = values, scales, weights, full, free
+    work = down, tiles, splits if partial is not None else 1, partial, counters
     result = bias, out, out_scales, out_stride, pairs, count
     gl.warp_specialize(
         [
@@ -145,9 +158,10 @@ def _fetch(
     BLOCKS: gl.constexpr = weights.shape[0] // STAGES
     WIDTH: gl.constexpr = GROUP if GATED else BLOCKS * GROUP
     step = 0
-    for tile in range(gl.program_id(0), work[0] * gl.cdiv(OUTPUTS, WIDTH), gl.num_programs(0)):
-        token, _output, row = _locate(tile, work, OUTPUTS, WIDTH, GATED)
-        for group in range(GROUPS):
+    for item in range(gl.program_id(0), _items(work, OUTPUTS, WIDTH), gl.num_programs(0)):
+        token, _output, row = _locate(item // work[2], work, OUTPUTS, WIDTH, GATED)
+        begin, end = _span(item, work[2], GROUPS)
+        for group in range(begin, end):
             stage = step % STAGES
             # A new barrier counts as having ended phase 1, so the first round does not wait.
             mbarrier.wait(free.index(stage), step // STAGES & 1 ^ 1)
@@ -183,16 +197,17 @@ def _multiply(
     BLOCKS: gl.constexpr = weights.shape[0] // STAGES
     WIDTH: gl.constexpr = GROUP if GATED else BLOCKS * GROUP
     step = 0
-    for tile in range(gl.program_id(0), work[0] * gl.cdiv(OUTPUTS, WIDTH), gl.num_programs(0)):
-        token, output, row = _locate(tile, work, OUTPUTS, WIDTH, GATED)
+    for item in range(gl.program_id(0), _items(work, OUTPUTS, WIDTH), gl.num_programs(0)):
+        token, output, row = _locate(item // work[2], work, OUTPUTS, WIDTH, GATED)
+        begin, end = _span(item, work[2], GROUPS)
         # The second block's scales are the first's again if the layer ends before it.
         apart = OUTPUTS // GROUP if GATED else (output + GROUP < OUTPUTS).to(gl.int32)
         of_first = scale + row // GROUP * GROUPS
         of_second = of_first + apart * GROUPS
-        coming_first, coming_second = gl.load(of_first), gl.load(of_second)
+        coming_first, coming_second = gl.load(of_first + begin), gl.load(of_second + begin)
         first = gl.zeros([_OWN, GROUP], gl.float32, _SUMS)
         second, part = first, first
-        for group in range(GROUPS):
+        for group in range(begin, end):
             stage, following = step % STAGES, gl.minimum(group + 1, GROUPS - 1)
             first_scale, second_scale = coming_first, coming_second
             coming_first = gl.load(of_first + following)
@@ -212,23 +227,51 @@ def _multiply(
                 first = _add_scaled(first, part, by_token * first_scale)
             step += 1
 
-        token += HALF * _OWN
-        first = _with_bias(first, result[0], output, 0, OUTPUTS)
-        if GATED:
-            second = _with_bias(second, result[0], output, OUTPUTS, OUTPUTS)
-            _store(
-                activate(first, ACTIVATION, result[2] is not None) * second,
-                result,
-                token,
-                output,
-                OUTPUTS,
-                ADD,
-            )
-        else:
+        token, last = token + HALF * _OWN, True
+        if work[3] is not None:
+            last, first = _join(first, work, item, result[5] - token, HALF)
+        if last:
+            first = _with_bias(first, result[0], output, 0, OUTPUTS)
+            if GATED:
+                second = _with_bias(second, result[0], output, OUTPUTS, OUTPUTS)
+                first = activate(first, ACTIVATION, result[2] is not None) * second
             _store(first, result, token, output, OUTPUTS, ADD)
-            if BLOCKS == 2:
+            if BLOCKS == 2 and not GATED:
                 second = _with_bias(second, result[0], output + GROUP, 0, OUTPUTS)
                 _store(second, result, token, output + GROUP, OUTPUTS, ADD)
+
+
+@gluon.jit
+def _items(work: gl.tuple, OUTPUTS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    """An item is one split of one tile."""
+    return work[0] * gl.cdiv(OUTPUTS, WIDTH) * work[2]
+
+
+@gluon.jit
+def _span(item: gl.tensor, splits: gl.tensor, GROUPS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """An item's groups of inputs."""
+    return item % splits * GROUPS // splits, (item % splits + 1) * GROUPS // splits
+
+
+@gluon.jit
+def _join(
+    sums: gl.tensor, work: gl.tuple, item: gl.tensor, tokens: gl.tensor, HALF: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Whether this split is its tile's last to end, and then the sum of all of them."""
+    splits, SIZE = work[2], TILE_TOKENS * GROUP
+    rows = gl.arange(0, _OWN, gl.SliceLayout(1, _SUMS))[:, None]
+    columns = gl.arange(0, GROUP, gl.SliceLayout(0, _SUMS))[None, :]
+    places, present = work[3] + (HALF * _OWN + rows) * GROUP + columns, rows < tokens
+    gl.store(places + item * SIZE, sums, present)
+    last = arrives_last(work[4] + item // splits * 2 + HALF, splits)
+    if last:
+        # Always in the same order, so that the result does not depend on who came last.
+        places += item // splits * splits * SIZE
+        sums = gl.load(places, present, 0.0, cache_modifier=".cg")
+        sums += gl.load(places + SIZE, present, 0.0, cache_modifier=".cg")
+        for split in range(2, splits):
+            sums += gl.load(places + split * SIZE, present, 0.0, cache_modifier=".cg")
+    return last, sums
 
 
 @gluon.jit
@@ -296,13 +339,9 @@ def _store(
         present = rows >= 0
     places = result[1] + rows[:, None].to(gl.int64) * OUTPUTS + outputs[None, :]
     inside = present[:, None] & (outputs < OUTPUTS)[None, :]
-    if ADD == 2:
-        before = gl.load(places, inside)
     stored = gl.convert_layout(sums.to(result[1].dtype.element_ty), LAYOUT)
-    if ADD == 1:
+    if ADD:
         # Nobody else adds there. Unlike a load and a store, this is not waited for.
         gl.atomic_add(places, stored, inside, sem="relaxed")
-    elif ADD == 2:
-        gl.store(places, stored + before, inside)
     else:
         gl.store(places, stored, inside)

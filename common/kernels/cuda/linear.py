@@ -127,7 +127,7 @@ class CudaKernels:
             assert isinstance(x, Tensor)
             x = rms_norm_quantized(x, norm) if linear.groups > 1 else rms_norm(x, norm)
         if isinstance(tile, BlockTile):
-            block_gemm(quantize(x), linear, out, add, tile, activation)
+            block_gemm(quantize(x), linear, out, add, tile, self._counters, activation)
         else:
             gemm(input_of(linear, x), linear, out, add, tile, self._counters, activation)
         return out

@@ -32,7 +32,7 @@ def linear_tile(
     """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights with one scale a row."""
     rows, inputs = linear.weight.shape
     if tokens == 1:
-        return _gemv_tile(rows, inputs, processors)
+        return (_fp8_gemv_tile if linear.groups else _gemv_tile)(rows, inputs, processors)
     if linear.groups > 1:
         return _fp8_tile(tokens, linear, processors, gated)
     tiles = triton.cdiv(rows, 64)
@@ -65,14 +65,24 @@ def suits_block_gemm(linear: Linear) -> bool:
 def _fp8_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> GemmTile | BlockTile:
     """For weights with groups of scales."""
     rows, inputs = linear.weight.shape
-    if suits_block_gemm(linear) and (tokens > 128 or (gated and tokens > 64)):
-        wide = triton.cdiv(tokens, 128) * triton.cdiv(rows, 256)
-        return BlockTile(2 if gated or wide > processors * 0.6 else 1, processors)
-    size = next((size for size in GEMM_TOKENS if size >= tokens), 128)
+    if suits_block_gemm(linear) and tokens > 32:
+        return _block_tile(tokens, linear, processors, gated)
+    size = min(64, max(16, triton.next_power_of_2(tokens)))
+    if gated and ROOMY and size < 64 and rows % (2 * SCALE_GROUP) == 0 and rows >= 128 * processors:
+        return GemmTile(size, 2 * SCALE_GROUP, 128, 1, 8, 5, 512)
     tiles, splits = triton.cdiv(rows, 64) * triton.cdiv(tokens, size), 1
-    while tiles * splits <= processors and inputs % (splits * 2 * 512) == 0:
+    while tiles * splits * 2 <= 3 * processors and inputs % (splits * 2 * 512) == 0:
         splits *= 2
-    return GemmTile(size, 64, 128, splits, 4, 4, 512)
+    return GemmTile(size, 64, 128, splits, 4, 7 if size == 16 else 5, 512)
+
+
+def _block_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> BlockTile:
+    down, blocks = triton.cdiv(tokens, 128), triton.cdiv(len(linear.weight), SCALE_GROUP)
+    narrow, wide = (triton.cdiv(down * triton.cdiv(blocks, n), processors) for n in (1, 2))
+    # A tile of two blocks takes 1.8 times as long as a tile of one.
+    if gated or 1.8 * wide < narrow:
+        return BlockTile(2, processors)
+    return BlockTile(1, processors, max(1, min(processors // (down * blocks), linear.groups // 8)))
 
 
 def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
@@ -82,6 +92,16 @@ def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
     # Four programs of eight rows fit a processor, and a second wave should not be half empty.
     waves = rows / (32 * processors)
     return GemvTile(4, width, 4) if 1 < waves < 2 or width < 2048 else GemvTile(8, width, 8)
+
+
+def _fp8_gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
+    """A small layer should be one wave of programs, so its tiles shrink as it grows."""
+    waves, most = rows / (32 * processors), triton.next_power_of_2(inputs)
+    if waves <= 0.5 and most >= 4096:
+        return GemvTile(8, 4096, 8)
+    if waves <= 1.5:
+        return GemvTile(8, min(2048 if waves <= 1 else 1024, most), 4)
+    return GemvTile(8, most, 4) if most <= 2048 else GemvTile(4, 4096 if most == 4096 else 2048, 4)
 
 
 def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
