@@ -6,6 +6,7 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
+from transformers import PreTrainedTokenizerFast
 
 from router.api.routes import GENERATING
 from tests.text import families
@@ -72,20 +73,29 @@ def response_tool(**fields):
 def nested(on):
     """Each route, a field within an object, and a body that has it on or off."""
     text, tools = "a" if on else None, chat_tool()["tools"] if on else []
-    for path in (CHAT,):
+    for path in (CHAT, TOKENIZE):
         yield path, "messages[1].tools", {"messages": [USER, USER | {"tools": tools}]}
         yield path, "messages[0].task", {"messages": [USER | {"task": text}]}
         yield path, "messages[0].prefix", {"messages": [USER | {"prefix": on}]}
         yield path, "tools[0].defer_loading", chat_tool({"defer_loading": on})
         yield path, "tools[0].function.defer_loading", chat_tool(defer_loading=on)
-    for path in (CHAT, COMPLETIONS):
+    for path in (CHAT, COMPLETIONS, RESPONSES):
         options = {"include_obfuscation": on}
         yield path, "stream_options.include_obfuscation", {"stream_options": options}
         for name, value in (("disable_any_whitespace", on), ("whitespace_pattern", text)):
             outputs = {"regex": "[a-z]+", name: value}
             yield path, f"structured_outputs.{name}", {"structured_outputs": outputs}
-    for path in (CHAT,):
+    for path in (CHAT, RESPONSES):
         yield path, "prompt_cache_options.prewarm", {"prompt_cache_options": {"prewarm": on}}
+    yield TOKENIZE, "task", {"task": text}
+    yield TOKENIZE, "return_token_strs", {"return_token_strs": on, "temperature": 0.5}
+    yield RESPONSES, "tools[0].async", response_tool(**{"async": on})
+    yield RESPONSES, "tools[0].output_schema", response_tool(output_schema=on and {"a": 1})
+    callers = ["programmatic" if on else "direct"]
+    yield RESPONSES, "tools[0].allowed_callers[0]", response_tool(allowed_callers=callers)
+    yield RESPONSES, "reasoning.experimental", {"reasoning": {"experimental": on and {"a": 1}}}
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    yield RESPONSES, "input[1].namespace", {"input": [USER, call | {"namespace": text}, USER]}
     params = [{"max_new_tokens": 2}, {"max_new_tokens": 2, "no_stop_trim": on}]
     yield (
         GENERATE,
@@ -124,6 +134,16 @@ def test_a_field_is_refused_exactly_when_it_would_change_the_answer(refused, pat
 def test_so_is_a_field_within_an_object(refused):
     for (path, name, on), (_, _, off) in zip(nested(True), nested(False), strict=True):
         assert (refused(path, on), refused(path, off)) == (name, None), path
+
+
+@pytest.mark.parametrize("spaces", [True, False])
+def test_spaces_between_special_tokens_changes_nothing_as_in_transformers(router, spaces):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=families.marked())
+    ids = tokenizer.encode("a<|im_start|><|im_start|>b", add_special_tokens=False)
+    options = {"skip_special_tokens": False, "spaces_between_special_tokens": spaces}
+    body = {"input_ids": ids, "sampling_params": options | {"max_new_tokens": len(ids)}}
+    answer = router.http.post(GENERATE, json=body).json()
+    assert answer["text"] == tokenizer.decode(ids, **options) == "a<|im_start|><|im_start|>b"
 
 
 def test_the_fields_of_one_api_are_not_ignored_by_the_other(refused):
