@@ -46,6 +46,7 @@ class Parts:
             quantization=self.settings.quantization,
             page_size=self.pool.page_size,
             page_bytes=self.rank.layout.page_bytes,
+            draft=self.rank.loaded.draft,
         )
 
 

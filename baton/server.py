@@ -21,7 +21,7 @@ from baton.ranks.orders import Leave
 from baton.ranks.rank import Rank
 from baton.ranks.start import Assignment
 from baton.roles import Parts, make_roles
-from baton.updates import attach_updates, rank_jobs
+from baton.updates import attach_updates, origins_of, rank_jobs
 from common.cache.host import Copy
 from common.cache.pages import PagePool
 from common.cache.prefix import PrefixCache
@@ -78,7 +78,6 @@ class Server:
     ) -> None:
         settings, loop = assignment.own_settings, Loop(doors.messenger)
         self._settings, self._doors, self._team, self._leaving = settings, doors, team, False
-        self._folder = folder
         files, vocab_size = text_files(folder), read_spec(folder, settings.model_impl).vocab_size
         workshop = Workshop(folder / "tokenizer.json", vocab_size, doors.processors, loop.post)
         timer = StageTimer(doors.tracer)
@@ -111,9 +110,9 @@ class Server:
     def serve(self) -> NoReturn:
         """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
         doors, parts = self._doors, self._parts
-        doors.http.serving = self._serving
-        loaded, folder = parts.rank.loaded, self._folder
-        attach_updates(doors.http, self._settings, self._everywhere, self._roles, loaded, folder)
+        serving, loaded = self._serving, parts.rank.loaded
+        attach_updates(doors.http, serving, self._settings, self._everywhere, self._roles, loaded)
+        doors.http.serving = serving
         log.info("ready on %s with a KV pool of %d tokens", doors.address, parts.pool.tokens_total)
         try:
             self._run()
@@ -175,6 +174,7 @@ class Server:
             prefix_cache=settings.prefix_cache,
             text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16],
             mooncake_port=Address.parse(parts.rank.mooncake.segment).port,
+            origins=origins_of(settings, parts.rank.loaded),
             ranks=team.size,
             siblings=() if team.rank else tuple(addresses[1:]),
         )

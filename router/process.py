@@ -29,6 +29,7 @@ from router.api.generation import Service
 from router.api.headers import with_cors
 from router.api.weights.routes import WeightRoutes
 from router.cluster.balancing import keep_balanced
+from router.cluster.catch_up import keep_up_to_date
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.cluster.edits import Edits
@@ -82,6 +83,7 @@ class RouterProcess:
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(part.run()) for part in (driver, discovery)]
+                background.append(tasks.create_task(keep_up_to_date(driver.fleet, self.secret)))
                 if settings.auto_balance:
                     balance = keep_balanced(driver.fleet, discovery, settings.balance_seconds)
                     background.append(tasks.create_task(balance))

@@ -127,7 +127,7 @@ class _Visit:
         return self._found("http", "fail" if info.state == "sick" else "warn", detail, remedy)
 
     def _secret(self, info: WorkerInfo) -> Finding:
-        if self.caller.secret and info.has_secret is False:
+        if self.caller.secret and not info.has_secret:
             return self._found("secret", "fail", "it has none, and one is set here", _SAME_SECRET)
         if self.caller.secret:
             return self._found("secret", "ok", "accepted")

@@ -11,7 +11,7 @@ import torch
 from baton.doctor.host import Host
 from baton.doctor.shm import check_shm
 from common.cache.host import Copy
-from common.models.checkpoint import fingerprint, weight_files
+from common.models.fingerprint import config_digest
 from common.models.ranks import ALONE, Ranks
 from common.models.spec import read_spec
 from common.ranks.collectives import Collectives
@@ -74,9 +74,8 @@ def load_rank(
 ) -> Rank:
     ranks = ALONE
     if team.size > 1:
-        files = [] if settings.load_format == "dummy" else weight_files(folder)
         found = {"the device": device.type, "the transport": transport}
-        team.agree(found | {"the checkpoint": fingerprint(folder, files)})
+        team.agree(found | {"config.json": config_digest(folder)})
         spec = read_spec(folder, settings.model_impl)
         spec.check_split(team.size, settings.ep_size, settings.dp_attention)
         ranks = _connect(settings, team, device, host)
@@ -84,7 +83,7 @@ def load_rank(
         share = settings.memory_fraction / settings.local_ranks
         settings = replace(settings, memory_fraction=share)
     slots = allocate_staging(device)
-    loaded = load(settings, folder, device, ranks)
+    loaded = _agree_on_weights(team, load(settings, folder, device, ranks), settings.local_ranks)
     runner, pool = loaded.runner, loaded.runner.cache.pool
     also = [(slots.data_ptr(), slots.nbytes)]
     mooncake = Mooncake(transport, host, pool.data_ptr(), pool.nbytes, settings.ib_device, also)
@@ -99,6 +98,16 @@ def load_rank(
     gatherer = Gatherer(mooncake, Staging(pool, slots), holder, runner.enter_thread, fence)
     layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)
     return Rank(loaded, transport, mooncake, gatherer, layout)
+
+
+def _agree_on_weights(team: Team, loaded: Loaded, local_ranks: int) -> Loaded:
+    """Each host's first rank has hashed the files, and its others must have read the same ones."""
+    found = team.exchange([loaded.checkpoint, loaded.draft, *loaded.stamps], list[str])
+    checkpoint, draft, *stamps = found[team.rank - team.rank % local_ranks]
+    if stamps != loaded.stamps:
+        raise ValueError("the checkpoint's files changed while the ranks opened them: start again")
+    team.agree({"the checkpoint": checkpoint, "--draft-model": draft})
+    return replace(loaded, checkpoint=checkpoint, draft=draft)
 
 
 def _connect(settings: WorkerSettings, team: Team, device: torch.device, host: str) -> Ranks:

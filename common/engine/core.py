@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from common.cache.pages import PagePool, release_all
-from common.engine.duty import Conflict, Drain, Update
+from common.engine.duty import Conflict, Drain, Pause, Update
 from common.engine.orders import check, enroll
 from common.engine.policy import Policy, Rejected
 from common.engine.reuse import publish
@@ -59,9 +59,12 @@ class Engine:
         self.fault: str | None = None
         """Why the worker is sick, if it is."""
         self._broken = False
-        """Whether that fault is for good."""
+        """Whether it has stopped computing."""
+        self.curable = False
+        """Whether it has stopped for a fault that other weights may cure."""
         self._drain: Drain | None = None
         self.update: Update | None = None
+        self.pause: Pause | None = None
         self.weights_id = ""
         """If set, orders that are meant for other weights are refused."""
         self._earlier_counters: dict[str, float] = {}
@@ -89,11 +92,6 @@ class Engine:
     def routers_are_back(self) -> bool:
         """Since the last update. Until then, one could not move a stream here in the next."""
         return self._routers.are_back
-
-    @property
-    def serves_earlier_router(self) -> bool:
-        """Such a router would never let it go for an update."""
-        return self._routers.any_earlier
 
     def patience(self, now: float, longest: float) -> float:
         """How long the loop may wait for an event before it schedules again."""
@@ -141,9 +139,11 @@ class Engine:
         """The next step to launch, if there is work and room for one."""
         self._share_cache_changes()
         if self.update:
-            self._pause_if_idle(self.update)
+            self._assign_if_idle(self.update)
         elif self._drain and self._drain.successor:
             self._switch_if_idle(*self._drain.successor)
+        if self.pause and self.pause.holds_steps_back(self.pool, not self.running):
+            return None
         if len(self.running) >= STEPS_IN_FLIGHT or self._broken:
             return None
         batch = Batch(self.limits, self.pool.page_size)
@@ -162,7 +162,7 @@ class Engine:
             return
         batch = self.running.popleft()
         if BAD_TOKEN in event.tokens:
-            self.break_down("the model's logits are not numbers")
+            self.break_down("the model's logits are not numbers", curable=True)
         else:
             self._settle(batch, event, now)
         release_all(batch.holds)
@@ -204,6 +204,11 @@ class Engine:
         if update and update.refuses:
             self._hand_back(self.policy.unstarted())
 
+    def set_pause(self, pause: Pause | None) -> None:
+        if self.pause and self.pause.hold:
+            self.pause.hold.release()
+        self.pause = pause
+
     def renew(self, instance: int, weights_id: str, weight_version: str) -> None:
         """The weights have changed. Routers take the worker for a new one, and connect again."""
         self.pool.flush()
@@ -217,16 +222,22 @@ class Engine:
         self.pool.flush()
         self._share_cache_changes()
 
-    def break_down(self, fault: str) -> None:
-        """Stop computing for good. The process stays, so that its probes can say why."""
-        if not self._broken:
-            self._broken = True
+    def break_down(self, fault: str, curable: bool = False) -> None:
+        """Stop computing. The process stays, so that its probes can say why."""
+        if not self._broken or (self.curable and not curable):
+            self._broken, self.curable = True, curable
             self._set_fault(fault)
+
+    def cure(self) -> None:
+        """New weights have passed their trial."""
+        if self.curable:
+            self._broken = self.curable = False
+            self._set_fault(None)
 
     def _pinged(self, router: bytes, ping: Ping, now: float) -> None:
         # A former one connects again when it sees the new instance.
         if not self._routers.is_former(router):
-            self._routers.heard(router, ping, now)
+            self._routers.heard(router, now)
             if self.update and ping.lets_go == self.update.serial:
                 self.update.released_by.add(router)
             for attempt in ping.attempts:
@@ -302,7 +313,7 @@ class Engine:
         self.policy.drawn(draws)
         self.policy.computed(batch, None, now)
 
-    def _pause_if_idle(self, update: Update) -> None:
+    def _assign_if_idle(self, update: Update) -> None:
         """Steps, leases, reads and copies to or from the host all hold pages until they end."""
         if not update.idle or update.assigning or self.roster.sequences or self.pool.tokens_used:
             return

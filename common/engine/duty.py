@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from common.cache.pages import Hold, PagePool
 from common.engine.policy import Policy
 
 
@@ -32,6 +33,25 @@ class Update:
     @property
     def refuses(self) -> bool:
         return self.assigning or self.deadline is not None
+
+
+@dataclass
+class Pause:
+    """No step is launched, so that other weights can be tried. Sequences keep their pages."""
+
+    pages: int
+    """How many free ones the trial needs. Steps go on until there are so many."""
+    begun: Callable[[list[int]], None] | None
+    """Called with those pages, once the last step has ended."""
+    hold: Hold | None = None
+
+    def holds_steps_back(self, pool: PagePool, device_idle: bool) -> bool:
+        if not self.hold and pool.free >= self.pages:
+            self.hold = pool.take(self.pages)
+        if self.hold and device_idle and self.begun:
+            begun, self.begun = self.begun, None
+            begun(self.hold.pages)
+        return self.hold is not None
 
 
 class Conflict(Exception):

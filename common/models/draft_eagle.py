@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.kernels.interface import Attention, Linear, View
 from common.models.blocks import GatedMlp, Kit, Layer, SelfAttention
-from common.models.checkpoint import INDEX_FILE, download, read_json, weight_files
+from common.models.checkpoint import fetch_head, read_json, weight_files
 from common.models.layers import Loader
 from common.models.model import Model
 from common.models.parameters import Parameters
@@ -33,8 +33,7 @@ class EagleFiles:
 
 def find_eagle(name: str, model: ModelSpec, weights: bool) -> EagleFiles:
     """Refuses a head that does not fit the model, before either is loaded."""
-    wanted = ["config.json", *([INDEX_FILE, "model*.safetensors"] if weights else [])]
-    folder = Path(name) if Path(name).is_dir() else download(name, None, wanted)
+    folder = fetch_head(name, weights)
     stated = read_json(folder / "config.json")
     if not model.native or model.latent or model.local_rope:
         raise ValueError(f"--speculative eagle does not run with {model.architecture}: use ngram")

@@ -1,6 +1,7 @@
 """From a worker's settings to a warmed-up runner."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 from common.engine.step import Limits
 from common.kernels.cpu import CpuKernels
 from common.kernels.interface import FP8
-from common.models.checkpoint import fingerprint, weight_files
+from common.models.checkpoint import fetch_head
+from common.models.fingerprint import Checkpoint, Fingerprint
 from common.models.layers import Loader, Shard
 from common.models.model import build_model
 from common.models.ranks import ALONE, Ranks
@@ -27,8 +29,13 @@ log = logging.getLogger(__name__)
 class Loaded:
     runner: Runner
     limits: Limits
-    checkpoint: str
     dtype: torch.dtype
+    stamps: list[str]
+    """Of the files that it has read."""
+    checkpoint: str = ""
+    """The fingerprint of configuration and weights. Only a host's first rank finds it itself."""
+    draft: str = ""
+    """The same for an EAGLE head, which writes a layer of each KV page."""
 
 
 def choose_device(settings: WorkerSettings) -> torch.device:
@@ -44,6 +51,26 @@ def load(
     settings: WorkerSettings, folder: Path, device: torch.device, ranks: Ranks = ALONE
 ) -> Loaded:
     """The runner is ready for both roles, so that a switch between them compiles nothing."""
+    stored = settings.load_format != "dummy"
+    checkpoints = [Checkpoint.find(folder, stored)]
+    if settings.speculative == "eagle" and settings.draft_model:
+        head = fetch_head(settings.draft_model, stored)
+        checkpoints.append(Checkpoint.find(head, stored))
+        settings = replace(settings, draft_model=str(head))
+    with ExitStack() as stack:
+        hashed = [] if ranks.rank % settings.local_ranks else checkpoints
+        hashing = [stack.enter_context(Fingerprint(each)) for each in hashed]
+        runner, limits, dtype = _start_runner(settings, checkpoints[0], device, ranks)
+        found = [each.result() + ("" if stored else f"-dummy-{device.type}") for each in hashing]
+    for checkpoint in checkpoints:
+        checkpoint.verify()
+    return Loaded(runner, limits, dtype, [each.stamp for each in checkpoints], *found)
+
+
+def _start_runner(
+    settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device, ranks: Ranks
+) -> tuple[Runner, Limits, torch.dtype]:
+    folder, files = checkpoint.folder, checkpoint.weights
     spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
     if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
         raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
@@ -61,8 +88,7 @@ def load(
         settings.kv_tokens,
         settings.memory_fraction,
     )
-    files = [] if settings.load_format == "dummy" else weight_files(folder)
-    weights = StoredWeights(files) if files else RandomWeights(device)
+    weights = StoredWeights(files) if files else RandomWeights(device, spec.quantization)
     shard = Shard() if ranks.own_tokens else Shard(ranks.rank, ranks.size)
     loader = Loader(weights, device, dtype, settings.quantization == "fp8", shard, ranks)
     log.info("loading %s as %s on %s", settings.model, dtype, device)
@@ -77,8 +103,7 @@ def load(
         log.info("attention by torch")
         model = build_model(spec, loader, CpuKernels())
         runner = CpuRunner(model, limits, replace(plan, head=make_head(model, loader)))
-    checkpoint = fingerprint(folder, files) + ("" if files else f"-dummy-{device.type}")
-    return Loaded(runner, limits, checkpoint, dtype)
+    return runner, limits, dtype
 
 
 def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> torch.dtype:

@@ -7,16 +7,9 @@ from typing import Any
 from common.models.checkpoint import TEXT_FILES, read_json
 from common.wire.info import ModelFiles
 
-Signature = list[tuple[int, int, int]]
-
 INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "use_cache", "quantization_config"}
 """Settings that a trainer may save differently. FP8 formats are checked tensor by tensor."""
 RESTART = "an update changes only weights, so restart the workers on it"
-
-
-def signature(files: list[Path]) -> Signature:
-    """Changes when any of them is written, which a sampled fingerprint may not."""
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
 def compare(folder: Path, ours: ModelFiles) -> list[str]:

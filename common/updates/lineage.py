@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from common.updates.folder import Signature
-
 Covers = Callable[[Collection[str]], bool]
 """Whether tensors of these names are all that the model has."""
 
@@ -22,17 +20,23 @@ class Lineage:
 
     base: str
     """Empty once nothing is left of it."""
-    files: Signature | None = None
-    """If the weights are exactly those of some files."""
     serials: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def checkpoint(self) -> str:
         if not self.serials:
             return self.base
-        history = msgspec.json.encode([self.base, sorted(self.serials.items())])
-        return hashlib.sha256(history).hexdigest()[:16]
+        return _digest([self.base, sorted(self.serials.items())])
+
+    @property
+    def extent(self) -> str:
+        """The same for two lineages that differ only in when their tensors were sent."""
+        return _digest([self.base, sorted(self.serials)])
 
     def overwritten(self, names: Collection[str], serial: int, covers: Covers) -> "Lineage":
         serials = {**({} if covers(names) else self.serials), **dict.fromkeys(names, serial)}
-        return Lineage("" if covers(serials) else self.base, None, serials)
+        return Lineage("" if covers(serials) else self.base, serials)
+
+
+def _digest(history: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(history)).hexdigest()[:16]

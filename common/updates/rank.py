@@ -15,25 +15,29 @@ from typing import BinaryIO, NamedTuple
 import torch
 from msgspec import json
 
-from common.models.checkpoint import fetch, fingerprint, weight_files
-from common.models.model import Model
+from common.models.checkpoint import fetch
+from common.models.fingerprint import Checkpoint, fingerprint
 from common.models.weights import StoredWeights
-from common.updates.folder import Signature, signature
+from common.runners.load import Loaded
 from common.updates.group import Group
+from common.updates.trial import Backup, run_trial
 from common.wire.updates import FromGroup, Join
+from common.worker.settings import WorkerSettings
 
 PENDING = "the update's work has not ended yet"
 
 
 class _Staged(NamedTuple):
     weights: StoredWeights
-    files: list[Path]
-    signature: Signature
+    checkpoint: Checkpoint | None
+    """If they are on disk."""
+    backup: Backup | None = None
 
 
 class Rank:
-    def __init__(self, model: Model, impl: str) -> None:
-        self._model, self._impl = model, impl
+    def __init__(self, loaded: Loaded, settings: WorkerSettings) -> None:
+        self._runner, self._model, self._limits = loaded.runner, loaded.runner.model, loaded.limits
+        self._settings = settings
         self._groups: dict[str, Group] = {}
         self._work: Future[_Staged | None] = Future()
         """The last that was begun. Earlier work that still runs can thus stage nothing."""
@@ -50,8 +54,12 @@ class Rank:
             "receive": self._begin_to_receive,
             "leave": self._leave,
             "settle": self._settle,
+            "back_up": lambda _: self._begin(partial(self._back_up, self._staged())),
             "verify": self._verify,
             "assign": self._assign,
+            "try": self._try,
+            "restore": self._restore,
+            "clear_pool": self._clear_pool,
             "discard": self._discard,
         }
 
@@ -77,13 +85,15 @@ class Rank:
         self._work.result()
 
     def _open_folder(self, payload: bytes) -> _Staged:
-        path, expected = json.decode(payload, type=tuple[str, str])
-        folder = fetch(path, None, True, self._impl)
-        if fingerprint(folder, files := weight_files(folder)) != expected:
-            raise ValueError(
-                f"{path} is still being written, or differs between the worker's hosts"
-            )
-        return self._stage(files, whole=True)
+        """The worker's first rank has hashed the files. That holds for all ranks of its host."""
+        path, stamp, expected = json.decode(payload, type=tuple[str, str, str])
+        checkpoint = Checkpoint.find(fetch(path, None, True, self._settings.model_impl))
+        host, local_rank = divmod(self._model.ranks.rank, self._settings.local_ranks)
+        if not host and checkpoint.stamp != stamp:
+            raise ValueError(f"{path} is still being written")
+        if host and not local_rank and fingerprint(checkpoint) != expected:
+            raise ValueError(f"{path} differs between the worker's hosts")
+        return _Staged(self._check(checkpoint.weights, whole=True), checkpoint)
 
     def _file(self) -> BinaryIO:
         self._memory = self._memory or os.fdopen(os.memfd_create("baton-update"), "wb")
@@ -96,15 +106,15 @@ class Rank:
         self._file().flush()
         path = Path(f"/proc/self/fd/{self._file().fileno()}")
         try:
-            return self._stage([path], whole=False)
+            return _Staged(self._check([path], whole=False), None)
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), "what was sent")) from None
 
-    def _stage(self, files: list[Path], whole: bool) -> _Staged:
-        before, weights = signature(files), StoredWeights(files)
+    def _check(self, files: list[Path], whole: bool) -> StoredWeights:
+        weights = StoredWeights(files)
         if not self._model.ranks.rank:  # It reads whole tensors, so once is enough.
             self._model.parameters.check(weights, whole)
-        return _Staged(weights, files, before)
+        return weights
 
     def _join(self, payload: bytes) -> None:
         order, model = json.decode(payload, type=Join), self._model
@@ -126,17 +136,42 @@ class Rank:
         assert staged
         return staged
 
+    def _back_up(self, staged: _Staged) -> _Staged:
+        return staged._replace(backup=Backup(self._model.parameters.written_by(staged.weights)))
+
     def _verify(self, _: bytes) -> None:
-        _weights, files, before = self._staged()
-        if not all(map(Path.exists, files)) or signature(files) != before:
-            raise ValueError("the checkpoint's files were changed during the update")
+        if checkpoint := self._staged().checkpoint:
+            checkpoint.verify()
 
     def _assign(self, _: bytes) -> None:
-        with torch.inference_mode():
-            self._model.parameters.assign(self._staged().weights)
+        try:
+            with torch.inference_mode():
+                self._model.parameters.assign(self._staged().weights)
+        except RuntimeError as error:  # Such as want of memory, after which a backup can be used.
+            raise ValueError(f"the weights cannot be written: {str(error)[:200]}") from None
+        self._await_device()
+        self._verify(b"")
+
+    def _try(self, pages: bytes) -> None:
+        run_trial(self._runner, self._limits, json.decode(pages, type=list[int]))
+
+    def _restore(self, _: bytes) -> None:
+        backup = self._staged().backup
+        assert backup
+        backup.restore()
+        self._await_device()
+
+    def _clear_pool(self, _: bytes) -> None:
+        """A GPU kernel may read a page beyond its sequence's end, where a NaN from earlier weights
+        would spread. The CPU's attention blanks that part, and its pool takes memory when written.
+        """
+        if (pool := self._runner.cache.pool).is_cuda:
+            pool.view(torch.uint8).zero_()
+            self._await_device()
+
+    def _await_device(self) -> None:
         if (device := self._model.embedding.device).type == "cuda":
             torch.cuda.synchronize(device)
-        self._verify(b"")
 
     def _discard(self, _: bytes) -> None:
         if self._memory:

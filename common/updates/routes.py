@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 
 from common.engine.duty import Conflict
-from common.updates.updater import Failure, Updater
-from common.wire.updates import BEHIND, Commit, FromDisk, FromGroup, Join, Leave, Staged
+from common.updates.updater import CatchingUp, Failure, Updater
+from common.wire.updates import CATCHING_UP, Commit, FromDisk, FromGroup, Join, Leave
 
-Serial = Annotated[int, Path(gt=BEHIND, lt=2**63)]
+Serial = Annotated[int, Path(gt=0, lt=2**63)]
 
 
 def update_routes(updater: Updater | str) -> APIRouter:
@@ -25,6 +26,8 @@ def update_routes(updater: Updater | str) -> APIRouter:
         body = await request.body()
         try:
             answer = await asyncio.to_thread(_take, updater, serial, step, body)
+        except CatchingUp as wait:
+            raise HTTPException(CATCHING_UP, str(wait)) from None
         except Conflict as conflict:
             raise HTTPException(409, str(conflict)) from None
         except (ValueError, OSError, msgspec.DecodeError) as error:
@@ -38,8 +41,13 @@ def update_routes(updater: Updater | str) -> APIRouter:
 
 def _take(updater: Updater, serial: int, step: str, body: bytes) -> object:
     staging, read = updater.staging, msgspec.json.decode
-    claims = {"claim": updater.claim, "renew": updater.renew, "release": updater.release}
-    steps: dict[str, Callable[[], Staged | None]] = {
+    claims: dict[str, Callable[[int], object]] = {
+        "claim": updater.claim,
+        "claim_to_catch_up": partial(updater.claim, catch_up=True),
+        "renew": updater.renew,
+        "release": updater.release,
+    }
+    steps: dict[str, Callable[[], object]] = {
         "join": lambda: staging.join(read(body, type=Join)),
         "leave": lambda: staging.leave(read(body, type=Leave)),
         "write": lambda: staging.write(body),
@@ -47,6 +55,7 @@ def _take(updater: Updater, serial: int, step: str, body: bytes) -> object:
         "from_written": updater.from_written,
         "from_group": lambda: updater.from_group(read(body, type=FromGroup)),
         "rename": updater.rename,
+        "try": updater.try_staged,
         "commit": lambda: updater.commit(read(body, type=Commit)),
     }
     if step in claims:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from common.models.checkpoint import fetch, fingerprint, weight_files
+from common.models.checkpoint import fetch
+from common.models.fingerprint import Checkpoint, fingerprint
 from common.models.parameters import Parameters
-from common.updates.folder import compare, signature
+from common.updates.folder import compare
 from common.updates.group import DTYPES
-from common.updates.lineage import Lineage
 from common.updates.rank import PENDING
 from common.wire.info import ModelFiles
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
@@ -24,7 +24,7 @@ POLL_SECONDS = 0.05
 
 
 class Folder(NamedTuple):
-    lineage: Lineage
+    fingerprint: str
     unapplied: list[str]
 
 
@@ -42,11 +42,12 @@ class Staging:
         """Every tensor in the widest type, with room for scales and a header."""
 
     def from_disk(self, order: FromDisk) -> Folder:
-        folder = fetch(order.path, None, True, self._impl)
-        unapplied, files = compare(folder, self._files), weight_files(folder)
-        lineage = Lineage(fingerprint(folder, files), signature(files))
-        self._run("open_folder", msgspec.json.encode([order.path, lineage.base]))
-        return Folder(lineage, unapplied)
+        checkpoint = Checkpoint.find(folder := fetch(order.path, None, True, self._impl))
+        unapplied, found = compare(folder, self._files), fingerprint(checkpoint)
+        if order.checkpoint not in ("", found):
+            raise ValueError(f"{order.path} has other weights by now (checkpoint {found})")
+        self._run("open_folder", msgspec.json.encode([order.path, checkpoint.stamp, found]))
+        return Folder(found, unapplied)
 
     def write(self, part: bytes) -> None:
         """Of a safetensors file. The first has the whole header."""
@@ -80,6 +81,10 @@ class Staging:
     def leave(self, order: Leave) -> None:
         self.groups.discard(order.group)
         self._everywhere("leave", order.group.encode())
+
+    def back_up(self) -> None:
+        """The tensors that the staged ones would overwrite."""
+        self._run("back_up")
 
     def discard(self) -> None:
         self._written = 0

@@ -23,6 +23,8 @@ class Compatibility(msgspec.Struct, frozen=True):
     quantization: str
     page_size: int
     page_bytes: int
+    draft: str = ""
+    """A fingerprint of the EAGLE head, if there is one. It writes a layer of each page."""
 
     def differences(self, other: "Compatibility") -> list[str]:
         """Each setting that differs, in words: `page_size is 16 and 64`."""
@@ -31,6 +33,21 @@ class Compatibility(msgspec.Struct, frozen=True):
 
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+
+
+class LastUpdate(msgspec.Struct, frozen=True):
+    """The weights that a model's workers should have. They carry it from router to router."""
+
+    serial: Id
+    """A later update has a higher one."""
+    checkpoint: str
+    weight_version: str
+    source: str = ""
+    """The `model_path` at which these weights were found, unless they were sent."""
+    extent: str = ""
+    """See `Staged.extent`."""
+    replaces: tuple[str, ...] = ()
+    """The checkpoints and `WorkerInfo.origins` of before it, oldest first."""
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -50,7 +67,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     max_running_requests: int
     compatibility: Compatibility
     logits_processors: tuple[str, ...] = ()
-    has_secret: bool | None = None
+    has_secret: bool = False
     prefix_cache: bool = False
     text_digest: str = ""
     """Of its `ModelFiles`. Where it is equal, a request means the same to two checkpoints."""
@@ -58,8 +75,10 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """Its first role, if it has been switched to the other."""
     mooncake_port: int | None = None
     """Where Mooncake takes handshakes, for `baton doctor`. Workers learn it in each hand-off."""
-    update: Id = 0
-    """The serial of the update that gave it its weights. A later one has a higher serial."""
+    last_update: LastUpdate | None = None
+    """The last that it has been told of. It has missed that one if its weights are others."""
+    origins: tuple[str, ...] = ()
+    """The checkpoint that it started with, and a digest of the flags that chose that one."""
     ranks: int = 1
     """Its --tp-size."""
     siblings: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_RANKS)] = ()

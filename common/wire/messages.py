@@ -166,9 +166,8 @@ class Ping(Message, frozen=True):
     """Sent every heartbeat, with the attempts that the router still wants from this worker."""
 
     attempts: list[Id]
-    lets_go: Id | None = None
-    """The update that the worker is closing for, once this router will send it nothing more.
-    Until then 0, and None from a router whose release knows no updates."""
+    lets_go: Id = 0
+    """The update that the worker is closing for, once this router will send it nothing more."""
 
 
 class ListCache(Message, frozen=True):

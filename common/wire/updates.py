@@ -1,20 +1,19 @@
 """The JSON bodies of a weight update, between the router that leads it and each worker.
 
 The router posts to `/update/SERIAL/STEP`. It claims every worker, has each stage the weights, which
-changes nothing yet, then commits them a few at a time, and releases the rest.
+changes nothing yet, and has one try them. Then it commits them a few at a time, and releases all.
 """
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from common.wire.info import WorkerInfo
-from common.wire.messages import Id
+from common.wire.info import LastUpdate, WorkerInfo
 
 CLAIM_SECONDS = 15.0
 """A claim that is not repeated for this long lapses, since its router may have died."""
-BEHIND = 1
-"""The serial of weights that an update has changed without making them the fleet's."""
+CATCHING_UP = 423
+"""The status with which a worker turns a claim down while it catches up on an update."""
 PART_BYTES = 8 << 20
 """Tensors that are sent over HTTP travel in parts of about this size."""
 NOT_SAFETENSORS = (
@@ -24,19 +23,21 @@ NOT_SAFETENSORS = (
 
 Backend = Literal["nccl", "gloo"]
 Shape = list[Annotated[int, Meta(ge=1)]]
-Turn = Literal["hand_over", "finish", "abort"]
-"""What becomes of a worker's streams. `hand_over` is a drain, for one whose peers take them."""
+Turn = Literal["hand_over", "finish", "abort", "stay"]
+"""What becomes of a worker's streams. `hand_over` is a drain, for one whose peers take them.
+`stay` is for one that has the weights already, and only takes note of the update."""
 
 
 class Claimed(Struct, frozen=True):
     info: WorkerInfo
-    ranks: int
     groups: list[str]
     """The trainers' groups that it has joined."""
 
 
 class FromDisk(Struct, frozen=True):
     path: str
+    checkpoint: str = ""
+    """The fingerprint that must be found there, if that is known."""
 
 
 class FromGroup(Struct, frozen=True):
@@ -68,18 +69,19 @@ class Staged(Struct, frozen=True):
     """The fingerprint of the weights that it would then have."""
     whole: bool
     """Whether none of them would be left from the checkpoint that it has now."""
-    unchanged: bool = False
-    """Whether it is certain to have them already."""
+    extent: str = ""
+    """A digest of its last checkpoint from disk, and of which tensors have been sent since."""
+    fresh: bool = False
+    """Whether each of those tensors was sent after the last update that it missed."""
     unapplied: list[str] = []
     """The folder's text files that differ from those in use."""
-    collides: bool = False
-    """Whether these are other files than it started with, but have their fingerprint."""
 
 
 class Commit(Struct, frozen=True):
     checkpoint: str
     weight_version: str
-    update: Id
+    """These two differ from the update's for a worker that stays outdated."""
+    update: LastUpdate
     turn: Turn
 
 

@@ -155,7 +155,7 @@ class Service:
                     known = ", ".join(sorted(self._discovery.model_names))
                     message = f"the model {name!r} is not served here: use {known}"
                     raise ApiError(404, message, "model", "model_not_found")
-                problem = f"no decode worker for {name} is ready"
+                problem = fleet.why_no_decoder(name)
             if fleet.mismatch() and not fleet.updating:
                 raise ApiError(503, problem, code="unavailable")
             if overdue:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
 
@@ -83,7 +84,8 @@ class Discovery:
             for role, name in self._resolved:
                 tasks.create_task(self._follow(role, name, tasks))
             tasks.create_task(self._follow_edits(tasks))
-            async with self._loading:
+            async with self._loading:  # No worker joins meanwhile.
+                await self._survey()
                 await asyncio.to_thread(import_transformers)
 
     async def info(self, address: Address) -> WorkerInfo:
@@ -115,6 +117,23 @@ class Discovery:
     def remove(self, address: Address) -> None:
         """It gets nothing new from this router, and is let go once its requests have ended."""
         self._edits.set(address, "removed")
+
+    async def _survey(self) -> None:
+        """Learn of the last weight update first, or a worker that has missed it could serve."""
+
+        async def ask(role: Role, address: Address) -> None:
+            self._check(Target(address, role), info := await self.info(address))
+            self._driver.fleet.versions.note(info)
+
+        async def ask_all(role: Role, name: Address) -> None:
+            asked = [ask(role, address) for address in await resolve(name)]
+            await asyncio.gather(*asked, return_exceptions=True)
+
+        # What goes wrong is reported when the same worker tries to join.
+        asked = [ask_all(role, name) for role, name in self._resolved]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2 * INFO_TIMEOUT_SECONDS):
+                await asyncio.gather(*asked, return_exceptions=True)
 
     async def _follow_edits(self, tasks: asyncio.TaskGroup) -> None:
         while True:
@@ -217,7 +236,7 @@ class Discovery:
                 f"it speaks protocol {info.compatibility.protocol} and this router "
                 f"{PROTOCOL_VERSION}: run releases that match"
             )
-        if self._has_secret and info.has_secret is False:
+        if self._has_secret and not info.has_secret:
             raise Unusable(
                 "it has no cluster secret, unlike this router: give both a --secret-file"
             )
@@ -241,8 +260,7 @@ class Discovery:
                 raise Unusable(f"its model cannot use --chat-template: {error}") from error
             except Exception as error:  # Tokenizers raises plain Exceptions.
                 raise Unusable(f"its tokenizer cannot be loaded: {error}") from error
-            if text_digest:
-                self._by_text[text_digest] = self.models[key]
+            self._by_text[text_digest] = self.models[key]
 
     def _forget_unused_models(self) -> None:
         used = {worker.model for worker in self._driver.fleet.workers.values()}

@@ -14,14 +14,16 @@ import httpx
 import msgspec
 
 from common.wire.info import WorkerInfo
-from common.wire.updates import CLAIM_SECONDS, Claimed, Staged
+from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
 from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS
 from router.cluster.http import explain
 from router.core.fleet import Fleet
-from router.core.waves import Candidate, Waves, plan_waves
+from router.core.waves import Candidate, Waves, Wish, plan_catch_up, plan_waves
 
 RENEW_SECONDS = 2.0
 REJOIN_SECONDS = 30.0
+CATCH_UP_SECONDS = 60.0
+"""How long an update waits for a worker that is catching up, before it leaves that one out."""
 POLL_SECONDS = 0.01
 NAMED_FAILURES = 3
 
@@ -52,20 +54,24 @@ async def ask(
         return response.raise_for_status().content
     except httpx.HTTPError as error:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 502
-        if status == 404:
-            raise Refusal(400, "its release takes no live update") from None
-        raise Refusal(status if status in (400, 409) else 502, explain(error)) from None
+        status = status if status in (400, 409, CATCHING_UP) else 502
+        raise Refusal(status, explain(error)) from None
 
 
 class FleetUpdate:
-    """Within `async with`, it holds the workers of one model that are up and well."""
+    """Within `async with`, it holds the workers of one model that can take an update."""
 
     def __init__(
-        self, http: httpx.AsyncClient, fleet: Fleet, addresses: Iterable[str], model: str | None
+        self,
+        http: httpx.AsyncClient,
+        fleet: Fleet,
+        addresses: Iterable[str],
+        model: str | None,
+        catch_up: bool = False,
     ) -> None:
-        self._http, self._fleet, self._model = http, fleet, model
+        self._http, self._fleet, self._model, self._catch_up = http, fleet, model, catch_up
         self._addresses = sorted(addresses)
-        known = [info.update + 1 for info in fleet.versions.latest.values()]
+        known = [update.serial + 1 for update in fleet.versions.latest.values()]
         self._serial = max([time.time_ns() // 1000, *known])
         self.workers: dict[str, Claimed] = {}
         self.left_out: dict[str, str] = {}
@@ -100,9 +106,7 @@ class FleetUpdate:
             raise Refusal.of(failures, "No weights were changed")
         return answers
 
-    async def roll(
-        self, step: str, body: object, version: str | None, abort: bool
-    ) -> tuple[Waves, list[str]]:
+    async def roll(self, step: str, body: object, wish: Wish) -> tuple[Waves, list[str]]:
         """Stage weights with this step, and have the fleet take them. Also returns the text files
         that came with them, and were not taken."""
         workers = {
@@ -110,35 +114,70 @@ class FleetUpdate:
             for address, answer in (await self.tell_all(step, body)).items()
         }
         try:
-            waves = plan_waves(workers, self._fleet.versions, version, self._serial, abort)
+            waves = plan_waves(workers, self._fleet.versions, wish, self._serial)
         except ValueError as error:
             raise Refusal(400, str(error)) from None
+        await self.tell("try", dict.fromkeys(waves.trials, b""))
+        await self._commit(waves)
+        log.info("the weights are version %r (%s)", waves.target.version, waves.target.checkpoint)
+        return waves, sorted({name for w in workers.values() for name in w.staged.unapplied})
+
+    async def catch_up(self) -> None:
+        """Take the one worker a step towards the last update, which has had its trial."""
+        [(address, claimed)] = self.workers.items()
+        if not (remedy := self._fleet.versions.remedy(claimed.info)):
+            return
+        update = self._fleet.versions.latest[claimed.info.served_model_name]
+        if remedy == "load":
+            log.info("worker %s catches up from %s", address, update.source)
+            order = FromDisk(update.source, update.checkpoint)
+            await self._require(address, "from_disk", order)
+        await self._require(address, "commit", plan_catch_up(claimed.info, remedy, update))
+
+    async def _require(self, address: str, step: str, body: object) -> None:
+        if isinstance(outcome := await self._step(address, step, body), Refusal):
+            raise outcome
+
+    async def _commit(self, waves: Waves) -> None:
         failures: dict[str, Refusal] = {}
         for wave in waves.commits:
             done, failed = await self._gather("commit", wave)
             failures |= failed
             if not done:  # The same might befall the others.
                 break
-            await self._until_rejoined(done)
+            self._fleet.versions.note_update(waves.target.name, waves.update)
+            for address, answer in done.items():
+                if fault := msgspec.json.decode(answer, type=str | None):
+                    self.left_out[address] = f"it is still sick: {fault}"
+            await self._until_rejoined(a for a in done if wave[a].turn != "stay")
         if failures:
             raise Refusal.of(
                 failures, "GET /workers shows who has which weights: repeat the update"
             )
-        log.info("the weights are version %r (%s)", waves.target.version, waves.target.checkpoint)
-        return waves, sorted({name for w in workers.values() for name in w.staged.unapplied})
 
     async def _claim(self, address: str) -> None:
         try:
-            # One that is still loading has no route for updates, just as one of an earlier release.
-            await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS)
-            answer = await self._post(address, "claim", b"", COMMAND_TIMEOUT_SECONDS)
+            answer = await self._ask_for_claim(address)
         except Refusal as refusal:
-            if refusal.status != 502:
+            if self._catch_up or refusal.status in (400, 409):
                 raise Refusal(refusal.status, f"worker {address}: {refusal}") from None
             self.left_out[address] = str(refusal)
         else:
             self.workers[address] = msgspec.json.decode(answer, type=Claimed)
             self._keepers[address] = asyncio.create_task(self._keep(address))
+
+    async def _ask_for_claim(self, address: str) -> bytes:
+        # One that is still loading says so here, and has no route for updates yet.
+        await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS)
+        step = "claim_to_catch_up" if self._catch_up else "claim"
+        deadline = time.monotonic() + (0 if self._catch_up else CATCH_UP_SECONDS)
+        while True:
+            try:
+                return await self._post(address, step, b"", COMMAND_TIMEOUT_SECONDS)
+            except Refusal as refusal:
+                if refusal.status != CATCHING_UP or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(10 * POLL_SECONDS)
 
     async def _narrow_down(self) -> None:
         infos = {address: claimed.info for address, claimed in self.workers.items()}
@@ -146,7 +185,7 @@ class FleetUpdate:
         await self._release(a for a, info in infos.items() if info.served_model_name != name)
         for info in infos.values():  # The fleet may not have seen the last update yet.
             self._fleet.versions.note(info)
-        if any(info.update >= self._serial for info in infos.values()):
+        if (latest := self._fleet.versions.latest.get(name)) and latest.serial >= self._serial:
             raise Refusal(409, "another weight update has only just ended: retry")
 
     async def _keep(self, address: str) -> Refusal:
@@ -209,7 +248,7 @@ class FleetUpdate:
 def choose_name(infos: Iterable[WorkerInfo], wanted: str | None) -> str:
     names = sorted({info.served_model_name for info in infos})
     if not names:
-        raise Refusal(503, "no worker is up and well")
+        raise Refusal(503, "no worker is up and can take an update: GET /workers says why")
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
     raise Refusal(400, f"say in `model` which of these is meant: {', '.join(names)}")

@@ -66,6 +66,7 @@ class Fleet:
         del self.workers[worker.address]
         self.index.remove_worker(worker.cache)
         self.reloaded.pop(worker, None)
+        self.versions.obstacles.pop(worker.address, None)
         self._lineup = None
 
     def set_state(self, worker: Worker, state: State) -> None:
@@ -102,9 +103,9 @@ class Fleet:
                 worker.slow_until = self._lineup = None
             if worker.closing:  # Afterwards it takes a moment to join again.
                 self._updating_until = now + SILENCE_SECONDS
-        self.versions.review(self.workers.values(), now)
         self._find_outdated()
-        self.updating = now < self._updating_until or self.versions.lapsing
+        self.versions.review(self.workers.values())
+        self.updating = now < self._updating_until
         if self._decode_since is None and self.serving("decode"):
             self._decode_since = now
         if self._decode_since is not None:
@@ -168,7 +169,15 @@ class Fleet:
     def why_outdated(self, worker: Worker) -> str | None:
         if not worker.outdated:
             return None
-        return f"{worker.info.role} worker {worker.address} {self.versions.explain(worker.model)}"
+        return f"{worker.info.role} worker {worker.address} {self.versions.explain(worker)}"
+
+    def why_no_decoder(self, name: str | None = None) -> str:
+        """For a model that none serves, or for the fleet."""
+        for worker in self.workers.values():
+            meant = worker.info.role == "decode" and name in (None, worker.model.name)
+            if meant and (reason := self.why_outdated(worker)):
+                return reason
+        return f"no decode worker {f'for {name} ' if name else ''}is ready"
 
     def is_ending(self, model: ModelKey) -> bool:
         """Whether an update replaces these weights, so that no worker will come back with them."""
@@ -178,8 +187,7 @@ class Fleet:
     def not_ready(self) -> str | None:
         """Why new requests cannot start, or None if they can."""
         if not self.serving("decode"):
-            stale = (w for w in self.workers.values() if w.outdated and w.info.role == "decode")
-            return next(map(self.why_outdated, stale), "no decode worker is ready")
+            return self.why_no_decoder()
         if self._paired_before:
             return None
         return self.mismatch() or (None if self._waited else "no prefill worker is ready")
@@ -192,7 +200,7 @@ class Fleet:
     def successor(self, model: ModelKey) -> ModelKey | None:
         """The checkpoint that now serves under its name, if that reads prompts the same way."""
         present, digests = self.choose_model(model.name), self._text_digests
-        return present if present and digests[present] & digests.get(model, set()) - {""} else None
+        return present if present and digests[present] & digests.get(model, set()) else None
 
     def limits(self, model: ModelKey) -> Limits:
         """What a new request for a model from `choose_model` must keep to."""
@@ -202,8 +210,8 @@ class Fleet:
         for worker in self.workers.values():
             if outdated := self.versions.is_outdated(worker.info):
                 # One that serves while it waits for its turn in the last update goes on until then.
-                latest = self.versions.latest.get(worker.model.name)
-                outdated = worker.outdated or not latest or worker.update != latest.update
+                latest = self.versions.latest[worker.model.name]
+                outdated = worker.outdated or worker.update != latest.serial
             if worker.outdated != outdated:
                 worker.outdated, self._lineup = outdated, None
 

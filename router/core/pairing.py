@@ -46,6 +46,13 @@ class Pairing:
         overdue = [sequence for sequence, at in self._stranded.items() if at <= since]
         return [sequence for sequence in overdue if sequence.begun or not self._fleet.updating]
 
+    def why_stranded(self, sequence: Sequence) -> str:
+        """A clause for its error, if its model has no decode worker at all."""
+        name = sequence.model.name
+        return (
+            "" if self._fleet.lineup.offers.get(name) else f": {self._fleet.why_no_decoder(name)}"
+        )
+
     def orphans(self) -> list[Sequence]:
         """The stranded answers whose weights an update has taken away."""
         ending = [sequence for sequence in self._stranded if self._fleet.is_ending(sequence.model)]

@@ -47,7 +47,7 @@ class Placement:
     def review_stranded(self, now: float) -> None:
         for sequence in self._queue.review_stranded(since=now - self._worker_wait):
             detail = f"no worker that can serve this request came within {self._worker_wait:g} s"
-            self.abort(sequence, "unavailable", detail)
+            self.abort(sequence, "unavailable", detail + self._queue.why_stranded(sequence))
         for sequence in self._queue.orphans():
             detail = (
                 f"this answer began under weight version {sequence.model.version!r}, whose last "

@@ -1,101 +1,120 @@
-"""Which weights an update has made the present ones, and which it has left behind.
+"""Which weights an update has made the present ones, and which workers it has left behind.
 
-Workers carry the serial of their update, so routers agree on this without talking to each other.
+Workers carry the last update with them, so routers agree on it without talking to each other.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Literal
 
-from common.wire.info import WorkerInfo
-from common.wire.updates import BEHIND
+from common.wire.info import LastUpdate, WorkerInfo
 from router.core.sequence import ModelKey
 from router.core.worker import Worker
 
-LAPSE_SECONDS = 10.0
-"""How long outdated decode workers stand idle for an update that no decode worker has any more."""
+MOST_REPLACED = 1024
+"""A trainer makes updates without end, so the oldest checkpoints are forgotten. Those that workers
+start with are not."""
+
+Remedy = Literal["tell", "rename", "load"]
+"""For a worker that has missed an update: tell it of that, give its weights the update's name, or
+have it load the update's."""
 
 
 class Versions:
     def __init__(self) -> None:
-        self.latest: dict[str, WorkerInfo] = {}
-        """By served name, a worker of the last update. It may have gone since."""
-        self.lapsed: set[str] = set()
-        """The names that are served by other weights, since that update's decode workers left."""
-        self._lapses_at: dict[str, float] = {}
+        self.latest: dict[str, LastUpdate] = {}
+        """By served name. It is kept even if no worker has it any more."""
+        self._origins: dict[str, set[str]] = {}
+        """By served name, those of every worker so far, which may be down during an update."""
+        self.obstacles: dict[str, str] = {}
+        """By address, why a worker has failed to catch up."""
+        self._lost: set[str] = set()
         self.losses: list[str] = []
-        """What has lapsed, in words, for the log."""
-
-    @property
-    def lapsing(self) -> bool:
-        return self._lapses_at.keys() != self.lapsed
+        """The updates that wait for an operator, in words, for the log."""
 
     def note(self, info: WorkerInfo) -> None:
-        name = info.served_model_name
-        if info.update > (self.latest[name].update if name in self.latest else BEHIND):
-            self.latest[name] = info
-            self._hold(name)
+        self._origins.setdefault(info.served_model_name, set()).update(info.origins)
+        if info.last_update:
+            self.note_update(info.served_model_name, info.last_update)
 
-    def review(self, workers: Collection[Worker], now: float) -> None:
-        """An update holds while a decode worker serves it, and is forgotten once none has it."""
-        for name, latest in list(self.latest.items()):
-            key, peers = ModelKey.of(latest), [w for w in workers if w.model.name == name]
-            decoders = {w.model for w in peers if w.info.role == "decode" and _could_serve(w)}
-            if key in decoders or not decoders or any(w.update == latest.update for w in peers):
-                self._hold(name)
-            elif now >= self._lapses_at.setdefault(name, now + LAPSE_SECONDS):
-                if name not in self.lapsed:
-                    self.lapsed.add(name)
-                    self.losses.append(
-                        f"no decode worker has weight version {key.version!r} any more, so others "
-                        "now serve theirs: repeat the update, unless that was meant"
-                    )
-                if not any(w.model == key for w in peers):
-                    self._forget(name, peers)
+    def note_update(self, name: str, update: LastUpdate) -> None:
+        if name not in self.latest or update.serial > self.latest[name].serial:
+            self.latest[name] = update
+
+    def wanted(self, name: str) -> ModelKey | None:
+        """The weights of the last update, if there has been one."""
+        latest = self.latest.get(name)
+        return ModelKey(name, latest.checkpoint, latest.weight_version) if latest else None
+
+    def replaced_by_next(self, name: str, checkpoints: Iterable[str]) -> tuple[str, ...]:
+        """The next update's `replaces`, given the checkpoints that the workers have now."""
+        latest = self.latest.get(name)
+        earlier = [*latest.replaces, latest.checkpoint] if latest else []
+        known = [*earlier, *sorted(checkpoints), *sorted(self._origins.get(name, ()))]
+        return tuple(dict.fromkeys(reversed(known)))[:MOST_REPLACED][::-1]
+
+    def review(self, workers: Collection[Worker]) -> None:
+        for name, latest in self.latest.items():
+            decoders = [w for w in workers if w.model.name == name and w.info.role == "decode"]
+            if not all(w.outdated and self._is_stuck(w) for w in decoders):
+                self._lost.discard(name)
+            elif decoders and name not in self._lost:
+                self._lost.add(name)
+                self.losses.append(
+                    f"no decode worker has weight version {latest.weight_version!r} or can catch "
+                    "up on it, so no request is served: repeat the update, or make another"
+                )
 
     def present(self, infos: list[WorkerInfo]) -> ModelKey:
         """The weights that serve among one model's workers, or else those that should."""
         for info in infos:
             self.note(info)
         served = [info for info in infos if not self.is_outdated(info)]
-        ranked = (
-            (info.role == "decode", info.state == "ready", ModelKey.of(info))
-            for info in served or [self.latest.get(infos[0].served_model_name, infos[0])]
-        )
-        return max(ranked)[-1]
-
-    def lacks_update(self, info: WorkerInfo) -> bool:
-        """Whether an update of some of the tensors would not be enough for this worker."""
-        return info.update == BEHIND or self._differs(ModelKey.of(info))
+        if not served and (wanted := self.wanted(infos[0].served_model_name)):
+            return wanted
+        return max((i.role == "decode", i.state == "ready", ModelKey.of(i)) for i in served)[-1]
 
     def is_outdated(self, info: WorkerInfo) -> bool:
-        """One that is behind has a mix of weights, which no version stands for."""
-        return info.update == BEHIND or (bool(self.latest) and self.is_replaced(ModelKey.of(info)))
+        """A worker is not if it was started with other flags and weights than any before the
+        update. That is a rollout of another model, which the update has no say in."""
+        name = info.served_model_name
+        if name not in self.latest or (model := ModelKey.of(info)) == self.wanted(name):
+            return False
+        restarted = any(origin in self.latest[name].replaces for origin in info.origins)
+        return restarted or info.last_update is not None or self.is_replaced(model)
 
     def is_replaced(self, model: ModelKey) -> bool:
-        return self._differs(model) and model.name not in self.lapsed
+        if not (latest := self.latest.get(model.name)):
+            return False
+        if model.checkpoint == latest.checkpoint:
+            return model.version != latest.weight_version
+        return model.checkpoint in latest.replaces
 
-    def explain(self, model: ModelKey) -> str:
-        if model.name not in self.latest:
-            return "has only a part of an update: repeat that update"
-        latest = ModelKey.of(self.latest[model.name])
-        return (
+    def remedy(self, info: WorkerInfo) -> Remedy | None:
+        """What to do next. A worker is told first, since its router may be the last that knows."""
+        latest, outdated = self.latest.get(info.served_model_name), self.is_outdated(info)
+        if not latest or not (outdated or info.compatibility.checkpoint == latest.checkpoint):
+            return None
+        if outdated and info.compatibility.checkpoint == latest.checkpoint:
+            return "rename"
+        if not info.last_update or info.last_update.serial < latest.serial:
+            return "tell"
+        return "load" if outdated and latest.source else None
+
+    def explain(self, worker: Worker) -> str:
+        model, latest = worker.model, self.latest[worker.model.name]
+        missed = (
             f"has weight version {model.version!r} (checkpoint {model.checkpoint}), and the last "
-            f"update made it {latest.version!r} ({latest.checkpoint}): repeat that update"
+            f"update made it {latest.weight_version!r} ({latest.checkpoint})"
+        )
+        if not self._is_stuck(worker):
+            return f"{missed}: it is catching up"
+        obstacle = self.obstacles.get(worker.address, "those weights did not come from disk")
+        return (
+            f"{missed}. It cannot catch up ({obstacle}): repeat that update, or update to the "
+            "checkpoint that it started with"
         )
 
-    def _differs(self, model: ModelKey) -> bool:
-        return model.name in self.latest and model != ModelKey.of(self.latest[model.name])
-
-    def _hold(self, name: str) -> None:
-        self.lapsed.discard(name)
-        self._lapses_at.pop(name, None)
-
-    def _forget(self, name: str, peers: list[Worker]) -> None:
-        """It then knows what a router that starts now would."""
-        del self.latest[name]
-        self._hold(name)
-        for worker in peers:
-            self.note(worker.info)
-
-
-def _could_serve(worker: Worker) -> bool:
-    return worker.state == "ready" and not worker.retired and worker.info.update != BEHIND
+    def _is_stuck(self, worker: Worker) -> bool:
+        latest = self.latest[worker.model.name]
+        obtainable = latest.source or worker.model.checkpoint == latest.checkpoint
+        return worker.address in self.obstacles or not obtainable

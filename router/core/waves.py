@@ -1,14 +1,14 @@
-"""Decides what each worker's weights are called after an update, and in which order they change."""
+"""Decides what each worker's weights are called after an update, which workers try them first,
+and in which order they change."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from common.wire.info import WorkerInfo
-from common.wire.updates import BEHIND, Commit, Staged, Turn
+from common.wire.info import LastUpdate, WorkerInfo
+from common.wire.updates import Commit, Staged, Turn
 from router.core.sequence import ModelKey
-from router.core.versions import Versions
+from router.core.versions import Remedy, Versions
 
 
 class Candidate(NamedTuple):
@@ -19,9 +19,25 @@ class Candidate(NamedTuple):
     def model(self) -> ModelKey:
         return ModelKey.of(self.info)
 
+    @property
+    def unchanged(self) -> bool:
+        return self.staged.checkpoint == self.model.checkpoint
+
+
+class Wish(NamedTuple):
+    """What a client has asked for."""
+
+    version: str | None = None
+    abort: bool = False
+    source: str = ""
+    """The `model_path`, for an update from disk."""
+
 
 class Waves(NamedTuple):
     target: ModelKey
+    update: LastUpdate
+    trials: list[str]
+    """The workers that must have tried the weights before any commits."""
     commits: list[dict[str, Commit]]
     """By address. A wave begins when the one before serves again."""
     behind: list[str]
@@ -29,73 +45,106 @@ class Waves(NamedTuple):
 
 
 def plan_waves(
-    workers: Mapping[str, Candidate], versions: Versions, name: str | None, serial: int, abort: bool
+    workers: Mapping[str, Candidate], versions: Versions, wish: Wish, serial: int
 ) -> Waves:
     """For the workers of one model. Raises ValueError if they would not end up alike."""
-    outdated = {worker.model for worker in workers.values() if versions.lacks_update(worker.info)}
-    fingerprint, target = _choose_target(workers, outdated, versions, name, serial)
-    behind = [address for address, w in workers.items() if w.staged.checkpoint != fingerprint]
-    # Without a new serial, routers would go on taking these weights for outdated ones.
-    settled = target.name in versions.latest and target not in outdated
-    due = {
-        address: worker
-        for address, worker in workers.items()
-        if not (
-            worker.staged.unchanged and (address in behind or (settled and worker.model == target))
-        )
-    }
-    if not due and len(behind) == len(workers):
+    name = next(iter(workers.values())).model.name
+    outdated = {address for address, w in workers.items() if versions.is_outdated(w.info)}
+    update = _choose_update(workers, outdated, versions, wish, serial)
+    target = ModelKey(name, update.checkpoint, update.weight_version)
+    reaching = {a: w for a, w in workers.items() if w.staged.checkpoint == target.checkpoint}
+    behind = {a: w for a, w in workers.items() if a not in reaching}
+    if not reaching and all(worker.unchanged for worker in behind.values()):
         raise ValueError("no worker has the weights of the last update: repeat that one first")
+    commits = [
+        {a: Commit(target.checkpoint, target.version, update, turn) for a, turn in wave.items()}
+        for wave in _turns(reaching, outdated, target, wish.abort)
+    ]
+    # Last, so that they do not spread word of an update that no worker has taken.
+    turn: Turn = "abort" if wish.abort else "finish"
+    changing = {address: worker for address, worker in behind.items() if not worker.unchanged}
+    commits.append(
+        {a: Commit(w.staged.checkpoint, w.model.version, update, turn) for a, w in changing.items()}
+    )
+    trials = _choose_trials(reaching, outdated)
+    return Waves(target, update, trials, [wave for wave in commits if wave], [*behind])
 
-    def commit(address: str, turn: Turn) -> Commit:
-        if address in behind:
-            return Commit(due[address].staged.checkpoint, due[address].model.version, BEHIND, turn)
-        return Commit(target.checkpoint, target.version, serial, turn)
 
-    turns: list[dict[str, Turn]] = [dict.fromkeys(due, "abort")] if abort else _turns(due, outdated)
-    commits = [{address: commit(address, turn) for address, turn in w.items()} for w in turns if w]
-    return Waves(target, commits, behind)
+def plan_catch_up(info: WorkerInfo, remedy: Remedy, update: LastUpdate) -> Commit:
+    if remedy != "tell":
+        return Commit(update.checkpoint, update.weight_version, update, "finish")
+    model = ModelKey.of(info)
+    # An outdated one joins every router anew, so that none goes on taking it for up to date.
+    turn: Turn = "stay" if model.checkpoint == update.checkpoint else "finish"
+    return Commit(model.checkpoint, model.version, update, turn)
 
 
-def _choose_target(
+def _choose_update(
     workers: Mapping[str, Candidate],
-    outdated: set[ModelKey],
+    outdated: set[str],
     versions: Versions,
-    name: str | None,
+    wish: Wish,
     serial: int,
-) -> tuple[str, ModelKey]:
-    """The fingerprint of the staged weights that the fleet is to have, and their key."""
+) -> LastUpdate:
     everyone = list(workers.values())
-    current = [worker for worker in everyone if worker.model not in outdated]
-    latest = versions.latest.get(everyone[0].model.name)
-    present = ModelKey.of(current[0].info if current else latest or everyone[0].info)
-    whole = [worker for worker in everyone if worker.staged.whole]
-    deciding = whole if whole == everyone else current or whole
-    # If no worker can get there, the fleet's weights stay what they were.
-    unreached = present.checkpoint if latest else ""
-    fingerprint, *others = {worker.staged.checkpoint for worker in deciding} or {unreached}
+    name = everyone[0].model.name
+    current = [worker for address, worker in workers.items() if address not in outdated]
+    latest = versions.latest.get(name)
+    deciding = everyone if all(worker.staged.whole for worker in everyone) else current
+    if latest and not deciding:
+        deciding = [worker for worker in everyone if _lacks_nothing(worker.staged, latest)]
+        if not deciding:  # The fleet's weights stay what they were.
+            return latest
+    checkpoint, *others = {worker.staged.checkpoint for worker in deciding}
     if others:
         raise ValueError(
             "the workers would end up with different weights: they see different files at that "
             "path, or have different checkpoints now and were not sent every tensor"
         )
-    checkpoint = next((w.model.checkpoint for w in current if w.staged.unchanged), fingerprint)
-    target = ModelKey(present.name, checkpoint, name if name and deciding else present.version)
-    # A fingerprint only samples the files, and these may differ where it does not look: from the
-    # weights that a worker has now, or from those that a restart would give it.
-    collides = checkpoint == fingerprint and any(worker.staged.collides for worker in everyone)
-    if collides or any(w.model == target and not w.staged.unchanged for w in everyone):
-        checkpoint = hashlib.sha256(f"{checkpoint}/{serial}".encode()).hexdigest()[:16]
-    return fingerprint, target._replace(checkpoint=checkpoint)
+    version = latest.weight_version if latest and not current else current[0].model.version
+    source = wish.source or (latest.source if latest and latest.checkpoint == checkpoint else "")
+    replaces = versions.replaced_by_next(name, {worker.model.checkpoint for worker in everyone})
+    extent = deciding[0].staged.extent
+    return LastUpdate(serial, checkpoint, wish.version or version, source, extent, replaces)
 
 
-def _turns(workers: Mapping[str, Candidate], outdated: set[ModelKey]) -> list[dict[str, Turn]]:
+def _lacks_nothing(staged: Staged, latest: LastUpdate) -> bool:
+    """Whether an outdated worker has been sent anew every tensor that the last update had."""
+    repeated = staged.fresh and staged.extent == latest.extent
+    return staged.whole or repeated or staged.checkpoint == latest.checkpoint
+
+
+def _choose_trials(workers: Mapping[str, Candidate], outdated: set[str]) -> list[str]:
+    """For each set of number types, the worker whose pause costs least.
+
+    A sick one comes last, since it might fail with any weights.
+    """
+
+    def cost(address: str) -> tuple[bool, bool, bool]:
+        info = workers[address].info
+        return info.state == "sick", address not in outdated, info.role == "decode"
+
+    chosen: dict[tuple[str, str, str], str] = {}
+    for address in sorted(workers, key=cost):
+        if not workers[address].unchanged:
+            types = workers[address].info.compatibility
+            chosen.setdefault((types.dtype, types.kv_dtype, types.quantization), address)
+    return list(chosen.values())
+
+
+def _turns(
+    workers: Mapping[str, Candidate], outdated: set[str], target: ModelKey, abort: bool
+) -> list[dict[str, Turn]]:
     """Half of each role goes first. The half with the larger pools takes over its streams."""
     first: dict[str, Turn] = {}
     peers = defaultdict(list)
     for address in sorted(workers, key=lambda address: workers[address].info.kv_tokens_total):
         info = workers[address].info
-        if info.state == "ready" and workers[address].model not in outdated:
+        if workers[address].model == target and info.state != "sick":
+            first[address] = "stay"
+        elif abort or info.state == "sick":
+            first[address] = "abort"
+        elif info.state == "ready" and address not in outdated:
             peers[info.role, info.compatibility].append(address)
         else:
             first[address] = "finish"

@@ -68,6 +68,8 @@ class EchoWorker:
             "max_model_len": MAX_MODEL_LEN,
             "kv_tokens_total": 1 << 24,
             "max_running_requests": 256,
+            "has_secret": secret is not None,
+            "text_digest": str(hash(tuple(self._files.items()))),
             "compatibility": Compatibility(wire.PROTOCOL_VERSION, "", name, "", "", "", "", 16, 0),
         }
         self.info = WorkerInfo(

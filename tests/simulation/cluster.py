@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-from common.wire.updates import BEHIND
 from router.core.blame import SUSPECT_AFTER_DEATHS
 from router.core.dispatcher import Policy
 from tests.simulation.client import Client
@@ -13,7 +12,7 @@ from tests.simulation.network import Network
 from tests.simulation.router import Router
 from tests.simulation.scenario import draw
 from tests.simulation.timeline import Timeline, Violation
-from tests.simulation.updates import Leader
+from tests.simulation.updates import Updates
 from tests.simulation.worker import Worker
 
 FINISH_SECONDS = 600.0
@@ -46,8 +45,7 @@ class Cluster:
             self._start_worker(f"{spec.role}{number}:1", spec)
         self.routers = [Router(self, f"router{number}") for number in range(scenario.routers)]
         self.faults = Faults(self)
-        self.serial, self.leader = BEHIND, None
-        self._leaders = [Leader(self, spec) for spec in scenario.updates]
+        self._updates = Updates(self)
         self.clients, self.poisons = [], {}
         for spec in scenario.requests:
             self.request(spec)
@@ -106,19 +104,21 @@ class Cluster:
         run_until = self.timeline.run_until
         if not run_until(lambda: not self.faults.pending and not self._open(), FINISH_SECONDS):
             raise Violation(f"requests {self._open()} never ended")
-        if not run_until(lambda: all(leader.ended for leader in self._leaders), FINISH_SECONDS):
+        if not run_until(lambda: self._updates.ended, FINISH_SECONDS):
             raise Violation("an update never ended")
+        self._updates.verify()
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
         harmless = self.count("retries: outgrown") + self.count("retries: uncached")
-        if self._leaders:  # A prefill worker may be back before its last hand-off is reported.
+        if self.scenario.updates:
+            # A prefill worker may be back before its last hand-off is reported.
             harmless += self.count("retries: draining") + self.count("retries: worker_lost")
         if calm and (self.count("retries") > harmless or self.count("incidents")):
             raise Violation(f"there was no fault, and yet: {dict(self.tally)}")
         if not run_until(lambda: not self._dirty(), CALM_CLEAN_SECONDS if calm else CLEAN_SECONDS):
             raise Violation(f"{self._dirty()} did not become clean")
-        if self._leaders and not run_until(self._serves, CLEAN_SECONDS):
+        if self.scenario.updates and not run_until(self._serves, CLEAN_SECONDS):
             raise Violation("the fleet serves nothing after its update")
         for worker in self.workers.values():
             if worker.alive:

@@ -36,6 +36,8 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
         "accepted_draft_tokens",
         "workers drained",
         "updates",
+        "trials",
+        *(f"catch-ups: {remedy}" for remedy in ("tell", "load")),
         "requests: weights_replaced",
         "incidents: update_lost",
     ]

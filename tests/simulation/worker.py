@@ -91,19 +91,22 @@ class Worker(Process):
     def stage(self, serial):
         self.post(0, self.engine.set_update, Update(serial))
 
-    def commit(self, order, drain_seconds):
+    def commit(self, order, serial, drain_seconds):
         """As its updater does. The weights change first, and the engine hears of it later."""
 
         def close():
             grace = {"hand_over": drain_seconds, "abort": 0.0}.get(order.turn)
             deadline = None if grace is None else self.timeline.now + grace
-            self.engine.set_update(Update(order.update, assign, deadline))
+            self.engine.set_update(Update(serial, assign, deadline))
 
         def assign():
             self.weights = int(order.weight_version)
             self.post(self._cluster.random.choice([0.001, 0.05, 1.0]), self._renew, order)
 
-        self.post(0, close)
+        def stay():
+            self._info = replace(self._info, last_update=order.update)
+
+        self.post(0, stay if order.turn == "stay" else close)
 
     def release(self, serial):
         def ask():
@@ -115,7 +118,7 @@ class Worker(Process):
     def _renew(self, order):
         checkpoint, version = order.checkpoint, order.weight_version
         weights = replace(self._info.compatibility, checkpoint=checkpoint, weight_version=version)
-        self._info = replace(self._info, compatibility=weights, update=order.update)
+        self._info = replace(self._info, compatibility=weights, last_update=order.update)
         self.policies["prefill"].lessor.expect(weights.digest())
         self.policies["decode"].puller.expect(weights.digest())
         instance = self._cluster.random.getrandbits(63)
@@ -196,6 +199,8 @@ class Worker(Process):
         if self._handoffs:
             users += [h.source for h in self._handoffs.values() if h.lease_id is not None]
         users += self.transfers.open.values()
+        if self.engine.pause and self.engine.pause.hold:
+            users.append(self.engine.pause.hold)
         self.memory.audit(users + self.host.restoring)
 
     def _reply(self, peer, message):

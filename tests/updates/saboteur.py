@@ -1,7 +1,8 @@
-"""`baton` with two more switches.
+"""`baton` with three more switches.
 
 fail_assign  writing weights fails after the first layer
 hold_load    writing weights waits
+overflow     steps compute NaNs from their first layer on, and leave them in the KV pool
 """
 
 import os
@@ -10,6 +11,7 @@ from tests.faults.saboteur import FOLDER_VARIABLE, Switches, sabotage
 
 if __name__ == "__main__":
     from baton.cli import app
+    from common.models.decoder import Decoder
     from common.models.parameters import Slot
 
     switches, write = Switches(os.environ[FOLDER_VARIABLE]), Slot.write
@@ -20,6 +22,9 @@ if __name__ == "__main__":
         switches.hold_while(lambda: switches.marked("hold_load"))
         write(self, weights)
 
-    Slot.write = faulty_write
+    def faulty_forward(self, x, *more):
+        return forward(self, x * float("nan") if switches.marked("overflow") else x, *more)
+
+    Slot.write, forward, Decoder.forward = faulty_write, Decoder.forward, faulty_forward
     sabotage(switches)
     app()

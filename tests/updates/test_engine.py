@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from common.engine.duty import Update
-from common.wire.messages import SILENCE_SECONDS, Cause, Failed, Generate, Ping
+from common.engine.duty import Pause, Update
+from common.engine.step import BAD_TOKEN, Result
+from common.wire.messages import Cause, Failed, Generate, Ping
 from tests.engine.rig import ROUTER, Rig, job
 
 SERIAL = 7
@@ -34,15 +35,37 @@ def test_the_last_worker_takes_orders_until_every_router_lets_go_and_every_copy_
     assert rig.engine.routers_are_back
 
 
-def test_a_router_that_knows_no_updates_is_noticed_until_it_has_gone():
+def test_a_pause_takes_only_free_pages_and_streams_go_on_after_it():
+    rig, begun = Rig(), []
+    rig.generate(1, 9, 6)
+    rig.engine.set_pause(Pause(rig.pool.total + 1, begun.append))
+    rig.run()
+    assert len(rig.output(1)) == 6 and not begun
+
+    rig.generate(2, 9, 6)
+    step = rig.engine.schedule(0)
+    rig.engine.set_pause(Pause(2, begun.append))
+    assert not rig.engine.schedule(0) and not begun
+    rig.engine.report(Result([7], {}), 0)
+    rig.run()
+    [pages] = begun
+    assert len(pages) == 2 and not set(pages) & set(step.pages) and len(rig.output(2)) == 1
+    rig.engine.set_pause(None)
+    rig.run()
+    assert len(rig.output(2)) == 6 and not rig.pool.tokens_used
+
+
+def test_new_weights_cure_only_logits_that_are_not_numbers():
     rig = Rig()
-    for ping, peer in (Ping([], 0), ROUTER), (Ping([], 0), ROUTER), (Ping([]), b"earlier"):
-        rig.engine.receive(peer, ping, 0)
-    assert not rig.engine.serves_earlier_router
-    rig.engine.receive(b"earlier", Ping([]), 0)
-    assert rig.engine.serves_earlier_router
-    rig.engine.tick(SILENCE_SECONDS + 1)
-    assert not rig.engine.serves_earlier_router
+    for then_the_device_fails in False, True:
+        rig.generate(int(then_the_device_fails), 9, 6)
+        rig.engine.schedule(0)
+        rig.engine.report(Result([BAD_TOKEN], {}), 0)
+        assert rig.engine.state == "sick"
+        if then_the_device_fails:
+            rig.engine.break_down("the device failed")
+        rig.engine.cure()
+        assert rig.engine.fault == ("the device failed" if then_the_device_fails else None)
 
 
 def test_an_order_for_the_old_weights_that_arrives_late_is_handed_back():

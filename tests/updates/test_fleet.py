@@ -6,8 +6,9 @@ import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from uuid import uuid4
 
 import openai
 import pytest
@@ -15,13 +16,12 @@ import safetensors.torch
 import torch
 
 from baton.up.process import reserve_port
-from common.models.checkpoint import fingerprint, weight_files
 from tests.faults.fleet import Fleet
 from tests.support.client import MODEL_NAME, Output
 from tests.support.cluster import wait_until
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
-from tests.updates.trainer import Trainer, group_fields, post, tensors_of, upload
+from tests.updates.trainer import Trainer, copy_with, group_fields, post, tensors_of, upload
 
 DISK, TOKENS = "/update_weights_from_disk", 24
 NORM = "model.norm.weight"
@@ -119,7 +119,7 @@ def wait_for_state(fleet, worker, state):
 
 
 @contextmanager
-def under_load(fleet):
+def under_load(fleet, first="v0"):
     """Every answer must equal transformers' under its version. Gives the versions so far."""
     over, versions = threading.Event(), []
 
@@ -144,12 +144,13 @@ def under_load(fleet):
     with ThreadPoolExecutor(8) as pool:
         clients = [pool.submit(keep_asking, r, at) for r in fleet.routers for at in range(4)]
         try:
-            wait_for("v0")
+            wait_for(first)
             yield wait_for
         finally:
             over.set()
     for client in clients:
         client.result()
+    assert first == "v0" or "v0" not in versions
 
 
 def slow_stream(fleet):
@@ -230,7 +231,9 @@ def test_bad_weights_are_refused_and_change_nothing(fleet, tmp_path):
         "has no tensor": with_tensors(lambda tensors: dict(list(tensors.items())[1:])),
         "has shape": with_tensors(lambda ts: {name: t[1:].clone() for name, t in ts.items()}),
         "not finite": with_tensors(lambda ts: {name: t * torch.nan for name, t in ts.items()}),
+        "has both model.safetensors and": (mixed := edited("config.json", bytes)),
     }
+    safetensors.torch.save_file(good, mixed / "model.safetensors")
     for cause, folder in folders.items():
         assert cause in post(router, DISK, 400, model_path=str(folder))["message"]
     bodies = {
@@ -244,6 +247,52 @@ def test_bad_weights_are_refused_and_change_nothing(fleet, tmp_path):
         assert cause in upload(router, body, 400)["message"]
     assert instances == [worker.get("/info")["instance"] for worker in fleet.workers]
     assert_serves(fleet, "v0")
+
+
+def test_weights_that_overflow_are_refused_from_each_source_and_harm_no_stream(pair, tmp_path):
+    router, good = pair.routers[1], tensors_of(tiny_model(seed=1))
+    bad = {NORM: torch.full_like(good[NORM], 3e38)}
+    folder = copy_with(tiny_model(seed=1), tmp_path / "model", bad)
+    instances = [worker.get("/info")["instance"] for worker in pair.workers if worker.alive]
+    trainer = Trainer(router, 2, "overflow")
+    with under_load(pair):
+        for answer in (
+            post(router, DISK, 400, model_path=str(folder), abort_all_requests=True),
+            upload(router, bad, 400),
+            trainer.send(good | bad, 400),
+        ):
+            assert "not numbers. No weights were changed" in answer["message"]
+    post(router, "/destroy_weights_update_group", group_name="overflow")
+    trainer.close()
+    assert instances == [worker.get("/info")["instance"] for worker in pair.workers if worker.alive]
+    assert_serves(pair, "v0")
+    pair.assert_clean()
+
+
+def test_a_sick_fleet_is_cured_by_an_update_unless_a_device_has_failed(fleet):
+    router, failed = fleet.routers[1], fleet.decodes[0]
+
+    def ask_until_sick(workers):
+        def are_sick():
+            for _ in fleet.decodes:
+                with suppress(openai.APIError):
+                    ask(router, fleet.prompts, 2, cache_salt=uuid4().hex)
+            return all(worker.status("/health") == 503 for worker in workers)
+
+        wait_until(are_sick, "the workers to fall sick")
+
+    failed.switches.set("fail_step")
+    ask_until_sick([failed])
+    fleet.hold(fleet.workers, "overflow")
+    ask_until_sick(fleet.workers)
+    assert router.status("/ready") == 503
+    assert "not numbers" in update(router, 1, 400)["message"]
+
+    fleet.let_go()
+    assert list(update(router, 1)["left_out"]) == [failed.address]
+    assert [worker.status("/health") for worker in fleet.workers] == [200, 200, 503, 200]
+    assert_serves(fleet, "v1")
+    failed.kill()
 
 
 def test_a_trainer_broadcasts_once_for_all_workers(fleet):
@@ -269,67 +318,44 @@ def test_a_trainer_broadcasts_once_for_all_workers(fleet):
     silent.close()
 
 
-def test_a_worker_that_restarts_with_old_weights_serves_nothing_until_updated(fleet):
+def test_restarted_workers_catch_up_from_disk_after_several_updates_and_a_rename(fleet):
     router, decode, prefill = fleet.routers[1], fleet.decodes[0], fleet.prefills[0]
-    update(router, 1)
-    prefill.flags |= {"model": tiny_model(seed=1), "weight_version": "v1"}
+    update(router, 2)
+    update(router, 1, weight_version=None)
+    post(fleet.routers[0], "/update_weight_version", new_version="renamed1")
+    prefill.flags["model"] = tiny_model(seed=1)  # It lacks only the name.
     for worker in prefill, decode:
-        worker.restart()
-    del prefill.flags["weight_version"]
-    wait_for_state(fleet, prefill, "ready")
+        worker.kill()
+        worker.start()
+    with under_load(fleet, "renamed1"):
+        fleet.wait_ready()
+    fleet.decodes[1].kill()
+    assert_serves(fleet, "renamed1")
+
+    instance = decode.get("/info")["instance"]
+    update(router, 1, weight_version=None)
+    assert decode.get("/info")["instance"] == instance
+
+
+def test_a_worker_that_has_missed_tensors_serves_once_it_has_been_sent_them_all(fleet):
+    router, decode = fleet.routers[1], fleet.decodes[0]
+    upload(router, tensors_of(tiny_model(seed=1)), weight_version="v1")
+    decode.restart()
     wait_for_state(fleet, decode, "outdated")
-    assert "repeat that update" in entry(router, decode)["problem"]
-    assert_serves(fleet, "v1")
+    renamed = post(router, "/update_weight_version", new_version="renamed1")
+    assert list(renamed["left_out"]) == [decode.address]
+    assert_serves(fleet, "renamed1")
     assert not decode.stats()["steps"]
 
-    instance = fleet.decodes[1].get("/info")["instance"]
-    update(router, 1)
-    assert entry(router, decode)["ready"]
-    assert fleet.decodes[1].get("/info")["instance"] == instance
-
-    decode.restart()
     tensors = list(tensors_of(tiny_model(seed=2)).items())
     assert list(upload(router, dict(tensors[:7]))["left_out"]) == [decode.address]
-    assert entry(router, decode)["state"] == "outdated"
+    wait_for_state(fleet, decode, "outdated")
+    assert "did not come from disk" in entry(router, decode)["problem"]
     text = base64.b64encode(safetensors.torch.save(dict(tensors[7:]))).decode()
     fields = {"serialized_named_tensors": [text, text], "weight_version": "v2"}
     assert not post(router, "/update_weights_from_tensor", **fields)["left_out"]
     fleet.decodes[1].kill()
     assert_serves(fleet, "v2")
-
-
-def lookalike(folder):
-    """The first model with one norm changed, where its fingerprint does not look."""
-    shutil.copytree(tiny_model(), folder)
-    files = weight_files(folder)
-    before = fingerprint(folder, files)
-    for file in files:
-        data = file.read_bytes()
-        for name, tensor in safetensors.torch.load(data).items():
-            if "layernorm" in name:
-                old, new = (each.view(torch.uint8).numpy().tobytes() for each in (tensor, -tensor))
-                file.write_bytes(data.replace(old, new))
-                if fingerprint(folder, files) == before:
-                    return folder
-        file.write_bytes(data)
-    raise AssertionError("the fingerprint samples every norm")
-
-
-def test_old_weights_stay_outdated_beside_new_ones_of_the_same_fingerprint(fleet, tmp_path):
-    router, stale, folder = fleet.routers[1], fleet.prefills[0], lookalike(tmp_path / "model")
-    expected = Reference(folder).greedy(fleet.prompts, TOKENS)
-    assert expected != fleet.expected[0]
-    post(router, DISK, model_path=str(folder), weight_version="alike")
-    stale.restart()
-    wait_for_state(fleet, stale, "outdated")
-
-    renamed = post(router, "/update_weight_version", new_version="renamed")
-
-    assert list(renamed["left_out"]) == [stale.address]
-    assert entry(router, stale)["state"] == "outdated"
-    assert [choice.token_ids for choice in ask(router, fleet.prompts).choices] == expected
-    assert not post(router, DISK, model_path=str(folder))["left_out"]
-    assert entry(router, stale)["ready"]
 
 
 def test_workers_that_are_loading_or_shutting_down_are_left_out(fleet):
@@ -397,9 +423,5 @@ def test_with_one_worker_a_role_streams_finish_and_requests_wait(pair):
 
     pair.let_go()
     pair.decodes[0].restart()
-    wait_for_state(pair, pair.decodes[0], "outdated")
-    waiting = pair.background.submit(ask, second, pair.prompts[0])
-    assert second.status("/ready") == 200  # Or a load balancer would keep the update from it.
-    update(second, 1)
-    assert waiting.result().metadata == {"weight_version": "v1"}
+    pair.wait_ready()  # The prefill worker has taken the update, so it holds.
     assert_serves(pair, "v1")

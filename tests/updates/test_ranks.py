@@ -1,6 +1,10 @@
 """Updates in a colocated fleet whose workers have different numbers of ranks."""
 
-from tests.support.cluster import Cluster
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.support.cluster import Cluster, wait_until
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
 from tests.updates.trainer import Trainer, post, tensors_of, upload
@@ -30,3 +34,17 @@ def test_every_rank_takes_its_part_from_each_source():
         trainer.send(tensors_of(folders[0]))
         trainer.close()
         assert_serves(folders[0])
+
+        # Alone, the worker of two ranks makes the trial itself, between the steps of a stream.
+        whole.kill()
+        post(router, "/update_weights_from_disk", model_path=str(folders[1]))
+        bad = tensors_of(folders[2])
+        bad["model.norm.weight"] = torch.full_like(bad["model.norm.weight"], 3e38)
+        long = Reference(folders[1]).cases([30], 200)
+        with ThreadPoolExecutor(1) as pool:
+            stream = pool.submit(cluster.client.assert_right, long)
+            wait_until(lambda: split.stats()["requests_active"] or stream.done(), "the stream")
+            assert "not numbers" in upload(router, bad, 400)["message"]
+            stream.result()
+        split.restart()
+        cluster.client.assert_right(cases[folders[1]])

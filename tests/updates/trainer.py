@@ -1,5 +1,6 @@
 """What a trainer does: it has tensors, and makes its group as those written for SGLang do."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -14,6 +15,16 @@ PATIENCE = timedelta(seconds=60)
 def tensors_of(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: t for file in files for name, t in safetensors.torch.load_file(file).items()}
+
+
+def copy_with(source, folder, tensors):
+    """A copy of a checkpoint in which only the bytes of these tensors differ."""
+    shutil.copytree(source, folder)
+    for file in folder.glob("*.safetensors"):
+        stored = safetensors.torch.load(file.read_bytes())
+        changed = {name: tensors.get(name, tensor) for name, tensor in stored.items()}
+        safetensors.torch.save_file(changed, file, {"format": "pt"})
+    return folder
 
 
 def post(router, path, status=200, **fields):

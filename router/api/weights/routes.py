@@ -27,6 +27,7 @@ from router.cluster.http import worker_client
 from router.cluster.update import FleetUpdate, Refusal, choose_name
 from router.core.admission import Admission
 from router.core.fleet import Fleet
+from router.core.waves import Wish
 from router.settings import RouterSettings
 
 Handler = Callable[[Request], Awaitable[Json]]
@@ -115,7 +116,7 @@ class WeightRoutes:
                     raise Refusal(400, f"{group!r} exists: call /destroy_weights_update_group")
                 place = body.master_address, body.master_port, rank, body.world_size
                 joins[address] = Join(group, *place, body.backend, body.timeout)
-                rank += worker.ranks
+                rank += worker.info.ranks
             ranks = f"the workers are ranks {body.rank_offset} to {rank - 1}"
             if rank > body.world_size:
                 raise Refusal(400, f"{ranks}, so world_size must be at least {rank}")
@@ -172,13 +173,14 @@ class WeightRoutes:
 
 
 async def _roll(update: FleetUpdate, step: str, body: object, change: Change) -> Json:
-    version, abort = change.weight_version, change.abort_all_requests
-    waves, unapplied = await update.roll(step, body, version, abort)
+    source = body.path if isinstance(body, FromDisk) else ""
+    wish = Wish(change.weight_version, change.abort_all_requests, source)
+    waves, unapplied = await update.roll(step, body, wish)
     lacking = "it is outdated, and lacks more than this update has"
     left_out = update.left_out | dict.fromkeys(waves.behind, lacking)
     notes = [f"the fleet's weight version is {waves.target.version!r}"]
     if left_out:
-        notes.append("the workers in left_out do not have it")
+        notes.append("the workers in left_out do not serve it")
     if unapplied:
         notes.append(f"changes in {', '.join(unapplied)} take effect only after a restart")
     return {
