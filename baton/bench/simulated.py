@@ -170,7 +170,8 @@ class _Worker:
 
 
 def _serve(role: Role, model: SimulatedModel, board: Board, parent: Connection) -> None:
-    socket, message_port = sockets.listen(zmq.Context(), Address("127.0.0.1", 0), Secret.load(None))
+    secret = Secret.load(None)
+    socket, message_port = sockets.listen(zmq.Context(), Address("127.0.0.1", 0), secret)
     worker = _Worker(socket, model, board)
     info = WorkerInfo(
         role=role,
@@ -184,6 +185,7 @@ def _serve(role: Role, model: SimulatedModel, board: Board, parent: Connection) 
         kv_tokens_total=1 << 40,
         max_running_requests=1 << 20,
         compatibility=Compatibility(PROTOCOL_VERSION, "none", MODEL_NAME, "", "", "", "", 64, 0),
+        has_secret=secret is not None,
     )
     pages = {
         "/health": lambda: b"{}",
