@@ -7,7 +7,6 @@ import hashlib
 import logging
 import os
 import secrets
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +33,7 @@ from common.ranks.team import Team
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
 from common.telemetry.traces import open_tracer
-from common.wire.address import Address, family_of
+from common.wire.address import Address, resolve
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret
 from common.worker.device import Device
@@ -173,8 +172,8 @@ class Server:
             has_secret=doors.secret is not None,
             prefix_cache=settings.prefix_cache,
             text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16],
-            mooncake_port=Address.parse(parts.rank.mooncake.segment).port,
             origins=origins_of(settings, parts.rank.loaded),
+            mooncake_port=parts.rank.mooncake.port,
             ranks=team.size,
             siblings=() if team.rank else tuple(addresses[1:]),
         )
@@ -194,11 +193,3 @@ def _add_host_tier(prefixes: PrefixCache, parts: Parts, engine: Engine) -> None:
             "below that keeps little but retracted requests",
             pool,
         )
-
-
-def resolve(host: str) -> str:
-    try:
-        found = socket.getaddrinfo(host, None, family_of(host))
-    except OSError as error:
-        raise ValueError(f"cannot resolve {host}: {error.strerror}") from None
-    return str(found[0][4][0])

@@ -3,6 +3,8 @@
 import gc
 import ipaddress
 import logging
+import os
+import resource
 import signal
 import socket
 import sys
@@ -13,14 +15,17 @@ from baton.ranks.follow import Follower, Probes
 from baton.ranks.rank import choose_own_device, load_rank
 from baton.ranks.start import Assignment, check_host, form_team
 from baton.server import FAREWELL_SECONDS as FAREWELL_SECONDS
-from baton.server import Doors, Server, resolve
+from baton.server import Doors, Server
 from common.models.checkpoint import fetch
+from common.ranks.collectives import confine_nccl
 from common.telemetry.logs import configure_logging
-from common.wire.address import Address
+from common.wire import ports
+from common.wire.address import Address, resolve
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
 from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from kvtransfer.mooncake import choose_transport
+from router.environment import warn_of_unread_variables
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +35,7 @@ WEIGHT_VERSION = WorkerSettings.weight_version
 
 def run_worker(role: Role, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level, settings.log_format)
+    warn_of_unread_variables(os.environ)
     _note_other_roles_flags(role, settings)
     check_ranks(settings)
     if settings.host_cache_gb and not settings.prefix_cache:
@@ -38,6 +44,11 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
         log.warning("--yield-always has no effect while --yield-to-prefill-ms is 0")
     host = _advertised_host(settings, Secret.load(settings.secret_file))
     check_host(settings, host)
+    ports.check_kernel()
+    confine_nccl(resolve(settings.host))
+    # Each peer takes several connections, and the usual limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))
 
 
@@ -54,7 +65,7 @@ def run_rank(assignment: Assignment) -> None:
     transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
     with form_team(assignment) as team:
         folder = fetch(given.model, given.revision, given.load_format != "dummy", given.model_impl)
-        load = partial(load_rank, given, team, folder, device, transport, assignment.host)
+        load = partial(load_rank, given, team, folder, device, transport, assignment.access)
         if doors:
             duty: Server | Follower = Server(assignment, doors, team, folder, load)
         else:

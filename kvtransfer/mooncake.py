@@ -1,14 +1,20 @@
 """Mooncake's transfer engine: choosing its transport, registering the pool, single reads."""
 
+import copy
 import logging
 import os
+import secrets
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from common.wire import ports
 from common.wire.address import Address
+from kvtransfer.gate import Access, Gate
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +25,15 @@ RDMA_CLASS = Path("/sys/class/infiniband")
 
 # The protocol argument does not choose Mooncake's transport; these variables do.
 _SELECTORS = {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}
+ADDRESS_VARIABLES = (
+    *("MC_USE_IPV6", "MC_TCP_BIND_ADDRESS", "MC_RDMA_BIND_ADDRESS", "MC_LEGACY_RPC_PORT_BINDING"),
+    *("MC_USE_TENT", "MC_USE_TEV1"),
+)
+"""These would give Mooncake other addresses or handshakes than a gate carries."""
 _DEFAULTS = {
     "MC_LOG_LEVEL": "WARNING",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": str(1 << 20),
-    # Without a refresh, a peer that restarted on the same port keeps failing.
-    "MC_TE_METADATA_REFRESH_INTERVAL_SECONDS": "1",
     # A read from a frozen peer must fail by these two, after which no more bytes arrive, and
     # not by the overall timeout, after which they still may.
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",
@@ -99,35 +108,24 @@ class Mooncake:
     def __init__(
         self,
         transport: Transport,
-        host: str,
+        access: Access,
         base: int,
         size: int,
         ib_device: str | None = None,
         also: Sequence[tuple[int, int]] = (),
     ) -> None:
-        _configure(transport, host)
-        try:
-            from mooncake import engine
-        except ImportError as error:
-            raise ValueError(
-                f"Mooncake cannot be loaded ({error}). It needs system libraries: "
-                "apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4"
-            ) from error
-        self.pacing = PACING[transport]
-        self.base = base
-        self._arguments = transport, host, base, size, ib_device, also
-        self._engine = engine.TransferEngine()
-        protocol = "rdma" if transport == "rdma" else "tcp"
-        name = f"[{host}]" if ":" in host else host
-        if code := self._engine.initialize(name, "P2PHANDSHAKE", protocol, ib_device or ""):
-            raise ValueError(f"Mooncake failed to start on {host} over {transport} (code {code})")
-        addresses, sizes = map(list, zip((base, size), *also, strict=True))
-        if code := self._engine.batch_register_memory(addresses, sizes):
-            raise ValueError(
-                f"Mooncake failed to register the KV pool for {transport} (code {code}). rdma "
-                "needs `ulimit -l unlimited`; ipc needs PyTorch's expandable_segments off"
-            )
-        self.segment = str(Address(host, self._engine.get_rpc_port()))
+        _configure(transport)
+        ports.check_kernel()
+        self.pacing, self.base = PACING[transport], base
+        self._transport, self._ib_device = transport, ib_device
+        self._regions = [(base, size), *also]
+        self._starting = threading.Lock()
+        self._engine, name, engine_ports = self._start_engine()
+        self._gate = Gate(access, name, engine_ports)
+        self._routes: dict[str, str] = {}
+        self.segment = str(self._gate.segment)
+        self.port = (self._gate.segment.gate or name).port
+        """The one that other workers connect to."""
 
     def for_one_peer(self) -> "Mooncake":
         """The engine to read from a new peer with.
@@ -135,31 +133,72 @@ class Mooncake:
         Over ipc an engine keeps a dead peer's pool mapped, and so allocated, for as long as it
         lives itself. Each peer therefore gets an engine that can end with it.
         """
-        return Mooncake(*self._arguments) if self._arguments[0] == "ipc" else self
+        reading = copy.copy(self)
+        reading._routes = {}
+        if self._transport == "ipc":
+            reading._engine, _, _ = self._start_engine()
+        return reading
 
     def answers(self, segment: str) -> bool:
-        return bool(self._engine.send_probe(segment) == 0)
+        """To be asked before the first read from `segment`, and after a failed one."""
+        try:
+            self._routes[segment] = self._gate.route(segment)
+        except (OSError, ValueError) as error:
+            log.error("cannot open a way to %s: %s", segment, error)
+            return False
+        return bool(self._engine.send_probe(self._routes[segment]) == 0)
 
     def begin_read(self, segment: str, address: int, offset: int, length: int) -> int | None:
         """Start copying from a peer's `address` to `offset` in our pool. Returns a ticket.
 
         One block a ticket, because the status of a batch is that of its first block alone.
         """
-        local = self.base + offset
-        return self._engine.batch_transfer_async_read(segment, [local], [address], [length]) or None
+        self._gate.keep(segment)
+        peer, local = self._routes[segment], self.base + offset
+        return self._engine.batch_transfer_async_read(peer, [local], [address], [length]) or None
 
     def status(self, ticket: int) -> Status:
         """After any answer but PENDING the ticket is freed, and must not be asked about again."""
         return Status(self._engine.transfer_check_status(ticket))
 
+    def _start_engine(self) -> tuple[Any, Address, set[int]]:
+        """With its name and its ports, which are closed before the pool is registered."""
+        try:
+            from mooncake.engine import TransferEngine
+        except ImportError as error:
+            raise ValueError(
+                f"Mooncake cannot be loaded ({error}). It needs system libraries: "
+                "apt-get install libibverbs1 ibverbs-providers libnuma1 libcurl4"
+            ) from error
+        # Mooncake knows peers by name, so no two may share one, not even on different machines.
+        host = str(ip_address("127.1.0.0") + secrets.randbelow(254 << 16))
+        engine, transport = TransferEngine(), self._transport
+        protocol = "rdma" if transport == "rdma" else "tcp"
+        with self._starting:  # So that the new ports are this engine's.
+            before = ports.listening()
+            if code := engine.initialize(host, "P2PHANDSHAKE", protocol, self._ib_device or ""):
+                raise ValueError(f"Mooncake failed to start over {transport} (code {code})")
+            opened = [a for a in ports.listening() - before if ip_address(a.host).is_unspecified]
+            ports.close_to_other_machines(opened)
+        name, engine_ports = Address(host, engine.get_rpc_port()), {a.port for a in opened}
+        if name.port not in engine_ports:
+            raise ValueError("cannot find Mooncake's ports to close them: run `baton doctor`")
+        if code := engine.batch_register_memory(*map(list, zip(*self._regions, strict=True))):
+            raise ValueError(
+                f"Mooncake failed to register the KV pool for {transport} (code {code}). rdma "
+                "needs `ulimit -l unlimited`; ipc needs PyTorch's expandable_segments off"
+            )
+        return engine, name, engine_ports
 
-def _configure(transport: Transport, host: str) -> None:
+
+def _configure(transport: Transport) -> None:
     for selected, variable in _SELECTORS.items():
         if selected == transport:
             os.environ[variable] = "1"
         elif variable in os.environ:
             raise ValueError(f"{variable} would override --transport {transport}: unset it")
+    for variable in ADDRESS_VARIABLES:
+        if variable in os.environ:
+            raise ValueError(f"{variable} would lead Mooncake past --host and the secret: unset it")
     for variable, value in _DEFAULTS.items():
         os.environ.setdefault(variable, value)
-    if ":" in host:
-        os.environ["MC_USE_IPV6"] = "1"

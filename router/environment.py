@@ -8,13 +8,14 @@ from difflib import get_close_matches
 
 import typer
 
+from common.wire.ports import OPEN_VARIABLE
 from common.wire.secret import SECRET_VARIABLE
 
 log = logging.getLogger(__name__)
 
 API_KEY_VARIABLES = ["BATON_API_KEY", "VLLM_API_KEY", "SGLANG_API_KEY"]
 ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
-_READ = [*API_KEY_VARIABLES, ADMIN_KEY_VARIABLE, SECRET_VARIABLE]
+_READ = [*API_KEY_VARIABLES, ADMIN_KEY_VARIABLE, SECRET_VARIABLE, OPEN_VARIABLE]
 
 _GUARD = re.compile(
     r"BATON\w*(KEYS?|SECRETS?|TOKEN|PASSWORD|AUTH|CERT)(_?FILE)?"

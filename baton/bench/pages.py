@@ -1,6 +1,5 @@
 """A prompt's worth of made-up KV pages, and the process that holds them for another to pull."""
 
-import os
 import random
 import socket
 from contextlib import suppress
@@ -12,6 +11,9 @@ import numpy
 
 from baton.bench import BenchError
 from baton.bench.settings import TransferSettings
+from common.wire.proof import Proof, ProvenListener
+from common.wire.secret import Secret, proof_key
+from kvtransfer.gate import Access
 from kvtransfer.mooncake import Mooncake, choose_transport
 from kvtransfer.ranges import PageLayout
 
@@ -33,7 +35,7 @@ Array = Any
 class Pool:
     """Pages registered with Mooncake, and as much host memory for a plain socket."""
 
-    def __init__(self, settings: TransferSettings, host: str) -> None:
+    def __init__(self, settings: TransferSettings, access: Access) -> None:
         self._torch = None if settings.device == "cpu" else _torch_with_gpu()
         self.on_gpu = self._torch is not None
         if settings.device == "cuda" and not self.on_gpu:
@@ -51,9 +53,9 @@ class Pool:
             raise BenchError(f"no room for {self.shape} ({error}): lower --tokens") from None
         self.host_bytes = host_pages.data.cast("B")
         base = self.pages.data_ptr() if self.on_gpu else host_pages.ctypes.data
-        # No peer restarts here, and a refresh after the source has ended logs a false alarm.
-        os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "3600")
-        self.mooncake = Mooncake(self.transport, host, base, host_pages.nbytes, settings.ib_device)
+        self.mooncake = Mooncake(
+            self.transport, access, base, host_pages.nbytes, settings.ib_device
+        )
 
     def on_device(self, array: Array) -> Array:
         return self._torch.from_numpy(array).cuda() if self._torch else array
@@ -82,15 +84,23 @@ def page_contents(seed: int, pool: Pool) -> list[Array]:
     return [array[number : number + length] for number in range(count)]
 
 
-def serve_pages(settings: TransferSettings, listener: socket.socket) -> None:
+def bench_proof(secret: Secret | None) -> Proof:
+    return Proof(proof_key(secret), "bench transfer")
+
+
+def serve_pages(settings: TransferSettings, listener: socket.socket, secret: Secret | None) -> None:
     """Hold pages for one puller after another, for ever."""
-    pool, seed = Pool(settings, listener.getsockname()[0]), random.getrandbits(63)
+    host = listener.getsockname()[0]
+    pool, seed = Pool(settings, Access(host, host, secret)), random.getrandbits(63)
     for number, contents in enumerate(page_contents(seed, pool)):
         pool.pages[number] = contents
     pool.wait()
     source = Source(pool.shape, pool.mooncake.segment, pool.mooncake.base, seed)
+    pullers = ProvenListener(listener, bench_proof(secret))
     while True:
-        connection, _ = listener.accept()
+        if not (connection := pullers.accept(timeout=60)):
+            continue
+        connection.settimeout(None)
         with connection, suppress(ConnectionError):  # A puller may leave at any time.
             connection.sendall(msgspec.json.encode(source) + b"\n")
             while connection.recv(1):

@@ -5,16 +5,20 @@ import socket
 import statistics
 import time
 from contextlib import ExitStack, suppress
+from ipaddress import ip_address
 from queue import Empty, SimpleQueue
 
 import msgspec
 
 from baton.bench import BenchError
 from baton.bench.output import check_writable, note, print_table, write_json
-from baton.bench.pages import Pool, Source, page_contents, serve_pages
+from baton.bench.pages import Pool, Source, bench_proof, page_contents, serve_pages
 from baton.bench.processes import child
 from baton.bench.settings import TransferSettings, positive_numbers
-from common.wire.address import Address, family_of
+from common.wire.address import Address, family_of, resolve
+from common.wire.proof import WrongKey
+from common.wire.secret import SECRET_VARIABLE, Secret
+from kvtransfer.gate import Access
 from kvtransfer.pull import Read
 from kvtransfer.ranges import page_blocks
 from kvtransfer.reader import Reader
@@ -25,8 +29,11 @@ TIMEOUT_SECONDS = 120
 class _Destination:
     """The pulling side. Its methods move all pages once, and return the seconds taken."""
 
-    def __init__(self, settings: TransferSettings, connection: socket.socket) -> None:
-        self.pool = Pool(settings, connection.getsockname()[0])
+    def __init__(
+        self, settings: TransferSettings, connection: socket.socket, secret: Secret | None
+    ) -> None:
+        host = connection.getsockname()[0]
+        self.pool = Pool(settings, Access(host, host, secret))
         self._connection = connection
         try:
             with connection.makefile("rb") as stream:
@@ -79,15 +86,16 @@ class _Destination:
                 return time.perf_counter() - started
         raise BenchError(
             f"cannot read from {self._source.segment} over {self.pool.transport}: "
-            "check that Mooncake's ports, 15000 to 17000, are open between the hosts"
+            "check that the ports 15000 to 17000 are open between the hosts"
         )
 
 
 def run_transfer_bench(settings: TransferSettings) -> None:
+    secret = Secret.load(settings.secret_file)
     if settings.serve:
-        with _listen(Address.parse(settings.serve)) as listener:
+        with _listen(Address.parse(settings.serve), secret) as listener:
             note(f"On the other host, run with the same flags and --peer {settings.serve}")
-            return serve_pages(settings, listener)
+            return serve_pages(settings, listener, secret)
     band_counts = positive_numbers("--bands", settings.bands, int)
     if max(band_counts) > settings.layers:
         raise BenchError(
@@ -98,20 +106,31 @@ def run_transfer_bench(settings: TransferSettings) -> None:
         if settings.peer:
             peer = Address.parse(settings.peer)
         else:
-            with _listen(Address("127.0.0.1", 0)) as listener:
-                stack.enter_context(child("source", serve_pages, settings, listener))
+            with _listen(Address("127.0.0.1", 0), secret) as listener:
+                stack.enter_context(child("source", serve_pages, settings, listener, secret))
                 peer = Address(*listener.getsockname())
         try:
-            connection = stack.enter_context(socket.create_connection(peer, TIMEOUT_SECONDS))
+            connection = stack.enter_context(bench_proof(secret).connect(peer, TIMEOUT_SECONDS))
+        except WrongKey:
+            raise BenchError(
+                f"{peer} has another cluster secret, or is no `bench transfer --serve`: "
+                f"give both sides the same ${SECRET_VARIABLE}"
+            ) from None
         except OSError as error:
             raise BenchError(f"cannot reach {peer} ({error}): start --serve there") from None
-        _compare(settings, _Destination(settings, connection), band_counts)
+        _compare(settings, _Destination(settings, connection, secret), band_counts)
 
 
-def _listen(address: Address) -> socket.socket:
-    if address.host in ("0.0.0.0", "::"):
+def _listen(address: Address, secret: Secret | None) -> socket.socket:
+    host = resolve(address.host)
+    if ip_address(host).is_unspecified:
         raise BenchError("--serve needs the address at which the peer reaches this machine")
-    return socket.create_server(address, family=family_of(address.host))
+    if not secret and not ip_address(host).is_loopback:
+        raise BenchError(
+            f"--serve {address} lets other machines read and write this process's memory: give "
+            f"both sides one secret, by --secret-file or ${SECRET_VARIABLE}"
+        )
+    return socket.create_server((host, address.port), family=family_of(host))
 
 
 def _compare(settings: TransferSettings, side: _Destination, band_counts: list[int]) -> None:

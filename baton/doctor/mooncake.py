@@ -4,7 +4,8 @@ from baton.doctor.finding import Finding, Findings, Status
 from baton.doctor.host import Failed, Host
 from baton.doctor.pins import PINS, WHEELS, install_command, is_pinned, mooncake_wheels, numbers
 from baton.doctor.settings import Extra
-from kvtransfer.mooncake import Transport
+from common.wire import ports
+from kvtransfer.mooncake import ADDRESS_VARIABLES, Transport
 
 LEAST_VERSION = "0.3.12"
 
@@ -28,6 +29,21 @@ def check_mooncake(host: Host, extra: Extra, transport: Transport) -> Findings:
     else:
         yield _import(host, extra)
     yield from _variables(host, extra, transport)
+    yield _closing()
+
+
+def _closing() -> Finding:
+    check = "mooncake ports"
+    if ports.left_open():
+        detail = f"{ports.OPEN_VARIABLE} leaves them open to whoever can reach this machine"
+        return Finding(check, "warn", detail, "unset it, unless nobody can")
+    try:
+        ports.check_kernel()
+        ports.check_own_user_is_known()
+    except ValueError as error:
+        detail, _, remedy = str(error).partition(". ")
+        return Finding(check, "fail", detail, remedy)
+    return Finding(check, "ok", "the kernel can close them to other machines")
 
 
 def _wheel(host: Host, extra: Extra) -> Finding:
@@ -88,6 +104,9 @@ def _variables(host: Host, extra: Extra, transport: Transport) -> Findings:
         if variable in host.environ and selected != transport:
             detail = f"is set, and workers that use {transport} refuse to start with it"
             yield Finding(variable, "fail", detail, f"unset it, and use --transport {selected}")
+    for variable in sorted(host.environ.keys() & ADDRESS_VARIABLES):
+        detail = "is set, and workers refuse to start with it"
+        yield Finding(variable, "fail", detail, "unset it, and use --host and --advertise-host")
     for variable in _ALLOCATOR_VARIABLES if extra == "cuda" else ():
         if "expandable_segments:True" in host.environ.get(variable, "").replace(" ", ""):
             detail = "has expandable_segments, and ipc, which `baton up` uses, cannot share those"

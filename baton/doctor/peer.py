@@ -18,6 +18,7 @@ from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Ping, Pong, ToRouter
 from common.wire.secret import SECRET_VARIABLE, Secret, http_headers
+from kvtransfer.gate import gate_proof
 from kvtransfer.mooncake import Transport
 
 _LARGEST_INFO = 1 << 20
@@ -102,7 +103,7 @@ class _Visit:
         yield self._advertised(info.advertise_host)
         if secret.status != "fail":
             yield self._messages(info)
-        yield self._mooncake(info.mooncake_port)
+        yield self._mooncake(info, secret.status != "fail")
         if self.caller.transport:
             yield self._transport(info.compatibility.transport)
 
@@ -160,16 +161,26 @@ class _Visit:
             return self._found("messages", "fail", f"port {port} is another worker's", remedy)
         return self._found("messages", "ok", f"port {port} answers a ping")
 
-    def _mooncake(self, port: int | None) -> Finding:
-        if port is None:
+    def _mooncake(self, info: WorkerInfo, same_secret: bool) -> Finding:
+        if (port := info.mooncake_port) is None:
             return self._found("mooncake", "skip", "it does not tell its port")
-        if not (problem := self._connect(port)):
+        if problem := self._connect(port):
+            if not self.caller.transport:
+                detail = f"port {port} is closed to this machine, and a router does not need it"
+                return self._found("mooncake", "skip", detail)
+            remedy = "open MC_MIN_RPC_PORT to MC_MAX_RPC_PORT (15000-17000) between workers"
+            return self._found("mooncake", "fail", f"port {port}: {problem}", remedy)
+        # A worker on loopback has no gate.
+        if _is_local(info.advertise_host) or not same_secret:
             return self._found("mooncake", "ok", f"port {port} takes connections")
-        if not self.caller.transport:
-            detail = f"port {port} is closed to this machine, as it should be to a router"
-            return self._found("mooncake", "skip", detail)
-        remedy = "open MC_MIN_RPC_PORT to MC_MAX_RPC_PORT (15000-17000) between workers"
-        return self._found("mooncake", "fail", f"port {port}: {problem}", remedy)
+        proof = gate_proof(self.caller.secret, Address(info.advertise_host, port))
+        try:
+            proof.connect(Address(self.address.host, port), self.caller.timeout).close()
+        except OSError as error:
+            detail = f"port {port} is not this worker's gate: {_why(error)}"
+            remedy = "forward each port of MC_MIN_RPC_PORT to MC_MAX_RPC_PORT to the same number"
+            return self._found("mooncake", "fail", detail, remedy)
+        return self._found("mooncake", "ok", f"port {port} takes this machine's proof")
 
     def _transport(self, theirs: str) -> Finding:
         if theirs == (ours := self.caller.transport):

@@ -50,7 +50,7 @@ def _collectives(backend: str) -> object:
 
 
 def _mooncake(*first: str) -> object:
-    """Whether it has CUDA. No engine is started, since that opens ports on every interface."""
+    """Whether it has CUDA. No engine is started, since that opens ports."""
     _modules(*first)
     return bool(getattr(importlib.import_module("mooncake.engine"), "SUPPORT_CUDA", False))
 

@@ -20,6 +20,7 @@ from common.runners.host_memory import HostMemory
 from common.runners.load import Loaded, choose_device, load
 from common.wire.messages import Pool
 from common.worker.settings import WorkerSettings
+from kvtransfer.gate import Access
 from kvtransfer.gather import Gatherer, Holder
 from kvtransfer.mooncake import Mooncake, Transport
 from kvtransfer.ranges import PageLayout
@@ -70,7 +71,7 @@ def load_rank(
     folder: Path,
     device: torch.device,
     transport: Transport,
-    host: str,
+    access: Access,
 ) -> Rank:
     ranks = ALONE
     if team.size > 1:
@@ -78,7 +79,7 @@ def load_rank(
         team.agree(found | {"config.json": config_digest(folder)})
         spec = read_spec(folder, settings.model_impl)
         spec.check_split(team.size, settings.ep_size, settings.dp_attention)
-        ranks = _connect(settings, team, device, host)
+        ranks = _connect(settings, team, device, access.advertised)
     if device.type != "cuda" or settings.ranks_share_gpu:
         share = settings.memory_fraction / settings.local_ranks
         settings = replace(settings, memory_fraction=share)
@@ -86,7 +87,7 @@ def load_rank(
     loaded = _agree_on_weights(team, load(settings, folder, device, ranks), settings.local_ranks)
     runner, pool = loaded.runner, loaded.runner.cache.pool
     also = [(slots.data_ptr(), slots.nbytes)]
-    mooncake = Mooncake(transport, host, pool.data_ptr(), pool.nbytes, settings.ib_device, also)
+    mooncake = Mooncake(transport, access, pool.data_ptr(), pool.nbytes, settings.ib_device, also)
 
     def fence() -> None:
         # Over TCP the last bytes reach the GPU by a copy on the default stream.

@@ -20,11 +20,12 @@ import psutil
 from baton.up.process import module_command
 from common.ranks.meeting import Terms, admit, join
 from common.ranks.team import Team
-from common.wire.address import Address, family_of
+from common.wire.address import Address, family_of, resolve
 from common.wire.info import Role
 from common.wire.messages import PROTOCOL_VERSION
-from common.wire.secret import Secret
+from common.wire.secret import Secret, proof_key
 from common.worker.settings import DEFAULT_PORTS, HOST_FLAGS, WorkerSettings
+from kvtransfer.gate import Access
 
 LAST_WORDS_SECONDS = 1.0
 """For the reason of a rank's death to arrive, before the death alone is reported."""
@@ -57,6 +58,11 @@ class Assignment:
             message_port=given.message_port and given.message_port + shift,
             host_cache_gb=given.host_cache_gb / local,
         )
+
+    @property
+    def access(self) -> Access:
+        given = self.settings
+        return Access(resolve(given.host), self.host, Secret.load(given.secret_file))
 
     @property
     def terms(self) -> Terms:
@@ -115,8 +121,7 @@ def read_assignment() -> Assignment:
 def _key(settings: WorkerSettings) -> bytes:
     if settings.nnodes == 1:
         return secrets.token_bytes(32)
-    secret = Secret.load(settings.secret_file)
-    return secret.text.encode() if secret else b""
+    return proof_key(Secret.load(settings.secret_file))
 
 
 def _listen(settings: WorkerSettings) -> socket.socket:

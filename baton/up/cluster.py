@@ -25,6 +25,7 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
 from common.worker.settings import WorkerSettings, check_ranks
+from router.environment import API_KEY_VARIABLES
 from router.settings import RouterSettings
 
 EXIT_SECONDS = 5.0
@@ -40,7 +41,6 @@ MOONCAKE_CHATTER = (
 """What Mooncake prints on every good start, and each second for every peer that it has ever lost.
 Its log level cannot hide these and keep its errors."""
 
-OPEN_PORTS = "Mooncake's ports are open to this machine's network: see docs/security.md."
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,6 @@ def _announce(router: RouterSettings, worker: WorkerSettings) -> None:
     model = worker.served_model_name or worker.model
     if worker.log_format == "json":
         log.info("Baton is serving %s at %s/v1", model, _url(router))
-        log.warning("%s", OPEN_PORTS)
     else:
         print(_welcome(router, model), flush=True)
 
@@ -163,13 +162,14 @@ def _announce(router: RouterSettings, worker: WorkerSettings) -> None:
 def _welcome(router: RouterSettings, model: str) -> str:
     url = _url(router)
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    guarded = router.api_key or os.environ.get("BATON_API_KEY")
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if guarded else ""
+    variable = next((name for name in API_KEY_VARIABLES if name in os.environ), None)
+    shown = "<your --api-key>" if router.api_key else variable and f"${variable}"
+    key = f' -H "Authorization: Bearer {shown}"' if shown else ""
     return (
         f"\nBaton is serving {model} at {url}/v1\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {shlex.quote(json.dumps(body))}\n\n"
-        f"{OPEN_PORTS}\nPress Ctrl-C to stop."
+        "Press Ctrl-C to stop."
     )
 
 

@@ -1,5 +1,6 @@
 """Sums and broadcasts on torch.distributed: NCCL between GPUs, and gloo through host memory."""
 
+import logging
 import os
 import socket
 import threading
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import psutil
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from common.models.ranks import Ranks
 from common.ranks.team import Team
+from common.wire import ports
+from common.wire.address import Address
 
 dist: Any = torch.distributed
 """Its annotations lack the back ends and their options."""
@@ -22,6 +26,9 @@ dist: Any = torch.distributed
 PATIENCE = timedelta(days=1)
 """Ranks may load hours apart. Once they serve, the team and --step-timeout notice a stall."""
 MIRROR_SECONDS = 0.01
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+
+log = logging.getLogger(__name__)
 
 
 class Collectives(Ranks):
@@ -35,8 +42,8 @@ class Collectives(Ranks):
         # With tokens of their own, ranks tell each other their numbers of rows as they go.
         self.capturable = gpu is not None and not own_tokens
         self._rows = slice(0)
+        self._gloo = _open_gloo(team, host)
         with _shared_store(team) as store:
-            self._gloo = _open_gloo(dist.PrefixStore("gloo", store), team, host)
             self._nccl = gpu and _open_nccl(dist.PrefixStore("nccl", store), team, host, gpu)
 
     def sum(self, x: Tensor) -> None:
@@ -115,20 +122,46 @@ def _shared_store(team: Team) -> Iterator[Any]:
     left.wait()
 
 
-def _open_gloo(store: Any, team: Team, host: str) -> Any:
+def _open_gloo(team: Team, host: str) -> Any:
+    """Its port asks for no key, so it is closed as soon as the ranks have connected."""
+    before = ports.listening()
+    with _shared_store(team) as store:
+        group = open_gloo(dist.PrefixStore("gloo", store), team.rank, team.size, host, PATIENCE)
+    ranks_ends = team.exchange(ports.own_connections(), list[Address])
+    if not ip_address(host).is_loopback:
+        keep = [end for ends in ranks_ends for end in ends]
+        ports.close_to_other_machines(ports.listening() - before, keep)
+    return group
+
+
+def open_gloo(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """Returns once it is connected to all the others."""
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     # By default it listens at whatever the machine's name resolves to.
     options._devices = [gloo.create_device(hostname=host, lazy_init=False)]
-    options._timeout = PATIENCE
-    return gloo(store, team.rank, team.size, options)
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def confine_nccl(host: str) -> None:
+    """Keeps NCCL's ports on loopback if the worker's are. NCCL chooses once for the process."""
+    if ip_address(host).is_loopback:
+        if (given := os.environ.get(NCCL_INTERFACE, "lo")) not in ("lo", "=lo"):
+            log.info("%s=%s takes effect only with a --host beyond loopback", NCCL_INTERFACE, given)
+        os.environ[NCCL_INTERFACE] = "=lo"
+
+
+def prefer_for_nccl(host: str) -> None:
+    """The interface that has this address, unless the user has named one."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(a.address == host and a.family != socket.AF_PACKET for a in addresses):
+            os.environ.setdefault(NCCL_INTERFACE, f"={name}")
 
 
 def _open_nccl(store: Any, team: Team, host: str, gpu: torch.device) -> Any:
     """It connects now, since that needs the store and cannot happen while a graph is recorded."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(a.address == host and a.family != socket.AF_PACKET for a in addresses):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    prefer_for_nccl(host)
     torch.cuda.set_device(gpu)
     nccl = dist.ProcessGroupNCCL
     options = nccl.Options()

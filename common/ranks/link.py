@@ -4,36 +4,21 @@ Unlike messages between workers, none of these may be lost or overtaken, and the
 connection is the end of the worker. So this is a plain socket, without ZeroMQ's reconnecting.
 """
 
-import hmac
-import secrets
 import socket
 import threading
 
-GREETING_SECONDS = 10.0
-_LENGTH_BYTES, _NONCE_BYTES = 8, 32
+_LENGTH_BYTES = 8
 _JOINED_BYTES = 1 << 20
 """A frame up to this long is copied, so that it leaves in one call."""
-
-
-class WrongKey(Exception):
-    pass
 
 
 class Link:
     """Any thread may send, and one at a time may receive. Raises OSError once it is broken."""
 
-    def __init__(self, connection: socket.socket, key: bytes, accepted: bool) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket, self._incoming = connection, connection.makefile("rb")
+    def __init__(self, proven: socket.socket) -> None:
+        proven.settimeout(None)
+        self._socket, self._incoming = proven, proven.makefile("rb")
         self._sending = threading.Lock()
-        try:
-            connection.settimeout(GREETING_SECONDS)
-            self._authenticate(key, accepted)
-            connection.settimeout(None)
-        except (OSError, WrongKey):
-            self._incoming.close()
-            connection.close()
-            raise
 
     def send(self, frame: bytes) -> None:
         length = len(frame).to_bytes(_LENGTH_BYTES)
@@ -48,14 +33,3 @@ class Link:
         if len(data := self._incoming.read(count)) < count:
             raise ConnectionError("the connection was closed")
         return data
-
-    def _authenticate(self, key: bytes, accepted: bool) -> None:
-        def proof(by_acceptor: bool, nonces: bytes) -> bytes:
-            return hmac.digest(key, b"baton-ranks:%d:%b" % (by_acceptor, nonces), "sha256")
-
-        self._socket.sendall(ours := secrets.token_bytes(_NONCE_BYTES))
-        theirs = self._read(_NONCE_BYTES)
-        self._socket.sendall(proof(accepted, ours + theirs))
-        expected = proof(not accepted, theirs + ours)
-        if not hmac.compare_digest(self._read(len(expected)), expected):
-            raise WrongKey

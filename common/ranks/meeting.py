@@ -4,14 +4,16 @@ import logging
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from itertools import count
 from typing import NamedTuple
 
 import msgspec
 from msgspec import msgpack
 
-from common.ranks.link import GREETING_SECONDS, Link, WrongKey
+from common.ranks.link import Link
 from common.wire.address import Address
+from common.wire.proof import Proof, ProvenListener, WrongKey
 
 RETRY_SECONDS = 0.25
 REMINDER_SECONDS = 30.0
@@ -49,26 +51,22 @@ def disagreement(first: Terms, other: Terms, rank: int) -> str | None:
 def admit(listener: socket.socket, key: bytes, size: int, terms: Terms) -> dict[int, Links]:
     """Waits for ever, since another host may still be starting."""
     joined: dict[tuple[int, str], Link] = {}
-    listener.settimeout(REMINDER_SECONDS)
-    while missing := [rank for rank in range(1, size) if (rank, "signals") not in joined]:
-        try:
-            connection, peer = listener.accept()
-        except TimeoutError:
-            log.info("still waiting for ranks %s", ", ".join(map(str, missing)))
-            continue
-        try:
-            link = Link(connection, key, accepted=True)
-            hello = msgpack.decode(link.receive(), type=_Hello)
-        except (OSError, WrongKey, msgspec.DecodeError):
-            log.warning("turned away %s, which is no rank with this cluster secret", peer[0])
-            continue
-        refusal = disagreement(terms, hello.terms, hello.rank)
-        if not refusal and (hello.rank, hello.link) in joined:
-            refusal = f"rank {hello.rank} came twice: give each host a --node-rank of its own"
-        link.send((refusal or "").encode())
-        if refusal:
-            raise ValueError(refusal)
-        joined[hello.rank, hello.link] = link
+    with closing(ProvenListener(listener, Proof(key, "ranks"))) as proven:
+        while missing := [rank for rank in range(1, size) if (rank, "signals") not in joined]:
+            if not (connection := proven.accept(REMINDER_SECONDS)):
+                log.info("still waiting for ranks %s", ", ".join(map(str, missing)))
+                continue
+            try:
+                hello = msgpack.decode((link := Link(connection)).receive(), type=_Hello)
+            except (OSError, msgspec.DecodeError):  # It has ended, and may start again.
+                continue
+            refusal = disagreement(terms, hello.terms, hello.rank)
+            if not refusal and (hello.rank, hello.link) in joined:
+                refusal = f"rank {hello.rank} came twice: give each host a --node-rank of its own"
+            link.send((refusal or "").encode())
+            if refusal:
+                raise ValueError(refusal)
+            joined[hello.rank, hello.link] = link
     return {rank: Links(joined[rank, "steps"], joined[rank, "signals"]) for rank in range(1, size)}
 
 
@@ -88,7 +86,7 @@ def _connect(first: Address, key: bytes) -> Link:
     attempts = count()
     while True:
         try:
-            return Link(socket.create_connection(first, GREETING_SECONDS), key, accepted=False)
+            return Link(Proof(key, "ranks").connect(first))
         except WrongKey:
             raise ValueError(
                 f"{first} has another cluster secret, or is not a worker's --dist-init-addr: "

@@ -31,3 +31,11 @@ class Address(NamedTuple):
 def family_of(host: str) -> socket.AddressFamily:
     """A name counts as IPv4."""
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host, None, family_of(host))
+    except OSError as error:
+        raise ValueError(f"cannot resolve {host}: {error.strerror}") from None
+    return str(found[0][4][0])

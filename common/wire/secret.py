@@ -32,15 +32,20 @@ class Secret:
     @property
     def http_token(self) -> str:
         """The bearer token for workers' HTTP routes. It travels in the clear; the secret never."""
-        return self._derive("http").hex()
+        return self.derive("http").hex()
 
     def curve_keys(self, side: str) -> tuple[bytes, bytes]:
         """The public and the secret CURVE key of every `server` or every `client`."""
-        secret_key = z85.encode(self._derive(side))
+        secret_key = z85.encode(self.derive(side))
         return zmq.curve_public(secret_key), secret_key
 
-    def _derive(self, purpose: str) -> bytes:
+    def derive(self, purpose: str) -> bytes:
         return hashlib.sha256(f"baton-{purpose}:{self.text}".encode()).digest()
+
+
+def proof_key(secret: Secret | None) -> bytes:
+    """What both ends of a plain connection prove. Without a secret, anybody can."""
+    return secret.derive("proof") if secret else b""
 
 
 def http_headers(secret: Secret | None) -> dict[str, str]:

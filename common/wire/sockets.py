@@ -33,6 +33,8 @@ def listen(context: Context, address: Address, secret: Secret | None) -> tuple[S
         authenticator.configure_curve_callback("*", _OnlyKey(secret.curve_keys("client")[0]))
         socket.curve_publickey, socket.curve_secretkey = secret.curve_keys("server")
         socket.curve_server = True
+    socket.handshake_ivl = 5_000  # Ends a stranger's silent connection.
+    socket.backlog = 4096
     socket.bind(f"tcp://{address}")
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 

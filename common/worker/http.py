@@ -1,5 +1,6 @@
 """A worker's HTTP routes, served on a thread of their own from the first moment."""
 
+import asyncio
 import hmac
 import secrets
 import socket
@@ -8,23 +9,28 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from common.engine.core import Engine
 from common.engine.duty import Conflict, Drain
 from common.engine.policy import Policy
 from common.wire.address import Address, family_of
+from common.wire.browsers import by_foreign_name, from_page
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
 from common.worker.loop import Loop
 from common.worker.metrics import WorkerMetrics
+
+MAX_CONNECTIONS = 512
 
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False)]
 
@@ -41,6 +47,31 @@ class Serving:
     policies: Mapping[Role, Policy]
     drain_timeout: float
     metrics: WorkerMetrics
+
+
+class _Connection(HttpToolsProtocol):
+    """Makes room by closing the one that has been idle longest. Anybody may connect, and idle
+    connections would otherwise use up the descriptors that hand-offs need."""
+
+    def __init__(self, by_last_request: dict["_Connection", None], **uvicorn: Any) -> None:
+        super().__init__(**uvicorn)
+        self._all = by_last_request
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._all[self] = None
+        if len(self._all) > MAX_CONNECTIONS:
+            idle = next(c for c in self._all if not c.cycle or c.cycle.response_complete)
+            del self._all[idle]
+            idle.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._all[self] = self._all.pop(self, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._all.pop(self, None)
 
 
 class WorkerHttp:
@@ -63,11 +94,13 @@ class WorkerHttp:
             listener = socket.create_server(address, family=family_of(address.host))
         except OSError as error:
             raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        protocol: Any = partial(_Connection, {})
+        config = uvicorn.Config(app, http=protocol, ws="none", log_config=None, access_log=False)
+        server = uvicorn.Server(config)
         threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
 
     def add_routes(self, routes: APIRouter) -> None:
-        """They ask for the token of the cluster secret."""
+        """They ask for the token of the cluster secret, and without one refuse web pages."""
         self._app.include_router(routes, dependencies=[Depends(self._authorize)])
 
     def describe(self) -> WorkerInfo:
@@ -144,11 +177,15 @@ class WorkerHttp:
             self._profiling.release()
         return _json({"path": str(path)})
 
-    async def _authorize(self, authorization: Annotated[str, Header()] = "") -> None:
+    async def _authorize(self, request: Request) -> None:
         if self._secret:
             wanted = f"Bearer {self._secret.http_token}"
-            if not hmac.compare_digest(authorization.encode(), wanted.encode()):
+            given = request.headers.get("authorization", "")
+            if not hmac.compare_digest(given.encode(), wanted.encode()):
                 raise HTTPException(401, "this route needs the token of the cluster secret")
+        elif from_page(request.scope) or by_foreign_name(request.scope):
+            remedy = "call it by its IP address from a program, or give it a cluster secret"
+            raise HTTPException(403, f"a web page could have sent this to the worker: {remedy}")
 
     def _grace(self, seconds: float | None) -> float:
         return self.started().drain_timeout if seconds is None else seconds

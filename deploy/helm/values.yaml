@@ -131,6 +131,8 @@ decode:
     maxReplicas: 4
     # The share of each KV pool that may be in use, averaged over a minute.
     targetKvUsage: 0.7
+    # The load, as `baton status` shows it, averaged over a minute.
+    targetLoad: 0.8
 
 # Autoscaling needs KEDA and monitoring.serviceMonitor.
 autoscaler:
@@ -164,6 +166,7 @@ rdma:
   # IPC_LOCK has no effect for other users. false needs unlimited memlock in the container runtime.
   runAsRoot: true
 
+# The KV pools are closed without it. It adds a second guard, and the only one of NCCL's ports.
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the workers' HTTP port, beside the release. Default: anyone.

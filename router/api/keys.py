@@ -5,6 +5,7 @@ from hmac import compare_digest
 
 from starlette.types import Scope
 
+from common.wire.browsers import by_foreign_name, from_page
 from router.api.errors import ApiError
 
 LOOPBACK = "127.0.0.1", "::1", "localhost"
@@ -24,13 +25,13 @@ class Keys:
             _check(scope, self.admin, "admin key")
         elif self.api is not None:
             raise ApiError(403, "this route is closed: start the router with --admin-key")
+        elif by_foreign_name(scope):
+            remedy = "call it by its IP address or as localhost, or start it with --admin-key"
+            raise ApiError(403, f"a web page could have sent this request to the router: {remedy}")
 
     def check_command(self, scope: Scope) -> None:
-        """A web page can send requests to any address that its visitor reaches."""
         self.check_admin(scope)
-        headers = dict(scope["headers"])
-        from_page = b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none"
-        if self.admin is None and from_page:
+        if self.admin is None and from_page(scope):
             raise ApiError(403, "for a web page to do this, start the router with --admin-key")
 
     def check_change(self, scope: Scope, host: str) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from baton.bench import BenchError
+from baton.bench.pages import bench_proof
 from baton.bench.settings import TransferSettings
 from baton.up.process import reserve_port
+from common.wire.proof import ProvenListener
 
 SMALL = ["--tokens=200", "--layers=5", "--kv-heads=2", "--device=cpu", "--transport=tcp"]
 SMALL_BYTES = 4 * 64 * 5 * 2 * 2 * 128 * 2
@@ -61,11 +63,12 @@ def test_between_two_commands(bench, source):
     [({"seed": 1}, "wrong bytes"), ({"shape": "9 pages"}, "give both the same flags")],
 )
 def test_a_peer_with_other_pages_is_noticed(bench, source, change, message):
-    with socket.create_connection(source) as connection, connection.makefile() as stream:
+    proof = bench_proof(None)
+    with proof.connect(source) as connection, connection.makefile() as stream:
         greeting = json.loads(stream.readline()) | change
 
     def greet():
-        with listener.accept()[0] as connection:
+        with ProvenListener(listener, proof).accept(60) as connection:
             connection.sendall(json.dumps(greeting).encode() + b"\n")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

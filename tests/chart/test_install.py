@@ -103,9 +103,8 @@ def test_a_leader_worker_set_has_only_known_fields_and_keeps_its_size_when_autos
 
 WARNINGS = {
     "tcp": "KV pages move over TCP",
-    "policy": "There is no NetworkPolicy",
-    "host": "does not cover the host's network",
-    "attachment": "does not cover the interfaces of rdma.networks",
+    "nccl": "No NetworkPolicy covers NCCL's ports",
+    "host": "share their node's loopback",
     "fabric": "RDMA traffic bypasses",
     "memlock": "IPC_LOCK has no effect",
     "layers": "exchange every layer's results over TCP",
@@ -119,10 +118,11 @@ WARNINGS = {
     [
         (None, {}, {"tcp", "gap"}),
         (None, {"prefill": {"replicas": 0}, "decode": {"maxSurge": 1, "maxUnavailable": 0}}, set()),
-        ("cpu", {"networkPolicy": {"enabled": False}}, {"policy"}),
+        ("cpu", {"networkPolicy": {"enabled": False}}, set()),
+        ("multi-host", {"networkPolicy": {"enabled": False}}, {"nccl", "fabric"}),
         ("rdma", {"rdma": {"runAsRoot": False}}, {"fabric", "memlock"}),
         ("rdma-host-network", {"decode": {"replicas": 6}}, {"host", "fabric", "gap"}),
-        ("rdma-sriov", {}, {"attachment", "fabric"}),
+        ("rdma-sriov", {}, {"fabric"}),
         (None, {"prefill": {"tensorParallelSize": 2, "hosts": 2}}, {"tcp", "gap", "layers"}),
         ("cpu", {"decode": {"extraArgs": ["--kv-dtype", "fp8"]}}, {"mismatch"}),
         ("cpu", {"workers": {"extraArgs": ["--kv-dtype=fp8"]}}, set()),

@@ -3,16 +3,20 @@
 import itertools
 import json
 import re
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from uuid import uuid4
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from common.wire.address import Address
+from common.wire.proof import WrongKey
 from common.wire.secret import Secret
+from kvtransfer.gate import gate_proof
 from tests.chaos import network
 from tests.chaos.judge import shortfall
 from tests.chaos.streams import Request
@@ -157,6 +161,20 @@ def test_the_policy_opens_each_listening_port_only_to_those_who_need_it(release)
         assert {port for port in ports if admits(stranger, port)} == {pod.ports["http"]}
 
 
+def test_without_the_policy_only_guarded_ports_accept(release):
+    """Nothing enforces the policy here, as on the host's network."""
+    for pod in release.of("prefill", "decode"):
+        sockets = subprocess.check_output([*pod.launcher, "ss", "-Hltn"], text=True)
+        accepting = set()
+        for port in {int(line.split()[3].rpartition(":")[2]) for line in sockets.splitlines()}:
+            with suppress(ConnectionRefusedError), socket.create_connection((pod.host, port)):
+                accepting.add(port)
+
+        [gate] = [Address(pod.host, port) for port in accepting - set(pod.ports.values())]
+        with pytest.raises(WrongKey):
+            gate_proof(None, gate).connect(gate)
+
+
 def autoscaler_queries():
     roles = "prefill.autoscaling.enabled=true,decode.autoscaling.enabled=true"
     manifest = manifest_for("model", f"--set={roles},autoscaler.prometheusUrl=http://prometheus")
@@ -191,7 +209,7 @@ def test_prometheus_finds_what_the_autoscalers_and_alerts_select(release, promet
         return [query for query in [*queries, *selectors] if not prometheus.values(query)]
 
     wait_until(lambda: not missing(), lambda: f"results for {missing()}")
-    assert [len(prometheus.values(query)) for query in queries] == [1, 1]
+    assert [len(prometheus.values(query)) for query in queries] == [1, 1, 1]
     assert selectors
 
     def health():

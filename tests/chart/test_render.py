@@ -284,8 +284,9 @@ def test_data_parallel_ranks_are_each_scraped_once_and_open_to_routers():
     assert sorted(each["port"] for each in routers["ports"]) == http + messages
     assert [each["port"] for each in anyone["ports"]] == http
     assert int(settings["dist_init_addr"].rpartition(":")[2]) not in http + messages
-    [trigger] = manifest.one("ScaledObject")["spec"]["triggers"]
-    assert trigger["metadata"]["query"].endswith(") / 16")
+    triggers = [each["metadata"] for each in manifest.one("ScaledObject")["spec"]["triggers"]]
+    assert [each["threshold"] for each in triggers] == ["0.7", "0.8"]
+    assert all(each["query"].endswith(") / 16") for each in triggers)
 
 
 def test_values_that_were_kept_from_a_chart_without_ranks_give_the_same_pods(default):

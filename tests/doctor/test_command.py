@@ -35,7 +35,7 @@ def statuses(output):
 def test_a_healthy_gpu_host(doctor):
     result = doctor("--json")
     checks = ["install", "driver", "gpu 0", "torch", *MODULES, "nvcc", "ninja", "c++", "Python.h"]
-    checks += ["mooncake wheel", "system libraries", "mooncake import"]
+    checks += ["mooncake wheel", "system libraries", "mooncake import", "mooncake ports"]
     checks += ["rdma mlx5_0", "gpudirect", "memlock", "/dev/shm"]
     assert statuses(result.stdout) == dict.fromkeys(checks, "ok")
     assert (result.exit_code, json.loads(result.stdout)["ok"]) == (0, True)

@@ -1,5 +1,5 @@
 # RoCE through the nodes' own interfaces: two nodes of eight GPUs, each with 2 prefill and 6 decode
-# workers. No NetworkPolicy applies here, so close ports 15000-17000 on the nodes.
+# workers. The nodes must reach each other's ports 15000-17000.
 model: Qwen/Qwen3-8B
 
 rdma:

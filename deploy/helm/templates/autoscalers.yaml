@@ -24,22 +24,26 @@ spec:
         scaleDown:
           stabilizationWindowSeconds: {{ int $autoscaler.scaleDownSeconds }}
           policies: [{type: Pods, value: 1, periodSeconds: 120}]
+  {{- /* By query, the threshold. KEDA follows the one that asks for most workers. */}}
+  {{- $triggers := dict }}
+  {{- if eq $role "prefill" }}
+  {{- $_ := set $triggers (printf "sum(avg_over_time(baton_worker_queued_prompt_tokens{%s}[1m]))" $series) (int .targetQueuedTokens) }}
+  {{- else }}
+  {{- /* Each engine has a pool and a load, and a replica is all of a worker's. */}}
+  {{- $pools := int $group.engines }}
+  {{- $share := ternary "" (printf " / %d" $pools) (eq $pools 1) }}
+  {{- $_ := set $triggers (printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})%s" $series $series $share) .targetKvUsage }}
+  {{- $_ := set $triggers (printf "sum(avg_over_time(baton_worker_load{%s}[1m]))%s" $series $share) (.targetLoad | default 0.8) }}
+  {{- end }}
   triggers:
+    {{- range $query, $threshold := $triggers }}
     - type: prometheus
       {{- /* Replicas = sum / threshold, which pods that are still starting do not distort. */}}
       metricType: AverageValue
       metadata:
         serverAddress: {{ quote $autoscaler.prometheusUrl }}
-        {{- if eq $role "prefill" }}
-        query: {{ printf "sum(avg_over_time(baton_worker_queued_prompt_tokens{%s}[1m]))" $series | quote }}
-        threshold: {{ int .targetQueuedTokens | quote }}
-        {{- else }}
-        {{- /* Each engine has a pool, and a replica is all of a worker's. */}}
-        {{- $pools := int $group.engines }}
-        {{- $share := ternary "" (printf " / %d" $pools) (eq $pools 1) }}
-        query: {{ printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})%s" $series $series $share | quote }}
-        threshold: {{ quote .targetKvUsage }}
-        {{- end }}
+        query: {{ quote $query }}
+        threshold: {{ quote $threshold }}
         {{- /* Missing metrics must not be taken for an idle fleet. */}}
         ignoreNullValues: "false"
         {{- with $autoscaler.authModes }}
@@ -48,6 +52,7 @@ spec:
       {{- with $autoscaler.triggerAuthentication }}
       authenticationRef: {name: {{ quote . }}}
       {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

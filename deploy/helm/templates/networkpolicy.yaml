@@ -19,7 +19,7 @@ spec:
   podSelector: {{ toJson $workers }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* Mooncake's and NCCL's ports are random, not every network plugin knows ranges, and roles can switch. */}}
+    {{- /* The ports of the gates and of NCCL are random, not every network plugin knows ranges, and roles can switch. */}}
     - from:
         - podSelector: {{ toJson $workers }}
     - from:

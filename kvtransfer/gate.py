@@ -1,0 +1,260 @@
+"""Carries Mooncake's connections between machines, each with a proof of the cluster secret.
+
+Mooncake asks nobody for a key, so it is only ever reached over loopback. An engine's name is a
+random loopback address with its handshake port, and it meets a peer of another machine like this:
+
+    Mooncake -> entrance, on loopback -> the peer's gate, on its --host -> the peer's Mooncake
+
+The entrance listens at the peer's loopback address, but on ports that are free here. So handshakes,
+which are JSON and tell the ports, are rewritten as they pass. Pages pass untouched. A peer on this
+machine is read directly.
+"""
+
+import errno
+import logging
+import os
+import random
+import re
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from msgspec import DecodeError, msgpack
+
+from common.wire import ports
+from common.wire.address import Address, family_of
+from common.wire.proof import PROOF_SECONDS, Proof, ProvenListener, receive_exactly
+from common.wire.secret import Secret, proof_key
+from kvtransfer.relay import relay
+
+HANDSHAKE_SECONDS = 30.0
+FORGET_SECONDS = 600.0
+"""An entrance is closed when its route has not been used for so long."""
+_LENGTH_BYTES = 8
+_DATA_PORT = re.compile(rb'("tcp_data_port"\s*:\s*)([1-9]\d*)')
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where a process's pool may be read from, and by whom. The default is this machine alone."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    advertised: str = "127.0.0.1"
+    secret: Secret | None = None
+
+    @property
+    def beyond_loopback(self) -> bool:
+        return not any(ip_address(host).is_loopback for host in (self.host, self.advertised))
+
+
+class Segment(NamedTuple):
+    """How a worker tells others where its pool is."""
+
+    name: Address
+    """Its engine's."""
+    gate: Address | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Segment":
+        return cls(*map(Address.parse, text.split("/", 1)[::-1]))
+
+    def __str__(self) -> str:
+        return f"{self.gate}/{self.name}" if self.gate else str(self.name)
+
+
+def gate_proof(secret: Secret | None, gate: Address) -> Proof:
+    """It names the gate, so whoever inherits a dead worker's address cannot pass it on."""
+    return Proof(proof_key(secret), f"gate {gate}")
+
+
+class _Request(NamedTuple):
+    """What a gate is told after the proof."""
+
+    name: str
+    port: int
+    caller: str
+    """A segment."""
+
+
+@dataclass
+class _Entrance:
+    peer: Segment
+    listeners: dict[int, socket.socket] = field(default_factory=dict)
+    """By the peer's port that each leads to."""
+    used_at: float = field(default_factory=time.monotonic)
+    problem: str | None = None
+    """The last that was logged."""
+
+
+class Gate:
+    """For the engine `name`, which listens on `engine_ports`. It lasts as long as the process."""
+
+    def __init__(self, access: Access, name: Address, engine_ports: Collection[int]) -> None:
+        self._secret, self._engine_ports = access.secret, engine_ports
+        self._entrances: dict[str, _Entrance] = {}
+        self._selector, self._lock = selectors.EpollSelector(), threading.RLock()
+        self.segment = Segment(name)
+        if access.beyond_loopback:
+            ports.check_own_user_is_known()
+            # Abstract names are seen in one network namespace, exactly as loopback is.
+            self._marker = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._marker.bind(_marker(name))
+            listener = _listen_in_range(access.host)
+            gate = Address(access.advertised, listener.getsockname()[1])
+            self.segment = Segment(name, gate)
+            _beside(self._admit_peers, ProvenListener(listener, gate_proof(self._secret, gate)))
+        _beside(self._admit_own_engine)
+
+    def route(self, segment: str) -> str:
+        """The name by which this machine's Mooncake reaches a peer."""
+        peer = Segment.parse(segment)
+        if not peer.gate or (segment not in self._entrances and _is_here(peer.name)):
+            return str(peer.name)
+        with self._lock:
+            entrance = self._entrances.setdefault(segment, _Entrance(peer))
+            self.keep(segment)
+            return str(self._open(entrance, peer.name.port))
+
+    def keep(self, segment: str) -> None:
+        """Its route is still in use."""
+        if entrance := self._entrances.get(segment):
+            entrance.used_at = time.monotonic()
+
+    def _open(self, entrance: _Entrance, port: int) -> Address:
+        """Where the peer's `port` is reached here."""
+        with self._lock:
+            if not (listener := entrance.listeners.get(port)):
+                listener = socket.create_server((entrance.peer.name.host, 0))
+                listener.setblocking(False)
+                ports.send_unpaced(listener)
+                entrance.listeners[port] = listener
+                self._selector.register(listener, selectors.EVENT_READ, (entrance, port))
+            return Address(*listener.getsockname())
+
+    def _admit_own_engine(self) -> None:
+        while True:
+            for key, _ in self._selector.select(FORGET_SECONDS):
+                entrance, port = key.data
+                try:
+                    connection, _ = entrance.listeners[port].accept()
+                except OSError:  # The caller has left, or the process has no descriptor to spare.
+                    time.sleep(0.01)
+                else:
+                    _beside(self._carry_out, connection, entrance, port)
+            self._forget_unused()
+
+    def _forget_unused(self) -> None:
+        with self._lock:
+            for segment, entrance in list(self._entrances.items()):
+                if time.monotonic() - entrance.used_at > FORGET_SECONDS:
+                    for listener in self._entrances.pop(segment).listeners.values():
+                        self._selector.unregister(listener)
+                        listener.close()
+
+    def _carry_out(self, engine: socket.socket, entrance: _Entrance, port: int) -> None:
+        name, gate = entrance.peer
+        assert gate
+        try:
+            with engine:
+                # Another user of this machine must not travel on our proof.
+                if not ports.left_open() and not ports.comes_from_own_user(engine):
+                    return
+                with gate_proof(self._secret, gate).connect(gate) as peer:
+                    _send(peer, msgpack.encode(_Request(str(name), port, str(self.segment))))
+                    if port == name.port:
+                        self._ask(engine, peer, entrance)
+                    else:
+                        relay(engine, peer)
+            entrance.problem = None
+        except OSError as error:
+            if entrance.problem != (problem := error.strerror or str(error)):
+                log.warning("cannot reach the KV pool at %s: %s", gate, problem)
+            entrance.problem = problem
+
+    def _ask(self, engine: socket.socket, peer: socket.socket, entrance: _Entrance) -> None:
+        def data_port_here(found: re.Match[bytes]) -> bytes:
+            return b"%b%d" % (found[1], self._open(entrance, int(found[2])).port)
+
+        name, alias = str(entrance.peer.name), str(Address(*engine.getsockname()))
+        _send(peer, _rename(_receive(engine), alias, name))
+        _send(engine, _DATA_PORT.sub(data_port_here, _rename(_receive(peer), name, alias)))
+
+    def _admit_peers(self, listener: ProvenListener) -> None:
+        while True:
+            if connection := listener.accept(FORGET_SECONDS):
+                _beside(self._carry_in, connection)
+
+    def _carry_in(self, peer: socket.socket) -> None:
+        name = self.segment.name
+        with peer, suppress(OSError, ValueError, DecodeError):  # The caller logs it.
+            request = msgpack.decode(_receive(peer), type=_Request)
+            # It may mean a worker that had this address before.
+            if request.name != str(name) or request.port not in self._engine_ports:
+                return
+            if request.port == name.port:
+                return self._answer(peer, request.caller)
+            with socket.create_connection((name.host, request.port), PROOF_SECONDS) as engine:
+                relay(peer, engine)
+
+    def _answer(self, peer: socket.socket, caller: str) -> None:
+        """Over RDMA the engine may call back, so it gets to know the caller by an entrance too."""
+        name, alias = str(Segment.parse(caller).name), self.route(caller)
+        # Mooncake takes one handshake at a time, so it must never wait for the network.
+        question = _rename(_receive(peer), name, alias)
+        with socket.create_connection(self.segment.name, PROOF_SECONDS) as engine:
+            _send(engine, question)
+            answer = _receive(engine)
+        _send(peer, _rename(answer, alias, name))
+
+
+def _rename(handshake: bytes, old: str, new: str) -> bytes:
+    return re.sub(re.escape(old.encode()) + rb"(?!\d)", new.encode(), handshake)
+
+
+def _send(connection: socket.socket, frame: bytes) -> None:
+    """Framed as Mooncake frames its handshakes."""
+    connection.sendall(len(frame).to_bytes(_LENGTH_BYTES, "little") + frame)
+
+
+def _receive(connection: socket.socket) -> bytes:
+    connection.settimeout(HANDSHAKE_SECONDS)
+    length = int.from_bytes(receive_exactly(connection, _LENGTH_BYTES), "little")
+    return receive_exactly(connection, length)
+
+
+def _marker(name: Address) -> str:
+    return f"\0baton-{name}"
+
+
+def _is_here(name: Address) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return not probe.connect_ex(_marker(name))
+
+
+def _listen_in_range(host: str) -> socket.socket:
+    """In the range that Mooncake's variables give, which firewalls are set up for."""
+    first = int(os.environ.get("MC_MIN_RPC_PORT", "15000"))
+    last = int(os.environ.get("MC_MAX_RPC_PORT", "17000"))
+    for port in random.SystemRandom().sample(range(first, last + 1), last + 1 - first):
+        try:
+            return socket.create_server((host, port), family=family_of(host))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ValueError(f"cannot listen on {host}: {error.strerror}") from None
+    raise ValueError(f"no port from {first} to {last} is free: raise MC_MAX_RPC_PORT")
+
+
+def _beside(work: Callable[..., None], *arguments: object) -> None:
+    try:
+        threading.Thread(target=work, args=arguments, daemon=True).start()
+    except RuntimeError as error:  # That connection is lost, and its caller must go on accepting.
+        log.error("cannot carry a connection of Mooncake's: %s", error)

@@ -1,0 +1,65 @@
+"""Moves a connection's bytes to another: requests one way, and KV pages the other."""
+
+import fcntl
+import os
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+PIPE_BYTES = 1 << 20
+"""The most that Linux gives an ordinary user. A user's pipes may hold 64 times that together."""
+IDLE_SECONDS = 1
+KEEPALIVE_SECONDS = 300
+
+
+def relay(puller: socket.socket, source: socket.socket) -> None:
+    """Returns when either side has ended."""
+    for connection in puller, source:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Otherwise a host that has vanished would keep these threads for ever.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+    requests = threading.Thread(target=_one_way, args=[_copy, puller, source], daemon=True)
+    requests.start()
+    _one_way(_splice, source, puller)
+    requests.join()
+
+
+def _one_way(
+    move: Callable[[socket.socket, socket.socket], None], source: socket.socket, sink: socket.socket
+) -> None:
+    with suppress(OSError):
+        move(source, sink)
+    for connection in source, sink:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    while data := source.recv(1 << 16):
+        sink.sendall(data)
+
+
+def _splice(source: socket.socket, sink: socket.socket) -> None:
+    """Through a pipe, which copies nothing. An idle connection gives its pipe up."""
+    source.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", IDLE_SECONDS, 0))
+    readable = select.poll()
+    readable.register(source, select.POLLIN)
+    while readable.poll():
+        outlet, inlet = os.pipe()
+        try:
+            with suppress(PermissionError):  # A smaller pipe is only slower.
+                fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            while held := os.splice(source.fileno(), inlet, 1 << 30):
+                while held:
+                    held -= os.splice(outlet, sink.fileno(), held)
+            return
+        except BlockingIOError:  # Nothing came in time. Only reading has a timeout.
+            continue
+        finally:
+            os.close(outlet)
+            os.close(inlet)

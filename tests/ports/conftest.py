@@ -1,0 +1,3 @@
+from tests.chaos.network import inside
+
+collect_ignore_glob = ["test_namespaces.py"] if inside() else ["inside/*"]
