@@ -118,7 +118,8 @@ class Rank:
 
     def _join(self, payload: bytes) -> None:
         order, model = json.decode(payload, type=Join), self._model
-        self._groups[order.group] = Group(order, model.ranks.rank, model.embedding.device)
+        device, host = model.embedding.device, self._settings.host
+        self._groups[order.group] = Group(order, model.ranks.rank, device, host)
 
     def _begin_to_receive(self, payload: bytes) -> None:
         tensors = json.decode(payload, type=FromGroup)

@@ -1,8 +1,9 @@
 """What another machine can reach of real workers, none of which is root."""
 
 import resource
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import psutil
 import pytest
 
 from baton.doctor.peer import Caller, check_peer
@@ -14,6 +15,7 @@ from tests.chaos.network import HUB
 from tests.doctor.machine import assert_problems
 from tests.support.cluster import SECRET, Cluster
 from tests.support.models import tiny_model
+from tests.updates.trainer import Trainer, post, tensors_of
 
 MOST_FILES = 1500
 
@@ -35,8 +37,15 @@ def test_with_default_flags_nothing_accepts(here, stranger):
         assert_handed_off(cluster, 100)
 
         assert len(here.listening_ports() - earlier) >= 11, "two a rank, and five of Baton's"
-        assert stranger.ports_open_on(here, here.host) == set()
-        assert stranger.ports_open_on(here, here.host6) == set()
+        with closing(Trainer(cluster.routers[0], 3, "here")):
+            trainers = {each.laddr.port for each in psutil.Process().net_connections("tcp")}
+            assert stranger.ports_open_on(here, here.host) <= trainers
+            assert stranger.ports_open_on(here, here.host6) <= trainers
+
+        group = {"master_address": stranger.host, "master_port": 8400, "backend": "gloo"}
+        path = "/init_weights_update_group"
+        refusal = post(cluster.routers[0], path, 400, rank_offset=1, world_size=4, **group)
+        assert "start it with --host" in refusal["message"]
 
 
 @pytest.fixture(scope="module")
@@ -111,3 +120,14 @@ def test_idle_connections_hold_up_no_hand_off(cluster, stranger):
                 idle.enter_context(stranger.connect(host, port))
 
         assert_handed_off(cluster, 150)
+
+
+def test_a_trainers_group_closes_once_it_has_formed(cluster, here, stranger, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", HUB)
+    machine, name = cluster.decodes[0].machine, "model.norm.weight"
+    listening, accepting = machine.listening_ports(), stranger.ports_open_on(machine, machine.host)
+
+    with closing(Trainer(cluster.routers[0], 3, "apart", master_address=here.host)) as trainer:
+        assert machine.listening_ports() > listening
+        assert stranger.ports_open_on(machine, machine.host) == accepting
+        trainer.send({name: tensors_of(tiny_model())[name]})
