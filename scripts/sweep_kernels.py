@@ -1,6 +1,6 @@
 """Times the GPU kernels in many tiles on Qwen3-8B's shapes, beside the libraries and the ceilings.
 
-    python scripts/sweep_kernels.py [ceilings] [linear] [fp8] [attention] [pointwise]
+    python scripts/sweep_kernels.py [ceilings] [linear] [fp8] [attention] [chunks] [pointwise]
 
 The rules in common/kernels/cuda/tiles.py come from its output. Each figure is microseconds for
 one call, from a CUDA graph of calls on different memory, so that the L2 cache does not help.
@@ -19,7 +19,13 @@ from triton.runtime.errors import OutOfResources
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.linear import CudaKernels, library_product
-from common.kernels.cuda.paged import PagedTile, attend, decode_items
+from common.kernels.cuda.paged import (
+    PagedTile,
+    attend,
+    chunk_items,
+    decode_items,
+    spare_chunk_items,
+)
 from common.kernels.cuda.pointwise import gate, rms_norm
 from common.kernels.interface import FP8, KVCache, Linear, Norm
 
@@ -146,6 +152,24 @@ def sweep_attention() -> None:
         report(f"attention {rows}x{length}", times, f"FlashInfer {theirs:.1f}")
 
 
+def sweep_chunks() -> None:
+    cache = KVCache(noise(600, 4, 2, 64, 8, 128), noise(1, 128), 32)
+    counters = torch.zeros(8192, dtype=torch.int32, device="cuda")
+    pages = torch.randperm(600, dtype=torch.int32, device="cuda")
+    tiles = (64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 8, 3), (128, 64, 8, 5), (128, 64, 8, 3, 128)
+    for start, count in (0, 128), (0, 1024), (3072, 1024), (15360, 640), (32000, 64):
+        qkv, out, times = noise(count, 6144), noise(count, 32, 128), {}
+        for tile in (PagedTile(*each) for each in tiles):
+            row = np.array([[0], [start], [count], [0]], np.int32)
+            items = torch.from_numpy(chunk_items(*row, tile.queries // 4, spare_chunk_items(8)))
+            arguments = qkv, items.cuda(), pages, out, tile, counters, None, True
+            times[tile] = microseconds([partial(attend, cache, i, *arguments) for i in range(4)])
+        operations = 4 * 4096 * count * (start + count / 2)
+        report(
+            f"chunk {start}+{count}", times, f"{operations / min(times.values()) / 1e6:.0f} TFLOP/s"
+        )
+
+
 def compare_pointwise() -> None:
     import sgl_kernel
 
@@ -178,6 +202,7 @@ SWEEPS = {
     "linear": partial(sweep_linear, fp8=False),
     "fp8": partial(sweep_linear, fp8=True),
     "attention": sweep_attention,
+    "chunks": sweep_chunks,
     "pointwise": compare_pointwise,
 }
 

@@ -14,9 +14,10 @@ from common.engine.core import STEPS_IN_FLIGHT
 from common.engine.step import Limits, Progress, Result, Step
 from common.kernels.cuda.backends import Needs, make_backend
 from common.kernels.cuda.inputs import Inputs, Shape, aligned, carve, fill, length
+from common.kernels.cuda.paged import spare_chunk_items
 from common.kernels.cuda.pointwise import embed
 from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
-from common.kernels.cuda.tiles import chunk_tile, spare_items
+from common.kernels.cuda.tiles import item_tokens, spare_items
 from common.kernels.interface import Attention, KVCache
 from common.models.draft import Head
 from common.models.model import Model
@@ -27,8 +28,10 @@ from common.steering.logits import steer
 
 Value = TypeVar("Value")
 
-SHORT_STEP_TOKENS = 512
+GRAPH_TOKENS = 2048
 """Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
+SHORT_STEP_TOKENS = 512
+"""Beyond this many, a hand-off's reports after some layers are worth more than a graph."""
 
 
 class _Graph(NamedTuple):
@@ -55,7 +58,7 @@ class CudaRunner:
         # Not the default stream, on which Mooncake's copies would wait for whole steps.
         self._stream = torch.cuda.Stream(self._device)
         self._spare = partial(spare_items, cache.kv_heads, processors=processors)
-        self._item_tokens = chunk_tile(cache.group).queries // cache.group
+        self._item_tokens = item_tokens(cache)
         spec = model.spec
         windows = any(map(spec.window, range(spec.layers)))
         latent_head = (spec.latent.unrotated, spec.latent.value) if spec.latent else None
@@ -70,7 +73,8 @@ class CudaRunner:
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._drawn = self._inputs.new_zeros(rows)
         self._drawn_before: Callable[[], list[int]] = list
-        self._counters = self._inputs.new_zeros(largest.decode_items * cache.kv_heads)
+        splits = max(largest.decode_items, 2 * spare_chunk_items(cache.kv_heads))
+        self._counters = self._inputs.new_zeros(splits * cache.kv_heads)
         self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
@@ -107,7 +111,8 @@ class CudaRunner:
             self.drafter.guess(step, lambda part: self._prepare_eager(part)[1], replay)
         copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
-        if graph := _fitting(self._graphs[has_chunks], step):
+        reports = step.bands and len(step.tokens) > SHORT_STEP_TOKENS
+        if not reports and (graph := _fitting(self._graphs[has_chunks], step)):
             shape, attend = graph.shape, graph.attend
             keep, draws = self._replay(graph, step)
             self._spin = self._last_event.query()
@@ -160,14 +165,15 @@ class CudaRunner:
     def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
         rows = min(tokens, self._limits.max_rows)
         decode_items = decodes + self._spare(tokens) if decodes else 0
-        return Shape(tokens, decode_items, tokens // self._item_tokens + rows if chunks else 0)
+        chunk_items = tokens // self._item_tokens + rows + spare_chunk_items(self.cache.kv_heads)
+        return Shape(tokens, decode_items, chunk_items if chunks else 0)
 
     def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
         """Returns the indices of the tokens after which to draw, and how to draw."""
         # torch hands pinned memory out again only when the copies from it have ended.
         staging = torch.empty(len(self._inputs), dtype=torch.int32, pin_memory=True)
         host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.draws)
-        fill(carve(host, shape), step, self.cache.page_size, spare, self._item_tokens)
+        fill(carve(host, shape), step, self.cache, spare)
         keep_at = length(shape, len(step.pages))
         draws_at = keep_at + aligned(count)
         end = draws_at + count * DRAW_FIELDS

@@ -15,8 +15,7 @@ from common.kernels.interface import FP8
 from common.models.layers import Loader
 from common.models.model import build_model
 from common.models.spec import ModelSpec
-from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
-from common.runners.cuda_warm_up import COSTLIEST as COSTLIEST
+from common.runners.cuda import GRAPH_TOKENS, CudaRunner
 from common.runners.cuda_warm_up import run_largest, warm_up
 from common.runners.heads import MakeHead, no_head
 from common.runners.runner import PoolPlan
@@ -26,8 +25,8 @@ log = logging.getLogger(__name__)
 GIB = 1 << 30
 OUTSIDE_BYTES = 5 * GIB // 4
 """What torch does not count: CUDA's context, kernels and graphs, and Mooncake."""
-STEP_MARGIN = 1.25
-"""Over the largest step's memory, for the graphs' own and for fragmentation."""
+STEP_MARGIN = 1.15
+"""Over the largest step's memory, for fragmentation."""
 REMEDY = (
     "lower --kv-tokens or --chunk-tokens, raise --memory-fraction, or use --kv-dtype fp8 or "
     "--quantization fp8. Over ipc, a dead prefill worker's memory is freed only when its decode "
@@ -102,22 +101,24 @@ def _measure_need(runner: CudaRunner, limits: Limits) -> int:
     run_largest(runner, limits)
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
-    return resting + int((peak - resting) * STEP_MARGIN) + GIB // 4
+    # The graphs have memory of their own, in proportion to the largest one's tokens.
+    in_graphs = min(1, GRAPH_TOKENS / (limits.max_rows + limits.chunk_tokens))
+    return resting + int((peak - resting) * (STEP_MARGIN + in_graphs)) + GIB // 4
 
 
 def _capture_graphs(runner: CudaRunner, limits: Limits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
     rows = limits.max_rows
-    for tokens in reversed(_sizes(min(SHORT_STEP_TOKENS, rows + limits.chunk_tokens), 16)):
+    for tokens in reversed(_sizes(min(GRAPH_TOKENS, rows + limits.chunk_tokens), 16)):
         runner.capture(tokens, min(tokens, rows), chunks=True)
     for tokens in reversed(_sizes(rows, 1)):
         runner.capture(tokens, tokens, chunks=False)
 
 
 def _sizes(most: int, least: int) -> list[int]:
-    """Doubling up to 16, then in steps of 16, then four for each doubling."""
+    """Doubling up to 16, then in steps of 16, then four for each doubling, but 128 at most."""
     sizes, size = [], least
     while size < most:
         sizes.append(size)
-        size += max(min(size, 16), (1 << size.bit_length() - 1) // 4)
+        size += max(min(size, 16), min(128, (1 << size.bit_length() - 1) // 4))
     return [*sizes, most]

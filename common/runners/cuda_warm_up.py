@@ -8,7 +8,7 @@ import torch
 from common.engine.step import Guess, Limits, Step
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
-from common.runners.cuda import SHORT_STEP_TOKENS, CudaRunner
+from common.runners.cuda import GRAPH_TOKENS, CudaRunner
 from common.runners.runner import Outcome
 from common.steering.guide import Guide
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
@@ -26,7 +26,7 @@ COSTLIEST = Sampling(
 
 def warm_up(runner: CudaRunner, limits: Limits) -> None:
     """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
-    long_chunk = min(SHORT_STEP_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
+    long_chunk = min(GRAPH_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
     counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
     for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
         _run(runner, rows, [], sampling)

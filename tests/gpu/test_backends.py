@@ -59,19 +59,12 @@ def caches(step, heads, parts, kv_heads, dim, rotated):
 def upload(cache, step, tokens, chunk_items, array=None):
     """Returns the inputs and the counters."""
     from common.kernels.cuda.inputs import Shape, carve, fill
-    from common.kernels.cuda.tiles import chunk_tile
 
     shape = Shape(tokens, len(DECODES) + SPARE, 60 if chunk_items else 0)
     host = torch.zeros(4096, dtype=torch.int32)
-    fill(
-        carve(host.numpy(), shape),
-        step,
-        PAGE,
-        SPARE,
-        chunk_tile(cache.group).queries // cache.group,
-    )
+    fill(carve(host.numpy(), shape), step, cache, SPARE)
     array = host.to(DEVICE) if array is None else array.copy_(host)
-    return carve(array, shape), array.new_zeros(shape.decode_items * cache.kv_heads)
+    return carve(array, shape), array.new_zeros(60 * cache.kv_heads)
 
 
 def eager(backend, cache, step):
@@ -92,6 +85,7 @@ def assert_same_pool(cache, exact):
         ("flashinfer", 128, "mixed"),
         ("flashinfer", 128, "first-chunks"),
         ("triton", 256, "mixed"),
+        ("triton", 128, "tails"),
         ("torch", 96, "mixed"),
     ],
 )

@@ -169,6 +169,7 @@ STEPS = {
     "decode": (DECODES, []),
     "first-chunks": ([], [(0, 1), (0, 130), (0, 64)]),
     "mixed": (DECODES, [(0, 33), (100, 157), (64, 1)]),
+    "tails": ([(5, 1)], [(1000, 70), (1790, 3)]),
 }
 
 
@@ -199,11 +200,11 @@ def test_attention(cuda, heads, kv_heads, dim, page_size, normed, fp8, rows, by_
 
     cache = KVCache(pool.to(DEVICE), rope.to(DEVICE), heads)
     flash = cuda.flash.Flash(DEVICE, DTYPE, 1).plan(cache, step) if by_flashinfer else None
-    spare, item_tokens = 40, cuda.tiles.chunk_tile(cache.group).queries // cache.group
+    spare = 40
     shape = cuda.inputs.Shape(count + padding, len(decodes) + spare, 0 if flash else 60)
     array = torch.full((cuda.inputs.length(shape, len(step.pages)),), 10**9, dtype=torch.int32)
-    cuda.inputs.fill(cuda.inputs.carve(array.numpy(), shape), step, page_size, spare, item_tokens)
-    counters = torch.zeros(shape.decode_items * kv_heads, dtype=torch.int32, device=DEVICE)
+    cuda.inputs.fill(cuda.inputs.carve(array.numpy(), shape), step, cache, spare)
+    counters = torch.zeros(60 * kv_heads, dtype=torch.int32, device=DEVICE)
     inputs = cuda.inputs.carve(array.to(DEVICE), shape)
     attend = cuda.attention.CudaAttention(cache, inputs, counters, flash, step.decodes)
     got = attend(layer, qkv, tuple(Norm(gain, 1e-6) for gain in gains) or None)

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from tests.gpu.accuracy import measure
+from tests.gpu.accuracy import in_fp8_blocks, measure
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
+from tests.support.reference import Reference
 
 pytestmark = pytest.mark.gpu
 
@@ -22,21 +23,29 @@ pytestmark = pytest.mark.gpu
         ("gemma3", "auto"),
         ("granite", "auto"),
         ("llama", "torch"),
+        ("qwen3-fp8", "auto"),
+        ("qwen3-moe-fp8", "auto"),
+        ("deepseek-v3-fp8", "auto"),
     ],
 )
-def test_logprobs_match_transformers(name, backend):
-    flags = {"kv_tokens": 32768, "chunk_tokens": 1024, "max_running_requests": 64}
+def test_logprobs_match_transformers(name, backend, tmp_path):
+    folder = meant = tiny_model(name.removesuffix("-fp8"))
+    if name.endswith("-fp8"):
+        folder, meant = in_fp8_blocks(folder, tmp_path)
+    # Long chunks then run outside graphs, and the others in them.
+    flags = {"kv_tokens": 32768, "chunk_tokens": 2200, "max_running_requests": 64}
     flags |= {"device": "cuda", "transport": "ipc", "attention_backend": backend}
-    with Cluster(tiny_model(name), **flags).start() as cluster:
+    with Cluster(folder, **flags).start() as cluster:
         draw = random.Random(0)
         lengths = [1, 64, 1025, 2500, *(draw.randrange(2, 600) for _ in range(48))]
-        prompts = [cluster.reference.random_prompt(n, seed) for seed, n in enumerate(lengths)]
+        reference = Reference(meant)
+        prompts = [reference.random_prompt(n, seed) for seed, n in enumerate(lengths)]
         outputs = cluster.client.complete_all(prompts[:4], 50, at_once=1, logprobs=0)
         outputs += cluster.client.complete_all(prompts[4:], 50, logprobs=0)
         prompts.append(prompts[3] + outputs[3].tokens)
         outputs.append(cluster.client.complete(prompts[-1], 50, logprobs=0))
 
-        errors = measure(cluster.model, prompts, outputs)
+        errors = measure(meant, prompts, outputs, fp8=folder != meant)
         print(name, backend, errors)
         errors.assert_within(1.5)
         assert outputs[-1].cached > 2400

@@ -12,6 +12,7 @@ from common.runners.load import load
 from common.steering.guide import Guide
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
+from tests.gpu.accuracy import in_fp8_blocks
 from tests.support import drafts
 from tests.support.models import tiny_model
 
@@ -29,7 +30,7 @@ SAMPLINGS = [
 
 def random_step(draw, page_size):
     decodes = draw.choice([0, 1, 2, 17, 40, 100, 200])
-    chunks = [draw.randrange(1, draw.choice([5, 300, 900])) for _ in range(draw.randrange(4))]
+    chunks = [draw.randrange(1, draw.choice([5, 300, 2500])) for _ in range(draw.randrange(4))]
     step, sampling = Step(decodes=decodes), draw.choice(SAMPLINGS)
     for row, count in enumerate([1] * decodes + chunks or [1]):
         start = draw.choice([0, draw.randrange(3000)])
@@ -49,10 +50,10 @@ def random_step(draw, page_size):
     return step
 
 
-def launch_random_steps(monkeypatch):
+def launch_random_steps(monkeypatch, folder):
     import triton
 
-    folder, draw, compiled = tiny_model("qwen3"), random.Random(0), []
+    draw, compiled = random.Random(0), []
     settings = WorkerSettings(str(folder), kv_tokens=4096)
     runner = load(settings, folder, torch.device("cuda", 0)).runner
     runner.cache.pool.zero_()
@@ -70,10 +71,14 @@ def launch_random_steps(monkeypatch):
     return compiled
 
 
-def test_no_step_compiles_or_waits_for_the_device(monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe-fp8", "deepseek-v3-fp8"])
+def test_no_step_compiles_or_waits_for_the_device(monkeypatch, tmp_path, name):
+    folder = tiny_model(name.removesuffix("-fp8"))
+    if name.endswith("-fp8"):
+        folder, _ = in_fp8_blocks(folder, tmp_path)
     # On a thread of its own, since the runner changes its thread's stream.
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(launch_random_steps, monkeypatch).result() == []
+        assert thread.submit(launch_random_steps, monkeypatch, folder).result() == []
 
 
 def guessing_step(depths, page_size):

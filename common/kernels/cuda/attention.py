@@ -41,8 +41,8 @@ class CudaAttention:
         if self.flash and window is None:
             self.flash(layer, qkv[self.decodes :], out[self.decodes :])
         elif len(items := inputs.chunk_items):
-            tile = chunk_tile(cache.group, cache.head_dim)
-            attend(cache, layer, qkv, items, inputs.pages, out, tile, None, window)
+            tile, pages = chunk_tile(cache), inputs.pages
+            attend(cache, layer, qkv, items, pages, out, tile, self.counters, window, chunks=True)
         elif self.flash:
             raise ValueError("a layer with a window needs items for the step's chunks")
         return out.flatten(1)

@@ -34,7 +34,7 @@ class Needs:
 
 
 class Backend(Protocol):
-    """`counters` are zeros, one for each decode item and KV head."""
+    """`counters` are zeros, as `paged.attend` takes them."""
 
     name: str
     graphs: bool

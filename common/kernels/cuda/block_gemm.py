@@ -261,7 +261,9 @@ def _join(
     splits, SIZE = work[2], TILE_TOKENS * GROUP
     rows = gl.arange(0, _OWN, gl.SliceLayout(1, _SUMS))[:, None]
     columns = gl.arange(0, GROUP, gl.SliceLayout(0, _SUMS))[None, :]
-    places, present = work[3] + (HALF * _OWN + rows) * GROUP + columns, rows < tokens
+    # In squares of eight, each of which one warp holds, so that its accesses are contiguous.
+    squares = (HALF * _OWN + rows) // 8 * (GROUP // 8) + columns // 8
+    places, present = work[3] + squares * 64 + rows % 8 * 8 + columns % 8, rows < tokens
     gl.store(places + item * SIZE, sums, present)
     last = arrives_last(work[4] + item // splits * 2 + HALF, splits)
     if last:

@@ -7,7 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from common.engine.step import Step
-from common.kernels.cuda.paged import ITEM_FIELDS, Ints, chunk_items, decode_items
+from common.kernels.cuda.paged import (
+    ITEM_FIELDS,
+    Ints,
+    chunk_items,
+    decode_items,
+    spare_chunk_items,
+)
+from common.kernels.cuda.tiles import item_tokens
+from common.kernels.interface import KVCache
 
 Array = TypeVar("Array", Tensor, Ints)
 
@@ -58,7 +66,7 @@ def _starts(shape: Shape) -> list[int]:
     return [0, *accumulate([aligned(shape.tokens)] * 3 + [*items])]
 
 
-def fill(inputs: Inputs[Ints], step: Step, page_size: int, spare: int, item_tokens: int) -> None:
+def fill(inputs: Inputs[Ints], step: Step, cache: KVCache, spare: int) -> None:
     """Chunks get items only if there is room for any: otherwise FlashInfer attends to them."""
     starts, counts, tables = np.array([step.starts, step.counts, step.page_starts], np.int32)
     decodes, firsts = step.decodes, np.cumsum(counts, dtype=np.int32) - counts
@@ -66,12 +74,17 @@ def fill(inputs: Inputs[Ints], step: Step, page_size: int, spare: int, item_toke
     inputs.pages[: len(step.pages)] = step.pages
     _pad(inputs.tokens, np.array(step.tokens, np.int32), 0)
     _pad(inputs.positions, positions, 0)
-    _pad(inputs.token_pages, inputs.pages[np.repeat(tables, counts) + positions // page_size], -1)
+    _pad(
+        inputs.token_pages,
+        inputs.pages[np.repeat(tables, counts) + positions // cache.page_size],
+        -1,
+    )
     if len(inputs.decode_items):
         _pad(inputs.decode_items, decode_items(starts[:decodes], tables[:decodes], spare), 0)
     if len(inputs.chunk_items):
         chunks = firsts[decodes:], starts[decodes:], counts[decodes:], tables[decodes:]
-        _pad(inputs.chunk_items, chunk_items(*chunks, item_tokens), 0)
+        items = chunk_items(*chunks, item_tokens(cache), spare_chunk_items(cache.kv_heads))
+        _pad(inputs.chunk_items, items, 0)
 
 
 def _pad(section: Ints, values: Ints, padding: int) -> None:

@@ -65,15 +65,17 @@ def suits_block_gemm(linear: Linear) -> bool:
 def _fp8_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> GemmTile | BlockTile:
     """For weights with groups of scales."""
     rows, inputs = linear.weight.shape
-    if suits_block_gemm(linear) and tokens > 32:
+    if suits_block_gemm(linear) and tokens > (32 if gated else 64):
         return _block_tile(tokens, linear, processors, gated)
     size = min(64, max(16, triton.next_power_of_2(tokens)))
     if gated and ROOMY and size < 64 and rows % (2 * SCALE_GROUP) == 0 and rows >= 128 * processors:
         return GemmTile(size, 2 * SCALE_GROUP, 128, 1, 8, 5, 512)
     tiles, splits = triton.cdiv(rows, 64) * triton.cdiv(tokens, size), 1
-    while tiles * splits * 2 <= 3 * processors and inputs % (splits * 2 * 512) == 0:
+    most = processors if size == 64 else 3 * processors
+    while tiles * splits * 2 <= most and inputs % (splits * 2 * 512) == 0:
         splits *= 2
-    return GemmTile(size, 64, 128, splits, 4, 7 if size == 16 else 5, 512)
+    deep = size == 16 or (size == 64 and ROOMY and tiles * splits <= processors)
+    return GemmTile(size, 64, 128, splits, 4, 7 if deep else 5, 512)
 
 
 def _block_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> BlockTile:
@@ -82,7 +84,7 @@ def _block_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> Bl
     # A tile of two blocks takes 1.8 times as long as a tile of one.
     if gated or 1.8 * wide < narrow:
         return BlockTile(2, processors)
-    return BlockTile(1, processors, max(1, min(processors // (down * blocks), linear.groups // 8)))
+    return BlockTile(1, processors, max(1, min(processors // (down * blocks), linear.groups // 32)))
 
 
 def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
@@ -91,6 +93,8 @@ def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
     width = min(2048, triton.next_power_of_2(inputs))
     # Four programs of eight rows fit a processor, and a second wave should not be half empty.
     waves = rows / (32 * processors)
+    if waves >= 2 and inputs % 4096 == 0:
+        return GemvTile(4, 4096, 8)
     return GemvTile(4, width, 4) if 1 < waves < 2 or width < 2048 else GemvTile(8, width, 8)
 
 
@@ -112,9 +116,16 @@ def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
     return PagedTile(queries, 64, 2, 5 if 1 < tokens <= 16 and ROOMY else 3)
 
 
-def chunk_tile(group: int, head_dim: int = 128) -> PagedTile:
-    """The queries do not depend on the head size."""
-    return PagedTile(max(64, triton.next_power_of_2(group)), 64 if head_dim <= 128 else 32, 4, 3)
+def chunk_tile(cache: KVCache) -> PagedTile:
+    least = triton.next_power_of_2(cache.group)
+    if cache.head_dim > 128:
+        return PagedTile(max(64, least), 32, 4, 3)
+    return PagedTile(max(128, least), 64, 8, 3) if ROOMY else PagedTile(max(64, least), 64, 4, 3)
+
+
+def item_tokens(cache: KVCache) -> int:
+    """The most tokens in an item of a chunk."""
+    return chunk_tile(cache).queries // cache.group
 
 
 def spare_items(kv_heads: int, tokens: int, processors: int) -> int:
