@@ -82,6 +82,9 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._stop_timer()
         super().on_message_complete()
+        # Uvicorn stops reading when a large body ends, and would not see its client leave.
+        if not self.pipeline:
+            self.flow.resume_reading()
 
     def _start_timer(self) -> None:
         self._stop_timer()

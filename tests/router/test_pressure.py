@@ -87,6 +87,17 @@ def test_a_client_that_stops_reading_is_dropped(rig, flags):
     assert router.client.complete([5], 2).tokens == [5, 5]
 
 
+@pytest.mark.parametrize("tokens", [30_000, 300_000])
+def test_a_client_that_leaves_after_a_large_body_is_noticed(rig, tokens):
+    worker = rig.worker(max_model_len=ENDLESS)
+    router = rig.router(worker)
+    worker.pause_at = 0
+    with raw.connect(router) as connection:
+        connection.sendall(raw.request(prompt=[5] * tokens, max_tokens=2))
+        wait_until(lambda: worker.open, "the job")
+    wait_until(lambda: not worker.open, "the cancellation")
+
+
 def test_a_client_that_never_finishes_its_request_is_dropped_but_not_one_that_waits(rig):
     worker = rig.worker()
     router = rig.router(worker, client_timeout=0.5)
