@@ -12,6 +12,8 @@ from common.engine.reuse import Reuse
 from common.engine.sequence import Sequence
 from common.wire.prefix import reusable_pages
 
+FAMILY_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class Estimates:
@@ -54,6 +56,13 @@ class Budget:
         """How many choices of its prompt fit."""
         expected = self._pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
         return max(0, self._fitting(sequence, reuse)) if expected <= self._reachable else 0
+
+    def choices_to_admit(self, sequence: Sequence, reuse: Reuse, free_rows: int, rows: int) -> int:
+        """A family waits to be admitted whole, but for no more than a share of the worker."""
+        wanted = len(sequence.family)
+        count = min(wanted, free_rows, self.choices(sequence, reuse))
+        share = min(rows, self.choices_in(self._pool.total, sequence)) * FAMILY_SHARE
+        return count if count >= min(wanted, share) else 0
 
     def choices_in(self, pages: int, sequence: Sequence) -> int:
         """How many fit into so many pages, each with its headroom."""

@@ -3,6 +3,8 @@
 A prompt's pages are reserved whole before its first chunk. A prompt that no decode worker has
 claimed yet may start, within a budget, but claimed ones go first and evict it. Without these two
 rules, workers with tight pools would wait for each other for ever.
+
+Among the claimed ones, classes of requests take turns by the step.
 """
 
 from functools import partial
@@ -12,8 +14,10 @@ from common.engine.reuse import Reuse, look_up, place
 from common.engine.roster import Roster
 from common.engine.sequence import Sequence
 from common.engine.step import Batch, Draws
+from common.engine.turns import Turns
 from common.wire.info import Role
 from common.wire.messages import Cause, Claim, Generate, Message, Offer, Prefill, Release
+from common.wire.request_class import RequestClass
 from kvtransfer.lease import FirstToken, LeaseSetup, Lessor
 
 UNCLAIMED_SHARE = 0.5
@@ -40,8 +44,8 @@ class PrefillPolicy:
         self._enter = roster.watcher.enter
         self.lessor = Lessor(leases, self)
         self.resume_at: float | None = None
-        self._urgent: Queue = {}
-        """Waiting for pages, and claimed or in no need of a claim."""
+        self._urgent: dict[RequestClass, Queue] = {}
+        """Waiting for pages, and claimed or in no need of a claim. No class is empty."""
         self._unclaimed: Queue = {}
         """Waiting for pages. An evicted prompt or a suspect is in no queue until it is claimed."""
         self._computing: Queue = {}
@@ -49,6 +53,7 @@ class PrefillPolicy:
         self._evictable: Queue = {}
         """With pages, and unclaimed."""
         self._evictions = 0
+        self._turns = Turns()
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         assert isinstance(order, Prefill)
@@ -61,10 +66,11 @@ class PrefillPolicy:
             if sequence.suspect:
                 self._unclaimed.pop(sequence.attempt, None)
         else:
-            self._urgent[sequence.attempt] = sequence
+            self._add_urgent(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        for queue in self._urgent, self._unclaimed, self._computing, self._evictable:
+        self._remove_urgent(sequence)
+        for queue in self._unclaimed, self._computing, self._evictable:
             queue.pop(sequence.attempt, None)
         self.lessor.close(sequence.attempt)
         self._roster.end(sequence)
@@ -76,15 +82,11 @@ class PrefillPolicy:
             self._roster.send(peer, Offer(message.attempt, None))
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
-        self._continue(batch, [s for s in self._computing.values() if not self._is_evictable(s)])
-        while self._urgent and not batch.full:
-            sequence = next(iter(self._urgent.values()))
-            if (reuse := self._make_room(sequence)) is None:
-                return
-            self._start(batch, self._urgent.pop(sequence.attempt), reuse)
-        self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
-        if self._unclaimed and not batch.full:
-            self._start_unclaimed(batch)
+        if self._schedule_claimed(batch):
+            self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
+            if self._unclaimed and not batch.full:
+                self._start_unclaimed(batch)
+        self._turns.note(batch)
 
     def drawn(self, draws: Draws) -> None:
         news, handoffs = Draws([], [], {}), self.lessor.handoffs
@@ -149,7 +151,7 @@ class PrefillPolicy:
     def claimed(self, attempt: int) -> None:
         if not self._evictable.pop(attempt, None):
             waiting = self._unclaimed.pop(attempt, None)
-            self._urgent[attempt] = waiting or self._roster.sequences[attempt]
+            self._add_urgent(waiting or self._roster.sequences[attempt])
 
     def delivered(self, attempt: int) -> None:
         self.remove(self._roster.sequences[attempt])
@@ -167,6 +169,40 @@ class PrefillPolicy:
 
     def _pages_for(self, sequence: Sequence) -> int:
         return self._pool.pages_for(len(sequence.tokens))
+
+    def _add_urgent(self, sequence: Sequence) -> None:
+        self._urgent.setdefault(sequence.request_class, {})[sequence.attempt] = sequence
+
+    def _remove_urgent(self, sequence: Sequence) -> None:
+        queue = self._urgent.get(sequence.request_class)
+        if queue and queue.pop(sequence.attempt, None) and not queue:
+            del self._urgent[sequence.request_class]
+
+    def _schedule_claimed(self, batch: Batch) -> bool:
+        """Returns False if one lacks pages. Those that come free are then kept for it.
+
+        While it waits for a long prompt to be computed, a prompt of one chunk may still pass it.
+        """
+        begun = [s for s in self._computing.values() if not self._is_evictable(s)]
+        blocked = False
+        classes = dict.fromkeys([*(s.request_class for s in begun), *self._urgent])
+        for each in self._turns.order(classes):
+            self._continue(batch, [s for s in begun if s.request_class == each])
+            while (queue := self._urgent.get(each)) and not batch.full:
+                sequence = next(iter(queue.values()))
+                if blocked and not self._may_pass(sequence, batch):
+                    break
+                if (reuse := self._make_room(sequence)) is None:
+                    blocked = True
+                    break
+                self._remove_urgent(sequence)
+                self._start(batch, sequence, reuse)
+        return not blocked
+
+    def _may_pass(self, sequence: Sequence, batch: Batch) -> bool:
+        claimed = (s for s in self._computing.values() if not self._is_evictable(s))
+        chunk = batch.limits.chunk_tokens
+        return len(sequence.tokens) <= chunk and any(len(s.tokens) > chunk for s in claimed)
 
     def _start_unclaimed(self, batch: Batch) -> None:
         held = sum(map(self._pages_for, self._evictable.values()))

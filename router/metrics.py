@@ -45,7 +45,7 @@ class Metrics:
             (self.incidents, IncidentKind),
         ):
             for label in get_args(labels):
-                if label != "uncached":
+                if label not in ("uncached", "preempted"):
                     counter.labels(label)  # A series that starts at 0 shows its first increase.
         for status in 200, 429, 500, 503:
             self.requests.labels(status)

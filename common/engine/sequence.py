@@ -10,6 +10,8 @@ from common.wire.prefix import Key
 
 class Sequence:
     __slots__ = (
+        "admitted_at",
+        "arrived_at",
         "attempt",
         "cache_salt",
         "cached",
@@ -26,8 +28,11 @@ class Sequence:
         "placed",
         "prompt_length",
         "prompt_scores",
+        "queued_at",
+        "request_class",
         "router",
         "sampling",
+        "spared_below",
         "suspect_below",
         "tokens",
     )
@@ -41,6 +46,15 @@ class Sequence:
         self.suspect_below = len(self.tokens) + 2 if job.suspect else 0
         """A suspect is cleared by its second token here, since the first may be a prefill's."""
         self.router, self.listed_at = router, now
+        self.request_class = job.request_class
+        self.arrived_at = now - job.waited
+        """When its request came to the router, by this worker's clock."""
+        self.queued_at = now
+        """When it came to this worker, or was last retracted."""
+        self.admitted_at: float | None = None
+        """When a decode worker last gave it a row."""
+        self.spared_below = 0
+        """Others gave way to it, so below this length it is the last to be retracted."""
         self.hold: Hold | None = None
         self.placed = len(self.tokens)
         """How many tokens it had when it got its pages."""

@@ -125,14 +125,14 @@ class Batch:
         self.step = Step()
         self.sequences: list[Sequence] = []
         self.holds: list[Hold] = []
-        self._limits, self._page_size = limits, page_size
+        self.limits, self._page_size = limits, page_size
         self.prompt_tokens = 0
         self.right: list[int] = []
         """Once it has ended: by guess, how many of its tokens were right."""
 
     @property
     def full(self) -> bool:
-        limits = self._limits
+        limits = self.limits
         return len(self.sequences) >= limits.max_rows or self.prompt_tokens >= limits.chunk_tokens
 
     def set_decodes(self, sequences: list[Sequence]) -> None:
@@ -167,7 +167,7 @@ class Batch:
 
     def add_chunk(self, sequence: Sequence, most: int = sys.maxsize) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
-        start, room = sequence.launched, min(most, self._limits.chunk_tokens - self.prompt_tokens)
+        start, room = sequence.launched, min(most, self.limits.chunk_tokens - self.prompt_tokens)
         chunk = sequence.tokens[start : start + room]
         last = start + len(chunk) == len(sequence.tokens)
         if sequence.scores_prompt:

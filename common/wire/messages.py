@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from common.wire.prefix import Key
+from common.wire.request_class import RequestClass
 
 PROTOCOL_VERSION = 1
 
@@ -108,6 +109,9 @@ class Job(msgspec.Struct, frozen=True):
     origin: Origin = Origin()
     weights: str = ""
     """The `weights_id` that it is meant for. An order may arrive after an update."""
+    request_class: RequestClass = RequestClass()
+    waited: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    """Seconds since its request came to the router."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -247,6 +251,8 @@ class Cause(StrEnum):
     """The job is a suspect, and the worker is trying another router's."""
     UNCACHED = "uncached"
     """The worker lacks more of the prompt than the order's `tail`."""
+    PREEMPTED = "preempted"
+    """Before its prompt was computed, a decode worker gave its place to a shorter request."""
 
 
 class Failed(Message, frozen=True):

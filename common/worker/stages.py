@@ -13,7 +13,7 @@ from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
 from common.wire.messages import Cause
 
-_ROUTINE = Cause.REJECTED, Cause.UNCACHED, Cause.BUSY
+_ROUTINE = Cause.REJECTED, Cause.UNCACHED, Cause.BUSY, Cause.PREEMPTED
 
 log = logging.getLogger(__name__)
 

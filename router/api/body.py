@@ -37,19 +37,16 @@ class Place:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._admission.leave(self._size)
-        for _ in range(self._further_choices):
-            self._admission.leave(0)
+        self._admission.leave(self._size, self._further_choices)
 
     def hold_choices(self, count: int, field: str) -> None:
         """Each choice counts as a request."""
         if count > (most := min(MAX_BODY_CHOICES, self._admission.max_requests)):
             message = f"{field} asks for {count} choices over all prompts, and the most is {most}"
             raise ApiError(400, message, field)
-        while self._further_choices < count - 1:
-            if not self._admission.enter():
-                raise _overloaded("--max-requests")
-            self._further_choices += 1
+        if not self._admission.add_choices(further := max(0, count - 1)):
+            raise _overloaded("--max-requests")
+        self._further_choices = further
 
     def hold_copies(self, size: int) -> None:
         """What the body has once and each choice repeats counts like the body itself."""
@@ -82,7 +79,7 @@ class Place:
                 return b"".join(parts)
 
     def _grow(self, size: int) -> None:
-        if not self._admission.grow(size):
+        if not self._admission.grow(self._size, size):
             raise _overloaded("--max-open-bytes")
         self._size += size
 

@@ -170,6 +170,8 @@ class Service:
         if answer.client.closed.done():
             raise ClientLeft
         self._answers.add(answer)
+        for choice in answer.choices:
+            choice.sequence.has_stop_strings = bool(choice.prompt.request.stop_strings)
         try:
             self._driver.submit_all({choice.sequence: choice for choice in answer.choices}, parent)
             self._metrics.prompt_tokens.inc(answer.prompt_tokens)

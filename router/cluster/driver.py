@@ -180,7 +180,7 @@ class Driver:
             case Replanned(cause, attempt):
                 if cause == "uncached":
                     self._metrics.tails_refused.inc()
-                else:
+                elif cause != "preempted":  # No fault, and the worker counts it.
                     self._metrics.failovers.labels(cause).inc()
                 self._journeys.replanned(attempt, cause)
             case Abort(sequence, reason, detail):

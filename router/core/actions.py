@@ -33,6 +33,7 @@ ReplanCause = Literal[
     "diverged",
     "outgrown",
     "uncached",
+    "preempted",
 ]
 Route = Literal["handoff", "prefill_only", "decode_only", "local_tail"]
 

@@ -21,7 +21,7 @@ class Attempts:
         """`forks` are the other choices that share its prefill."""
         prefill, decode = plan.prefill, plan.decode
         attempt = self._open(sequence, plan, now)
-        job = sequence.job(attempt.id, is_suspect(sequence))
+        job = sequence.job(attempt.id, is_suspect(sequence), now)
         if job.suspect:
             for worker in plan.workers:
                 worker.trial, worker.trial_taken = attempt.id, False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from itertools import islice
 from random import Random
 from typing import Literal, get_args
@@ -55,6 +56,8 @@ class Options:
     decoders: Group
     stand_ins: Group
     """Decode workers that may do without the prefill worker, if they cache enough."""
+    with_full: bool = False
+    """Whether workers with full queues count too, which the ranking leaves out."""
 
     def __bool__(self) -> bool:
         return bool(self.prefillers or self.decoders)
@@ -106,7 +109,7 @@ class Chooser:
         if is_suspect(sequence):
             return self._for_suspect(_Search(sequence, options, free, {}, []))
         first = options.decoders or options.prefillers
-        lightest = self._lightest(first, free)
+        lightest = self._lightest(first, free, options.with_full)
         if not lightest:
             return None
         search = self._look_up(sequence, options, free)
@@ -130,7 +133,9 @@ class Chooser:
         search.levels.sort(reverse=True)
         return search
 
-    def _lightest(self, group: Group, free: Free) -> list[Worker]:
+    def _lightest(self, group: Group, free: Free, with_full: bool = False) -> list[Worker]:
+        if with_full:
+            return nsmallest(SHORTLIST, filter(free, group.workers), key=self._load)
         if len(group) <= SHORTLIST or not group.ranked:
             return list(filter(free, group.workers))
         ranked = self._ranking.lightest(group.workers[0].info.role, group.workers[0].model)

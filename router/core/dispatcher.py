@@ -79,6 +79,7 @@ class Dispatcher:
         return actions
 
     def submit(self, sequence: Sequence) -> None:
+        sequence.arrive(self._clock)
         self._placement.submit(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
@@ -235,6 +236,8 @@ class Dispatcher:
         elif failed.cause is Cause.BUSY:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
             self._placement.replan(attempt, "busy")
+        elif failed.cause is Cause.PREEMPTED:
+            self._placement.replan(attempt, "preempted")
         elif failed.cause is Cause.UNCACHED and attempt.local_tail:
             for member in attempt.family or [attempt]:
                 member.sequence.tail_refused = True

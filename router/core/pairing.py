@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from common.wire.request_class import PATIENCE_SECONDS, RECENT_SECONDS, RequestClass
 from router.core.blame import is_suspect
 from router.core.choice import Chooser, Options, Plan
 from router.core.fleet import Fleet
@@ -21,6 +22,9 @@ class Pairing:
         self._chooser = chooser
         self._suspects: OrderedDict[Sequence, None] = OrderedDict()
         self._ordinary: OrderedDict[Sequence, None] = OrderedDict()
+        self._classes: dict[RequestClass, OrderedDict[Sequence, None]] = {}
+        """The ordinary ones again. No class is empty."""
+        self._passed_at = self._probed_at = 0.0
         self._stranded: dict[Sequence, float] = {}
         """Sequences that no worker can serve, and since when."""
 
@@ -29,14 +33,24 @@ class Pairing:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. One that has lost an attempt goes first: its client has waited."""
-        queue = self._suspects if is_suspect(sequence) else self._ordinary
-        queue[sequence] = None
-        if sequence.attempts:
-            queue.move_to_end(sequence, last=False)
+        queues = [self._suspects]
+        if not is_suspect(sequence):
+            queues = [
+                self._ordinary,
+                self._classes.setdefault(sequence.request_class, OrderedDict()),
+            ]
+        for queue in queues:
+            queue[sequence] = None
+            if sequence.attempts:
+                queue.move_to_end(sequence, last=False)
 
     def remove(self, sequence: Sequence) -> None:
         for queue in (self._suspects, self._ordinary, self._stranded):
             queue.pop(sequence, None)
+        if own := self._classes.get(sequence.request_class):
+            own.pop(sequence, None)
+            if not own:
+                del self._classes[sequence.request_class]
 
     def review_stranded(self, since: float) -> list[Sequence]:
         """Queue again what can be served now, and return what has been stranded `since`."""
@@ -82,8 +96,11 @@ class Pairing:
             plan = choose(sequence, options, lambda w: w.has_room and w not in reserved)
             if plan is None:
                 break
-            del self._ordinary[sequence]
+            self.remove(sequence)
             yield sequence, plan
+        if self._ordinary and now > self._passed_at:  # Once a tick, since it looks at every worker.
+            self._passed_at = now
+            yield from self._passing(reserved, now)
 
     def key_spaces(self, sequence: Sequence) -> list[KeySpace]:
         """Those in which the sequence would be looked up, if it were planned now."""
@@ -93,8 +110,40 @@ class Pairing:
         """Take out the choices that can share this one's prefill on its decode worker."""
         forks = self._forks(sequence)
         for fork in forks:
-            del self._ordinary[fork]
+            self.remove(fork)
         return forks
+
+    def _passing(self, reserved: list[Worker], now: float) -> Iterator[tuple[Sequence, Plan]]:
+        """When the workers' queues are full, what must still reach them to get its share."""
+        probing = now - self._probed_at >= PATIENCE_SECONDS / 2
+        for each, queue in list(self._classes.items()):
+            for sequence, options in self._servable(queue, now):
+                if not (plan := self._plan_beyond_queue(sequence, options, reserved, each)):
+                    break
+                yield sequence, plan
+            probe = next(reversed(queue), None) if probing and each.is_probed else None
+            if probe and now - probe.arrived_at <= RECENT_SECONDS:
+                self._probed_at, options = now, self._options(probe)
+                if options and (plan := self._plan_beyond_queue(probe, options, reserved, None)):
+                    for share in plan.shares.values():
+                        share.probe = True
+                    yield probe, plan
+
+    def _plan_beyond_queue(
+        self,
+        sequence: Sequence,
+        options: Options,
+        reserved: list[Worker],
+        room_for: RequestClass | None,
+    ) -> Plan | None:
+        def free(worker: Worker) -> bool:
+            room = worker.has_room_for(room_for) if room_for else not worker.on_trial
+            return room and worker not in reserved
+
+        options.with_full = True
+        if plan := self._chooser.choose(sequence, options, free):
+            self.remove(sequence)
+        return plan
 
     def _forks(self, sequence: Sequence) -> list[Sequence]:
         if not sequence.siblings or sequence.output or is_suspect(sequence):
@@ -111,7 +160,7 @@ class Pairing:
             if options := self._options(sequence):
                 yield sequence, options
             else:
-                del queue[sequence]
+                self.remove(sequence)
                 self._stranded[sequence] = now
 
     def _move(self, sequence: Sequence) -> Options | None:

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from common.wire.info import WorkerInfo
 from common.wire.messages import Job, Origin, Sampling
+from common.wire.request_class import RequestClass
 from common.wire.updates import weights_id
 from router.core.keys import PromptKeys
 
-_NO_ORIGIN = Origin()
+_NO_ORIGIN, _NO_CLASS = Origin(), RequestClass()
 
 
 class ModelKey(NamedTuple):
@@ -47,6 +48,9 @@ class Sequence:
     """A decode worker lacked pages that the index listed. The router does not try that twice."""
     batch: "list[Sequence]" = field(default_factory=list, repr=False, kw_only=True)
     """The choices for all the prompts of its request, if there are several and it has not ended."""
+    has_stop_strings: bool = field(default=False, kw_only=True)
+    request_class: RequestClass = field(default=_NO_CLASS, kw_only=True)
+    arrived_at: float = field(default=0.0, kw_only=True)
 
     attempts: list[int] = field(default_factory=list)
     """Every attempt so far, until the sequence ends."""
@@ -92,7 +96,14 @@ class Sequence:
             choice.siblings = choices
         return choices
 
-    def job(self, attempt: int, suspect: bool) -> Job:
+    def arrive(self, now: float) -> None:
+        """Once all the choices of its request are known."""
+        may_stop = self.has_stop_strings or bool(self.sampling.stop_token_ids)
+        sizes = len(self.kin), len(self.prompt), self.max_new_tokens
+        self.request_class, self.arrived_at = RequestClass.of(*sizes, may_stop), now
+
+    def job(self, attempt: int, suspect: bool, now: float) -> Job:
         output, limit = list(self.output), self.max_new_tokens
         rest = self.cache_salt, self.origin, weights_id(self.model.checkpoint, self.model.version)
-        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, *rest)
+        sharing = self.request_class, now - self.arrived_at
+        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, *rest, *sharing)

@@ -1,5 +1,6 @@
 """The router's view of one worker process, and of the attempts that it was given."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,11 +9,14 @@ from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import Pong, State
 from common.wire.prefix import Key
+from common.wire.request_class import RequestClass
 from router.core.index import Holdings
 from router.core.pace import Pace
 from router.core.sequence import ModelKey, Sequence
 
 MIN_WORKER_QUEUE = 32
+CLASS_QUEUE = 16
+"""So many of each class of requests may wait on a decode worker, however long its queue is."""
 LOAD_PONGS = 10
 
 
@@ -29,6 +33,8 @@ class Share:
     coming: list[Key] = field(default_factory=list)
     """The pages after that, from `first_page` on."""
     first_page: int = 0
+    probe: bool = False
+    """It is sent out of turn, and takes none of the room that older requests wait for."""
 
 
 @dataclass(eq=False, slots=True)
@@ -96,6 +102,7 @@ class Worker:
         """The attempts wanted from it, each with the time when it last listed that one."""
         self.unproven: set[int] = set()
         """Those for which it has yet to compute a token."""
+        self._unproven_by_class: Counter[RequestClass] = Counter()
         self.unanswered: set[int] = set()
         """Those sent since it was last heard."""
         self.trial: int | None = None
@@ -144,6 +151,11 @@ class Worker:
         queue_limit = max(self.info.max_running_requests, MIN_WORKER_QUEUE)
         return self.info.role == "prefill" or len(self.unproven) < queue_limit
 
+    def has_room_for(self, request_class: RequestClass) -> bool:
+        """Whatever else waits here. The worker can let only those go first that it holds."""
+        few = self._unproven_by_class[request_class] < CLASS_QUEUE
+        return self.has_room or (few and not self.on_trial)
+
     @property
     def message_address(self) -> str:
         """Where other workers reach it."""
@@ -177,6 +189,7 @@ class Worker:
         self.unproven.add(attempt.id)
         self.unanswered.add(attempt.id)
         self._shares[attempt.id] = share
+        self._unproven_by_class[attempt.sequence.request_class] += not share.probe
         self.queued += share.work
         self.tail_tokens += share.tail
         self.kv_tokens += share.memory
@@ -190,8 +203,10 @@ class Worker:
         """The attempt no longer waits here."""
         if attempt.id in self.unproven:
             self.unproven.remove(attempt.id)
-            self.queued -= self._shares[attempt.id].work
-            self.tail_tokens -= self._shares[attempt.id].tail
+            share = self._shares[attempt.id]
+            self._unproven_by_class[attempt.sequence.request_class] -= not share.probe
+            self.queued -= share.work
+            self.tail_tokens -= share.tail
             self.cache.settle(attempt.id)
             self._reloaded[self] = None
 

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -74,22 +75,29 @@ def test_a_prompt_that_can_never_fit_is_refused(tight):
 
 def test_queueing_may_outlast_every_timeout():
     flags = {"kv_tokens": 1 << 17, "transfer_timeout": 2, "step_timeout": SILENCE_SECONDS}
-    with Cluster(tiny_model(), **flags) as cluster, ThreadPoolExecutor(1) as background:
+    with Cluster(tiny_model(), **flags) as cluster, ThreadPoolExecutor(32) as background:
         cases = cluster.reference.cases(range(10, 42), 12)
         cluster.add_decode(max_running_requests=4)
         client = cluster.start(worker_wait=2, prefill_wait=2, client_timeout=4).client
         running = [client.stream(case.prompt, 30_000).read(2) for case in cases[:4]]
 
-        queued = background.submit(client.assert_right, cases)
+        def begin_equally_long(case):
+            """A shorter one would not have to queue."""
+            with closing(client.stream(case.prompt, 30_000).read(12)) as stream:
+                assert stream.output.tokens[:12] == case.expected
+
+        queued = [background.submit(begin_equally_long, case) for case in cases]
         deadline = time.monotonic() + SILENCE_SECONDS + 2
         while time.monotonic() < deadline:
             for stream in running:
                 stream.read(len(stream.output.tokens) + 1)
-        assert not queued.done(), queued.exception() or "they ran although four others were running"
+        for each in queued:
+            assert not each.done(), each.exception() or "it ran although four others were running"
         for stream in running:
             stream.close()
 
-        queued.result()
+        for each in queued:
+            each.result()
         assert cluster.total("decode", "prefill_tokens") == 0, "a hand-off was given up"
         cluster.wait_idle()
 

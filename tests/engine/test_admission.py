@@ -5,7 +5,7 @@ import pytest
 from common.engine.sequence import Sequence
 from common.wire.messages import Cancel, Cause, Failed, Tokens
 from decode_node.admission import Estimates
-from decode_node.policy import OVERTAKE_SECONDS
+from decode_node.waiting import OVERTAKE_SECONDS
 from tests.engine.rig import PAGE, ROUTER, SOURCE, Rig, job
 
 

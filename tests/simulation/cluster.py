@@ -22,7 +22,7 @@ CALM_CLEAN_SECONDS = 1.5
 """Without faults: too short for any timeout to have helped."""
 ENGINE_COUNTERS = (
     *("retractions", "evictions", "handoffs", "cache_hit_tokens", "host_hit_tokens"),
-    *("draft_tokens", "accepted_draft_tokens"),
+    *("draft_tokens", "accepted_draft_tokens", "preemptions"),
 )
 
 
@@ -110,7 +110,7 @@ class Cluster:
         for client in self.clients:
             client.verify()
             self.tally[f"requests: {client.outcome}"] += 1
-        harmless = self.count("retries: outgrown") + self.count("retries: uncached")
+        harmless = sum(self.count(f"retries: {c}") for c in ("outgrown", "uncached", "preempted"))
         if self.scenario.updates:
             # A prefill worker may be back before its last hand-off is reported.
             harmless += self.count("retries: draining") + self.count("retries: worker_lost")

@@ -1,6 +1,6 @@
 """What a seed stands for: a fleet, its requests and its faults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import get_args
 
@@ -8,6 +8,7 @@ from router.core.choice import Routing
 from tests.simulation.model import VOCABULARY
 
 MAX_MODEL_LEN = 4000
+CROWDED_STEP_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ FAULT_WEIGHTS = {
 
 
 def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> Scenario:
+    """One in eight is crowded, so that long requests have to give way to short ones."""
     # A few fleets are so slow that queueing outlasts every timeout.
     step_seconds = random.choices([0.002, 0.01, 0.04, 0.3], [6, 8, 4, 1])[0]
     workers = _draw_workers(random, step_seconds)
@@ -128,6 +130,9 @@ def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> S
     bad = random.randrange(count) if poison else None
     themes = [_draw_tokens(random, longest) for _ in range(random.randint(1, 3))]
     requests = [_draw_request(random, themes, span, routers, i == bad) for i in range(count)]
+    if random.random() < 1 / 8:
+        workers, requests = _crowd(random, workers, requests)
+        step_seconds = CROWDED_STEP_SECONDS
     busy = span + 20 * step_seconds
     return Scenario(
         workers,
@@ -176,6 +181,19 @@ def _draw_workers(random, step_seconds):
     if random.random() < 0.15:  # No prefill worker matches it, so it does both phases.
         workers.append(worker("decode", page_size + 1))
     return workers
+
+
+def _crowd(random, workers, requests):
+    """Slow workers, a flood that fills them, and then the requests that were drawn."""
+    first = requests[0]
+    flood = replace(first, at=0.1, max_new_tokens=random.choice([20, 3000]), poison=None)
+    flood = replace(flood, choices=random.choice([1, 1, 4]), stops=random.random() < 0.3)
+    prompts = [_draw_tokens(random, len(first.prompt)) for _ in range(random.randint(3, 8))]
+    return (
+        [replace(worker, step_seconds=CROWDED_STEP_SECONDS) for worker in workers],
+        [replace(flood, prompt=prompt) for prompt in prompts]
+        + [replace(request, at=request.at + 2 * random.random()) for request in requests],
+    )
 
 
 def _draw_tokens(random, count):

@@ -23,12 +23,13 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
     retries = "worker_lost", "draining", "sick", "busy", "lost", "transfer", "unlisted", "gap"
     expected = [
         *(f"faults: {kind}" for kind in FAULT_WEIGHTS),
-        *(f"retries: {cause}" for cause in (*retries, "outgrown", "uncached")),
+        *(f"retries: {cause}" for cause in (*retries, "outgrown", "uncached", "preempted")),
         *(f"attempts: {route}" for route in ("handoff", "prefill_only", "decode_only")),
         *(f"requests: {end}" for end in ("stop", "length", "cancelled", "poison")),
         *(f"incidents: worker_{how}" for how in ("died", "silent", "restarted", "sick")),
         "reads that wrote after their cancel",
         "retractions",
+        "preemptions",
         "evictions",
         "attempts: local_tail",
         "cache_hit_tokens",

@@ -1,0 +1,186 @@
+"""Which sequences give way to a short request, when long ones hold all rows or pages.
+
+Preempting costs a pause and perhaps a recomputation. So it is only for a request that has waited,
+and only at the expense of one with much more left to do. Equals never preempt each other, except
+for a probe on a worker where nothing has moved.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import NamedTuple
+
+from common.cache.pages import PagePool
+from common.engine.reuse import Reuse, look_up
+from common.engine.sequence import Sequence
+from common.wire.request_class import (
+    PATIENCE_SECONDS,
+    RECENT_SECONDS,
+    SHORT_ANSWER,
+    RequestClass,
+)
+from decode_node.waiting import WaitingQueue
+
+REVIEW_SECONDS = 0.1
+TURN_SECONDS = 1.0
+"""A sequence keeps its place for at least so long."""
+STALL_SECONDS = 2.0
+"""While requests end more often than this, a probe waits for the row of one."""
+MARGIN = 2
+"""Who gives way has this many times the work left, and its class over this many times the rows."""
+FEWEST_EXPECTED, MOST_EXPECTED = 64, 4096
+"""The tokens that an open-ended answer is taken to have left: while recent, and otherwise."""
+PROMPT_WEIGHT = 0.25
+"""A prompt token's share of the work of a generated one."""
+
+
+class Preemption(NamedTuple):
+    sequence: Sequence
+    choices: int
+    """How many of its family get a row."""
+    victims: list[Sequence]
+
+
+class Preemptor:
+    """`admitted` and `running` are the policy's, by attempt."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        max_rows: int,
+        queue: WaitingQueue,
+        admitted: Mapping[int, Sequence],
+        running: Mapping[int, Sequence],
+    ) -> None:
+        self._pool, self._max_rows, self._queue = pool, max_rows, queue
+        self._admitted, self._running = admitted, running
+        self._next_review = 0.0
+        self._ended_at, self._has_ended = -inf, False
+        self.pending: Preemption | None = None
+        """The one whose victims have given way, until its sequence has their place."""
+        self.victims = 0
+        """How many there have been."""
+
+    def due(self, now: float) -> Preemption | None:
+        if self._has_ended:
+            self._ended_at, self._has_ended = now, False
+        if now < self._next_review or self.pending:
+            return None
+        if not (preemption := self._for_other_class(now) or self._for_probe(now)):
+            self._next_review = now + REVIEW_SECONDS
+        return preemption
+
+    def ended(self, sequence: Sequence) -> None:
+        """A running one has. One that preempted only gives back the place that it took."""
+        self._has_ended |= len(sequence.tokens) >= sequence.spared_below
+
+    def begin(self, preemption: Preemption) -> None:
+        self.pending = preemption
+        self.victims += sum(len(victim.family) for victim in preemption.victims)
+
+    def finish(self, now: float) -> None:
+        """If the room was not enough, as when a read still holds pages, it may be so later."""
+        assert self.pending
+        sequence, self.pending = self.pending.sequence, None
+        if sequence.attempt not in self._admitted:
+            self._next_review = now + PATIENCE_SECONDS
+        for member in sequence.family:
+            member.spared_below = len(member.tokens) + SHORT_ANSWER
+
+    def _for_other_class(self, now: float) -> Preemption | None:
+        rows = self._queue.rows
+        for sequence in self._queue.heads():
+            held = rows[sequence.request_class]
+            richer = {each for each, count in rows.items() if count > MARGIN * held}
+            if richer and now - sequence.queued_at >= PATIENCE_SECONDS:
+                rivals = [s for s in self._may_give_way(now) if s.request_class in richer]
+                if preemption := self._plan(sequence, rivals, now):
+                    return preemption
+        return None
+
+    def _for_probe(self, now: float) -> Preemption | None:
+        stalled = now - self._ended_at >= STALL_SECONDS
+        if stalled and now - self._queue.admitted_at >= PATIENCE_SECONDS:
+            for sequence in self._queue.probes(now):
+                if preemption := self._plan(sequence, self._may_give_way(now), now):
+                    return preemption
+        return None
+
+    def _may_give_way(self, now: float) -> list[Sequence]:
+        """Those that lose no more than time by it.
+
+        One that runs must have generated a token since it got its pages. Of those whose prompts
+        are not computed yet, each class keeps its oldest. So none starts over for ever.
+        """
+        willing: list[Sequence] = []
+        kept: set[RequestClass] = set()
+        forks: set[Sequence] = set()
+        for attempt, sequence in self._admitted.items():
+            if attempt in self._running:
+                may = len(sequence.tokens) > sequence.placed
+            else:
+                may = sequence.request_class in kept and sequence not in forks
+                kept.add(sequence.request_class)
+                forks.update(sequence.forks)
+            if may and now - (sequence.admitted_at or 0.0) >= TURN_SECONDS:
+                willing.append(sequence)
+        return willing
+
+    def _plan(self, sequence: Sequence, rivals: list[Sequence], now: float) -> Preemption | None:
+        """As few of the rivals as make room for it, or None if even all would not."""
+        work = _work_left(sequence, MOST_EXPECTED)
+        rivals = [s for s in rivals if _outweighs(s, sequence, work, now)]
+        if not rivals:
+            return None
+        pool, reuse = self._pool, look_up(self._pool, sequence)
+        choices = min(len(sequence.family), max(1, sum(len(s.family) for s in rivals) // MARGIN))
+        rows = self._max_rows - len(self._admitted) - choices
+        pages = pool.free - pages_needed(pool, sequence, reuse, choices)
+        wanted, dropped, victims = set(reuse.found), Counter[int](), []
+        # Equals give way from the last admitted, whose prompt is the furthest from being computed.
+        for victim in sorted(reversed(rivals), key=self._reluctance):
+            victims.append(victim)
+            rows += len(victim.family)
+            for page in _pages_of(victim.family):
+                dropped[page] += 1
+                pages += dropped[page] == pool.holds[page] and page not in wanted
+            if rows >= 0 and pages >= 0:
+                return Preemption(sequence, choices, victims)
+        return None
+
+    def _reluctance(self, sequence: Sequence) -> tuple[int, bool, int, int]:
+        """Larger requests give way first, then prompts, which pause no stream.
+
+        Then come answers that have proved long, and of those the cheapest to compute again.
+        """
+        if sequence.attempt not in self._running:
+            return -sequence.request_class.choices, False, 0, 0
+        proved = min(sequence.generated, SHORT_ANSWER)
+        return -sequence.request_class.choices, True, -proved, len(sequence.tokens)
+
+
+def pages_needed(pool: PagePool, sequence: Sequence, reuse: Reuse, choices: int) -> int:
+    """The free pages with which it can start. Each fork has a last page of its own."""
+    return pool.pages_for(len(sequence.tokens)) - reuse.held + choices - 1
+
+
+def _outweighs(rival: Sequence, sequence: Sequence, work: float, now: float) -> bool:
+    """An open-ended request is taken to be short while it is recent, beside older ones alone."""
+    recent = now - sequence.arrived_at <= RECENT_SECONDS and sequence.admitted_at is None
+    if recent and rival.arrived_at <= sequence.arrived_at:
+        work = _work_left(sequence, FEWEST_EXPECTED)
+    return _work_left(rival, MOST_EXPECTED) >= MARGIN * work
+
+
+def _work_left(sequence: Sequence, open_ended: int) -> float:
+    """Of its whole request, in generated tokens. An open-ended answer has at most so many."""
+    its, output = sequence.request_class, sequence.limit - sequence.generated
+    prompt = max(0, len(sequence.tokens) - sequence.launched) * PROMPT_WEIGHT
+    return its.choices * (prompt + (min(output, open_ended) if its.open_ended else output))
+
+
+def _pages_of(sequences: Iterable[Sequence]) -> Iterable[int]:
+    for hold in filter(None, (sequence.hold for sequence in sequences)):
+        yield from hold.pages
+        if hold.original is not None:
+            yield hold.original
