@@ -255,7 +255,7 @@ class Engine:
         if isinstance(order, Prefill) != (self.policy.role == "prefill"):
             # Meant for the worker that was at this address before a switch or a restart.
             return self._refuse(sequence, Cause.DRAINING, f"this is a {self.policy.role} worker")
-        if self.weights_id and order.job.weights not in ("", self.weights_id):
+        if self.weights_id and order.job.weights != self.weights_id:
             return self._refuse(sequence, Cause.DRAINING, "the weights have been updated")
         if sequence.suspect and self._tries_suspect_of_another(router):
             return self._refuse(sequence, Cause.BUSY, "another suspect is being tried")

@@ -17,8 +17,9 @@ from msgspec import json
 
 from common.models.checkpoint import fetch
 from common.models.fingerprint import Checkpoint, fingerprint
-from common.models.weights import StoredWeights
+from common.models.weights import HeldWeights, StoredWeights, Weights
 from common.runners.load import Loaded
+from common.updates.folder import UnmappedTensors
 from common.updates.group import Group
 from common.updates.trial import Backup, run_trial
 from common.wire.updates import FromGroup, Join
@@ -93,7 +94,12 @@ class Rank:
             raise ValueError(f"{path} is still being written")
         if host and not local_rank and fingerprint(checkpoint) != expected:
             raise ValueError(f"{path} differs between the worker's hosts")
-        return _Staged(self._check(checkpoint.weights, whole=True), checkpoint)
+        weights = StoredWeights(checkpoint.weights)
+        try:
+            self._check(HeldWeights(UnmappedTensors(checkpoint.weights)), whole=True)
+        finally:
+            checkpoint.verify()  # If it fails, it has the better reason.
+        return _Staged(weights, checkpoint)
 
     def _file(self) -> BinaryIO:
         self._memory = self._memory or os.fdopen(os.memfd_create("baton-update"), "wb")
@@ -106,15 +112,14 @@ class Rank:
         self._file().flush()
         path = Path(f"/proc/self/fd/{self._file().fileno()}")
         try:
-            return _Staged(self._check([path], whole=False), None)
+            self._check(weights := StoredWeights([path]), whole=False)
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), "what was sent")) from None
+        return _Staged(weights, None)
 
-    def _check(self, files: list[Path], whole: bool) -> StoredWeights:
-        weights = StoredWeights(files)
+    def _check(self, weights: Weights, whole: bool) -> None:
         if not self._model.ranks.rank:  # It reads whole tensors, so once is enough.
             self._model.parameters.check(weights, whole)
-        return weights
 
     def _join(self, payload: bytes) -> None:
         order, model = json.decode(payload, type=Join), self._model

@@ -101,7 +101,7 @@ class Fleet:
         for worker in self.workers.values():
             if worker.slow_until is not None and worker.slow_until <= now:
                 worker.slow_until = self._lineup = None
-            if worker.closing:  # Afterwards it takes a moment to join again.
+            if worker.closing and not worker.outdated:  # It then takes a moment to join again.
                 self._updating_until = now + SILENCE_SECONDS
         self._find_outdated()
         self.versions.review(self.workers.values())

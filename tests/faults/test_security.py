@@ -11,6 +11,7 @@ import openai
 import pytest
 import zmq
 
+from common.models.fingerprint import Checkpoint, fingerprint
 from common.wire import sockets
 from common.wire.address import Address
 from common.wire.messages import (
@@ -31,6 +32,7 @@ from common.wire.messages import (
     ToWorker,
 )
 from common.wire.secret import SECRET_VARIABLE, Secret
+from common.wire.updates import weights_id
 from tests.faults.fleet import Fleet
 from tests.support.cluster import SECRET, START_SECONDS, Cluster, wait_until
 from tests.support.models import tiny_model
@@ -66,7 +68,9 @@ def receive(socket, kind, union=ToRouter):
 
 
 def job(attempt, prompt=(30, 40), output=(), max_new_tokens=4, **sampling):
-    return Job(attempt, list(prompt), list(output), max_new_tokens, Sampling(**sampling))
+    weights = weights_id(fingerprint(Checkpoint.find(tiny_model())), "0")
+    wanted = list(prompt), list(output), max_new_tokens, Sampling(**sampling)
+    return Job(attempt, *wanted, weights=weights)
 
 
 def test_messages_need_the_secret(fleet):

@@ -1,6 +1,7 @@
-"""`baton` with three more switches.
+"""`baton` with more switches.
 
 fail_assign  writing weights fails after the first layer
+hold_check   checking an update's tensors waits
 hold_load    writing weights waits
 overflow     steps compute NaNs from their first layer on, and leave them in the KV pool
 """
@@ -22,9 +23,14 @@ if __name__ == "__main__":
         switches.hold_while(lambda: switches.marked("hold_load"))
         write(self, weights)
 
+    def held_check(self, weights):
+        switches.hold_while(lambda: switches.marked("hold_check"))
+        check(self, weights)
+
     def faulty_forward(self, x, *more):
         return forward(self, x * float("nan") if switches.marked("overflow") else x, *more)
 
-    Slot.write, forward, Decoder.forward = faulty_write, Decoder.forward, faulty_forward
+    check, forward = Slot.check, Decoder.forward
+    Slot.write, Slot.check, Decoder.forward = faulty_write, held_check, faulty_forward
     sabotage(switches)
     app()

@@ -71,8 +71,10 @@ def test_new_weights_cure_only_logits_that_are_not_numbers():
 def test_an_order_for_the_old_weights_that_arrives_late_is_handed_back():
     rig = Rig()
     rig.engine.renew(2, "new/1", "1")
-    for attempt, weights in enumerate(["old/1", "new/0", "new/1"]):
+    for attempt, weights in enumerate(["old/1", "new/0", "", "new/1"]):
         rig.receive(Generate(replace(job(attempt, 5, 2), weights=weights), None))
     rig.run()
-    assert [(f.attempt, f.cause) for f in rig.seen(Failed)] == [(n, Cause.DRAINING) for n in (0, 1)]
-    assert len(rig.output(2)) == 2
+    assert [(f.attempt, f.cause) for f in rig.seen(Failed)] == [
+        (n, Cause.DRAINING) for n in range(3)
+    ]
+    assert len(rig.output(3)) == 2

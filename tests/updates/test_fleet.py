@@ -269,6 +269,20 @@ def test_weights_that_overflow_are_refused_from_each_source_and_harm_no_stream(p
     pair.assert_clean()
 
 
+def test_a_checkpoint_that_is_cut_short_during_its_check_kills_no_worker(fleet, tmp_path):
+    folder = shutil.copytree(tiny_model(seed=1), tmp_path / "model")
+    fleet.hold(fleet.workers, "hold_check")
+    refused = fleet.background.submit(post, fleet.routers[1], DISK, 400, model_path=str(folder))
+    for worker in fleet.workers:
+        fleet.wait_holding([worker])
+    for file in folder.glob("*.safetensors"):
+        file.write_bytes(b"")
+    fleet.let_go()
+    assert "changed while they were read" in refused.result()["message"]
+    assert all(worker.alive for worker in fleet.workers)
+    assert_serves(fleet, "v0")
+
+
 def test_a_sick_fleet_is_cured_by_an_update_unless_a_device_has_failed(fleet):
     router, failed = fleet.routers[1], fleet.decodes[0]
 

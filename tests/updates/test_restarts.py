@@ -31,6 +31,10 @@ def other_norm(tmp_path_factory):
     return copy_with(tiny_model(), tmp_path_factory.mktemp("norm") / "model", norm), norm
 
 
+def is_told(worker):
+    return worker.get("/info")["last_update"] is not None
+
+
 def assert_serves(cluster, folder):
     cases = Reference(folder).cases([40], 8)
     assert folder == tiny_model() or cases != Reference(tiny_model()).cases([40], 8)
@@ -56,7 +60,7 @@ def test_an_unnamed_update_outlives_the_decode_worker_and_the_router(cluster, tm
     router.kill()
     decode.restart()
     router.start()
-    wait_until(lambda: router.status("/ready") == 200, "the router to be ready")
+    wait_until(lambda: router.status("/ready") == 200, "the decode worker to catch up")
     assert_serves(cluster, folder)
 
     shutil.copytree(tiny_model(seed=2), folder, dirs_exist_ok=True)
@@ -75,7 +79,7 @@ def test_tensors_that_no_worker_has_any_more_must_be_sent_again(cluster, other_n
     for worker in cluster.workers:
         worker.start()
     for worker in cluster.workers:
-        wait_until(lambda w=worker: w.status("/ready") == 200 and w.get("/info")["last_update"], "")
+        wait_until(lambda w=worker: w.status("/ready") == 200 and is_told(w), "word of it")
     assert_refuses(cluster, "did not come from disk")
     assert router.metric("baton_router_incidents_total", kind="update_lost")
 
@@ -93,6 +97,7 @@ def test_a_rollout_takes_over_after_an_update_and_shares_no_kv(cluster, other_no
     [router], [decode], (folder, _) = cluster.routers, cluster.decodes, other_norm
     decode.flags["model"] = folder
     decode.restart()
+    decode.flags["model"] = tiny_model()
     wait_until(lambda: all(w["ready"] for w in router.get("/workers")), "the new worker to serve")
     assert all("paired: checkpoint is" in w["problem"] for w in router.get("/workers"))
     assert_serves(cluster, folder)
