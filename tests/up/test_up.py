@@ -116,6 +116,15 @@ def test_colocated_with_a_given_secret_until_ctrl_c(up):
     assert not any("Traceback" in line for line in cluster.log)
 
 
+def test_vllms_variable_closes_it_and_the_example_has_the_key(up):
+    cluster = up({"VLLM_API_KEY": "hunter2"}, colocated=True).wait_for("curl ")
+    assert httpx.get(f"{cluster.url}/v1/models", trust_env=False).status_code == 401
+    assert not any("hunter2" in line for line in cluster.log)
+    curl = next(line for line in cluster.log if "curl " in line) + " --noproxy '*' -sS"
+    answer = subprocess.check_output(curl, shell=True, env=environment(VLLM_API_KEY="hunter2"))
+    assert b'"chat.completion"' in answer
+
+
 def test_a_router_of_two_processes_leaves_no_files_when_it_is_killed(up, tmp_path):
     cluster = up({"TMPDIR": str(tmp_path)}, colocated=True, processes=2).wait_for("curl ")
     assert list(tmp_path.rglob("baton-router-*"))
