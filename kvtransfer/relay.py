@@ -25,6 +25,9 @@ def relay(puller: socket.socket, source: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
     requests = threading.Thread(target=_one_way, args=[_copy, puller, source], daemon=True)
     requests.start()
+    # This thread then interrupts no other when bytes arrive, and so moves more of them at a time.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _one_way(_splice, source, puller)
     requests.join()
 
