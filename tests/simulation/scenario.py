@@ -188,7 +188,11 @@ def _crowd(random, workers, requests):
     first = requests[0]
     flood = replace(first, at=0.1, max_new_tokens=random.choice([20, 3000]), poison=None)
     flood = replace(flood, choices=random.choice([1, 1, 4]), stops=random.random() < 0.3)
-    prompts = [_draw_tokens(random, len(first.prompt)) for _ in range(random.randint(3, 8))]
+    length = len(first.prompt)
+    if random.random() < 0.4:  # The flood holds its rows while it waits for its prompts.
+        workers = [replace(w, chunk_tokens=1, pages=4 * w.pages, max_rows=3) for w in workers]
+        flood, length = replace(flood, max_new_tokens=20), 10
+    prompts = [_draw_tokens(random, length) for _ in range(random.randint(3, 8))]
     return (
         [replace(worker, step_seconds=CROWDED_STEP_SECONDS) for worker in workers],
         [replace(flood, prompt=prompt) for prompt in prompts]
