@@ -25,25 +25,23 @@ class Aside:
         self._threads = {False: ThreadPoolExecutor(2), True: ThreadPoolExecutor(2)}
         """By whether the grammar is slow, so that one set aside with it does not wait for it."""
 
-    def prepare(self, guide: Guide, last_token: int, slow: bool = False) -> None:
+    def prepare(self, guide: Guide, last_token: int) -> None:
         def work() -> None:
-            if guide.grammar and guide.grammar.slow and not slow:
-                return self.prepare(guide, last_token, slow=True)
             guide.add_output(last_token)
             compute_mask(guide)
             self._wake()
 
-        self._threads[slow].submit(work)
+        self._threads[guide.slow].submit(work)
 
 
 def compute_mask(guide: Guide) -> None:
     """Give the guide its next mask, and decide by the time that took whether it is aside."""
-    assert guide.matcher and guide.grammar
+    assert guide.matcher
     began, worked = time.monotonic(), time.thread_time()
     mask = guide.matcher.compute_bitmask()
     # In a sandbox, CPU time may come in ticks of 10 ms.
     seconds = min(time.monotonic() - began, time.thread_time() - worked)
-    guide.grammar.slow = slow = seconds > SLOW_MASK_SECONDS
-    if slow:
+    guide.slow = seconds > SLOW_MASK_SECONDS
+    if guide.slow:
         guide.aside_until = guide.length + QUICK_MASKS_TO_RETURN
     guide.mask = guide.length, mask  # Last, since the engine loop may then take the sequence.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from llguidance import LLMatcher
 
-from common.steering.grammars import Compiled, Grammars
+from common.steering.grammars import Grammars
 from common.steering.penalties import Penalties
 from common.steering.processors import Process
 from common.wire.messages import Sampling
@@ -19,18 +19,16 @@ class Guide:
         prompt: list[int],
         output: list[int],
         grammars: Grammars | None = None,
+        matcher: LLMatcher | None = None,
         processes: Sequence[Process] = (),
         prepare_aside: "Callable[[Guide, int], None] | None" = None,
     ) -> None:
         self.sampling, self.prompt, self.output = sampling, prompt, output
-        self.grammars, self.processes = grammars, processes
-        self.grammar: Compiled | None = None
-        self.matcher: LLMatcher | None = None
-        if grammars and sampling.grammar is not None:
-            self.grammar = grammars.compile(sampling.grammar)
-            self.matcher = self.grammar.matcher(output)
+        self.grammars, self.matcher, self.processes = grammars, matcher, processes
         self.mask = -1, b""
         """A length, and the grammar's mask there, if it was computed ahead of its step."""
+        self.slow = False
+        """Whether the last mask that was timed took long."""
         self.aside_until = 0
         """Below this length, its masks are computed aside."""
         self._prepare_aside, self._asked_at = prepare_aside, -1

@@ -1,10 +1,14 @@
 """Makes guides beside the engine loop, so that a slow grammar delays nobody else."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import cycle, repeat
 from pathlib import Path
+
+from llguidance import LLMatcher
 
 from common.engine.sequence import Sequence
 from common.steering.aside import Aside, compute_mask
@@ -15,6 +19,8 @@ from common.steering.processors import Processors
 log = logging.getLogger(__name__)
 
 SLOW_THREADS = 4
+COMPILING_SECONDS = 1.0
+"""Of CPU time, for the choices of one order. Further ones share the lexers of the first."""
 
 Done = Callable[[str | None, float], None]
 """Takes what went wrong, if anything, and the time."""
@@ -53,22 +59,38 @@ class Workshop:
         (self._slow if slow else self._quick).submit(work)
 
     def _equip(self, sequences: list[Sequence]) -> None:
-        first = None
-        for sequence in sequences:
-            if sequence.ended:
-                continue
-            guide = sequence.guide = self._guide(sequence)
-            if first:
-                guide.mask, guide.aside_until = first.mask, first.aside_until
-            elif guide.matcher:
-                compute_mask(first := guide)
-
-    def _guide(self, sequence: Sequence) -> Guide:
-        sampling, split, grammars = sequence.sampling, sequence.prompt_length, None
+        grammars, first = None, None
+        matchers: Iterator[LLMatcher | None] = repeat(None)
+        sampling, split = sequences[0].sampling, sequences[0].prompt_length
         if sampling.grammar is not None:
             if error := self._grammars.exception():
                 raise ValueError(f"grammars cannot be used with this model's tokenizer: {error}")
             grammars = self._grammars.result()
+            matchers = _matchers(grammars, sampling.grammar, sequences[0].tokens[split:])
+        for sequence in sequences:
+            if sequence.ended:
+                continue
+            guide = sequence.guide = self._guide(sequence, grammars, next(matchers))
+            if first:
+                guide.mask, guide.aside_until = first.mask, first.aside_until
+                guide.slow = first.slow
+            elif guide.matcher:
+                compute_mask(first := guide)
+
+    def _guide(
+        self, sequence: Sequence, grammars: Grammars | None, matcher: LLMatcher | None
+    ) -> Guide:
+        sampling, split = sequence.sampling, sequence.prompt_length
         processes = [self._processors.make(wanted) for wanted in sampling.processors]
         prompt, output = sequence.tokens[:split], sequence.tokens[split:]
-        return Guide(sampling, prompt, output, grammars, processes, self._aside.prepare)
+        return Guide(sampling, prompt, output, grammars, matcher, processes, self._aside.prepare)
+
+
+def _matchers(grammars: Grammars, grammar: str, output: list[int]) -> Iterator[LLMatcher]:
+    """As many as are wanted, at the end of `output`."""
+    compiled: list[LLMatcher] = []
+    deadline = time.thread_time() + COMPILING_SECONDS
+    while not compiled or time.thread_time() < deadline:
+        compiled.append(grammars.matcher(grammar, output))
+        yield compiled[-1]
+    yield from map(LLMatcher.deep_copy, cycle(compiled))

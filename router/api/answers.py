@@ -7,6 +7,8 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -17,9 +19,12 @@ from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.connection import Connection
 from router.api.errors import ApiError
+from router.api.limits import Room
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
 from router.core.sequence import Sequence
+from router.text.checker import CompilerLost
+from router.text.compiler import CutOutput
 from router.text.events import Content, Event
 from router.text.stops import StopMatcher
 
@@ -48,6 +53,8 @@ class Choice:
         self.tokens = 0
         self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
+        self.is_cut = False
+        """Whether a stop ended it where its grammar was not satisfied."""
         self.parser = prompt.plan.parser() if prompt.plan else None
         """None if all of the text is content."""
         request = prompt.request
@@ -56,6 +63,13 @@ class Choice:
         self._answer = answer
         self._detokenizer = prompt.detokenizer(answer.model.text.pieces)
         self._characters = 0
+        self._texts: list[str] | None = None
+        """Kept under a grammar, to find out whether a stop has cut the answer short."""
+        if prompt.grammar:
+            # What is text to the grammar must reach the client, even if transformers skips it.
+            special = answer.model.text.grammars.special_texts
+            self._detokenizer.pieces = self._detokenizer.pieces.skipping_only(special)
+            self._texts = []
 
     @property
     def token_ids(self) -> list[int]:
@@ -65,7 +79,7 @@ class Choice:
     def finish_reason(self) -> str | None:
         """As OpenAI names it, once the last text has been parsed."""
         called = self.finish == "stop" and self.parser and self.parser.has_whole_calls
-        return "tool_calls" if called else self.finish
+        return "tool_calls" if called else "length" if self.is_cut else self.finish
 
     def parse(self, text: str, token: int | None, finish: FinishReason | None) -> list[Event]:
         """Sort what `Answer.add` was given into reasoning, content and calls. Once for each."""
@@ -84,20 +98,53 @@ class Choice:
                 return False
             if self.prompt.request.token_limit == 0:
                 token, finish = None, "length"
-        text, scored = "", None
+        text, skipped, scored = "", "", None
         if token is not None:
+            if not self._answer.take_room():
+                return False
             self.tokens += 1
             if finish != "stop":
                 text = self._detokenizer.push(token)
+                skipped = "" if text else self._detokenizer.pieces.skipped(token)
             if logprobs:
                 scored = Scored(token, logprobs, self._characters)
                 self._characters += len(text)
-        if (stops := self.stops) and self.tokens > self._min_tokens:
-            text = stops.push(text)
+        if stops := self.stops:
+            text = stops.push(text, skipped, self.tokens > self._min_tokens)
             if stops.stopped:
                 finish = "stop"
             elif finish:
                 text += stops.held
+        if self._texts is not None:
+            self._texts.append(text)
+            if finish == "stop" and token is not None and not self._is_ended_by_grammar(token):
+                self._answer.queue_check(partial(self._finish_once_checked, text, token, scored))
+                return False
+        return self._pass_on(text, token, scored, finish)
+
+    def on_abort(self, reason: AbortReason, detail: str) -> None:
+        self._answer.end(ApiError.of_abort(reason, detail))
+
+    def _is_ended_by_grammar(self, token: int) -> bool:
+        """Workers allow the model's special end tokens only where the grammar is satisfied."""
+        text = self._answer.model.text
+        if (self.stops and self.stops.stopped) or token not in text.defaults.stop_token_ids:
+            return False
+        return text.pieces.skipped(token) in text.grammars.special_texts
+
+    async def _finish_once_checked(self, text: str, token: int, scored: Scored | None) -> None:
+        answer, grammar = self._answer, self.sequence.sampling.grammar
+        output = CutOutput(grammar or "", self.token_ids, "".join(self._texts or ()))
+        try:
+            self.is_cut = not await answer.model.text.grammars.is_whole(output)
+        except CompilerLost as error:
+            return answer.end(ApiError(503, str(error), code="unavailable"))
+        if not answer.is_over:
+            self._pass_on(text, token, scored, "stop")
+
+    def _pass_on(
+        self, text: str, token: int | None, scored: Scored | None, finish: FinishReason | None
+    ) -> bool:
         self.finish = finish
         try:
             wanted = self._answer.add(self, text, token, scored, finish)
@@ -110,9 +157,6 @@ class Choice:
             self._answer.count_finish()
             return False
         return wanted
-
-    def on_abort(self, reason: AbortReason, detail: str) -> None:
-        self._answer.end(ApiError.of_abort(reason, detail))
 
     def _begin(self, logprobs: Logprobs | None) -> bool:
         self._answer.first_token_at = self._answer.first_token_at or time.monotonic()
@@ -128,6 +172,9 @@ class Choice:
 class Answer(ABC):
     """It ends when all its choices have, or with the first error."""
 
+    keeps_output = True
+    """Whether it holds all text and logprobs until its end, as any that is not streamed does."""
+
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         self.model, self.prompts, self.client = model, prompts, client
         self.ended: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
@@ -136,6 +183,15 @@ class Answer(ABC):
         pairs = [(p, sequence) for p in prompts for sequence in p.sequence.choices(p.choice_count)]
         self.choices = [Choice(self, index, *pair) for index, pair in enumerate(pairs)]
         self._unfinished = len(self.choices)
+        self._room = Room.of(prompts, self.keeps_output)
+        self._room.check(prompts)
+        self._tokens_left = self._room.tokens
+        self._checks: set[asyncio.Task[None]] = set()
+        self._checking = asyncio.Lock()
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended.done() or self.client.closed.done()
 
     @property
     def tokens(self) -> int:
@@ -149,6 +205,24 @@ class Answer(ABC):
     def metadata(self) -> dict[str, str]:
         """Only once it has a token: until then, an update may move it to other weights."""
         return {"weight_version": self.prompts[0].sequence.model.version}
+
+    def take_room(self) -> bool:
+        """For one more token. If there is none, the answer ends."""
+        self._tokens_left -= 1
+        if self._tokens_left < 0:
+            self.end(self._room.error())
+        return self._tokens_left >= 0
+
+    def queue_check(self, check: Callable[[], Awaitable[None]]) -> None:
+        """Checks run one after another, so that a request occupies one compiler at most."""
+
+        async def run() -> None:
+            async with self._checking:
+                if not self.is_over:
+                    await check()
+
+        self._checks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._checks.discard)
 
     def count_finish(self) -> None:
         self._unfinished -= 1

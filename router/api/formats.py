@@ -5,6 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import msgspec
+
 from common.wire.messages import Logprobs
 from router.api.answers import Scored
 from router.text.detokenizer import Pieces
@@ -67,12 +69,13 @@ class ChatFormat(Format):
         return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
 
     def logprobs(self, scored: list[Scored]) -> Json:
-        content = [
-            self._entry(token, logprobs.chosen)
-            | {"top_logprobs": [self._entry(*pair) for pair in _top(logprobs)]}
-            for token, logprobs, _ in scored
-        ]
-        return {"content": content}
+        return {"content": [self.encoded(entry) for entry in scored]}
+
+    def encoded(self, scored: Scored) -> msgspec.Raw:
+        """As dictionaries, a long answer's logprobs would take several times the memory."""
+        alternatives = [self._entry(*pair) for pair in _top(scored.logprobs)]
+        entry = self._entry(scored.token, scored.logprobs.chosen) | {"top_logprobs": alternatives}
+        return msgspec.Raw(msgspec.json.encode(entry))
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

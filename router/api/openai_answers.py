@@ -27,6 +27,7 @@ from router.api.formats import (
     parsed_delta,
     parsed_message,
 )
+from router.api.limits import Room
 from router.api.prompts import Prompt, ServedModel
 from router.api.schema import AnyRequest, ChatRequest, StreamOptions
 from router.text.events import Content, Event, Reasoning
@@ -52,15 +53,30 @@ class _OpenAiAnswer(Answer):
         self._parsed = self.choices[0].parser is not None
         self._with_ids = bool(request.return_token_ids)
         self._with_logprobs = request.alternatives() is not None
+        self._is_chat = isinstance(request, ChatRequest)
+        self._owed_prompt_ids = set(range(1 if self._is_chat else len(self.choices)))
+        """With `return_token_ids`, a chat has its prompt's ids once, and a completion in each
+        choice."""
 
     def _entry(
         self, choice: Choice, text: Json, ids: list[int], logprobs: Json | None, finish: str | None
     ) -> Json:
         entry = {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": finish}
-        return entry | {"token_ids": ids} if self._with_ids else entry
+        if not self._with_ids:
+            return entry
+        return entry | {"token_ids": ids} | ({} if self._is_chat else self._prompt_ids(choice))
 
     def _envelope(self, choices: list[Any], streamed: bool) -> Json:
-        return self._format.envelope(choices, streamed, self.metadata)
+        envelope = self._format.envelope(choices, streamed, self.metadata)
+        if self._with_ids and self._is_chat:
+            envelope |= self._prompt_ids(self.choices[0])
+        return envelope
+
+    def _prompt_ids(self, choice: Choice) -> Json:
+        if choice.index not in self._owed_prompt_ids:
+            return {}
+        self._owed_prompt_ids.remove(choice.index)
+        return {"prompt_token_ids": choice.prompt.tokens}
 
     def _logprobs(self, scored: list[Scored]) -> Json | None:
         return self._format.logprobs(scored) if self._with_logprobs else None
@@ -134,6 +150,8 @@ class WholeAnswer(_OpenAiAnswer):
 
 
 class StreamedAnswer(_OpenAiAnswer):
+    keeps_output = False
+
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         super().__init__(model, prompts, client)
         self._write = client.write_chunk
@@ -162,9 +180,11 @@ class StreamedAnswer(_OpenAiAnswer):
         if (frame := self._frames[choice.index]) and not finish:
             return self._write(frame[0] + _encode(text) + frame[1])
         first, self._begun[choice.index] = not self._begun[choice.index], True
-        if first and self._with_logprobs and isinstance(self._format, ChatFormat):
+        # A first event may have all of the prompt's ids.
+        write = self.client.write_large_chunk if first and self._with_ids else self._write
+        if first and self._with_logprobs and self._is_chat:
             # OpenAI's client counts the logprobs of a later choice's first chunk twice.
-            self._write(self._event(self._entry(choice, parsed_delta([], first), [], None, None)))
+            write(self._event(self._entry(choice, parsed_delta([], first), [], None, None)))
             first = False
         ids = [] if token is None else [token]
         self._sent_tokens += len(ids)
@@ -174,7 +194,7 @@ class StreamedAnswer(_OpenAiAnswer):
         else:
             delta = self._format.delta(text, first)
         entry = self._entry(choice, delta, ids, logprobs, finish and choice.finish_reason)
-        wanted = self._write(self._event(entry))
+        wanted = write(self._event(entry))
         if first and self._plain and not (finish or choice.parser):
             self._frames[choice.index] = self._frame(choice)
         return wanted
@@ -216,6 +236,8 @@ class EchoingStream(StreamedAnswer):
         self._held: dict[Prompt, list[_Piece]] = {prompt: [] for prompt in prompts}
         self._openings: dict[Prompt, asyncio.Task[None]] = {}
         self._lengths: dict[Prompt, int] = {}
+        self._room_to_wait = Room.of(prompts, keeps_output=True)
+        self._waiting = 0
 
     def add(
         self,
@@ -230,6 +252,10 @@ class EchoingStream(StreamedAnswer):
             scored = scored and scored._replace(offset=self._lengths[prompt] + scored.offset)
             return super().add(choice, text, token, scored, finish)
         self._held[prompt].append((choice, text, token, scored, finish))
+        self._waiting += 1
+        if self._waiting > self._room_to_wait.tokens:
+            self.end(self._room_to_wait.error())
+            return False
         if prompt not in self._openings and (prompt.scores is not None or not self._with_logprobs):
             choices = [other for other in self.choices if other.prompt is prompt]
             self._openings[prompt] = asyncio.create_task(self._open(prompt, choices))
@@ -248,4 +274,5 @@ class EchoingStream(StreamedAnswer):
 
         self.client.write_large_chunk(await asyncio.to_thread(lay_out))
         for piece in self._held.pop(prompt):
+            self._waiting -= 1
             self.add(*piece)

@@ -1,6 +1,7 @@
 """Checks grammars before any worker sees them, in other processes, and remembers the verdicts."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import weakref
@@ -12,9 +13,10 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
+from common.wire.vocabulary import added_tokens
 from router.text import compiler
 from router.text.chat import BadField
-from router.text.compiler import Grammar, Question, Setup, Verdict
+from router.text.compiler import CutOutput, Grammar, Question, Verdict
 
 QUICK_COMPILERS = 2
 QUICK_CPU_SECONDS = 0.2
@@ -35,7 +37,9 @@ class GrammarChecker:
     def __init__(
         self, tokenizer_json: bytes, end_tokens: tuple[int, ...], cpu_seconds: float = CPU_SECONDS
     ) -> None:
-        self._setup = Setup(tokenizer_json, end_tokens)
+        self.special_texts = frozenset(t.content for t in added_tokens(tokenizer_json) if t.special)
+        """Of the tokens that are no text to a grammar."""
+        self._tokenizer_json = tokenizer_json
         self._cpu_seconds = cpu_seconds
         self._quick = ThreadPoolExecutor(QUICK_COMPILERS, "grammar")
         self._slow = ThreadPoolExecutor(1, "slow-grammar")
@@ -58,6 +62,12 @@ class GrammarChecker:
             field = "tools"
         raise BadField(field, f"{field} cannot be enforced: {verdict.problem[:_LONGEST_PROBLEM]}")
 
+    async def is_whole(self, output: CutOutput) -> bool:
+        """Whether it satisfies its grammar. Raises CompilerLost."""
+        future: Future[Verdict] = Future()
+        self._quick.submit(self._settle, future, output, QUICK_CPU_SECONDS)
+        return not (await asyncio.shield(asyncio.wrap_future(future))).problem
+
     def _verdict(self, grammar: Grammar) -> Future[Verdict]:
         future = self._verdicts.get(grammar)
         if future is None:
@@ -70,15 +80,17 @@ class GrammarChecker:
             self._characters -= _size(self._verdicts.popitem(last=False)[0])
         return future
 
-    def _settle(self, future: Future[Verdict], grammar: Grammar, cpu_seconds: float) -> None:
+    def _settle(
+        self, future: Future[Verdict], subject: Grammar | CutOutput, cpu_seconds: float
+    ) -> None:
         try:
-            verdict = self._judge(Question(grammar, cpu_seconds))
+            verdict = self._judge(Question(subject, cpu_seconds))
         except Exception as error:  # Whatever it is, those who wait must hear of it.
             problem = f"the grammar compiler was lost ({error!r}): send the request again"
             future.set_exception(CompilerLost(problem))
             return
         if verdict.out_of_time and cpu_seconds < self._cpu_seconds:
-            self._slow.submit(self._settle, future, grammar, self._cpu_seconds)
+            self._slow.submit(self._settle, future, subject, self._cpu_seconds)
         else:
             future.set_result(verdict)
 
@@ -86,7 +98,9 @@ class GrammarChecker:
         process = self._take_idle() or self._start()
         if process is None:
             return Verdict(problem=self._tokenizer_problem)
-        verdict = msgspec.msgpack.decode(process.ask(question), type=Verdict)
+        verdict = msgspec.msgpack.decode(
+            process.ask(msgspec.msgpack.encode(question)), type=Verdict
+        )
         self._idle.append(process)
         return verdict
 
@@ -100,7 +114,7 @@ class GrammarChecker:
     def _start(self) -> "_Compiler | None":
         if not self._tokenizer_problem:
             process = _Compiler()
-            if not (problem := process.ask(self._setup)):
+            if not (problem := process.ask(self._tokenizer_json)):
                 return process
             self._tokenizer_problem = (
                 f"llguidance cannot use this model's tokenizer: {problem.decode()}"
@@ -116,6 +130,7 @@ class _Compiler:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", compiler.__file__],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -123,8 +138,8 @@ class _Compiler:
             )
         weakref.finalize(self, _stop, self._process, self._connection)
 
-    def ask(self, question: msgspec.Struct) -> bytes:
-        self._connection.send_bytes(msgspec.msgpack.encode(question))
+    def ask(self, question: bytes) -> bytes:
+        self._connection.send_bytes(question)
         return self._connection.recv_bytes()
 
     def is_alive(self) -> bool:

@@ -26,7 +26,7 @@ class Pieces(dict[int, str | bytes]):
         self._anchor_length = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
         added = tokenizer.get_added_tokens_decoder()
         self.special_texts = frozenset(entry.content for entry in added.values() if entry.special)
-        self._special = {token for token, entry in added.items() if entry.special}
+        self._special = {token: entry.content for token, entry in added.items() if entry.special}
         self._markers = {token: e.content for token, e in added.items() if e.content in markers}
         self._byte_of = _byte_level_alphabet()
         self._variants = {frozenset(markers): self}
@@ -41,6 +41,15 @@ class Pieces(dict[int, str | bytes]):
         if markers not in self._variants:
             self._variants[markers] = Pieces(self._tokenizer, markers)
         return self._variants[markers]
+
+    def skipping_only(self, texts: frozenset[str]) -> "Pieces":
+        """The same pieces, but with the text of every other special token."""
+        others = self.special_texts - texts
+        return self.showing(others.union(self._markers.values())) if others else self
+
+    def skipped(self, token: int) -> str:
+        """The text of a special token that adds nothing."""
+        return "" if self[token] else self._special.get(token, "")
 
     def opening(self, token: int) -> str | bytes:
         """The piece at the start of a text, where some tokenizers drop a space."""
@@ -68,10 +77,10 @@ class Pieces(dict[int, str | bytes]):
 class Detokenizer:
     """One sequence's text. A character is held until it is whole, and dropped if it never is."""
 
-    __slots__ = ("_inherited", "_opening", "_partial", "_pieces")
+    __slots__ = ("_inherited", "_opening", "_partial", "pieces")
 
     def __init__(self, pieces: Pieces, continues_prompt: bool) -> None:
-        self._pieces = pieces
+        self.pieces = pieces
         self._opening = not continues_prompt
         self._partial = b""
         self._inherited = False
@@ -83,10 +92,10 @@ class Detokenizer:
         self._inherited = bool(self._partial)
 
     def push(self, token: int) -> str:
-        piece = self._pieces[token]
+        piece = self.pieces[token]
         if self._opening and piece:
             self._opening = False
-            piece = self._pieces.opening(token)
+            piece = self.pieces.opening(token)
         if isinstance(piece, str):
             if not self._partial:
                 return piece

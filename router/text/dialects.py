@@ -169,6 +169,14 @@ DIALECTS: dict[str, tuple[Dialect, ...]] = {
 
 
 def _named(arguments: Mapping[str, str], key: str) -> str:
-    """A call's JSON up to the end of its arguments."""
-    heads = {name: json.dumps(f'{{"name": "{name}", "{key}": ') for name in arguments}
-    return "(" + " | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items()) + ")"
+    """A call's JSON up to the end of its arguments.
+
+    Each JSON token is a lexeme. The lexer never goes back, so a longer one would turn any answer
+    that begins like a call into one.
+    """
+
+    def quoted(text: str) -> str:
+        return json.dumps(f'"{text}"')
+
+    calls = (f'{quoted(name)} ", " {quoted(key)} ": " {rule}' for name, rule in arguments.items())
+    return f'"{{" {quoted("name")} ": " ({" | ".join(calls)})'

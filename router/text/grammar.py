@@ -18,8 +18,6 @@ from router.text.parser import AFTER_THINKING, END_THINK, THINK, Thinking
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
-_WHITE_SPACE = r" |\n[ \t]{0,32}"
-"""Enough to indent JSON. Given any amount, a small model may write nothing else."""
 _ANY = "(?s:.*)"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -40,7 +38,7 @@ class GrammarWriter:
         self, constraint: Constraint | None, calls: Calls | None = None, thinking: Thinking = "no"
     ) -> Grammar:
         """Any thinking, then calls or an answer. One of the first two arguments is needed."""
-        parts = [_answer(constraint)] if constraint else []
+        parts = [_answer(constraint, calls)] if constraint else []
         if calls:
             arguments = {tool.name: f"@part{i}" for i, tool in enumerate(calls.tools, len(parts))}
             parts += [_arguments(tool) for tool in calls.tools]
@@ -99,10 +97,11 @@ def _pattern(text: str) -> str:
     return "".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in text)
 
 
-def _answer(constraint: Constraint) -> Part:
+def _answer(constraint: Constraint, calls: Calls | None) -> Part:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
-        return _schema(value, field)
+        also = _no_call(calls) if calls and not calls.dialect.marks_calls else True
+        return Part(field, "json", _source(value, field), json.dumps(also), padded=True)
     if constraint.kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(c, str) for c in value)):
             raise BadField(field, f"{field} must be a list of one or more strings")
@@ -115,19 +114,26 @@ def _answer(constraint: Constraint) -> Part:
     return Part(field, "grammar", value)
 
 
+def _no_call(calls: Calls) -> dict[str, Any]:
+    """A schema for JSON that no parser takes for a call, which would escape its tool's schema."""
+    names = "|".join(_pattern(tool.name) for tool in calls.tools)
+    other_name = {"name": {"pattern": f"^(?!(?:{names})$)"}}
+    no_arguments = {"arguments": False, "parameters": False}
+    return {"anyOf": [{"properties": other_name}, {"properties": no_arguments}]}
+
+
 def _arguments(tool: Tool) -> Part:
-    schema = {**(tool.parameters or _NO_ARGUMENTS), "type": "object"}
-    return _schema(schema, f"{tool.field}.parameters", lenient=not tool.strict)
+    field = f"{tool.field}.parameters"
+    source = _source(tool.parameters or _NO_ARGUMENTS, field)
+    return Part(field, "json", source, '{"type": "object"}', lenient=not tool.strict)
 
 
-def _schema(schema: Any, field: str, lenient: bool = False) -> Part:
-    if isinstance(schema, str):
-        try:
-            schema = msgspec.json.decode(schema)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise BadField(field, f"{field} is not valid JSON: {error}") from None
-    if not isinstance(schema, dict) or not isinstance(own := schema.get("x-guidance", {}), dict):
+def _source(schema: Any, field: str) -> str:
+    """JSON that came as a text stays as it is, with all the digits of its numbers."""
+    try:
+        parsed = msgspec.json.decode(schema) if isinstance(schema, str) else schema
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BadField(field, f"{field} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
         raise BadField(field, f"{field} must be a JSON schema, given as an object")
-    spacing = {} if "whitespace_flexible" in own else {"whitespace_pattern": _WHITE_SPACE}
-    options = {"lenient": lenient, **spacing, **own}
-    return Part(field, "json", msgspec.json.encode({**schema, "x-guidance": options}).decode())
+    return schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()

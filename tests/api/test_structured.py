@@ -31,7 +31,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "clock"}},
 ]
-IS_CITY = r'\{\s*"city"\s*:\s*"(Oslo|京都)"\s*\}'
+IS_CITY = r'\s*\{\s*"city"\s*:\s*"(Oslo|(京|\\u4[eE][aA][cC])(都|\\u90[fF][dD]))"\s*\}\s*'
 
 
 @both_ways
@@ -74,7 +74,7 @@ def test_the_client_parses_an_answer_into_its_own_type(api):
 @both_ways
 def test_json_mode_with_one_token(api, stream):
     (choice,) = chat(api, stream, response_format={"type": "json_object"}, max_tokens=1).choices
-    assert (choice.message.content, choice.finish_reason) == ("{", "length")
+    assert choice.message.content.strip() in ("{", "") and choice.finish_reason == "length"
     api.client.assert_right(api.reference.cases([9], 4))
 
 
@@ -143,7 +143,7 @@ def test_a_bad_schema_is_refused_before_the_stream_begins(api, stream):
 
 def test_a_document_is_finished_after_its_decode_worker_is_killed(api):
     moved = api.routers[0].metric("baton_router_failovers_total")
-    format = as_format(record(numbers=digits(100)))
+    format = as_format(record(numbers=digits(100)) | {"x-guidance": {"whitespace_flexible": False}})
     api.hold(api.decodes, "hold_step", 60)
     stream = api.client.stream("one", None, ignore_eos=False, response_format=format).read(20)
     api.restart_once_held(api.decodes[0])

@@ -5,20 +5,21 @@ from queue import SimpleQueue
 from threading import Event
 
 import pytest
-from llguidance import LLMatcher
 
 from common.engine.sequence import Sequence
-from common.steering import aside, masks
+from common.steering import aside, masks, workshop
+from common.steering.grammars import Grammars
 from common.steering.processors import Processors
 from common.steering.workshop import Workshop
 from common.wire.messages import Claim, Generate, Job, Offer, Prefill, Sampling
+from common.wire.vocabulary import NO_FORCING
 from tests.engine.checkpoints import run, start
 from tests.engine.rig import DIGEST, PAGE, PEER, Rig
 from tests.support.models import END_TOKEN, VOCAB_SIZE, tiny_model
 from tests.support.reference import Reference
 
 PATTERN = "([a-h]{2,3},){12}"
-BOUND = Sampling(1.0, stop_token_ids=(END_TOKEN,), grammar=LLMatcher.grammar_from_regex(PATTERN))
+BOUND = Sampling(1.0, stop_token_ids=(END_TOKEN,), grammar=f"start: /{PATTERN}/\n{NO_FORCING}")
 
 
 class Worker(Rig):
@@ -92,3 +93,16 @@ def test_an_output_that_breaks_its_grammar_is_refused():
     worker.workshop.equip([sequence], lambda problem, now: problems.append(problem))
     worker.take_post()
     assert problems[0].startswith("the grammar cannot be followed")
+
+
+@pytest.mark.parametrize(("seconds", "compilations"), [(60, 3), (-1, 1)])
+def test_choices_share_a_lexer_only_if_compiling_takes_long(monkeypatch, seconds, compilations):
+    compiled, compile = [], Grammars.matcher
+    monkeypatch.setattr(Grammars, "matcher", lambda *a: compiled.append(a) or compile(*a))
+    monkeypatch.setattr(workshop, "COMPILING_SECONDS", seconds)
+    worker = Worker()
+    sequences = [Sequence(Job(number, [30], [], 60, BOUND), b"", 0.0) for number in range(3)]
+    worker.workshop.equip(sequences, lambda problem, now: None)
+    worker.take_post()
+    assert len({id(sequence.guide.matcher) for sequence in sequences}) == 3
+    assert len(compiled) == compilations

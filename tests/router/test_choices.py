@@ -190,7 +190,7 @@ def test_each_choice_counts_against_the_routers_limit(rig):
         ({"prompt": [[5]] * 9, "n": 128}, "n", "1152 choices"),
         ({"prompt": [[5] * (MAX_MODEL_LEN - 1)] * 600}, "prompt", "send fewer"),
         ({"prompt": [5] * 2000, "n": 64, "echo": True, "logprobs": 20}, "echo", "numbers"),
-        ({"prompt": [5], "n": 128, "guided_json": {"title": "a" * 300_000}}, "n", "bytes"),
+        ({"prompt": [5], "n": 128, "guided_choice": ["a" * 300_000]}, "n", "bytes"),
     ],
 )
 def test_a_body_cannot_multiply_without_bound(router, decode, fields, param, words):

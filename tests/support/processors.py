@@ -25,4 +25,15 @@ def break_after(tokens, how):
     return process
 
 
-FLAGS = [f"{name}={__name__}:{name}" for name in ("count_up", "break_after")]
+def prefer(tokens):
+    """Like a model that wants to write these tokens, and does wherever a grammar lets it."""
+
+    def process(prompt, output, logits):
+        if len(output) < len(tokens):
+            logits[tokens[len(output)]] += 1000
+        return logits
+
+    return process
+
+
+FLAGS = [f"{name}={__name__}:{name}" for name in ("count_up", "break_after", "prefer")]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 # Loading a model's text hides torch from its process, unless it is there already.
 import torch  # noqa: F401
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
+from common.wire.vocabulary import LIMITS, grammar_vocabulary
 from router.text.events import Arguments, CallBegun, Content, Reasoning
 from router.text.model import TextModel, TextOptions
-from tests.router.vocabularies import END
 from tests.text.families import files, marked
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -53,13 +53,13 @@ class Model:
 
     @functools.cached_property
     def _vocabulary(self):
-        return LLTokenizer(self.tokenizer.to_str(), eos_token=END)
+        return grammar_vocabulary(self.tokenizer.to_str().encode())
 
     def compile(self, grammar):
         return asyncio.run(self.text.grammars.compile(grammar))
 
     def matcher(self, grammar):
-        return LLMatcher(self._vocabulary, self.compile(grammar), log_level=0)
+        return LLMatcher(self._vocabulary, self.compile(grammar), log_level=0, limits=LIMITS)
 
     def allows(self, grammar, text):
         matcher = self.matcher(grammar)
@@ -69,16 +69,17 @@ class Model:
     def draw(self, matcher, random, favourites):
         """Random tokens that the grammar allows, up to its end. Often they spell a favourite."""
         matcher, tokens = matcher.deep_copy(), []
-        wishes = [self._vocabulary.tokenize_str(text) for text in favourites]
+        end = self._vocabulary.eos_token
+        wishes = [self._vocabulary.greedy_tokenize(text) for text in favourites]
         wishes += [[token] for token in self.tokenizer.get_added_tokens_decoder()]
         while True:
             assert not matcher.is_error(), matcher.get_error()
             if matcher.is_accepting() and (matcher.is_stopped() or random.random() < 0.2):
                 return tokens
             chosen = random.choice(wishes)
-            if END in chosen or matcher.validate_tokens(chosen) < len(chosen):
+            if matcher.validate_tokens(chosen) < len(chosen):
                 mask = enumerate(matcher.compute_logit_bias())
-                allowed = [token for token, bias in mask if bias and token != END]
+                allowed = [token for token, bias in mask if bias and token != end]
                 chosen = [random.choice(allowed)] if allowed else []
             matcher.consume_tokens(chosen)
             tokens += chosen

@@ -47,7 +47,8 @@ def test_the_deepest_schema_that_a_request_can_hold_is_not():
     schema = {"type": "null"}
     for _ in range(64):
         schema = {"type": "array", "items": schema}
-    assert asyncio.run(checker().compile(grammar("json_schema", schema))).count("array") == 64
+    compiled = asyncio.run(checker().compile(grammar("json_schema", schema)))
+    assert compiled.count("CLOSE_ARRAY\\n") == 64
 
 
 def test_slow_grammars_are_given_up_and_others_pass_them():

@@ -52,12 +52,12 @@ PAIR = {"properties": {"z": {"type": "integer"}, "a": {"type": "null"}}, "requir
 @pytest.mark.parametrize(
     ("kind", "value", "allowed", "refused"),
     [
-        ("json_schema", {"type": "object"}, ["{}", '{"a": [1, {}]}'], ["[]", "{} ", " {}", "{"]),
+        ("json_schema", {"type": "object"}, ["{}", '{"a": [1, {}]}'], ["[]", "{} ", "{}\n\n", "{"]),
         (
             "json_schema",
             PAIR,
-            ['{"z":1,"a":null}', json.dumps({"z": 1, "a": None}, indent=4)],
-            ['{"a":null,"z":1}', '{"z":1,\n\n"a":null}', '{"z":  1,"a":null}'],
+            ['{"z":1,"a":null}', '{"a":null,"z":1}', json.dumps({"z": 1, "a": None}, indent=4)],
+            ['{"a":null}', '{"z":1,\n\n\n"a":null}', '{"z":' + " " * 9 + '1,"a":null}'],
         ),
         ("json_schema", {"type": "array", "items": {"$ref": "#"}}, ["[[], [[]]]"], ["[1]"]),
         ("json_schema", '{"enum": ["a"]}', ['"a"'], ['"b"']),
@@ -84,11 +84,11 @@ def test_a_constraint_allows_only_its_texts(kind, value, allowed, refused):
 @pytest.mark.parametrize(
     ("kind", "value", "problem"),
     [
-        ("json_schema", {"type": "thing"}, "Invalid type: thing$"),
+        ("json_schema", {"type": "thing"}, "no type 'thing'$"),
         ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"$ref": "#/$defs/absent"}, "absent"),
         ("json_schema", {"$ref": "#"}, "no text satisfies it"),
-        ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "no text satisfies it"),
         ("json_schema", "{", "not valid JSON"),
         ("json_schema", [], "must be a JSON schema"),
         ("json_schema", {"description": "a" * 2**20}, "more than 1048576 characters"),
@@ -209,3 +209,36 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(template, family):
 
     quick = Chat(HELLO, constraint=constraint, template_kwargs={"enable_thinking": False})
     assert subject.plan(quick).grammar == subject.text.grammar(constraint)
+
+
+def test_an_added_token_that_is_not_special_is_text_and_lark_may_still_name_it():
+    subject = model(TEMPLATE)
+    assert subject.allows(grammar("json_schema", {"type": "string"}), '"a <tool_call> tag"')
+    assert subject.allows(grammar("choice", ["<think>", "b"]), "<think>")
+    named = grammar("grammar", 'start: /(.|\\n)*/ </think> "<think>" // not </think>')
+    assert subject.allows(named, "Hm.</think><think>")
+    assert not subject.allows(named, "Hm.</think>Hm.</think><think>")
+
+
+def test_a_json_answer_cannot_pass_for_a_call_that_has_no_marker():
+    subject = model(families.LLAMA3)
+    both = subject.plan(Chat(HELLO, TOOLS, constraint=Constraint.json_object("f"))).grammar
+    assert subject.allows(both, '{"name": "find", "parameters": {"name": "a"}}')
+    assert subject.allows(both, '{"name": "find", "age": 1}')
+    assert subject.allows(both, '{"name": "other", "parameters": {"age": 1}}')
+    assert not subject.allows(both, '{"name": "find", "parameters": {"age": 1}}')
+
+
+def test_a_tool_that_is_not_strict_may_have_a_pattern_that_cannot_be_enforced():
+    tools = [Tool("f", None, {"properties": {"a": {"type": "string", "pattern": r"\bx"}}})]
+    hermes = model(families.HERMES)
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": "x"}}\n</tool_call>'
+    assert hermes.allows(hermes.plan(Chat(HELLO, tools, "required")).grammar, call)
+
+
+def test_as_many_tools_as_a_request_may_have_fit_one_grammar():
+    properties = {"city": {"type": "string"}, "days": {"type": "number", "minimum": 0}}
+    tools = [Tool(f"f{i}", None, {"properties": properties | {f"p{i}": {}}}) for i in range(512)]
+    hermes = model(families.HERMES)
+    call = '<tool_call>\n{"name": "f511", "arguments": {"days": 1.5, "city": "a"}}\n</tool_call>'
+    assert hermes.allows(hermes.plan(Chat(HELLO, tools, "required")).grammar, call)

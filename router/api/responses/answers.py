@@ -47,8 +47,7 @@ class _Response(Answer):
         thoughts = choice.reasoning_tokens
         events = choice.parse(text, token, finish)
         if scored and choice.reasoning_tokens == thoughts:
-            (entry,) = self._format.logprobs([scored])["content"]
-            self._logprobs.append(msgspec.Raw(_encode(entry)))
+            self._logprobs.append(self._format.encoded(scored))
         for event in events:
             self._output.add(event, self._logprobs if isinstance(event, Content) else [])
             self._logprobs = []
@@ -66,7 +65,7 @@ class _Response(Answer):
 
     def _finish(self, error: ApiError | None) -> Json:
         (choice,) = self.choices
-        complete = not error and choice.finish == "stop"
+        complete = not error and choice.finish_reason in ("stop", "tool_calls")
         cut_call = choice.parser and choice.parser.calls and not choice.parser.has_whole_calls
         self._output.finish("completed" if complete and not cut_call else "incomplete")
         ending: Json

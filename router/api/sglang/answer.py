@@ -40,6 +40,8 @@ class Report:
     ids: list[str] | None
     scores_from: int
     with_text: bool
+    interval: int = 1
+    """The fewest tokens between two events, after the first."""
 
 
 @dataclass(slots=True)
@@ -95,7 +97,8 @@ class GenerateAnswer(Answer):
                 self.client.write_large_chunk(event(self._result(choice)))
         elif choice.tokens >= output.next_event and not self.client.is_behind:
             entries = choice.tokens * (1 if self._alternatives is None else 2 + self._alternatives)
-            output.next_event = choice.tokens + 1 + entries // ENTRIES_PER_TOKEN
+            gap = max(1 + entries // ENTRIES_PER_TOKEN, self._report.interval)
+            output.next_event = choice.tokens + gap
             return self.client.write_chunk(event(self._result(choice)))
         return True
 
@@ -157,7 +160,7 @@ class GenerateAnswer(Answer):
 
 
 def _finish_reason(choice: Choice) -> Json | None:
-    if choice.finish == "stop":
+    if choice.finish_reason == "stop":
         by_string = choice.stops and choice.stops.matched
         return {"type": "stop", "matched": by_string or choice.token_ids[-1]}
     return {"type": "length", "length": choice.tokens} if choice.finish else None

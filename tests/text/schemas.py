@@ -1,0 +1,159 @@
+"""Random JSON schemas, each with a valid instance, and the ways in which programs write JSON."""
+
+import json
+import re
+
+from jsonschema import Draft202012Validator
+
+TEXTS = [
+    *["", "a", "name", "Zürich", "e\u0301", "日本語", "🙂", 'say "hi"', "a\\b", "a/b", "<b>&</b>"],
+    *["line\nbreak\t\r\b\f", "\x00\x1f\x7f", "\u2028", "</s>", "<|turn|>", "<think>", "[ARGS]"],
+]
+INTEGERS = [0, 1, -1, 7, 10, 99, -250, 1000, 2**53 + 1, 1234567890123456789, -(10**30) - 7]
+FLOATS = [0.0, 0.5, -0.25, 0.1, 0.2, 19.99, 1e-05, -2.5e-07, 1e22, 1.5e300, 0.1 + 0.2, 100.0, 1 / 3]
+PATTERNS = {
+    "^[a-z]+$": ["abc"],
+    "^.+$": ["Zürich", "🙂/\\"],
+    r"\d{2}": ["é12", "1234\n"],
+    r'^(?:é|"|🙂){1,3}$': ['é"🙂'],
+    r"^[^a-z]*$|^x": ["ÄÖ\n", "xyz"],
+    r"^(?!-)[\w-]+$": ["a-b"],
+    r"(?i)^(ab|ü)\s?$": ["Ü", "aB\t"],
+}
+FORMATS = {
+    "date": ["2024-02-29", "1999-12-31"],
+    "email": ["a.b+c@example.com"],
+    "ipv4": ["192.0.2.255"],
+    "ipv6": ["::", "2001:db8::1", "::ffff:192.0.2.1", "1:2:3:4:5:6:7:8"],
+    "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
+}
+
+
+def is_valid(schema, text):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    instance = json.loads(text, parse_constant=refuse)
+    json.dumps(instance, allow_nan=False, ensure_ascii=False).encode()
+    checker = Draft202012Validator.FORMAT_CHECKER
+    return Draft202012Validator(schema, format_checker=checker).is_valid(instance)
+
+
+def written(instance, draw):
+    """With its properties in any order, and the layout and escapes of some program."""
+    layout = draw.choice([{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t"}])
+    text = json.dumps(_shuffled(instance, draw), ensure_ascii=draw.random() < 0.5, **layout)
+    if draw.random() < 0.3:
+        text = text.replace("/", "\\/").replace("<", "\\u003c").replace("\n", "\r\n")
+        text = re.sub(r"(?<!\\)\\u(\w{4})", lambda escape: "\\u" + escape[1].upper(), text)
+    return draw.choice(["", "", " ", "\n"]) + text + draw.choice(["", "", "\n"])
+
+
+def _shuffled(value, draw):
+    if isinstance(value, dict):
+        return {name: _shuffled(value[name], draw) for name in draw.sample(list(value), len(value))}
+    return [_shuffled(item, draw) for item in value] if isinstance(value, list) else value
+
+
+class Generator:
+    def __init__(self, draw):
+        self._draw, self._definitions = draw, {}
+
+    def document(self):
+        self._definitions = {}
+        schema, instance = self._pair(3)
+        return schema | {"$defs": self._definitions}, instance
+
+    def _pair(self, depth):
+        kinds = [self._string, self._number, self._constant, self._anything]
+        if depth:
+            kinds += [self._object, self._object, self._object, self._array, self._combined]
+        return self._draw.choice(kinds)(depth - 1)
+
+    def _some(self, **keywords):
+        return {name: value for name, value in keywords.items() if self._draw.random() < 0.4}
+
+    def _value(self, depth=2):
+        draw = self._draw
+        if depth and draw.random() < 0.3:
+            items = {name: self._value(depth - 1) for name in draw.sample(TEXTS, draw.randrange(3))}
+            return draw.choice([items, list(items.values())])
+        return draw.choice(draw.choice([TEXTS, INTEGERS, FLOATS, [True, False, None]]))
+
+    def _anything(self, depth):
+        return {}, self._value()
+
+    def _constant(self, depth):
+        values = [self._value() for _ in range(3)]
+        return self._draw.choice([{"const": values[1]}, {"enum": values}]), values[1]
+
+    def _string(self, depth):
+        draw = self._draw
+        keyword, table = draw.choice([("pattern", PATTERNS), ("format", FORMATS), ("title", None)])
+        value = draw.choice(list(table or ["any"]))
+        text = draw.choice(table[value] if table else TEXTS)
+        lengths = self._some(minLength=len(text), maxLength=len(text) + draw.randrange(2))
+        return {"type": "string", keyword: value, **lengths}, text
+
+    def _number(self, depth):
+        draw = self._draw
+        kind = draw.choice(["integer", "number"])
+        value = draw.choice(INTEGERS if kind == "integer" else INTEGERS + FLOATS)
+        below = [bound for bound in INTEGERS + FLOATS if bound < value] or [-1e301]
+        above = [bound for bound in INTEGERS + FLOATS if bound > value] or [1e301]
+        bounds = self._some(
+            minimum=draw.choice([value, draw.choice(below)]),
+            maximum=draw.choice([value, draw.choice(above)]),
+            exclusiveMinimum=draw.choice(below),
+            exclusiveMaximum=draw.choice(above),
+        )
+        if kind == "integer" and abs(value) < 10**20:  # jsonschema divides decimals as doubles.
+            steps = [step for step in (1, 2, 3, 7, 10, 11, 125) if value % step == 0]
+            bounds |= self._some(multipleOf=draw.choice(steps))
+        return {"type": kind, **bounds}, value
+
+    def _array(self, depth):
+        draw = self._draw
+        first = [self._pair(depth) for _ in range(draw.randrange(3))]
+        rest, item = self._pair(depth)
+        items = [value for _, value in first] + [item] * draw.randrange(3)
+        counts = self._some(minItems=len(items), maxItems=len(items) + draw.randrange(2))
+        prefix = [schema for schema, _ in first]
+        return {"type": "array", "prefixItems": prefix, "items": rest, **counts}, items
+
+    def _object(self, depth):
+        draw = self._draw
+        pairs = {name: self._pair(depth) for name in draw.sample(TEXTS, draw.randrange(5))}
+        instance = {name: value for name, (_, value) in pairs.items() if draw.random() < 0.8}
+        schema = {
+            "type": "object",
+            "properties": {name: own for name, (own, _) in pairs.items()},
+            "required": [name for name in instance if draw.random() < 0.6],
+        }
+        if draw.random() < 0.2:
+            own, instance["x-ü"] = self._pair(0)
+            schema["patternProperties"] = {"^x-": own}
+        if draw.random() < 0.5:
+            schema["additionalProperties"] = False
+        elif draw.random() < 0.5:
+            schema["additionalProperties"], instance["más"] = self._pair(0)
+        least = min(len(instance), len(schema["required"]) + 1)
+        return schema | self._some(minProperties=least, maxProperties=len(instance)), instance
+
+    def _combined(self, depth):
+        draw = self._draw
+        (schema, instance), (other, _) = self._pair(depth), self._pair(depth)
+        kind = draw.choice(["anyOf", "oneOf", "allOf", "$ref"])
+        if kind == "anyOf":
+            return {"anyOf": draw.sample([schema, other], 2)}, instance
+        if kind == "oneOf":
+            options = [
+                {"properties": {"tag": {"const": tag}, "body": body}, "required": ["tag"]}
+                for tag, body in enumerate([schema, other])
+            ]
+            return {"type": "object", "oneOf": options}, {"tag": 0, "body": instance}
+        if kind == "allOf":
+            return {"allOf": [schema, {"enum": [instance, self._value()]}]}, instance
+        name = f"d{len(self._definitions)}"
+        self._definitions[name] = schema
+        return {"$ref": f"#/$defs/{name}"}, instance
