@@ -38,7 +38,7 @@ def _worker(role: Role, summary: str) -> typer.Typer:
     def run(settings: WorkerSettings) -> None:
         if not find_spec("torch"):
             raise ValueError("a worker needs torch: install baton-serve[cuda] or baton-serve[cpu]")
-        from baton.worker import run_worker
+        from baton.worker.process import run_worker
 
         run_worker(role, settings)
 
@@ -46,16 +46,16 @@ def _worker(role: Role, summary: str) -> typer.Typer:
 
 
 def _bench() -> typer.Typer:
-    from baton.bench.cli import app
+    from baton.tools.bench.cli import app
 
     return app
 
 
 def _plan() -> typer.Typer:
-    from baton.plan.settings import PlanSettings
+    from baton.tools.plan.settings import PlanSettings
 
     def run(settings: PlanSettings) -> None:
-        from baton.plan.run import run_plan
+        from baton.tools.plan.run import run_plan
 
         run_plan(settings)
 
@@ -63,10 +63,10 @@ def _plan() -> typer.Typer:
 
 
 def _doctor() -> typer.Typer:
-    from baton.doctor.settings import DoctorSettings
+    from baton.tools.doctor.settings import DoctorSettings
 
     def run(settings: DoctorSettings) -> None:
-        from baton.doctor.run import run_doctor
+        from baton.tools.doctor.run import run_doctor
 
         run_doctor(settings)
 
@@ -74,10 +74,10 @@ def _doctor() -> typer.Typer:
 
 
 def _status() -> typer.Typer:
-    from baton.status.settings import StatusSettings
+    from baton.tools.status.settings import StatusSettings
 
     def run(settings: StatusSettings) -> None:
-        from baton.status.run import run_status
+        from baton.tools.status.run import run_status
 
         run_status(settings)
 

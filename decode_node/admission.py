@@ -7,9 +7,9 @@ output. The clip never shortens an output: a request that outgrows the pool is r
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from common.cache.pages import PagePool
-from common.engine.reuse import Reuse
-from common.engine.sequence import Sequence
+from common.kvcache.pages import PagePool
+from common.scheduler.reuse import Reuse
+from common.scheduler.sequence import Sequence
 from common.wire.prefix import reusable_pages
 
 FAMILY_SHARE = 0.25

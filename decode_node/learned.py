@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from common.cache.pages import PagePool
-from common.engine.reuse import Reuse
-from common.engine.sequence import Sequence
+from common.kvcache.pages import PagePool
+from common.scheduler.reuse import Reuse
+from common.scheduler.sequence import Sequence
 from decode_node.admission import Budget, Estimates, shared_pages
 
 REMEMBERED = 1000

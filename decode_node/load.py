@@ -5,7 +5,7 @@ What a further worker would win back is the time that a step takes beyond a lone
 device counts as full once that has doubled a step.
 """
 
-from common.engine.step import Batch
+from common.scheduler.batch import Batch
 
 WINDOW_STEPS = 8
 """Steps are timed so many together, since two results may reach the engine at once."""

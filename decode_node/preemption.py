@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
-from common.cache.pages import PagePool
-from common.engine.reuse import Reuse, look_up
-from common.engine.sequence import Sequence
+from common.kvcache.pages import PagePool
+from common.scheduler.reuse import Reuse, look_up
+from common.scheduler.sequence import Sequence
 from common.wire.request_class import (
     PATIENCE_SECONDS,
     RECENT_SECONDS,

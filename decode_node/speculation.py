@@ -8,10 +8,10 @@ overlaps with no other. That is worth it only while enough guesses are right.
 from math import ceil
 from typing import Protocol
 
-from common.cache.pages import PagePool
-from common.engine.sequence import Sequence
-from common.engine.step import Batch
-from decode_node.lookup import Lookup
+from common.kvcache.pages import PagePool
+from common.scheduler.batch import Batch
+from common.scheduler.sequence import Sequence
+from decode_node.ngram import Lookup
 
 DEFAULT_GUESSES = {"ngram": 7, "eagle": 3, "mtp": 1}
 STEP_ROWS = 64

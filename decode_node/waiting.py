@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import inf
 from operator import attrgetter
 
-from common.engine.sequence import Sequence
+from common.scheduler.sequence import Sequence
 from common.wire.request_class import PATIENCE_SECONDS, RECENT_SECONDS, RequestClass
 
 OVERTAKE_SECONDS = 2.0

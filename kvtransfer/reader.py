@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from kvtransfer.mooncake import Mooncake, Status
-from kvtransfer.pull import Read
 from kvtransfer.ranges import Block, split_blocks
+from kvtransfer.receiver import Read
 
 log = logging.getLogger(__name__)
 

@@ -21,15 +21,13 @@ from common.telemetry.traces import open_tracer
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
-from router.api.admin import Admin
-from router.api.app import build_app
-from router.api.catalog import Catalog
-from router.api.connection import Connection
+from router.api.admin.workers import Admin
 from router.api.generation import Service
-from router.api.headers import with_cors
-from router.api.weights.routes import WeightRoutes
+from router.api.http.app import build_app
+from router.api.http.connection import Connection
+from router.api.http.headers import with_cors
+from router.api.openai.catalog import Catalog
 from router.cluster.balancing import keep_balanced
-from router.cluster.catch_up import keep_up_to_date
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.cluster.edits import Edits
@@ -37,6 +35,8 @@ from router.core.dispatcher import Policy
 from router.metrics import Metrics
 from router.settings import RouterSettings
 from router.text.model import TextOptions
+from router.weight_update.catch_up import keep_up_to_date
+from router.weight_update.routes import WeightRoutes
 
 BACKLOG = 4096
 FLUSH_SECONDS = 2

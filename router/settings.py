@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from common.telemetry.logs import LogFormat, LogLevel
-from router.core.choice import Routing
+from router.core.policy import Routing
 from router.environment import ADMIN_KEY_VARIABLE, API_KEY_VARIABLES, checked_key
 
 ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]

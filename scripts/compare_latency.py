@@ -12,9 +12,9 @@ import statistics
 import sys
 from contextlib import AsyncExitStack
 
-from baton.bench.answers import read_answer
-from baton.bench.client import Client, Exchange, completion_request
-from baton.bench.prompts import TextPrompts, load_tokenizer
+from baton.tools.bench.answers import read_answer
+from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.prompts import TextPrompts, load_tokenizer
 
 ROUNDS = {128: 120, 8192: 40}
 """By the prompt's length."""

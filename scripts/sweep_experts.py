@@ -2,7 +2,7 @@
 
     python scripts/sweep_experts.py [TOKENS ...]
 
-The rules in common/kernels/cuda/expert_tiles.py come from its output, in which a star marks their
+The rules in common/kernels/cuda/moe/tiles.py come from its output, in which a star marks their
 choice. Each figure is microseconds, from a CUDA graph over layers that the L2 cache cannot hold.
 """
 
@@ -15,13 +15,13 @@ import torch
 from sweep_kernels import microseconds, noise
 from triton.runtime.errors import OutOfResources
 
-from common.kernels.cuda.expert_gemm import ExpertTile, add_shares, grouped_gemm
-from common.kernels.cuda.expert_gemv import stream_down, stream_up
-from common.kernels.cuda.expert_tiles import expert_tiles
-from common.kernels.cuda.experts import new_counts
-from common.kernels.cuda.gating import Members, choose
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.moe.experts import new_counts
+from common.kernels.cuda.moe.gating import Members, choose
+from common.kernels.cuda.moe.gemm import ExpertTile, add_shares, grouped_gemm
+from common.kernels.cuda.moe.gemv import stream_down, stream_up
+from common.kernels.cuda.moe.tiles import expert_tiles
 from common.kernels.interface import Experts, Gating, Linear
 
 HIDDEN, INNER, EXPERTS, CHOSEN, LAYERS = 2048, 768, 128, 8, 6

@@ -19,11 +19,11 @@ from sweep_kernels import microseconds, noise
 from triton.runtime.errors import OutOfResources
 
 from common.kernels.cuda.block_gemm import BlockTile
-from common.kernels.cuda.expert_gemm import ExpertTile
-from common.kernels.cuda.expert_tiles import expert_tiles
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.moe.gemm import ExpertTile
+from common.kernels.cuda.moe.tiles import expert_tiles
 from common.kernels.cuda.quantize import new_activations, quantize
 from common.kernels.cuda.tiles import ends_groups, linear_tile
 from common.kernels.interface import FP8, Experts, Gating, Linear, Norm

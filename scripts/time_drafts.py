@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from common.engine.step import Guess, Step
-from common.runners.load import load
+from common.runner.load import load
+from common.scheduler.batch import Guess, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 

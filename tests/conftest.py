@@ -2,7 +2,7 @@ import pytest
 
 from baton.up.placement import Machine
 
-pytest.register_assert_rewrite("tests.support", "tests.faults.fleet")
+pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_collection_modifyitems(items):

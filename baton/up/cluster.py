@@ -18,7 +18,7 @@ from baton.up.placement import Machine, place
 from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
 from baton.up.supervisor import Service, Supervisor, Timing
-from common.models.checkpoint import fetch
+from common.loader.checkpoint import fetch
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
 from common.wire.address import Address

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.step import BAD_TOKEN, Step
 from common.kernels.interface import (
     FP8,
     FP8_MAX,
@@ -27,6 +26,7 @@ from common.kernels.interface import (
     View,
 )
 from common.kernels.noise import gumbel
+from common.scheduler.batch import BAD_TOKEN, Step
 from common.wire.messages import Sampling
 
 GROUP_TOKENS = 16_384

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, Kernels, KVCache, Linear
-from common.models.blocks import Kit, Layer
-from common.models.layers import Loader
-from common.models.parameters import Parameters, Place
-from common.models.spec import ModelSpec
+from common.layers.blocks import Kit, Layer
+from common.loader.loader import Loader
+from common.loader.parameters import Parameters, Place
+from common.models.config import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from common.kernels.interface import Gating, Norm
-from common.models.blocks import GatedMlp, Kit, LatentAttention, Layer, Mixture
+from common.layers.blocks import GatedMlp, Kit, LatentAttention, Layer, Mixture
+from common.models.config import ModelSpec
 from common.models.decoder import Decoder
-from common.models.spec import ModelSpec
 
 
 class DeepSeek(Decoder[Layer]):

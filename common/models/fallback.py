@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.engine.step import Step
 from common.kernels.cpu import CpuAttention
 from common.kernels.interface import Attention, Kernels, KVCache, View
-from common.models.layers import Loader
-from common.models.parameters import Parameters, Place, Slot, Source
-from common.models.spec import ModelSpec
-from common.models.support import refusal
-from common.models.weights import RandomWeights
+from common.loader.loader import Loader
+from common.loader.parameters import Parameters, Place, Slot, Source
+from common.loader.weights import RandomWeights
+from common.models.config import ModelSpec
+from common.models.registry import refusal
+from common.scheduler.batch import Step
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.models.support import refusal
+from common.models.registry import refusal
 
 ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba", "recurrent"}

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, View
-from common.models.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.layers.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.models.config import ModelSpec
 from common.models.decoder import Decoder
-from common.models.spec import ModelSpec
 
 NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 

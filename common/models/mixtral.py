@@ -1,9 +1,9 @@
 """Mistral with a mixture of experts in every layer."""
 
 from common.kernels.interface import Gating
-from common.models.blocks import Kit, Layer, Mixture, SelfAttention
+from common.layers.blocks import Kit, Layer, Mixture, SelfAttention
+from common.models.config import ModelSpec
 from common.models.decoder import Decoder
-from common.models.spec import ModelSpec
 
 MIXTURE = "block_sparse_moe"
 

@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
+from common.distributed.ranks import Ranks
 from common.kernels.interface import Attention, Kernels, KVCache
-from common.models.layers import Loader
-from common.models.parameters import Parameters
-from common.models.ranks import Ranks
-from common.models.spec import ModelSpec
-from common.models.support import NATIVE
+from common.loader.loader import Loader
+from common.loader.parameters import Parameters
+from common.models.config import ModelSpec
+from common.models.registry import NATIVE
 
 FALLBACK = "common.models.fallback:TransformersModel"
 

@@ -1,7 +1,7 @@
 """Qwen3 with a mixture of experts in some or all layers."""
 
 from common.kernels.interface import Gating
-from common.models.blocks import GatedMlp, Kit, Layer, Mixture, SelfAttention
+from common.layers.blocks import GatedMlp, Kit, Layer, Mixture, SelfAttention
 from common.models.decoder import Decoder
 
 

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 
 import torch
 
-from common.engine.core import Engine
-from common.engine.step import Step
-from common.runners.runner import Outcome, Runner
+from common.runner.runner import Outcome, Runner
+from common.scheduler.batch import Step
+from common.scheduler.scheduler import Engine
 from common.worker.loop import Loop
 
 log = logging.getLogger(__name__)

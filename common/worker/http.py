@@ -19,14 +19,14 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from common.engine.core import Engine
-from common.engine.duty import Conflict, Drain
-from common.engine.policy import Policy
+from common.scheduler.policy import Policy
+from common.scheduler.scheduler import Engine
 from common.wire.address import Address, family_of
 from common.wire.browsers import by_foreign_name, from_page
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
+from common.worker.lifecycle import Conflict, Drain
 from common.worker.loop import Loop
 from common.worker.metrics import WorkerMetrics
 

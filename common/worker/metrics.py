@@ -11,7 +11,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from common.engine.core import Engine
+from common.scheduler.scheduler import Engine
 from common.wire.info import Role
 from common.wire.messages import State
 from common.worker.loop import Loop

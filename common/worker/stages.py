@@ -6,8 +6,8 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import get_args
 
-from common.engine.sequence import Sequence
-from common.engine.watcher import Stage, Watcher
+from common.scheduler.observer import Stage, Watcher
+from common.scheduler.sequence import Sequence
 from common.telemetry.buckets import GAP_SECONDS, STAGE_SECONDS
 from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer

@@ -17,16 +17,16 @@ from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
-from router.api.connection import Connection
-from router.api.errors import ApiError
+from router.api.http.connection import Connection
+from router.api.http.errors import ApiError
 from router.api.limits import Room
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
 from router.core.sequence import Sequence
-from router.text.checker import CompilerLost
-from router.text.compiler import CutOutput
-from router.text.events import Content, Event
+from router.text.grammar.checker import CompilerLost
+from router.text.grammar.compiler import CutOutput
 from router.text.stops import StopMatcher
+from router.text.tool_parsers.events import Content, Event
 
 DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from router.api.answers import Answer
-from router.api.connection import Connection
-from router.api.openai_answers import answer_for
+from router.api.http.connection import Connection
+from router.api.openai.answers import answer_for
+from router.api.openai.schema import AnyRequest
+from router.api.openai.unsupported import Unsupported
 from router.api.prompts import Prompt, ServedModel
-from router.api.schema import AnyRequest
-from router.api.unsupported import Unsupported
 
 
 @dataclass(frozen=True, slots=True)

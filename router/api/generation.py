@@ -12,14 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from common.telemetry.traces import Parent, Tracer
 from router.api.answers import Answer, json_response
-from router.api.body import Place, check_structure
 from router.api.calls import Reader
-from router.api.connection import Connection
-from router.api.errors import ApiError, ClientLeft, ShuttingDown
-from router.api.keys import Keys
+from router.api.http.body import Place, check_structure
+from router.api.http.connection import Connection
+from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
+from router.api.http.keys import Keys
+from router.api.http.record import Record
 from router.api.preparation import Preparer
 from router.api.prompts import Prompt, ServedModel
-from router.api.record import Record
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.admission import Admission

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from router.api.errors import ApiError
+from router.api.http.errors import ApiError
 from router.api.prompts import Prompt
 
 MAX_KEPT_TOKENS = 4_000_000

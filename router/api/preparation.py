@@ -8,15 +8,15 @@ from functools import partial
 from threading import Event
 from typing import Any, TypeVar
 
-from router.api.connection import Connection
-from router.api.constraints import constraint_of
-from router.api.errors import ApiError, ClientLeft
+from router.api.http.connection import Connection
+from router.api.http.errors import ApiError, ClientLeft
+from router.api.openai.constraints import constraint_of
+from router.api.openai.schema import AnyRequest
 from router.api.prompts import Prompt, ServedModel, make_prompts
-from router.api.schema import AnyRequest
 from router.text.budget import Abandoned
 from router.text.chat import BadField
-from router.text.checker import CompilerLost
 from router.text.encoder import TokenizerLost
+from router.text.grammar.checker import CompilerLost
 
 INLINE_BYTES = 4096
 """Up to this size, tokenizing delays other streams less than a thread would delay this one."""

@@ -8,17 +8,17 @@ from threading import Event
 from msgspec.structs import replace
 
 from common.wire.messages import MAX_PROMPT_SCORES, Logprobs
-from router.api.constraints import constraint_of
-from router.api.conversation import chat_of
-from router.api.errors import ApiError
+from router.api.http.errors import ApiError
+from router.api.openai.constraints import constraint_of
+from router.api.openai.conversation import chat_of
+from router.api.openai.schema import AnyRequest, CompletionRequest
 from router.api.sampling import check_ids, draw_seed, make_sampling
-from router.api.schema import AnyRequest, CompletionRequest
 from router.core.fleet import Limits
 from router.core.sequence import ModelKey, Sequence
 from router.text.budget import Budget, PromptTooLong
-from router.text.compiler import Grammar
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.encoder import Encoder
+from router.text.grammar.compiler import Grammar
 from router.text.model import TextModel
 from router.text.planner import ChatPlan
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 
 from common.wire.messages import Processor, Sampling
-from router.api.errors import ApiError
-from router.api.schema import GenerationRequest, ProcessorCall
+from router.api.http.errors import ApiError
+from router.api.openai.schema import GenerationRequest, ProcessorCall
 from router.core.fleet import Limits
 
 MAX_PROCESSOR_BYTES = 16 << 10

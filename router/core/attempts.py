@@ -4,8 +4,8 @@ from random import Random
 
 from common.wire.messages import Cancel, Fork, Generate, Prefill
 from router.core.actions import Action, Planned, Send
-from router.core.blame import is_suspect
-from router.core.choice import Plan
+from router.core.poison import is_suspect
+from router.core.policy import Plan
 from router.core.sequence import Sequence
 from router.core.worker import Attempt, Share, Worker
 

@@ -19,15 +19,15 @@ from common.wire.messages import (
     Tokens,
     ToRouter,
 )
-from router.core import blame
+from router.core import poison as blame
 from router.core.actions import Action, Emit, Send
 from router.core.attempts import Attempts
-from router.core.choice import Chooser, Routing
 from router.core.fleet import AVOID_PAIR_SECONDS, Fleet
 from router.core.health import Health
 from router.core.index import CacheIndex
-from router.core.pairing import Pairing
 from router.core.placement import Placement
+from router.core.policy import Chooser, Routing
+from router.core.queue import Pairing
 from router.core.sequence import Sequence
 from router.core.worker import Attempt, Worker
 

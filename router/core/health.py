@@ -1,12 +1,12 @@
 """Judges workers by their heartbeats, and takes the work from those that are lost, sick or slow."""
 
 from common.wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ping, Pong
-from router.core import blame
+from router.core import poison as blame
 from router.core.actions import Action, Disconnect, Incident, IncidentKind, Send
 from router.core.attempts import Attempts
 from router.core.fleet import SLOW_WORKER_SECONDS, Fleet
-from router.core.pairing import Pairing
 from router.core.placement import Placement
+from router.core.queue import Pairing
 from router.core.worker import Worker
 
 

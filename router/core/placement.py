@@ -1,9 +1,9 @@
 """Moves each sequence from the queue to its workers, back again after a fault, and to its end."""
 
-from router.core import blame
+from router.core import poison as blame
 from router.core.actions import Abort, AbortReason, Action, Incident, ReplanCause, Replanned
 from router.core.attempts import Attempts
-from router.core.pairing import Pairing
+from router.core.queue import Pairing
 from router.core.sequence import Sequence
 from router.core.worker import Attempt, Worker
 

@@ -7,8 +7,8 @@ from typing import Any
 from router.text.budget import Budget
 from router.text.chat import Message
 from router.text.controls import ControlTokens, any_of
-from router.text.parser import END_THINK, THINK
 from router.text.source import TemplateSource
+from router.text.tool_parsers.parser import END_THINK, THINK
 
 _MARKS_PER_TOKEN = 16
 _VALUES_PER_TOKEN = 2

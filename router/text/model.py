@@ -15,11 +15,11 @@ from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
 from router.text.budget import Budget
 from router.text.chat import Constraint
-from router.text.checker import GrammarChecker
-from router.text.compiler import Grammar
 from router.text.detokenizer import Pieces
 from router.text.encoder import Encoder
-from router.text.grammar import GrammarWriter
+from router.text.grammar.checker import GrammarChecker
+from router.text.grammar.compiler import Grammar
+from router.text.grammar.writer import GrammarWriter
 from router.text.planner import ChatPlanner, ReasoningParser
 from router.text.template import ChatTemplate
 

@@ -6,13 +6,20 @@ from typing import Any, Literal
 
 from router.text.budget import Budget
 from router.text.chat import BadField, Chat, Tool
-from router.text.compiler import Grammar
 from router.text.controls import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
-from router.text.dialects import DIALECTS, TOOL_NAME
-from router.text.grammar import Calls, GrammarWriter
-from router.text.parser import AFTER_THINKING, END_THINK, THINK, Layout, Parser, Thinking
+from router.text.grammar.compiler import Grammar
+from router.text.grammar.writer import Calls, GrammarWriter
 from router.text.template import ChatTemplate, Rendered
+from router.text.tool_parsers.formats import DIALECTS, TOOL_NAME
+from router.text.tool_parsers.parser import (
+    AFTER_THINKING,
+    END_THINK,
+    THINK,
+    Layout,
+    Parser,
+    Thinking,
+)
 
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 

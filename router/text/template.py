@@ -20,10 +20,10 @@ from router.text.arrangement import (
 from router.text.budget import Abandoned, Budget
 from router.text.chat import BadField, Chat, Message, Tool
 from router.text.controls import ControlTokens, unique_digits
-from router.text.dialects import DIALECTS, Dialect
 from router.text.encoder import Encoder
 from router.text.marking import Marker, MarkRules
 from router.text.source import TemplateSource
+from router.text.tool_parsers.formats import DIALECTS, Dialect
 
 CACHED_ARRANGEMENTS = 4096
 LONG_CHAT_MESSAGES = 500

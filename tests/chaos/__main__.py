@@ -13,7 +13,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from common.models.checkpoint import fetch
+from common.loader.checkpoint import fetch
 from tests.chaos import network
 from tests.chaos.run import HALF_PRECISION_TOLERANCE, MUST_BE_ZERO, run
 from tests.support.models import tiny_model

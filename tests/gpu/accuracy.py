@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.engine.checkpoints import quantize, save
 from tests.gpu.test_kernels import rounded
+from tests.support.checkpoints import quantize, save
 
 
 @dataclass

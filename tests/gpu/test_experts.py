@@ -73,7 +73,7 @@ def exact(parts):
 
 
 def streams(tokens, layer):
-    from common.kernels.cuda.expert_tiles import GemvTile, expert_tiles
+    from common.kernels.cuda.moe.tiles import GemvTile, expert_tiles
 
     return isinstance(expert_tiles(tokens, *layer, PROCESSORS)[0], GemvTile)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from common.engine.step import Guess, Scored, Step
-from common.runners.load import load
-from common.steering.guide import Guide
+from common.runner.load import load
+from common.sampling.state import Guide
+from common.scheduler.batch import Guess, Scored, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 from tests.gpu.accuracy import in_fp8_blocks

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.e2e.weight_update.trainer import tensors_of, upload
 from tests.gpu.accuracy import measure
 from tests.support.cluster import Cluster, wait_until
 from tests.support.models import tiny_model
-from tests.updates.trainer import tensors_of, upload
 
 pytestmark = pytest.mark.gpu
 

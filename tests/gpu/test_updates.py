@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.e2e.weight_update.trainer import post, tensors_of, upload
 from tests.gpu.accuracy import measure
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
-from tests.updates.trainer import post, tensors_of, upload
 
 pytestmark = pytest.mark.gpu
 

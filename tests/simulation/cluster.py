@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-from router.core.blame import SUSPECT_AFTER_DEATHS
 from router.core.dispatcher import Policy
+from router.core.poison import SUSPECT_AFTER_DEATHS
 from tests.simulation.client import Client
 from tests.simulation.faults import DEADLY, Faults
 from tests.simulation.network import Network

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from common.engine.step import BAD_TOKEN, Progress, Result
+from common.scheduler.batch import BAD_TOKEN, Progress, Result
 from tests.simulation.model import LAYERS, candidates, cell, logprobs_of, origin
 from tests.simulation.timeline import Violation
 

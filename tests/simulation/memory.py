@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from common.cache.pages import PagePool
+from common.kvcache.pages import PagePool
 from tests.simulation.model import GARBAGE, LAYERS
 from tests.simulation.timeline import Violation
 

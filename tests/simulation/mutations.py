@@ -1,9 +1,9 @@
 """Each function takes one safeguard out of the product, through pytest's `monkeypatch`."""
 
-from common.engine import reuse
+from common.scheduler import reuse
 from common.wire.messages import Confirm
-from kvtransfer.lease import Lessor
-from kvtransfer.pull import Puller
+from kvtransfer.receiver import Puller
+from kvtransfer.sender import Lessor
 from router.core.dispatcher import Dispatcher
 from router.core.sequence import Sequence
 

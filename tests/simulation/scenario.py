@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import get_args
 
-from router.core.choice import Routing
+from router.core.policy import Routing
 from tests.simulation.model import VOCABULARY
 
 MAX_MODEL_LEN = 4000

@@ -1,8 +1,8 @@
 """Leads weight updates and catch-ups by the real plans, as routers do over HTTP."""
 
-from common.engine.duty import Pause
 from common.wire.updates import Staged
-from router.core.waves import Candidate, Wish, plan_catch_up, plan_waves
+from common.worker.lifecycle import Pause
+from router.weight_update.rollout import Candidate, Wish, plan_catch_up, plan_waves
 from tests.simulation.scenario import UpdateSpec
 from tests.simulation.timeline import Violation
 

@@ -5,22 +5,22 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from common.cache.prefix import PrefixCache
-from common.engine.core import Engine
-from common.engine.duty import Conflict, Drain, Update
-from common.engine.roster import Roster
-from common.engine.step import Limits
+from common.kvcache.prefix import PrefixCache
+from common.scheduler.batch import Limits
+from common.scheduler.requests import Roster
+from common.scheduler.scheduler import Engine
 from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.updates import weights_id
+from common.worker.lifecycle import Conflict, Drain, Update
 from decode_node.admission import Estimates
 from decode_node.learned import ENOUGH, LearnedEstimates
-from decode_node.policy import DecodePolicy
+from decode_node.scheduler import DecodePolicy
 from decode_node.speculation import Speculator
-from kvtransfer.lease import LeaseSetup
-from kvtransfer.pull import PullSetup
 from kvtransfer.ranges import PageLayout
-from prefill_node.policy import PrefillPolicy
+from kvtransfer.receiver import PullSetup
+from kvtransfer.sender import LeaseSetup
+from prefill_node.scheduler import PrefillPolicy
 from tests.simulation.device import Device
 from tests.simulation.host import Host
 from tests.simulation.memory import Memory

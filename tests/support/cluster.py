@@ -22,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.flags import to_arguments
 from baton.up.process import Process, reserve_ports
 from common.wire.secret import SECRET_VARIABLE, Secret
+from tests.support import ROOT
 from tests.support.client import MODEL_NAME, Client
 from tests.support.forks import Forked
 from tests.support.reference import Reference
@@ -67,7 +68,7 @@ def running(word, processes):
 
 def environment(**variables):
     """For a child process. One thread each, since a cluster has more processes than CI cores."""
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)} | variables
 
 

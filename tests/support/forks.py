@@ -89,7 +89,7 @@ def _import_for(kind):
         import transformers.models.auto.configuration_auto
         import transformers.models.llama.configuration_llama  # noqa: F401
 
-        import baton.worker  # noqa: F401
+        import baton.worker.process  # noqa: F401
     else:
         import router.serve
         import router.text.model

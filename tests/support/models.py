@@ -7,7 +7,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-CACHE = Path(__file__).parents[2] / ".tests_cache"
+from tests.support import ROOT
+
+CACHE = ROOT / ".tests_cache"
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -154,7 +156,7 @@ def tiny_model(name="llama", seed=0):
 
 def smollm2():
     """The folder of a small real model, downloaded on first use."""
-    from common.models.checkpoint import fetch
+    from common.loader.checkpoint import fetch
 
     return fetch(SMOLLM2, None, weights=True)
 

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from tests.faults.saboteur import FOLDER_VARIABLE, Switches, sabotage
+from tests.e2e.faults.saboteur import FOLDER_VARIABLE, Switches, sabotage
 
 VARIABLE = "BATON_TEST_ORACLE"
 
@@ -18,8 +18,8 @@ def dictated(seed, position, count):
 
 
 def install():
-    from common.runners.drafter import Drafter
-    from decode_node.lookup import Lookup
+    from common.spec_decode.drafter import Drafter
+    from decode_node.ngram import Lookup
 
     def look_up(self, sequence, most):
         told = dictated(sequence.sampling.seed, len(sequence.tokens), most)

@@ -7,15 +7,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from common.engine.step import Step
 from common.kernels.cpu import CpuAttention
 from common.kernels.cuda.attention import CudaAttention
 from common.kernels.cuda.flash import HEAD_DIMS, Flash
 from common.kernels.cuda.inputs import Inputs
-from common.kernels.cuda.latent import LatentAttention, LatentPlanner, latent_obstacle
-from common.kernels.cuda.latent_prompts import PLAIN, ExpansionPlanner
+from common.kernels.cuda.mla import LatentAttention, LatentPlanner, latent_obstacle
+from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
+from common.scheduler.batch import Step
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from common.kernels.cuda.overlap import arrives_last, await_previous, start_next
+from common.kernels.cuda.pdl import arrives_last, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP, to_fp8, unpack
 from common.kernels.interface import Activation, Linear, Quantized

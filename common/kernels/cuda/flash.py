@@ -7,8 +7,8 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from common.engine.step import Step
 from common.kernels.interface import KVCache
+from common.scheduler.batch import Step
 
 HEAD_DIMS = (64, 128, 256)
 WORKSPACE_BYTES = 128 << 20

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.kernels.cuda.overlap import (
+from common.kernels.cuda.pdl import (
     SUPPORTED,
     arrives_last,
     await_previous,

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP
 from common.kernels.interface import Activation, Linear, Norm

@@ -6,7 +6,6 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from common.engine.step import Step
 from common.kernels.cuda.paged import (
     ITEM_FIELDS,
     Ints,
@@ -16,6 +15,7 @@ from common.kernels.cuda.paged import (
 )
 from common.kernels.cuda.tiles import item_tokens
 from common.kernels.interface import KVCache
+from common.scheduler.batch import Step
 
 Array = TypeVar("Array", Tensor, Ints)
 

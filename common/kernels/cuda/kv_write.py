@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.interface import FP8_MAX, FULL, KVCache, Norm, View
 
 _FP8_MAX = tl.constexpr(FP8_MAX)

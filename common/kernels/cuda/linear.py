@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.kernels.cuda.block_gemm import BlockTile, block_gemm
-from common.kernels.cuda.expert_gemm import ExpertTile
-from common.kernels.cuda.expert_tiles import ExpertTiles, expert_tiles, router_tile
-from common.kernels.cuda.experts import add_grouped, add_sorted, add_streamed, new_counts
 from common.kernels.cuda.gemm import gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
+from common.kernels.cuda.moe.experts import add_grouped, add_sorted, add_streamed, new_counts
+from common.kernels.cuda.moe.gemm import ExpertTile
+from common.kernels.cuda.moe.tiles import ExpertTiles, expert_tiles, router_tile
 from common.kernels.cuda.pointwise import gate, rms_norm, rms_norm_quantized
 from common.kernels.cuda.quantize import input_of, new_activations, quantize
 from common.kernels.cuda.tiles import LinearTile, ends_groups, linear_tile

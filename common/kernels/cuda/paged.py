@@ -13,7 +13,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.kernels.cuda.overlap import SUPPORTED, arrives_last, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, arrives_last, await_previous, start_next
 from common.kernels.interface import KVCache
 
 Ints = NDArray[np.int32]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.cuda.quantize import GROUP, new_quantized, to_fp8, unpack
 from common.kernels.interface import Activation, Norm, Quantized
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.interface import FP8, FP8_MAX, Linear, Quantized
 from common.kernels.scales import SCALE_GROUP
 

@@ -8,9 +8,9 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.step import BAD_TOKEN
-from common.kernels.cuda.overlap import SUPPORTED, await_previous, start_next
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.noise import MIX_A, MIX_B
+from common.scheduler.batch import BAD_TOKEN
 from common.wire.messages import Sampling
 
 DRAW_FIELDS = 6

@@ -19,8 +19,8 @@ from router.api.answers import (
     event,
     json_response,
 )
-from router.api.connection import Connection
-from router.api.formats import LOWEST_LOGPROB, CompletionFormat, Json
+from router.api.http.connection import Connection
+from router.api.openai.formats import LOWEST_LOGPROB, CompletionFormat, Json
 from router.api.prompts import Prompt, ServedModel
 
 ENTRIES_PER_TOKEN = 256

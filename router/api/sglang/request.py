@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from common.wire.messages import Count
-from router.api.body import MAX_BODY_CHOICES
 from router.api.calls import Call
-from router.api.errors import ApiError
-from router.api.schema import (
+from router.api.http.body import MAX_BODY_CHOICES
+from router.api.http.errors import ApiError
+from router.api.openai.schema import (
     Alternatives,
     AnyRequest,
     CacheSalt,
@@ -20,8 +20,8 @@ from router.api.schema import (
     SamplingFields,
     is_batch,
 )
+from router.api.openai.unsupported import NEUTRAL_VALUES, Unsupported
 from router.api.sglang.answer import GenerateAnswer, Report
-from router.api.unsupported import NEUTRAL_VALUES, Unsupported
 
 DEFAULT_MAX_NEW_TOKENS = 128
 

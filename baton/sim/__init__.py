@@ -1,0 +1,1 @@
+"""The real router core and schedulers on simulated time."""

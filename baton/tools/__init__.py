@@ -1,0 +1,1 @@
+"""Commands beside serving. Nothing on a request's path imports them."""

@@ -1,0 +1,248 @@
+"""`baton bench router`: what a real router can stream when workers and clients are no limit."""
+
+import asyncio
+import itertools
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import psutil
+import uvloop
+
+from baton.tools.bench import BenchError
+from baton.tools.bench.answers import BadAnswer, read_answer
+from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.counting import count_streams
+from baton.tools.bench.output import check_writable, note, print_table, write_json
+from baton.tools.bench.processes import allow_many_sockets, child
+from baton.tools.bench.prompts import TextPrompts, load_tokenizer
+from baton.tools.bench.settings import (
+    MAX_STREAMS,
+    RouterBenchSettings,
+    positive_numbers,
+    refuse_infinite,
+)
+from baton.tools.bench.simulated import (
+    MAX_TOKENS,
+    MODEL_NAME,
+    Board,
+    SimulatedModel,
+    SimulatedWorker,
+    simulated_workers,
+    tiny_tokenizer,
+)
+from baton.up.process import baton_command, reserve_port
+from common.wire.address import Address
+from common.wire.info import Role
+from router.environment import API_KEY_VARIABLES
+
+START_SECONDS = 120
+# A light load, so that a pause is the long prompt's doing and not a backlog.
+WATCHED_STREAMS = 32
+WATCHED_STEP_SECONDS = 0.01
+QUIET_SECONDS = 0.5
+LONG_PROMPTS = 3
+
+ROWS = (
+    ("tokens/s", "tokens_per_s"),
+    ("tokens an event", "tokens_per_event"),
+    ("cores used by the router", "router_cores"),
+    ("  by the busiest client", "busiest_client_cores"),
+    ("  by the busiest worker", "busiest_worker_cores"),
+    ("long prompt's answer, ms", "long_prompt_ms"),
+    ("longest gap meanwhile, ms", "longest_gap_ms"),
+    ("longest gap before it, ms", "quiet_longest_gap_ms"),
+)
+
+
+def run_router_bench(settings: RouterBenchSettings) -> None:
+    refuse_infinite(settings)
+    counts = positive_numbers("--processes", settings.processes, int)
+    check_writable(settings.json)
+    allow_many_sockets()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the router is stopped too.
+    tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else tiny_tokenizer()
+    model, prompts = SimulatedModel.of(tokenizer), TextPrompts(tokenizer)
+    results: list[dict[str, float]] = []
+    report = {
+        "workers": "simulated",
+        "streams": settings.streams,
+        "step_ms": settings.step_ms,
+        "long_prompt_tokens": settings.long_prompt_tokens,
+        "cores": len(os.sched_getaffinity(0)),
+        "results": results,
+    }
+    for processes in counts:
+        results.append({"processes": processes} | _measure(settings, processes, model, prompts))
+        write_json(settings.json, report)
+    print_table(
+        f"The router against simulated workers, on {report['cores']} cores\n"
+        f"Rate over {settings.streams:,} streams; gaps in {WATCHED_STREAMS} streams with steps of "
+        f"{WATCHED_STEP_SECONDS * 1000:g} ms, around a prompt of "
+        f"{settings.long_prompt_tokens:,} tokens",
+        ["router processes", *map(str, counts)],
+        ([label, *(result[name] for result in results)] for label, name in ROWS),
+    )
+
+
+def _measure(
+    settings: RouterBenchSettings, processes: int, model: SimulatedModel, prompts: TextPrompts
+) -> dict[str, float]:
+    board = Board(settings.streams, WATCHED_STEP_SECONDS)
+    roles: list[Role] = ["prefill"]
+    roles += ["decode"] * settings.decode_workers
+    note(f"--processes {processes}: starting")
+    with (
+        simulated_workers(roles, model, board) as workers,
+        running_router(workers, processes) as (router, pid),
+    ):
+        note(f"--processes {processes}: long prompts")
+        gaps = uvloop.run(_gaps(router, prompts, settings.long_prompt_tokens))
+        note(f"--processes {processes}: {settings.streams} streams")
+        clients = min(settings.clients or processes + 1, settings.streams)
+        return _rate(settings, clients, board, router, pid, workers) | gaps
+
+
+@contextmanager
+def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[tuple[Address, int]]:
+    """A real router's address and process id, once all its processes are ready."""
+    reservation = reserve_port()
+    address = Address(*reservation.getsockname())
+    flags = [f"--port={address.port}", f"--processes={processes}", "--log-level=warning"]
+    flags += [f"--{worker.role}={worker.address}" for worker in workers]
+    flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
+    keyless = {name: value for name, value in os.environ.items() if name not in API_KEY_VARIABLES}
+    router = subprocess.Popen(baton_command("router", *flags), env=keyless)
+
+    def ready(http: httpx.Client) -> bool:
+        if router.poll() is not None:
+            raise BenchError("the router did not start, for the reason above")
+        with suppress(httpx.TransportError):
+            seen = (http.get(f"http://{w.address}/stats").json()["routers"] for w in workers)
+            # Each new connection reaches one of the processes, at random.
+            probes = (http.get(f"http://{address}/ready") for _ in range(8 * processes))
+            return min(seen) >= processes and all(probe.is_success for probe in probes)
+        return False
+
+    try:
+        with httpx.Client(headers={"Connection": "close"}, trust_env=False) as http:
+            _wait_until(lambda: ready(http), "the router was not ready")
+        yield address, router.pid
+    finally:
+        family = _family(router.pid)
+        router.terminate()
+        for process in psutil.wait_procs(family, timeout=5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        router.wait()
+        reservation.close()
+
+
+def _rate(
+    settings: RouterBenchSettings,
+    clients: int,
+    board: Board,
+    router: Address,
+    router_pid: int,
+    workers: list[SimulatedWorker],
+) -> dict[str, float]:
+    board.step_seconds.value = 0.1  # Slowly while the streams are being opened.
+    with ExitStack() as stack:
+        shares = (range(first, settings.streams, clients) for first in range(clients))
+        counters = [
+            stack.enter_context(child("client", count_streams, router, share, board))
+            for share in shares
+        ]
+
+        def streaming() -> bool:
+            if not all(counter.is_alive() for counter in counters):
+                raise BenchError("a client failed, for the reason above")
+            return all(board.tokens_received)
+
+        def totals() -> list[float]:
+            """The time, tokens, events, and the CPU time of router, clients and workers."""
+            streaming()
+            pids = [router_pid, *(c.pid or 0 for c in counters), *(w.pid for w in workers)]
+            cpu = [sum(sum(p.cpu_times()[:2]) for p in _family(pid)) for pid in pids]
+            return [time.monotonic(), sum(board.tokens_received), sum(board.tokens_merged), *cpu]
+
+        _wait_until(streaming, "not every stream had a token")
+        board.step_seconds.value = settings.step_ms / 1000
+        time.sleep(0.3)
+        before = totals()
+        time.sleep(settings.seconds)
+        seconds, tokens, merged, *cpu = (b - a for a, b in zip(before, totals(), strict=True))
+    events = tokens - merged
+    if events <= 0:
+        raise BenchError(f"no token arrived in {settings.seconds:g} s: raise --seconds")
+    return {
+        "tokens_per_s": tokens / seconds,
+        "tokens_per_event": tokens / events,
+        "router_cores": cpu[0] / seconds,
+        "busiest_client_cores": max(cpu[1 : 1 + clients]) / seconds,
+        "busiest_worker_cores": max(cpu[1 + clients :]) / seconds,
+    }
+
+
+async def _gaps(router: Address, prompts: TextPrompts, prompt_tokens: int) -> dict[str, float]:
+    def exchanges(count: int, prompt_tokens: int, output_tokens: int) -> list[Exchange]:
+        texts = (prompts.make(prompt_tokens) for _ in range(count))
+        return [Exchange(completion_request(MODEL_NAME, text, output_tokens)) for text in texts]
+
+    watched = exchanges(WATCHED_STREAMS, 8, MAX_TOKENS // 2)
+    long = exchanges(LONG_PROMPTS, prompt_tokens, 2)
+    async with Client(str(router), None, START_SECONDS) as client:
+        streams = [asyncio.create_task(client.send(exchange)) for exchange in watched]
+        while not all(exchange.times or exchange.ended for exchange in watched):
+            await asyncio.sleep(0.05)
+        quiet = time.perf_counter()
+        await asyncio.sleep(QUIET_SECONDS)
+        for exchange in long:
+            await client.send(exchange)
+        await asyncio.sleep(5 * WATCHED_STEP_SECONDS)
+        end = time.perf_counter()
+        ended = [exchange for exchange in watched if exchange.ended]
+        for stream in streams:
+            stream.cancel()
+        await asyncio.wait(streams)
+    if ended:
+        raise BenchError(f"a stream ended early with {ended[0].error or ended[0].reads[-2:]}")
+    try:
+        answers = [read_answer(exchange, 2, None) for exchange in long]
+    except BadAnswer as error:
+        raise BenchError(f"the long prompt failed: {error}") from None
+    return {
+        "long_prompt_ms": sorted(answer.seconds for answer in answers)[len(answers) // 2] * 1000,
+        "longest_gap_ms": _longest_gap(watched, long[0].started, end) * 1000,
+        "quiet_longest_gap_ms": _longest_gap(watched, quiet, long[0].started) * 1000,
+    }
+
+
+def _longest_gap(streams: list[Exchange], start: float, end: float) -> float:
+    """Among the gaps that ended in this period, or were still open at its end."""
+    return max(
+        after - before
+        for stream in streams
+        for before, after in itertools.pairwise([*(at for at in stream.times if at < end), end])
+        if after > start
+    )
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _wait_until(condition: Callable[[], bool], otherwise: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise BenchError(f"{otherwise} after {START_SECONDS} s")
+        time.sleep(0.05)

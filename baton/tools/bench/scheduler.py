@@ -1,0 +1,84 @@
+"""Measures the engine's own time for a decode step, with no model and no sockets.
+
+That is scheduling the step, settling the one before and encoding its tokens for the router.
+"""
+
+import time
+from collections import deque
+from itertools import count
+from statistics import median
+
+import msgspec
+
+from baton.tools.bench.output import print_table
+from common.kvcache.pages import PagePool
+from common.scheduler.batch import Limits, Result, Step
+from common.scheduler.requests import Roster
+from common.scheduler.scheduler import Engine
+from common.wire.messages import Generate, Job, Message, Sampling
+from decode_node.admission import Estimates
+from decode_node.scheduler import DecodePolicy
+from kvtransfer.ranges import PageLayout
+from kvtransfer.receiver import PullSetup
+
+BATCHES = (128, 1280)
+PAGE_SIZE = 64
+PROMPT_TOKENS = 1024
+WARMUP_STEPS = 20
+STEPS = 500
+RESERVE = 1024
+"""More than a request generates here, so that none is retracted."""
+
+
+def step_seconds(running: int, waiting: int, steps: int = STEPS) -> float:
+    """The median over `steps`, while `waiting` more requests are queued for want of pages."""
+    engine, numbers = _engine(running), count()
+    sampling = Sampling(stop_token_ids=(0, 2))
+    for attempt in range(running + waiting):
+        # Lengths differ, so that a few requests need a new page in every step.
+        prompt = [1] * (PROMPT_TOKENS - attempt % PAGE_SIZE)
+        job = Job(attempt, prompt, [], RESERVE, sampling)
+        engine.receive(b"router", Generate(job, None), 0.0)
+    launched: deque[Step] = deque()
+    seconds = []
+    for _ in range(WARMUP_STEPS + steps):
+        draws = launched.popleft().draws if launched else None
+        result = draws and Result([1000 + next(numbers) % 30_000 for _ in draws], {})
+        began = time.perf_counter()
+        if result:
+            engine.report(result, 0.0)
+        while step := engine.schedule(0.0):
+            launched.append(step)
+        seconds.append(time.perf_counter() - began)
+    if launched[-1].decodes != running:
+        raise RuntimeError(f"{launched[-1].decodes} requests ran, and {running} should have")
+    return median(seconds[WARMUP_STEPS:])
+
+
+def run_scheduler_bench() -> None:
+    rows = []
+    for running in BATCHES:
+        for waiting in 0, running:
+            micros = step_seconds(running, waiting) * 1e6
+            rows.append((running, waiting, micros, micros / running))
+    columns = "running", "waiting", "us a step", "us a request"
+    print_table(f"The engine's own time for a decode step, median of {STEPS}", columns, rows)
+
+
+def _engine(running: int) -> Engine:
+    encode = msgspec.msgpack.Encoder().encode
+
+    def send(peer: object, message: Message) -> None:
+        encode(message)
+
+    longest = PROMPT_TOKENS + RESERVE
+    pool, roster = PagePool(running * longest // PAGE_SIZE, PAGE_SIZE), Roster(send)
+    limits = Limits(32_000, longest, max_rows=2 * running, chunk_tokens=running * PROMPT_TOKENS)
+    # Every request is prefilled in place, so nothing is ever read.
+    pulls = PullSetup(PageLayout(1, 1), "", 1.0, send, lambda read: None)
+    policy = DecodePolicy(pool, roster, limits, Estimates(RESERVE, RESERVE), pulls)
+    return Engine(0, limits, pool, roster, policy, step_timeout=1.0)
+
+
+if __name__ == "__main__":
+    run_scheduler_bench()

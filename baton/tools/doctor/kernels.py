@@ -1,0 +1,115 @@
+"""Torch, the kernel libraries, and the compilers that those call when a worker starts."""
+
+import re
+import shlex
+from pathlib import Path
+
+from baton.tools.doctor.finding import Finding, Findings
+from baton.tools.doctor.host import Failed, Host
+from baton.tools.doctor.pins import CUDA_MAJOR, PINS, install_command, is_pinned, numbers
+from baton.tools.doctor.settings import Extra
+
+_MODULES = {
+    "triton": "triton",
+    "apache-tvm-ffi": "tvm_ffi",
+    "flashinfer-python": "flashinfer",
+    "sglang-kernel": "sgl_kernel",
+}
+
+
+def check_kernels(host: Host, extra: Extra) -> Findings:
+    yield (torch := _torch(host, extra))
+    if extra == "cpu":
+        return
+    for package, module in _MODULES.items():
+        if torch.status == "fail" and package in host.packages:
+            yield Finding(package, "skip", f"{host.packages[package]}, which needs torch to load")
+            continue
+        try:
+            _import(host, package, "modules", "torch", module)
+            yield _version(host, extra, package)
+        except Failed as why:
+            yield Finding(package, "fail", str(why), install_command(extra))
+    yield _nvcc(host)
+    yield from _build_tools(host)
+
+
+def _import(host: Host, package: str, *probe: str) -> dict[str, str]:
+    """The probe's answer. Raises Failed, with a text that stands alone."""
+    if package not in host.packages:
+        raise Failed("not installed")
+    try:
+        return host.probe(*probe)
+    except Failed as why:
+        raise Failed(f"{host.packages[package]}, whose import {why}") from None
+
+
+def _torch(host: Host, extra: Extra) -> Finding:
+    try:
+        facts = _import(host, "torch", "torch", extra)
+    except Failed as why:
+        return Finding("torch", "fail", str(why), install_command(extra))
+    if extra == "cpu":
+        return _version(host, extra, "torch")
+    version, cuda = host.packages["torch"], facts["cuda"]
+    if numbers(cuda or "")[:1] != (CUDA_MAJOR,):
+        built = f"for CUDA {cuda}" if cuda else "without CUDA"
+        detail = f"{version}, built {built}, and the kernels need CUDA {CUDA_MAJOR}"
+        return Finding("torch", "fail", detail, f"pip uninstall torch && {install_command(extra)}")
+    if not facts["gpus"]:
+        detail = f"{version} can use no GPU" + (f": {facts['warning']}" if facts["warning"] else "")
+        remedy = "repair the driver, or the container's access to /dev/nvidia*"
+        if (visible := host.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            remedy = f"correct CUDA_VISIBLE_DEVICES, which is {visible!r}, or {remedy}"
+        return Finding("torch", "fail", detail, remedy)
+    return _version(host, extra, "torch", f" for CUDA {cuda}, visible GPUs: {facts['gpus']}")
+
+
+def _version(host: Host, extra: Extra, package: str, more: str = "") -> Finding:
+    version = host.packages[package]
+    if is_pinned(extra, package, version):
+        return Finding(package, "ok", version + more)
+    detail = f"{version}{more}. Baton is tested with {PINS[extra][package]}"
+    return Finding(package, "warn", detail, install_command(extra))
+
+
+def _nvcc(host: Host) -> Finding:
+    nvcc = _flashinfers_nvcc(host)
+    remedy = f"install the CUDA {CUDA_MAJOR} toolkit, or point CUDA_HOME at it"
+    try:
+        release = re.search(r"release (\d+)\.\d+", host.run(nvcc, "--version"))
+    except Failed as why:
+        return Finding("nvcc", "fail", f"{nvcc}, which FlashInfer compiles with, {why}", remedy)
+    detail = f"{release[0] if release else 'an unknown release'} at {nvcc}"
+    if release and int(release[1]) == CUDA_MAJOR:
+        return Finding("nvcc", "ok", detail)
+    return Finding("nvcc", "fail", detail, remedy)
+
+
+def _flashinfers_nvcc(host: Host) -> str:
+    """By FlashInfer's own order, in which a wrong CUDA_HOME hides a good nvcc on PATH."""
+    environ = host.environ
+    if chosen := environ.get("FLASHINFER_NVCC"):
+        return chosen
+    if home := environ.get("CUDA_HOME") or environ.get("CUDA_PATH"):
+        return str(Path(home, "bin/nvcc"))
+    return host.which("nvcc") or str(host.root / "usr/local/cuda/bin/nvcc")
+
+
+def _build_tools(host: Host) -> Findings:
+    if ninja := host.which("ninja"):
+        yield Finding("ninja", "ok", ninja)
+    else:
+        remedy = "activate the virtual environment, whose bin folder has it, or pip install ninja"
+        yield Finding("ninja", "fail", "not on PATH, where FlashInfer looks for it", remedy)
+    wanted = shlex.split(host.environ.get("CXX") or "c++")[0]
+    if compiler := host.which(wanted):
+        yield Finding("c++", "ok", compiler)
+    else:
+        detail = f"{wanted} is not on PATH, and FlashInfer compiles with it"
+        yield Finding("c++", "fail", detail, "sudo apt-get install g++")
+    if (host.python_headers / "Python.h").exists():
+        yield Finding("Python.h", "ok", f"in {host.python_headers}")
+    else:
+        detail = f"not in {host.python_headers}, and Triton compiles its launchers with it"
+        yield Finding("Python.h", "fail", detail, "sudo apt-get install python3-dev")

@@ -1,0 +1,101 @@
+"""Chooses the checks for this machine, runs them, and prints what they found."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from baton.tools.doctor.finding import Finding, Findings, bounded
+from baton.tools.doctor.gpu import check_gpus
+from baton.tools.doctor.host import Host
+from baton.tools.doctor.kernels import check_kernels
+from baton.tools.doctor.mooncake import check_mooncake
+from baton.tools.doctor.peer import Caller, check_peer
+from baton.tools.doctor.pins import installed_extra
+from baton.tools.doctor.ranks import check_ranks
+from baton.tools.doctor.rdma import check_rdma, transport_here
+from baton.tools.doctor.settings import DoctorSettings, Extra
+from baton.tools.doctor.shm import check_shm
+from common.wire.address import Address
+from common.wire.secret import Secret
+
+_SPARE_SECONDS = 5.0
+"""Lets a check's own timeout, which says more, come first."""
+_STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "fail": "bold red"}
+
+
+def run_doctor(settings: DoctorSettings) -> None:
+    findings = list(examine(Host.this(settings.timeout), settings))
+    healthy = all(finding.status != "fail" for finding in findings)
+    if settings.json:
+        print(
+            msgspec.json.format(msgspec.json.encode({"ok": healthy, "checks": findings})).decode()
+        )
+    else:
+        _print_table(findings)
+    if not healthy:
+        raise typer.Exit(1)
+
+
+def examine(host: Host, settings: DoctorSettings) -> Findings:
+    if settings.tp_size % settings.nnodes:
+        raise ValueError(f"--tp-size must be a multiple of --nnodes, which is {settings.nnodes}")
+    peers = [Address.parse(peer) for peer in settings.peer or ()]
+    secret = Secret.load(settings.secret_file) if peers else None
+    extra = _extra(host, settings)
+    transport = transport_here(host, settings) if extra else None
+    if extra and transport:
+        yield Finding("install", "ok", f"checked for workers on {extra}, over {transport}")
+        checks = {
+            "gpu": check_gpus(host, extra),
+            "kernels": check_kernels(host, extra),
+            "mooncake": check_mooncake(host, extra, transport),
+            "rdma": check_rdma(host, extra, settings),
+            "ranks": check_ranks(host, extra, settings),
+            "/dev/shm": check_shm(host, nccl=extra == "cuda" and settings.tp_size > 1),
+        }
+        for name, check in checks.items():
+            yield from bounded(name, check, host.timeout + _SPARE_SECONDS)
+    else:
+        detail = "checked for a router, which needs no GPU, torch or Mooncake"
+        yield Finding("install", "ok", f"{detail}. For workers, give --device")
+    caller = Caller(secret, settings.peer_timeout, transport, settings.transport != "auto")
+    for peer in peers:
+        # A finding may take a connection and then an answer.
+        seconds = 2 * caller.timeout + _SPARE_SECONDS
+        yield from bounded(str(peer), check_peer(peer, caller), seconds)
+
+
+def _extra(host: Host, settings: DoctorSettings) -> Extra | None:
+    if settings.device == "auto":
+        return installed_extra(host)
+    return None if settings.device == "none" else settings.device
+
+
+def _print_table(findings: Sequence[Finding]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("Check", overflow="fold")
+    table.add_column("Result", no_wrap=True)
+    table.add_column("Found", overflow="fold")
+    for finding in findings:
+        status = Text(finding.status, _STYLES[finding.status])
+        table.add_row(_printable(finding.check), status, _printable(finding.detail))
+    Console(markup=False, width=None if sys.stdout.isatty() else 120).print(table)
+    # Below the table and unwrapped, so that a command can be copied.
+    if problems := [finding for finding in findings if finding.remedy]:
+        print("\nRemedies")
+        for finding in problems:
+            print(_printable(f"  {finding.check}: {finding.remedy}"))
+    counts = Counter(finding.status for finding in findings)
+    print(f"\nFailures: {counts['fail']}. Warnings: {counts['warn']}.")
+
+
+def _printable(text: str) -> str:
+    """Part of it is what a peer or a program said, which must not drive the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

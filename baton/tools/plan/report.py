@@ -1,0 +1,153 @@
+"""What a plan recommends, as a table and as JSON."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+
+from baton.tools.bench.output import print_table, write_json
+from baton.tools.plan.deployment import Layout
+from baton.tools.plan.scenario import Scenario
+from baton.tools.plan.search import Goodput
+from baton.tools.plan.settings import PlanSettings
+from baton.tools.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, Miss, judged_range
+
+COLUMNS = (
+    "",
+    "goodput, requests/s",
+    "missed at",
+    "for its",
+    "first token p90, ms",
+    "mean gap p90, ms",
+    "cached, %",
+    "retracted, %",
+)
+REMEDIES: dict[Miss, str] = {
+    "first token": "--ttft-ms or --gpus",
+    "gap": "--gap-ms or --gpus",
+    "backlog": "--requests or --gpus",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    found: list[Goodput]
+    window: int
+    precision: float
+
+    def best(self, colocated: bool) -> Goodput | None:
+        """Of equals the first, whose chunks are the smallest and so pause streams the least."""
+        kind = [each for each in self.found if each.rate and each.layout.colocated == colocated]
+        return max(kind, key=lambda each: each.rate, default=None)
+
+    @property
+    def recommended(self) -> Goodput | None:
+        """A tie goes to colocated workers, which need no link."""
+        together, split = self.best(colocated=True), self.best(colocated=False)
+        return split if split and (not together or split.rate > together.rate) else together
+
+    def advice(self) -> str:
+        best = self.recommended
+        if not best:
+            ((miss, _),) = Counter(each.limit for each in self.found).most_common(1)
+            return (
+                "No layout met the targets at any rate that was tried. "
+                f"Most missed for their {miss}: raise {REMEDIES[miss]}."
+            )
+        layout, other = best.layout, self.best(not best.layout.colocated)
+        text = f"Recommended: {layout}, for {best.rate:,.4g} requests/s."
+        if other and other.rate == best.rate:
+            text += f" {other.layout} is within {self.precision * 100:g}% of it, but needs a link."
+        elif other:
+            kind = "Colocated" if layout.colocated else "Splitting"
+            text += f" {kind} is better: {best.rate / other.rate:.2f} times {other.layout}."
+        if layout.colocated:
+            return f"{text}\nRun decode workers only, with --chunk-tokens {layout.chunk_tokens}."
+        return text
+
+
+def report_goodput(settings: PlanSettings, scenario: Scenario, plan: Plan) -> None:
+    caveats, best = _caveats(settings, scenario, judged_range(plan.window).stop), plan.recommended
+    if best and best.figures and plan.window * WARM_UP_SHARE / best.rate < best.figures.request_s:
+        caveats.append(
+            f"The window lasts {plan.window / best.rate:.2g} s, too short for the fleet to settle: "
+            "raise --requests."
+        )
+    if not best and (burst := scenario.traffic.largest_burst(plan.window)) > 1:
+        caveats.append(
+            f"Up to {burst} of the trace's requests arrive at one moment, however low the rate."
+        )
+    tail = f", and p{settings.gap_percentile:g} gap" if settings.gap_percentile else ""
+    print_table(
+        f"{_heading(settings, scenario, plan.window)}\nTargets, for {GOOD_PERCENT}% of requests: "
+        f"first token in {settings.ttft_ms:g} ms; mean gap{tail} of {settings.gap_ms:g} ms",
+        COLUMNS,
+        map(_row, plan.found),
+    )
+    print("", plan.advice(), *caveats, sep="\n")
+    write_json(
+        settings.json,
+        _inputs(settings, scenario, plan.window, caveats)
+        | {
+            "results": [asdict(each) for each in plan.found],
+            "recommended": best and asdict(best.layout),
+        },
+    )
+    if settings.plot:
+        from baton.tools.plan.plot import draw
+
+        draw(plan.found, f"{settings.model} on {settings.gpus} GPUs, simulated", settings.plot)
+
+
+def report_throughput(
+    settings: PlanSettings, scenario: Scenario, requests: int, rates: dict[Layout, dict[str, float]]
+) -> None:
+    caveats = _caveats(settings, scenario, requests)
+    print_table(
+        f"{_heading(settings, scenario, requests)}, {settings.concurrency} at once",
+        ["", "requests/s", "prompt tokens/s", "output tokens/s"],
+        [[layout, *figures.values()] for layout, figures in rates.items()],
+    )
+    if caveats:
+        print("", *caveats, sep="\n")
+    results = [{"layout": asdict(layout), **figures} for layout, figures in rates.items()]
+    write_json(settings.json, _inputs(settings, scenario, requests, caveats) | {"results": results})
+
+
+def _row(found: Goodput) -> list[object]:
+    if not (figures := found.figures):
+        return [found.layout, None, found.missed_at, found.limit, *[None] * 4]
+    shares = figures.cached_share * 100, figures.retractions_per_request * 100
+    latencies = figures.first_token_p90_ms, figures.mean_gap_p90_ms
+    return [found.layout, found.rate, found.missed_at, found.limit, *latencies, *shares]
+
+
+def _heading(settings: PlanSettings, scenario: Scenario, requests: int) -> str:
+    costs, deployment, first = scenario.costs, scenario.deployment, scenario.traffic.window(1)[0]
+    lengths = f"{first.prompt_tokens} tokens in and {first.output_tokens} out"
+    return (
+        f"Simulated: {settings.model} on {settings.gpus} x {costs.device}, with "
+        f"{deployment.kv_tokens:,} KV tokens each and links of {settings.link_gb_per_s:g} GB/s\n"
+        f"Step costs: from {costs.source}\n"
+        f"Traffic: {requests:,} requests of {settings.trace.name if settings.trace else lengths}"
+    )
+
+
+def _caveats(settings: PlanSettings, scenario: Scenario, requests: int) -> list[str]:
+    if settings.trace and requests > len(scenario.traffic):
+        repeats = f"The trace's {len(scenario.traffic):,} requests repeat, with new prefixes."
+        return [*scenario.caveats, repeats]
+    return list(scenario.caveats)
+
+
+def _inputs(
+    settings: PlanSettings, scenario: Scenario, requests: int, caveats: list[str]
+) -> dict[str, object]:
+    flags = asdict(settings)
+    paths = {name: flags[name] and str(flags[name]) for name in ("trace", "costs", "json", "plot")}
+    deployment = scenario.deployment
+    chosen = {"kv_tokens": deployment.kv_tokens, "max_model_len": deployment.max_model_len}
+    return {
+        "simulated": True,
+        "device": scenario.costs.device,
+        "settings": flags | paths | chosen | {"requests": requests},
+        "caveats": caveats,
+    }

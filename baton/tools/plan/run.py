@@ -1,0 +1,116 @@
+"""`baton plan`: chooses the layouts to simulate, and runs them."""
+
+import gc
+from dataclasses import dataclass
+from multiprocessing import get_context
+
+from baton.tools.bench.output import note
+from baton.tools.bench.processes import follow_parent
+from baton.tools.plan.deployment import Layout
+from baton.tools.plan.estimate import Demand, check_reachable, demand
+from baton.tools.plan.report import Plan, report_goodput, report_throughput
+from baton.tools.plan.scenario import Scenario, read_scenario
+from baton.tools.plan.search import Goodput, Search
+from baton.tools.plan.settings import PlanSettings
+from baton.tools.plan.trial import Figures, Miss, Trial, closed_loop
+
+CHUNKS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384)
+CLOSED_LOOP_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class _Family:
+    """Layouts in order, and where a search of them starts; None to try them all."""
+
+    layouts: list[Layout]
+    start: int | None
+
+
+@dataclass(frozen=True)
+class _Job:
+    scenario: Scenario
+    window: int
+    estimate: float
+    precision: float
+
+    def search(self, family: _Family) -> list[Goodput]:
+        search = Search(self._attempt, self.estimate, self.precision)
+        if family.start is None:
+            search.each(family.layouts)
+        else:
+            search.climb(family.layouts, family.start)
+        return list(search.found.values())
+
+    def _attempt(self, layout: Layout, rate: float) -> Figures | Miss:
+        each = self.scenario
+        # A step makes many short-lived lists, and each collection would walk every open prompt.
+        gc.disable()
+        try:
+            verdict = Trial(
+                each.deployment, layout, each.traffic, each.targets, self.window, rate
+            ).run()
+        finally:
+            gc.enable()
+            gc.collect(0)
+        outcome = "met" if isinstance(verdict, Figures) else f"missed ({verdict})"
+        note(f"{layout}, {rate:.4g} requests/s: {outcome}")
+        return verdict
+
+
+def run_plan(settings: PlanSettings) -> None:
+    settings.check()
+    scenario = read_scenario(settings)
+    if settings.concurrency:
+        _predict_throughput(settings, scenario, settings.concurrency)
+    else:
+        report_goodput(settings, scenario, find_plan(settings, scenario))
+
+
+def find_plan(settings: PlanSettings, scenario: Scenario) -> Plan:
+    needs = demand(scenario.deployment, scenario.traffic, scenario.targets)
+    window = settings.requests or needs.window(settings.gpus)
+    check_reachable(scenario.deployment, scenario.traffic, window, scenario.targets)
+    job = _Job(scenario, window, needs.rate(settings.gpus), settings.precision_percent / 100)
+    families = _families(settings, scenario, needs)
+    if settings.parallel and len(families) > 1:
+        with get_context("spawn").Pool(len(families), follow_parent) as pool:
+            results = pool.map(job.search, families)
+    else:
+        results = [job.search(family) for family in families]
+    found = [goodput for result in results for goodput in result]
+    found.sort(key=lambda goodput: (goodput.layout.prefill, goodput.layout.chunk_tokens))
+    return Plan(found, window, job.precision)
+
+
+def _families(settings: PlanSettings, scenario: Scenario, needs: Demand) -> list[_Family]:
+    gpus, counts, families = settings.gpus, settings.prefill_counts, []
+    if counts is None or 0 in counts:
+        layouts = [Layout(0, gpus, chunk) for chunk in settings.chunk_sizes or CHUNKS]
+        # The largest chunk that keeps to the gap; beside a batch, if single gaps are judged.
+        step, targets = scenario.deployment.step, scenario.targets
+        gap = targets.gap * (0.75 if targets.gap_percentile else 1)
+        start = max(0, sum(step.seconds(0, 0, chunk, 0) <= gap for chunk in CHUNKS) - 1)
+        families.append(_Family(layouts, None if settings.chunk_sizes else start))
+    if splits := _splits(settings):
+        families.append(_Family(splits, None if counts else needs.prefill_workers(gpus) - 1))
+    return families
+
+
+def _splits(settings: PlanSettings) -> list[Layout]:
+    counts = settings.prefill_counts or range(settings.gpus)
+    return [Layout(n, settings.gpus - n, settings.chunk_tokens) for n in counts if n]
+
+
+def _predict_throughput(settings: PlanSettings, scenario: Scenario, concurrency: int) -> None:
+    layouts = _splits(settings)
+    if 0 in (settings.prefill_counts or [0]):
+        chunks = settings.chunk_sizes or [PlanSettings.chunk_tokens]
+        layouts[:0] = [Layout(0, settings.gpus, chunk) for chunk in chunks]
+    usual = scenario.workload.requests if scenario.workload else CLOSED_LOOP_ROUNDS * concurrency
+    requests, rates = settings.requests or max(usual, concurrency), {}
+    for layout in layouts:
+        rates[layout] = closed_loop(
+            scenario.deployment, layout, scenario.traffic, requests, concurrency
+        )
+        note(f"{layout}: {rates[layout]['requests_per_s']:.4g} requests/s")
+    report_throughput(settings, scenario, requests, rates)

@@ -1,0 +1,95 @@
+"""Finds each layout's goodput, and the best layout, in few trials."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf, log
+
+from baton.tools.plan.deployment import Layout
+from baton.tools.plan.trial import Figures, Miss
+
+FIRST_STRIDE = 1.06
+HOPELESS = 16
+"""No rate is tried that is this many times below the estimate."""
+FAR_BEHIND = 2
+"""Nor one that is this many times below another layout's goodput."""
+
+Attempt = Callable[[Layout, float], Figures | Miss]
+
+
+@dataclass(frozen=True)
+class Goodput:
+    layout: Layout
+    rate: float
+    """The highest that met the targets, or 0 if none that was tried did."""
+    figures: Figures | None
+    missed_at: float
+    """The lowest rate that was tried and missed them."""
+    limit: Miss
+    """How it did."""
+
+
+class Search:
+    """Rates are whole powers of 1 + `precision`, so that all layouts face the same ones."""
+
+    def __init__(self, attempt: Attempt, estimate: float, precision: float) -> None:
+        self._attempt, self._estimate, self._base = attempt, estimate, 1 + precision
+        self.found: dict[Layout, Goodput] = {}
+
+    def each(self, layouts: Sequence[Layout]) -> None:
+        for layout in layouts:
+            self._goodput(layout, exact=True)
+
+    def climb(self, layouts: Sequence[Layout], start: int) -> None:
+        """Walk along `layouts`, whose goodput has one peak, until both neighbours are no better."""
+
+        def height(index: int) -> float:
+            return self._goodput(layouts[index], exact=False).rate
+
+        if not height(start):  # Nothing shows the way from here.
+            start = next((index for index in range(len(layouts)) if height(index)), start)
+        stride, direction = max(1, len(layouts) // 12), 1
+        while stride:
+            around = (start + direction * stride, start - direction * stride)
+            inside = (index for index in around if 0 <= index < len(layouts))
+            better = next((index for index in inside if height(index) > height(start)), None)
+            if better is None:
+                stride //= 2
+            else:
+                start, direction = better, 1 if better > start else -1
+
+    def _goodput(self, layout: Layout, exact: bool) -> Goodput:
+        """Unless `exact`, a layout that cannot beat the best so far is only bracketed."""
+        if layout not in self.found:
+            best = max((found.rate for found in self.found.values()), default=0)
+            rough = bool(best) and not exact
+            start = self._level(best) + 1 if best else self._level(self._estimate)
+            lowest = self._level(best / FAR_BEHIND if rough else self._estimate / HOPELESS)
+            self.found[layout] = self._bisect(layout, start, lowest, start if rough else -inf)
+        return self.found[layout]
+
+    def _level(self, rate: float) -> int:
+        return round(log(rate, self._base))
+
+    def _bisect(self, layout: Layout, level: int, lowest: int, exact_from: float) -> Goodput:
+        """Take ever longer strides until the verdict changes, and then halve the interval."""
+        met: tuple[int, Figures] | None = None
+        missed: tuple[int, Miss] | None = None
+        stride = max(1, self._level(FIRST_STRIDE))
+        while True:
+            verdict = self._attempt(layout, self._base**level)
+            if isinstance(verdict, Figures):
+                met = level, verdict
+            else:
+                missed = level, verdict
+            if missed is None:
+                level += stride
+            elif met is None and level > lowest:
+                level = max(lowest, level - stride)
+            elif met is None:
+                return Goodput(layout, 0, None, self._base**level, missed[1])
+            elif missed[0] - met[0] > 1 and met[0] >= exact_from:
+                level = (met[0] + missed[0]) // 2
+            else:
+                rate, missed_at = self._base ** met[0], self._base ** missed[0]
+                return Goodput(layout, rate, met[1], missed_at, missed[1])
+            stride *= 2

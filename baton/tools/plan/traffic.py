@@ -1,0 +1,97 @@
+"""The requests that a simulated fleet is offered, without end and at any rate."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count, islice
+from random import Random
+
+from baton.sim.hardware import FIRST_PROMPT_TOKEN
+from baton.tools.traces import TraceRequest
+
+POISSON_REQUESTS = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    at: float
+    """Seconds after the first, as recorded."""
+    prompt_tokens: int
+    output_tokens: int
+    max_tokens: int
+    """What the client asks for."""
+    blocks: tuple[int, ...]
+    """The token that fills each `block_tokens` of the prompt."""
+    block_tokens: int
+
+    def prompt(self) -> list[int]:
+        tokens: list[int] = []
+        for token in self.blocks:
+            tokens += [token] * self.block_tokens
+        del tokens[self.prompt_tokens :]
+        return tokens
+
+
+class Traffic:
+    """A trace, repeated with new prefixes each time. Clients ask for `max_tokens`, or else for
+    exactly what they get. Requests of more than `longest` tokens in all are left out."""
+
+    def __init__(self, trace: Sequence[TraceRequest], longest: int, max_tokens: int | None) -> None:
+        self._longest, self._max_tokens = longest, max_tokens
+        self._trace = [r for r in trace if r.prompt_tokens + self._output(r) <= longest]
+        self.left_out = len(trace) - len(self._trace)
+        if not self._trace:
+            raise ValueError(
+                f"no request fits {longest:,} tokens: raise --max-model-len or --kv-tokens"
+            )
+
+    def __len__(self) -> int:
+        """Before it repeats."""
+        return len(self._trace)
+
+    def __iter__(self) -> Iterator[Request]:
+        trace, fresh = self._trace, count(FIRST_PROMPT_TOKEN)
+        span = trace[-1].at - trace[0].at
+        period = span * len(trace) / (len(trace) - 1) if span else 1.0
+        for repeat in count():
+            tokens: dict[int, int] = {}
+            for seen in trace:
+                blocks = [tokens.get(b) or tokens.setdefault(b, next(fresh)) for b in seen.blocks]
+                size = seen.block_tokens
+                blocks += [next(fresh)] * (-(-seen.prompt_tokens // size) - len(blocks))
+                output = self._output(seen)
+                asked = min(self._max_tokens or output, self._longest - seen.prompt_tokens)
+                at = seen.at - trace[0].at + repeat * period
+                yield Request(at, seen.prompt_tokens, output, asked, tuple(blocks), size)
+
+    def window(self, requests: int) -> list[Request]:
+        return list(islice(self, requests))
+
+    def largest_burst(self, requests: int) -> int:
+        """The most that have the same time, among the first so many."""
+        return max(Counter(request.at for request in islice(self, requests)).values())
+
+    def at_rate(self, rate: float, period: int) -> Iterator[tuple[float, Request]]:
+        """Each with its time. The first `period` times, scaled to `rate`, repeat for the others.
+
+        So any `period` requests in a row come at exactly that rate, bursts and lulls included, and
+        the load is the same at their start and at their end.
+        """
+        *times, span = (request.at for request in islice(self, period + 1))
+        if not span:
+            raise ValueError(
+                f"the trace's first {period} requests all come at one moment: raise --requests"
+            )
+        for index, request in enumerate(self):
+            repeat, phase = divmod(index, period)
+            yield (repeat + times[phase] / span) * period / rate, request
+
+    def _output(self, request: TraceRequest) -> int:
+        return max(1, min(request.output_tokens, self._max_tokens or request.output_tokens))
+
+
+def poisson(prompt_tokens: int, output_tokens: int) -> list[TraceRequest]:
+    """Equal requests that share no prefix, and arrive at random."""
+    random = Random(0)
+    times = accumulate(random.expovariate(1) for _ in range(POISSON_REQUESTS))
+    return [TraceRequest(at, prompt_tokens, output_tokens) for at in times]

@@ -1,0 +1,189 @@
+"""One simulated run of one layout: at a given rate, or in a closed loop."""
+
+from dataclasses import dataclass
+from itertools import islice
+from math import ceil, inf
+from statistics import fmean
+from typing import Literal
+
+from baton.sim.cluster import Cluster, Stream
+from baton.tools.plan.deployment import Deployment, Layout
+from baton.tools.plan.traffic import Request, Traffic
+
+GOOD_PERCENT = 90
+WARM_UP_SHARE = 0.25
+"""Before the window, this share of its length fills the queues and caches, and is not judged."""
+BACKLOG_SHARE = 0.05
+"""The queued requests may grow by this share of the judged ones while those arrive. An overloaded
+fleet meets any targets until its queues have grown, which a short window would not show."""
+
+Miss = Literal["first token", "gap", "backlog"]
+
+
+@dataclass(frozen=True)
+class Targets:
+    first_token: float
+    gap: float
+    """Seconds, for the mean gap between an answer's tokens."""
+    gap_percentile: float | None = None
+    """This share of an answer's single gaps must be within `gap` too."""
+
+    def slow_gaps_allowed(self, request: Request) -> int:
+        gaps = request.output_tokens - 1
+        return gaps - ceil(gaps * (self.gap_percentile or 0) / 100)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of a run that met the targets."""
+
+    first_token_p90_ms: float
+    mean_gap_p90_ms: float
+    request_s: float
+    """The mean time from sending a request to its last token."""
+    cached_share: float
+    """Of the prompt tokens, those that no worker computed. Recomputing counts against it."""
+    retractions_per_request: float
+    kv_bytes_per_request: float
+    """Moved between workers."""
+
+
+def judged_range(window: int) -> range:
+    warm_up = int(window * WARM_UP_SHARE)
+    return range(warm_up, warm_up + window)
+
+
+class Trial:
+    """Offers traffic at `rate` until the verdict on a window of its requests is certain.
+
+    Requests go on arriving after the window, so that its last ones do not have the fleet to
+    themselves.
+    """
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        layout: Layout,
+        traffic: Traffic,
+        targets: Targets,
+        window: int,
+        rate: float,
+    ) -> None:
+        self._cluster = Cluster(deployment, layout, self._ended, targets.gap)
+        self._timeline, self._targets = self._cluster.timeline, targets
+        self._arrivals = enumerate(traffic.at_rate(rate, window))
+        self._began = self._timeline.now
+        self._window = judged_range(window)
+        self._needed = -(-len(self._window) * GOOD_PERCENT // 100)
+        self._judged: list[Stream] = []
+        self._undecided: set[Stream] = set()
+        self._good = self._late = self._slow = self._queued_before = 0
+        self._sent = self._prompt_tokens = 0
+        self._verdict: Figures | Miss | None = None
+
+    def run(self) -> Figures | Miss:
+        self._post_arrival()
+        self._timeline.run()
+        assert self._verdict
+        return self._verdict
+
+    def _post_arrival(self) -> None:
+        index, (at, request) = next(self._arrivals)
+        self._timeline.at(self._began + at, self._arrive, index, request)
+
+    def _arrive(self, index: int, request: Request) -> None:
+        window, most = self._window, self._queued_before + BACKLOG_SHARE * len(self._window)
+        if index == window.start:
+            self._queued_before = self._queued()
+        if index == window.stop and self._queued() > most:
+            return self._conclude("backlog")
+        stream = self._cluster.submit(request)
+        self._sent += 1
+        self._prompt_tokens += request.prompt_tokens
+        if index in window:
+            self._judged.append(stream)
+            self._undecided.add(stream)
+            self._timeline.after(self._targets.first_token, self._first_token_due, stream)
+        self._post_arrival()
+        self._review()
+
+    def _queued(self) -> int:
+        """A first token may come from a prefill worker before any decode worker has room."""
+        return sum(stream.tokens < 2 for stream in self._cluster.open.values())
+
+    def _first_token_due(self, stream: Stream) -> None:
+        if stream not in self._undecided:
+            return
+        if stream.tokens:
+            self._timeline.at(max(self._timeline.now, self._due(stream)), self._ended, stream)
+        else:
+            self._undecided.remove(stream)
+            self._late += 1
+            self._review()
+
+    def _due(self, stream: Stream) -> float:
+        """When its last token must have come, for its mean gap to meet the target."""
+        return stream.first_at + (stream.request.output_tokens - 1) * self._targets.gap
+
+    def _ended(self, stream: Stream) -> None:
+        """It has, or it is too late for that."""
+        if stream not in self._undecided:
+            return
+        self._undecided.remove(stream)
+        smooth = stream.slow_gaps <= self._targets.slow_gaps_allowed(stream.request)
+        if stream.ended and stream.last_at <= self._due(stream) and smooth:
+            self._good += 1
+        else:
+            self._slow += 1
+        self._review()
+
+    def _review(self) -> None:
+        if self._late + self._slow > len(self._window) - self._needed:
+            self._conclude("first token" if self._late >= self._slow else "gap")
+        elif self._good >= self._needed and self._sent > self._window.stop:
+            self._conclude(self._figures())
+
+    def _conclude(self, verdict: Figures | Miss) -> None:
+        self._verdict = verdict
+        self._timeline.stop()
+
+    def _figures(self) -> Figures:
+        """An answer that is still open counts with its gaps so far."""
+        judged, totals = self._judged, self._cluster.totals()
+        firsts = [s.first_at - s.sent_at if s.tokens else inf for s in judged]
+        gaps = [(s.last_at - s.first_at) / max(1, s.tokens - 1) for s in judged]
+        unstarted = [s.request.prompt_tokens for s in self._cluster.open.values() if not s.tokens]
+        started = self._prompt_tokens - sum(unstarted)
+        return Figures(
+            first_token_p90_ms=sorted(firsts)[self._needed - 1] * 1000,
+            mean_gap_p90_ms=sorted(gaps)[self._needed - 1] * 1000,
+            request_s=fmean(stream.last_at - stream.sent_at for stream in judged),
+            cached_share=max(0.0, 1 - totals["prefill_tokens"] / started),
+            retractions_per_request=totals["retractions"] / self._sent,
+            kv_bytes_per_request=totals["kv_bytes_received"] / self._sent,
+        )
+
+
+def closed_loop(
+    deployment: Deployment, layout: Layout, traffic: Traffic, requests: int, concurrency: int
+) -> dict[str, float]:
+    """Keep so many requests open until all have ended, and count as `baton bench` does."""
+
+    def send_next(_: Stream | None) -> None:
+        if request := next(waiting, None):
+            cluster.submit(request)
+        elif not cluster.open:
+            cluster.timeline.stop()
+
+    window = traffic.window(requests)
+    waiting, cluster = iter(window), Cluster(deployment, layout, send_next)
+    began = cluster.timeline.now
+    for request in islice(waiting, concurrency):
+        cluster.submit(request)
+    cluster.timeline.run()
+    seconds = cluster.timeline.now - began
+    return {
+        "requests_per_s": requests / seconds,
+        "prompt_tokens_per_s": sum(request.prompt_tokens for request in window) / seconds,
+        "output_tokens_per_s": sum(request.output_tokens for request in window) / seconds,
+    }

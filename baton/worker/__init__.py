@@ -1,0 +1,1 @@
+"""A worker's process: its ranks, its ports and its engine."""

@@ -1,0 +1,120 @@
+"""Runs a worker's process: it joins its ranks, loads its part, and then serves or follows."""
+
+import gc
+import ipaddress
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from dataclasses import fields
+from functools import partial
+
+from baton.worker.ranks.follow import Follower, Probes
+from baton.worker.ranks.rank import choose_own_device, load_rank
+from baton.worker.ranks.start import Assignment, check_host, form_team
+from baton.worker.server import FAREWELL_SECONDS as FAREWELL_SECONDS
+from baton.worker.server import Doors, Server
+from common.distributed.collectives import confine_nccl
+from common.loader.checkpoint import fetch
+from common.telemetry.logs import configure_logging
+from common.wire import ports
+from common.wire.address import Address, resolve
+from common.wire.info import Role
+from common.wire.secret import SECRET_VARIABLE, Secret
+from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
+from kvtransfer.mooncake import choose_transport
+from router.environment import warn_of_unread_variables
+
+log = logging.getLogger(__name__)
+
+WEIGHT_VERSION = WorkerSettings.weight_version
+"""Without --weight-version, and until an update."""
+
+
+def run_worker(role: Role, settings: WorkerSettings) -> None:
+    configure_logging(role, settings.log_level, settings.log_format)
+    warn_of_unread_variables(os.environ)
+    _note_other_roles_flags(role, settings)
+    check_ranks(settings)
+    if settings.host_cache_gb and not settings.prefix_cache:
+        raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
+    if role == "decode" and settings.yield_always and not settings.yield_to_prefill_ms:
+        log.warning("--yield-always has no effect while --yield-to-prefill-ms is 0")
+    host = _advertised_host(settings, Secret.load(settings.secret_file))
+    check_host(settings, host)
+    ports.check_kernel()
+    confine_nccl(resolve(settings.host))
+    # Each peer takes several connections, and the usual limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))
+
+
+def run_rank(assignment: Assignment) -> None:
+    """What can be refused quickly is, and probes are answered, before it waits for other ranks."""
+    role, given, number = assignment.role, assignment.settings, assignment.rank
+    if number:
+        configure_logging(f"{role}-rank-{number}", given.log_level, given.log_format)
+    probes = None
+    if number and not assignment.parent:
+        probes = Probes(Address(given.host, given.port or DEFAULT_PORTS[role]))
+    doors = Doors(assignment) if not number or given.dp_attention else None
+    device = choose_own_device(given, number)
+    transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
+    with form_team(assignment) as team:
+        folder = fetch(given.model, given.revision, given.load_format != "dummy", given.model_impl)
+        load = partial(load_rank, given, team, folder, device, transport, assignment.access)
+        if doors:
+            duty: Server | Follower = Server(assignment, doors, team, folder, load)
+        else:
+            duty = Follower(assignment.own_settings, team, load())
+        _tune_interpreter()
+        team.begin_serving()
+        _drain_on_signals(duty)
+        if probes:
+            probes.is_ready = True
+        duty.serve()
+
+
+def _drain_on_signals(duty: Server | Follower) -> None:
+    """A second Ctrl-C ends the process at once."""
+
+    def drain(number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        duty.drain()
+
+    for stop in signal.SIGTERM, signal.SIGINT:
+        signal.signal(stop, drain)
+
+
+def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
+    for field in fields(settings):
+        owner = ROLE_FLAGS.get(field.name, role)
+        if owner != role and getattr(settings, field.name) != field.default:
+            flag = field.name.replace("_", "-")
+            log.info("--%s takes effect only if this worker is switched to %s", flag, owner)
+
+
+def _advertised_host(settings: WorkerSettings, secret: Secret | None) -> str:
+    listening = ipaddress.ip_address(resolve(settings.host))
+    if not listening.is_loopback and not secret and not settings.insecure:
+        raise ValueError(
+            f"--host {settings.host} lets other machines command this worker: set a cluster "
+            f"secret (--secret-file or ${SECRET_VARIABLE}), or pass --insecure"
+        )
+    if settings.advertise_host or not listening.is_unspecified:
+        return resolve(settings.advertise_host or settings.host)
+    host = resolve(socket.gethostname())
+    log.info("telling other workers that this one is at %s; --advertise-host changes that", host)
+    return host
+
+
+def _tune_interpreter() -> None:
+    # A full collection would walk all of torch's objects in the middle of a step.
+    gc.collect()
+    gc.freeze()
+    # The engine loop must not wait 5 ms for a thread that is busy launching kernels.
+    sys.setswitchinterval(0.0005)

@@ -1,0 +1,74 @@
+"""What the first rank asks of the others, and what they answer."""
+
+import dataclasses
+import sys
+
+import msgspec
+from msgspec.structs import replace
+
+from common.distributed.group import Signal
+from common.scheduler.batch import Progress, Result, Step
+from common.wire.messages import Pool
+from kvtransfer.ranges import Block
+
+# In order, on the link for steps. Each band of a step and its end are answered there, by `reach`.
+
+STEP_END = sys.maxsize
+
+
+class Launch(msgspec.Struct, tag=True):
+    step: Step
+
+    @classmethod
+    def of(cls, step: Step) -> "Launch":
+        """Without what steers the draws: every rank goes on from the first one's tokens."""
+        samplings = [replace(s, grammar="") if s.grammar else s for s in step.samplings]
+        return cls(dataclasses.replace(step, guides={}, samplings=samplings))
+
+
+class RunJob(msgspec.Struct, tag=True):
+    """The next frame is its payload."""
+
+    task: int
+    name: str
+
+
+def reach(event: Progress | Result) -> int:
+    return event.layers if isinstance(event, Progress) else STEP_END
+
+
+# Signals. Each task is answered by one `Ended`.
+
+
+class ReadPages(Signal, frozen=True):
+    task: int
+    segment: str
+    base: int
+    blocks: list[Block]
+    pools: tuple[Pool, ...]
+
+
+class CancelRead(Signal, frozen=True):
+    task: int
+
+
+class Arriving(Signal, frozen=True):
+    """Bytes have arrived for these reads since the last beat."""
+
+    tasks: list[int]
+
+
+class CopyPages(Signal, frozen=True):
+    task: int
+    pages: list[int]
+    slots: list[int]
+    to_host: bool
+
+
+class Ended(Signal, frozen=True):
+    task: int
+    problem: str | None
+
+
+class Leave(Signal, frozen=True):
+    """A rank got SIGTERM, which drains the whole worker."""

@@ -1,0 +1,153 @@
+"""Starts a host's other ranks, and brings all of a worker's together."""
+
+import ctypes
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from ipaddress import ip_address
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from baton.up.process import module_command
+from common.distributed.group import Team
+from common.distributed.rendezvous import Terms, admit, join
+from common.wire.address import Address, family_of, resolve
+from common.wire.info import Role
+from common.wire.messages import PROTOCOL_VERSION
+from common.wire.secret import Secret, proof_key
+from common.worker.settings import DEFAULT_PORTS, HOST_FLAGS, WorkerSettings
+from kvtransfer.gate import Access
+
+LAST_WORDS_SECONDS = 1.0
+"""For the reason of a rank's death to arrive, before the death alone is reported."""
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a rank is started with."""
+
+    role: Role
+    settings: WorkerSettings
+    """Its host's."""
+    host: str
+    """Where other workers reach it."""
+    rank: int
+    first: Address | None = None
+    """Where the first rank admits the others."""
+    key: bytes = b""
+    parent: int = 0
+
+    @property
+    def own_settings(self) -> WorkerSettings:
+        """With its own GPU and ports, and its share of what the host's ranks divide."""
+        given, local = self.settings, self.settings.local_ranks
+        shift = self.rank if given.dp_attention else 0
+        return replace(
+            given,
+            port=(given.port or DEFAULT_PORTS[self.role]) + shift,
+            message_port=given.message_port and given.message_port + shift,
+            host_cache_gb=given.host_cache_gb / local,
+        )
+
+    @property
+    def access(self) -> Access:
+        given = self.settings
+        return Access(resolve(given.host), self.host, Secret.load(given.secret_file))
+
+    @property
+    def terms(self) -> Terms:
+        shared = [field.name for field in fields(self.settings) if field.name not in HOST_FLAGS]
+        flags = {f"--{n.replace('_', '-')}": str(getattr(self.settings, n)) for n in shared}
+        return flags | {"the role": self.role, "the protocol": str(PROTOCOL_VERSION)}
+
+
+def check_host(settings: WorkerSettings, host: str) -> None:
+    """Refuse what no single rank could tell is wrong. `host` is this one's advertised address."""
+    available = psutil.virtual_memory().available / 1e9
+    if settings.local_ranks > 1 and settings.host_cache_gb > available:
+        raise ValueError(f"--host-cache-gb exceeds the memory that is available ({available:.3g})")
+    if not settings.dist_init_addr or not ip_address(host).is_loopback:
+        return
+    with suppress(OSError):  # The name may not resolve yet.
+        found = socket.getaddrinfo(*Address.parse(settings.dist_init_addr))
+        if not any(ip_address(entry[4][0]).is_loopback for entry in found):
+            raise ValueError(
+                f"other hosts cannot reach this one at {host}: with --dist-init-addr "
+                f"{settings.dist_init_addr}, set --host to an address on that network"
+            )
+
+
+def form_team(assignment: Assignment) -> Team:
+    """A process that was started by its command line starts its host's other ranks."""
+    settings, rank, size = assignment.settings, assignment.rank, assignment.settings.tp_size
+    if size == 1:
+        return Team()
+    if assignment.first:
+        return Team(rank, size, {0: join(assignment.first, assignment.key, rank, assignment.terms)})
+    key = _key(settings)
+    if rank:
+        assignment = replace(
+            assignment, first=Address.parse(settings.dist_init_addr or ""), key=key
+        )
+        _start_others(assignment)
+        return form_team(assignment)
+    with _listen(settings) as listener:
+        host, port = listener.getsockname()[:2]
+        first = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+        _start_others(replace(assignment, first=first, key=key))
+        return Team(0, size, admit(listener, key, size, assignment.terms))
+
+
+def read_assignment() -> Assignment:
+    """In a rank that another has started. However that one ends, this one is killed with it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    text = sys.stdin.buffer.read()
+    assignment = msgspec.json.decode(text, type=Assignment, dec_hook=lambda _, path: Path(path))
+    if os.getppid() != assignment.parent:
+        sys.exit(1)
+    return assignment
+
+
+def _key(settings: WorkerSettings) -> bytes:
+    if settings.nnodes == 1:
+        return secrets.token_bytes(32)
+    return proof_key(Secret.load(settings.secret_file))
+
+
+def _listen(settings: WorkerSettings) -> socket.socket:
+    address = Address("127.0.0.1", 0)
+    if settings.dist_init_addr:
+        address = Address(settings.host, Address.parse(settings.dist_init_addr).port)
+    try:
+        return socket.create_server(address, family=family_of(address.host))
+    except OSError as error:
+        raise ValueError(f"cannot listen for ranks on {address}: {error.strerror}") from None
+
+
+def _start_others(assignment: Assignment) -> None:
+    local = assignment.settings.local_ranks
+    for rank in range(assignment.rank + 1, assignment.rank + local):
+        child = subprocess.Popen(module_command("baton.worker.ranks"), stdin=subprocess.PIPE)
+        theirs = replace(assignment, rank=rank, parent=os.getpid())
+        assert child.stdin
+        with child.stdin:  # Not its command line, where anybody could read the key.
+            child.stdin.write(msgspec.json.encode(theirs, enc_hook=str))
+        threading.Thread(target=_outlive_briefly, args=[child, rank], daemon=True).start()
+
+
+def _outlive_briefly(child: subprocess.Popen[bytes], rank: int) -> None:
+    """One that dies before it has joined the team would otherwise be awaited for ever."""
+    if status := child.wait():
+        time.sleep(LAST_WORDS_SECONDS)
+        print(f"error: rank {rank} ended with status {status}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -1,0 +1,177 @@
+"""One rank's view of the others. They live and die together.
+
+The first rank has links to all the others, and each of those only to the first.
+"""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn, Self, TypeVar
+
+import msgspec
+from msgspec import msgpack
+
+from common.distributed.rendezvous import Links, Terms, disagreement
+
+BEAT_SECONDS = 0.25
+SILENT_RANK_SECONDS = 5.0
+SILENT_FIRST_SECONDS = 60.0
+"""Longer, since routers and probes watch the first rank themselves."""
+
+log = logging.getLogger(__name__)
+
+
+class Signal(msgspec.Struct, frozen=True):
+    """A short message between the first rank and another. Its class's name says what it is."""
+
+
+class Beat(Signal, frozen=True):
+    pass
+
+
+class Fault(Signal, frozen=True):
+    """The sender is about to exit, for this reason."""
+
+    reason: str
+
+
+class Dismiss(Signal, frozen=True):
+    """The worker has drained."""
+
+
+Value = TypeVar("Value")
+Kind = TypeVar("Kind", bound=Signal)
+
+
+class Team:
+    def __init__(self, rank: int = 0, size: int = 1, links: Mapping[int, Links] = {}) -> None:
+        self.rank, self.size, self.links = rank, size, links
+        self._handlers: dict[str, tuple[type[Signal], Callable[[int, Any], None]]] = {}
+        self._on_beat: list[Callable[[], None]] = []
+        self._silent_beats: Counter[int] = Counter()
+        self._ending = threading.Lock()
+        self.on(Beat, lambda rank, beat: None)
+        self.on(Fault, lambda rank, fault: self._exit(fault.reason))
+        self.on(Dismiss, lambda rank, dismiss: self._exit(None))
+        for other in links:
+            self.run_beside(self._listen, other)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """One rank's failure is that of all. A worker of one rank just raises it."""
+        if self.links and isinstance(error, Exception):
+            self.fail(error)
+
+    def on(self, kind: type[Kind], handle: Callable[[int, Kind], None]) -> None:
+        """`handle` gets the sender's rank too, on a thread that it must not hold up."""
+        self._handlers[kind.__name__] = kind, handle
+
+    def on_beat(self, call: Callable[[], None]) -> None:
+        self._on_beat.append(call)
+
+    def tell(self, signal: Signal) -> None:
+        """From the first rank to all others, or from another to the first."""
+        frame = msgpack.encode((type(signal).__name__, signal))
+        for links in self.links.values():
+            with suppress(OSError):  # Its listener ends the worker.
+                links.signals.send(frame)
+
+    def exchange(self, value: Value, kind: type[Value]) -> list[Value]:
+        """Every rank's value. All must call this in turn, and before `begin_serving`."""
+        ours = msgpack.encode(value)
+        if self.rank:
+            self.links[0].steps.send(ours)
+            frames = msgpack.decode(self.links[0].steps.receive(), type=list[bytes])
+        else:
+            frames = [ours, *(links.steps.receive() for links in self.links.values())]
+            for links in self.links.values():
+                links.steps.send(msgpack.encode(frames))
+        return [msgpack.decode(frame, type=kind) for frame in frames]
+
+    def agree(self, terms: Terms) -> None:
+        first, *others = self.exchange(dict(terms), dict[str, str])
+        for rank, theirs in enumerate(others, 1):
+            if problem := disagreement(first, theirs, rank):
+                self.fail(problem, blame=False)
+
+    def begin_serving(self) -> None:
+        """Waits until all have their handlers. From then on none may fall silent, which a rank
+        that is loading does whenever a library holds the interpreter's lock."""
+        self.exchange(True, bool)
+        if self.links:
+            self.run_beside(self._beat)
+            self.run_beside(self._watch)
+
+    def run_beside(self, work: Callable[..., None], *arguments: object) -> None:
+        """On a thread whose failure is the worker's."""
+
+        def run() -> None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self.fail(error)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def dismiss(self) -> None:
+        """On the first rank, which is about to exit: the others do so too, with status 0."""
+        self._ending.acquire()
+        if self.links:
+            self.tell(Dismiss())
+            time.sleep(BEAT_SECONDS)
+
+    def fail(self, cause: str | Exception, blame: bool = True) -> NoReturn:
+        """End every rank. The routers notice at once, and move the requests elsewhere."""
+        if isinstance(cause, Exception):
+            # A collective also fails when another rank has died, whose own reason comes first.
+            time.sleep(BEAT_SECONDS)
+            if not isinstance(cause, ValueError | OSError):
+                log.error("this rank failed", exc_info=cause)
+        text = " ".join(str(cause).split()) or repr(cause)
+        self._exit(f"rank {self.rank}: {text}" if blame else text)
+
+    def _exit(self, reason: str | None) -> NoReturn:
+        self._ending.acquire()  # For good: only the first reason counts.
+        if reason:
+            sys.stderr.write(f"error: {reason}\n")
+            sys.stderr.flush()
+            # A rank that has frozen may not take it.
+            telling = threading.Thread(target=self.tell, args=[Fault(reason)], daemon=True)
+            telling.start()
+            telling.join(BEAT_SECONDS)
+        os._exit(1 if reason else 0)
+
+    def _listen(self, rank: int) -> None:
+        decode = msgpack.Decoder(tuple[str, msgspec.Raw]).decode
+        while True:
+            try:
+                name, body = decode(self.links[rank].signals.receive())
+            except OSError:
+                self._exit(f"rank {rank} has ended, and the worker cannot go on without it")
+            self._silent_beats[rank] = 0
+            kind, handle = self._handlers[name]
+            handle(rank, msgpack.decode(body, type=kind))
+
+    def _beat(self) -> None:
+        while True:
+            self.tell(Beat())
+            for call in self._on_beat:
+                call()
+            time.sleep(BEAT_SECONDS)
+
+    def _watch(self) -> None:
+        """It counts beats and not seconds, so that a pause of this process blames no other."""
+        patience = SILENT_FIRST_SECONDS if self.rank else SILENT_RANK_SECONDS
+        while True:
+            time.sleep(BEAT_SECONDS)
+            for rank in self.links:
+                self._silent_beats[rank] += 1
+                if self._silent_beats[rank] * BEAT_SECONDS > patience:
+                    self._exit(f"rank {rank} has been silent for {patience:g} s")

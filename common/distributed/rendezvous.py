@@ -1,0 +1,98 @@
+"""How ranks find the first one, which admits those that have its key and its settings."""
+
+import logging
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+from msgspec import msgpack
+
+from common.distributed.link import Link
+from common.wire.address import Address
+from common.wire.proof import Proof, ProvenListener, WrongKey
+
+RETRY_SECONDS = 0.25
+REMINDER_SECONDS = 30.0
+
+Terms = Mapping[str, str]
+"""By name, what must be equal on all ranks."""
+
+log = logging.getLogger(__name__)
+
+
+class Links(NamedTuple):
+    """Between the first rank and another. They are two, so that no signal waits behind a step."""
+
+    steps: Link
+    signals: Link
+
+
+class _Hello(msgspec.Struct):
+    rank: int
+    link: str
+    terms: dict[str, str]
+
+
+def disagreement(first: Terms, other: Terms, rank: int) -> str | None:
+    differing = [
+        f"{name} is {first.get(name)} and {other.get(name)}"
+        for name in sorted({*first, *other})
+        if first.get(name) != other.get(name)
+    ]
+    if not differing:
+        return None
+    return f"ranks 0 and {rank} differ ({'; '.join(differing)}): start every host alike"
+
+
+def admit(listener: socket.socket, key: bytes, size: int, terms: Terms) -> dict[int, Links]:
+    """Waits for ever, since another host may still be starting."""
+    joined: dict[tuple[int, str], Link] = {}
+    with closing(ProvenListener(listener, Proof(key, "ranks"))) as proven:
+        while missing := [rank for rank in range(1, size) if (rank, "signals") not in joined]:
+            if not (connection := proven.accept(REMINDER_SECONDS)):
+                log.info("still waiting for ranks %s", ", ".join(map(str, missing)))
+                continue
+            try:
+                hello = msgpack.decode((link := Link(connection)).receive(), type=_Hello)
+            except (OSError, msgspec.DecodeError):  # It has ended, and may start again.
+                continue
+            refusal = disagreement(terms, hello.terms, hello.rank)
+            if not refusal and (hello.rank, hello.link) in joined:
+                refusal = f"rank {hello.rank} came twice: give each host a --node-rank of its own"
+            link.send((refusal or "").encode())
+            if refusal:
+                raise ValueError(refusal)
+            joined[hello.rank, hello.link] = link
+    return {rank: Links(joined[rank, "steps"], joined[rank, "signals"]) for rank in range(1, size)}
+
+
+def join(first: Address, key: bytes, rank: int, terms: Terms) -> Links:
+    def open_link(name: str) -> Link:
+        link = _connect(first, key)
+        link.send(msgpack.encode(_Hello(rank, name, dict(terms))))
+        if refusal := link.receive():
+            raise ValueError(refusal.decode())
+        return link
+
+    return Links(open_link("steps"), open_link("signals"))
+
+
+def _connect(first: Address, key: bytes) -> Link:
+    """Its name may not even resolve yet."""
+    attempts = count()
+    while True:
+        try:
+            return Link(Proof(key, "ranks").connect(first))
+        except WrongKey:
+            raise ValueError(
+                f"{first} has another cluster secret, or is not a worker's --dist-init-addr: "
+                "give every host the same --secret-file"
+            ) from None
+        except OSError as error:
+            if next(attempts) % round(REMINDER_SECONDS / RETRY_SECONDS) == 0:
+                log.info("waiting for host 0 at %s: %s", first, error)
+            time.sleep(RETRY_SECONDS)

@@ -1,0 +1,193 @@
+"""Multi-head latent attention, by FlashInfer, with the keys' projection absorbed in the queries.
+
+Long chunks of prompts go to `latent_prompts` instead.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate, cycle
+
+import flashinfer
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from common.kernels.cuda.inputs import Inputs
+from common.kernels.cuda.mla_prefill import RANK, ROTATED, ExpandedAttention
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
+from common.kernels.interface import FULL, KVCache, Latent, Norm, View
+from common.scheduler.batch import Step
+
+TILE_QUERIES = 64
+"""FlashInfer's tile of tokens times heads. It takes two at once if the average row has more."""
+MOST_TILES = 15_000
+"""FlashInfer's plan has room for 16,384, with the pieces of split rows, and does not check."""
+WORKSPACE_BYTES = 64 << 20
+PLANS_IN_FLIGHT = 4
+
+
+def latent_obstacle(cache: KVCache, dtype: torch.dtype) -> str | None:
+    """Why FlashInfer cannot attend to this cache."""
+    rotated, heads = cache.rope.shape[1], cache.query_heads
+    if cache.pool.dtype != dtype:
+        return "its latent attention takes no FP8 cache"
+    if (sizes := (cache.head_dim - rotated, rotated)) != (RANK, ROTATED):
+        return f"its latent attention needs rank and rotated size {RANK, ROTATED}, not {sizes}"
+    # Its causal bound is rounded down for a token whose heads lie in two tiles.
+    if 2 * TILE_QUERIES % heads:
+        return f"its latent attention needs a power of two up to 128 heads a rank, not {heads}"
+    return None
+
+
+class LatentPlanner:
+    """One plan at a time, which lies in device memory at a fixed place, where graphs read it."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._heads, self._page_size = cache.query_heads, cache.page_size
+        self._dtype = cache.pool.dtype
+        workspace = cache.pool.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+        self.wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
+        # A plan waits in pinned memory until the GPU gets to its step, and the wrapper has one.
+        pinned = self.wrapper._pin_memory_int_workspace_buffer
+        self._staging = cycle(
+            [
+                (torch.empty_like(pinned, pin_memory=True), torch.cuda.Event())
+                for _ in range(PLANS_IN_FLIGHT)
+            ]
+        )
+
+    def plan(self, step: Step, pages: Tensor, graphed: bool, rows: int | None = None) -> None:
+        """For all rows, or the first so many. `pages` will hold `step.pages` on the device."""
+        counts, starts = step.counts[:rows], step.starts[:rows]
+        rows, tokens = len(counts), sum(counts)
+        queries = tokens * self._heads
+        if queries // (2 * TILE_QUERIES) + 2 * rows > MOST_TILES:
+            raise ValueError("the step is too large for latent attention: lower --chunk-tokens")
+        # A graph fixes the launch, which follows the average row. Empty rows hold that down.
+        narrow = graphed and self._heads <= TILE_QUERIES
+        room = max(rows, triton.cdiv(queries, TILE_QUERIES)) if narrow else rows
+        table = torch.zeros(3, room + 1, dtype=torch.int32, pin_memory=True)
+        bounds, page_starts, lengths = table.numpy()
+        bounds[1 : rows + 1], bounds[rows + 1 :] = [*accumulate(counts)], tokens
+        page_starts[:rows], lengths[:rows] = step.page_starts[:rows], np.add(starts, counts)
+        pinned, copied = next(self._staging)
+        copied.synchronize()
+        self.wrapper._pin_memory_int_workspace_buffer = pinned
+        self.wrapper.plan(
+            *(table[0], table[1], pages, table[2, :room]),
+            *(self._heads, RANK, ROTATED, self._page_size),
+            causal=True,
+            sm_scale=1.0,
+            q_data_type=self._dtype,
+            kv_data_type=self._dtype,
+        )
+        copied.record()
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """For the step that `planner` has planned last."""
+
+    cache: KVCache
+    inputs: Inputs[Tensor]
+    planner: LatentPlanner
+    expanded: ExpandedAttention | None = None
+    """For the chunks. The planner then has only the `decodes` tokens that come before them."""
+    decodes: int = 0
+
+    @property
+    def positions(self) -> Tensor:
+        return self.inputs.positions
+
+    def __call__(
+        self, layer: int, qkv: Tensor, qk_norms: tuple[Norm, Norm] | None, view: View = FULL
+    ) -> Tensor:
+        raise ValueError("this cache holds latents, not keys and values")
+
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+        cache, tokens, (heads, plain, _) = self.cache, len(queries), latent.keys.shape
+        by_head, pool = queries.unflatten(1, (heads, -1)), cache.pool[:, layer, 0, :, 0]
+        count = self.decodes if self.expanded else tokens
+        mixed = queries.new_empty(count, heads, RANK)
+        rotated = by_head[:, :, plain:]
+        if not self.expanded:
+            rotated = queries.new_empty(tokens, heads, ROTATED)
+        _rotate_and_cache_latent[(tokens,)](
+            *(queries, compressed, latent.norm.weight, latent.norm.eps, latent.scale, cache.rope),
+            *(self.inputs.positions, self.inputs.token_pages, cache.pool, rotated),
+            *(None if self.expanded else mixed, layer, queries.stride(0), *rotated.stride()[:2]),
+            *(compressed.stride(0), cache.pool.shape[1], cache.page_size),
+            *(heads, plain, RANK, ROTATED),
+            launch_pdl=SUPPORTED,
+        )
+        out = queries.new_empty(tokens, heads, latent.values.shape[1])
+        if count:
+            absorbed = queries.new_empty(heads, count, RANK)
+            unrotated = by_head[:count, :, :plain].transpose(0, 1)
+            absorbed.baddbmm_(unrotated, latent.keys, beta=0, alpha=latent.scale)
+            cached = pool.split([RANK, ROTATED], dim=2)
+            self.planner.wrapper.run(absorbed.transpose(0, 1), rotated[:count], *cached, out=mixed)
+            torch.bmm(mixed.transpose(0, 1), latent.values.mT, out=out[:count].transpose(0, 1))
+        if self.expanded:
+            self.expanded(pool, by_head[count:], latent, out[count:])
+        return out.flatten(1)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _rotate_and_cache_latent(
+    queries: tl.tensor,
+    compressed: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    pages: tl.tensor,
+    pool: tl.tensor,
+    rotated: tl.tensor,
+    mixed: tl.tensor,
+    layer: tl.tensor,
+    QUERIES_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    COMPRESSED_STRIDE: tl.constexpr,
+    LAYERS: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    PLAIN: tl.constexpr,
+    RANK: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> None:
+    """Caches a token's latent and rotated key, and rotates and scales its queries' last part."""
+    start_next()
+    HALF: tl.constexpr = ROTATED // 2
+    token, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, RANK)
+    position, page = tl.load(positions + token), tl.load(pages + token)
+    half, heads = tl.arange(0, HALF)[None, :], tl.arange(0, HEADS)[:, None]
+    angles = rope + position * ROTATED + half
+    cos, sin, gains = tl.load(angles), tl.load(angles + HALF), tl.load(gain + ranks).to(tl.float32)
+    await_previous()
+
+    source = queries + token * QUERIES_STRIDE + heads * (PLAIN + ROTATED) + PLAIN + half
+    target = rotated + token * TOKEN_STRIDE + heads * HEAD_STRIDE + half
+    _rotate(source, target, cos * scale, sin * scale, HALF)
+    if page >= 0:
+        row = compressed + token * COMPRESSED_STRIDE
+        slot = (page.to(tl.int64) * LAYERS + layer) * PAGE + position % PAGE
+        cached, values = pool + slot * (RANK + ROTATED), tl.load(row + ranks).to(tl.float32)
+        tl.store(cached + ranks, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * gains)
+        _rotate(row + RANK + half, cached + RANK + half, cos, sin, HALF)
+    elif mixed is not None:
+        # Nothing attends for padding. Rows that are all alike choose the same few experts.
+        for head in range(HEADS):
+            tl.store(mixed + (token * HEADS + head) * RANK + ranks, 0.0)
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
+) -> None:
+    low, high = tl.load(source).to(tl.float32), tl.load(source + HALF).to(tl.float32)
+    tl.store(target, low * cos - high * sin)
+    tl.store(target + HALF, high * cos + low * sin)

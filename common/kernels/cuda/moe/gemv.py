@@ -1,0 +1,98 @@
+"""The experts of a token or a few: each pair streams its expert's weights by itself."""
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from common.kernels.cuda.gemv import GemvTile, gated, indices, products
+from common.kernels.cuda.moe.gating import Choices
+from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
+from common.kernels.interface import Linear
+
+
+def stream_up(x: Tensor, choices: Choices, linear: Linear, inner: Tensor, tile: GemvTile) -> None:
+    """Fill `inner`, [pairs, inner], with the gated first layer."""
+    size = inner.shape[1]
+    _stream_up[(len(inner), triton.cdiv(2 * size, tile.rows))](
+        *(x, choices.experts, linear.weight, linear.scale, inner, size, x.shape[1]),
+        *(linear.groups, linear.block_rows, choices.experts.shape[1], tile.rows // 2, tile.width),
+        num_warps=tile.warps,
+        launch_pdl=SUPPORTED,
+    )
+
+
+def stream_down(
+    inner: Tensor, choices: Choices, linear: Linear, residual: Tensor, tile: GemvTile
+) -> None:
+    """Must directly follow `stream_up`. The tile's rows are shared among a token's choices."""
+    (tokens, size), chosen = residual.shape, choices.experts.shape[1]
+    parts = triton.next_power_of_2(chosen)
+    here = max(1, tile.rows // parts)
+    _stream_down[(tokens, triton.cdiv(size, here))](
+        *(inner, *choices, linear.weight, linear.scale, residual, size, inner.shape[1]),
+        *(linear.groups, linear.block_rows, chosen, here, parts, tile.width),
+        num_warps=tile.warps,
+        launch_pdl=SUPPORTED,
+    )
+
+
+@gluon.jit
+def _stream_up(
+    x: gl.tensor,
+    chosen: gl.tensor,
+    weight: gl.tensor,
+    scale: gl.tensor,
+    out: gl.tensor,
+    OUTPUTS: gl.constexpr,
+    INPUTS: gl.constexpr,
+    GROUPS: gl.constexpr,
+    BLOCK_ROWS: gl.constexpr,
+    CHOSEN: gl.constexpr,
+    HERE: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    # In this order, so that the next kernel may read the choices before it waits.
+    await_previous()
+    start_next()
+    pair = gl.program_id(0)
+    expert = gl.load(chosen + pair)
+    if expert < 0:
+        return
+    outputs, parts, columns = indices(weight, HERE, 2, WIDTH)
+    outputs += gl.program_id(1) * HERE
+    rows = (expert * 2 + parts) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
+    x += pair // CHOSEN * INPUTS
+    total = products(x, None, 0.0, weight, scale, rows, columns, None, INPUTS, GROUPS, BLOCK_ROWS)
+    gl.store(out + pair * OUTPUTS + outputs, gated(total, parts, "silu"), outputs < OUTPUTS)
+
+
+@gluon.jit
+def _stream_down(
+    inner: gl.tensor,
+    chosen: gl.tensor,
+    shares: gl.tensor,
+    weight: gl.tensor,
+    scale: gl.tensor,
+    residual: gl.tensor,
+    OUTPUTS: gl.constexpr,
+    INPUTS: gl.constexpr,
+    GROUPS: gl.constexpr,
+    BLOCK_ROWS: gl.constexpr,
+    CHOSEN: gl.constexpr,
+    HERE: gl.constexpr,
+    PARTS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    start_next()
+    outputs, parts, columns = indices(weight, HERE, PARTS, WIDTH)
+    outputs += gl.program_id(1) * HERE
+    pairs = gl.program_id(0) * CHOSEN + gl.minimum(parts, CHOSEN - 1)
+    experts = gl.load(chosen + pairs, cache_modifier=".cg")
+    ours = (parts < CHOSEN) & (experts >= 0)
+    rows = gl.maximum(experts, 0) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
+    x = inner + pairs * INPUTS
+    total = products(x, None, 0.0, weight, scale, rows, columns, ours, INPUTS, GROUPS, BLOCK_ROWS)
+    result = gl.sum(gl.where(ours, total * gl.load(shares + pairs), 0.0), 1)
+    places, inside = residual + gl.program_id(0) * OUTPUTS + outputs, outputs < OUTPUTS
+    gl.store(places, gl.load(places, inside).to(gl.float32) + result, inside)

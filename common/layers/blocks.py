@@ -1,0 +1,234 @@
+"""What decoder layers are made of. Each block adds its result to the residual `x`, in place."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.distributed.ranks import ALONE, Ranks
+from common.kernels.interface import (
+    Activation,
+    Attention,
+    Experts,
+    Gating,
+    Kernels,
+    Latent,
+    Linear,
+    Norm,
+    Quantized,
+    View,
+)
+from common.loader.loader import Loader
+from common.loader.parameters import Arrange, Place
+from common.models.config import ModelSpec
+
+LATENT_EPS = 1e-6
+"""Of the norms inside latent attention, whatever the configuration gives the others."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What blocks are built with."""
+
+    spec: ModelSpec
+    load: Loader
+    kernels: Kernels
+    norm_offset: float = 0
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        size = size or self.spec.hidden_size
+        return self.load.norm(name, size, self.spec.norm_eps, self.norm_offset)
+
+
+class Output:
+    """A block's last linear layer, of which each rank has some inputs. `after` norms its result."""
+
+    def __init__(self, kit: Kit, name: str, inputs: int, bias: bool, after: Norm | None) -> None:
+        self.linear = kit.load.row_linear(name, kit.spec.hidden_size, inputs, bias)
+        self._kernels, self._after = kit.kernels, after
+        self._ranks = ALONE if kit.load.ranks.own_tokens else kit.load.ranks
+
+    def __call__(self, inner: Tensor | Quantized, x: Tensor) -> None:
+        if self._after:
+            result = self._kernels.linear(inner, self.linear)
+            self._ranks.sum(result)
+            x += self._kernels.norm(result, self._after)
+        else:
+            _count_once(x, self._ranks)
+            self._kernels.linear_add(inner, self.linear, x)
+            self._ranks.sum(x)
+
+
+class SelfAttention:
+    """Grouped-query attention. `index` is its layer of the cache."""
+
+    def __init__(
+        self,
+        kit: Kit,
+        name: str,
+        index: int,
+        norm: Norm,
+        view: View | None = None,
+        after: Norm | None = None,
+        inputs: int | None = None,
+    ) -> None:
+        spec, dim = kit.spec, kit.spec.head_dim
+        heads = {"q": spec.query_heads, "k": spec.kv_heads, "v": spec.kv_heads}
+        qkv = {f"{name}.{part}_proj": count for part, count in heads.items()}
+        self._kernels, self.index, self.norm = kit.kernels, index, norm
+        self.view = view or View(spec.window(index))
+        self.qkv = kit.load.column_linear(qkv, dim, inputs or spec.hidden_size, spec.qkv_bias)
+        self.qk_norms = (
+            (kit.norm(f"{name}.q_norm", dim), kit.norm(f"{name}.k_norm", dim))
+            if spec.qk_norm
+            else None
+        )
+        self.output = Output(kit, f"{name}.o_proj", spec.query_heads * dim, spec.output_bias, after)
+
+    def mix(self, x: Tensor, attend: Attention) -> Tensor:
+        qkv = self._kernels.norm_linear(x, self.norm, self.qkv)
+        return attend(self.index, qkv, self.qk_norms, self.view)
+
+
+class LatentAttention:
+    """Multi-head latent attention. Ranks split the heads, and each computes the whole latent."""
+
+    def __init__(
+        self, kit: Kit, name: str, index: int, norm: Norm, scale: float, interleaved: bool
+    ) -> None:
+        spec, load, sizes = kit.spec, kit.load, kit.spec.latent
+        assert sizes
+        hidden, heads, bias = spec.hidden_size, spec.query_heads, spec.qkv_bias
+        self._kernels, self.index, self.norm = kit.kernels, index, norm
+
+        def pair_halves(unrotated: int) -> Arrange:
+            """The kernels rotate a feature with the one half a head on, not with its neighbour."""
+            rotated = [*range(unrotated, unrotated + sizes.rotated)]
+            order = [*range(unrotated), *(rotated[::2] + rotated[1::2] if interleaved else rotated)]
+            return lambda rows: rows.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
+
+        self.query_down: tuple[Linear, Norm] | None = None
+        if sizes.query_rank:
+            self.query_down = (
+                load.linear(f"{name}.q_a_proj", sizes.query_rank, hidden, bias),
+                load.norm(f"{name}.q_a_layernorm", sizes.query_rank, LATENT_EPS),
+            )
+        width = sizes.unrotated + sizes.rotated
+        self.query = load.linear(
+            f"{name}.q_b_proj" if sizes.query_rank else f"{name}.q_proj",
+            heads * width,
+            sizes.query_rank or hidden,
+            rows=load.shard.part(heads, width),
+            arrange=pair_halves(sizes.unrotated),
+        )
+        self.compress = load.linear(
+            f"{name}.kv_a_proj_with_mqa",
+            sizes.cached,
+            hidden,
+            bias,
+            arrange=pair_halves(sizes.rank),
+        )
+        self.latent = _load_latent(kit, name, scale)
+        self.output = Output(kit, f"{name}.o_proj", heads * sizes.value, spec.output_bias, None)
+
+    def mix(self, x: Tensor, attend: Attention) -> Tensor:
+        kernels, source, norm = self._kernels, x, self.norm
+        compressed = kernels.norm_linear(x, norm, self.compress)
+        if self.query_down:
+            source, norm = kernels.norm_linear(x, norm, self.query_down[0]), self.query_down[1]
+        queries = kernels.norm_linear(source, norm, self.query)
+        return attend.latent(self.index, queries, compressed, self.latent)
+
+
+class GatedMlp:
+    def __init__(
+        self,
+        kit: Kit,
+        name: str,
+        norm: Norm,
+        inner: int | None = None,
+        activation: Activation = "silu",
+        after: Norm | None = None,
+    ) -> None:
+        spec, inner = kit.spec, inner or kit.spec.intermediate_size
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self._kernels, self.norm, self._activation = kit.kernels, norm, activation
+        self.gate_up = kit.load.column_linear(gate_up, 1, spec.hidden_size, spec.mlp_bias)
+        self.output = Output(kit, f"{name}.down_proj", inner, spec.mlp_bias, after)
+
+    def inner(self, x: Tensor) -> Tensor | Quantized:
+        down = self.output.linear
+        return self._kernels.norm_gated_linear(x, self.norm, self.gate_up, self._activation, down)
+
+    def __call__(self, x: Tensor) -> None:
+        if len(x):
+            self.output(self.inner(x), x)
+
+
+class Mixture:
+    """Routed experts, and perhaps a `shared` one that could not be fused with them."""
+
+    def __init__(
+        self, kit: Kit, norm: Norm, gating: Gating, experts: Experts, shared: GatedMlp | None = None
+    ) -> None:
+        self._kernels, self._ranks = kit.kernels, kit.load.ranks
+        self.norm, self.gating, self.experts, self.shared = norm, gating, experts, shared
+
+    def __call__(self, x: Tensor) -> None:
+        if self._ranks.own_tokens:
+            self._add_with_others_tokens(x)
+        elif len(x):
+            normed = self._kernels.norm(x, self.norm)
+            inner = self.shared.inner(x) if self.shared else x
+            _count_once(x, self._ranks)
+            if self.shared:
+                self._kernels.linear_add(inner, self.shared.output.linear, x)
+            self._kernels.experts_add(normed, self.gating, self.experts, x)
+            self._ranks.sum(x)
+
+    def _add_with_others_tokens(self, x: Tensor) -> None:
+        """Also without a token of its own, since other ranks need this one's experts."""
+        normed = self._ranks.gather(self._kernels.norm(x, self.norm) if len(x) else x)
+        routed = torch.zeros_like(normed)
+        if len(normed):
+            self._kernels.experts_add(normed, self.gating, self.experts, routed)
+        if self.shared:
+            self.shared(x)
+        x += self._ranks.scatter_sum(routed)
+
+
+@dataclass
+class Layer:
+    attention: SelfAttention | LatentAttention
+    mlp: GatedMlp | Mixture
+
+    def __call__(self, x: Tensor, attend: Attention) -> None:
+        self.finish(self.attention.mix(x, attend), x)
+
+    def finish(self, mixed: Tensor, x: Tensor) -> None:
+        """All that follows attention proper. It may be given only some tokens, or none."""
+        if len(x):
+            self.attention.output(mixed, x)
+        self.mlp(x)
+
+
+def _count_once(x: Tensor, ranks: Ranks) -> None:
+    """Before a sum over ranks that each hold the residual."""
+    if ranks.rank:
+        x.zero_()
+
+
+def _load_latent(kit: Kit, name: str, scale: float) -> Latent:
+    """Attention multiplies by these matrices itself, so they never stay FP8."""
+    load, sizes, heads = kit.load, kit.spec.latent, kit.spec.query_heads
+    assert sizes
+    width, mine = sizes.unrotated + sizes.value, load.shard.count(heads)
+    keys, values = (load.empty(mine, dim, sizes.rank) for dim in (sizes.unrotated, sizes.value))
+    part = (load.shard.part(heads, width),)
+    load.fill(
+        [f"{name}.kv_b_proj.weight"],
+        (heads * width, sizes.rank),
+        Place(keys, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, : sizes.unrotated]),
+        Place(values, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, sizes.unrotated :]),
+    )
+    return Latent(load.norm(f"{name}.kv_a_layernorm", sizes.rank, LATENT_EPS), keys, values, scale)

@@ -1,0 +1,1 @@
+"""Finds a checkpoint's files, and loads its tensors into a model."""

@@ -1,0 +1,167 @@
+"""A model's files: finding and fetching them. Needs no torch."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.models.registry import is_native
+from common.wire.info import ModelFiles
+
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+"""What a router needs to turn text into tokens and back."""
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+LONGEST_HEADER = 100_000_000
+"""In bytes, as safetensors has it."""
+NAMED_WEIGHTS = "transformers_weights"
+"""The entry of config.json with which a model names another file or index than the usual."""
+
+
+def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -> Path:
+    """The folder that holds `model`, downloaded first if it names a model on the hub."""
+    if Path(model).is_dir():
+        if revision:
+            raise ValueError(f"--revision applies to models on the hub, and {model} is a folder")
+        return Path(model)
+    folder = download(model, revision, list(TEXT_FILES))
+    # A refusal should not have to wait for the weights.
+    if not is_native(config := read_json(folder / "config.json"), impl):
+        from common.models.config import read_spec  # Only transformers knows, and it needs torch.
+
+        read_spec(folder, impl)
+    text_files(folder)
+    # Not by the commit in the folder's name, which some offline caches cannot be asked for.
+    wanted = [*TEXT_FILES, INDEX_FILE, "model*.safetensors"]
+    if named := config.get(NAMED_WEIGHTS):
+        wanted.append(f"{Path(str(named)).name.partition('.')[0]}*.safetensors*")
+    return download(model, revision, wanted) if weights else folder
+
+
+def fetch_head(name: str, weights: bool) -> Path:
+    """The same for a draft head, which has no tokenizer."""
+    wanted = ["config.json", *([INDEX_FILE, "model*.safetensors"] if weights else [])]
+    return Path(name) if Path(name).is_dir() else download(name, None, wanted)
+
+
+def download(model: str, revision: str | None, wanted: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
+    except Exception as error:  # The hub's client raises many unrelated kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{model} is no folder, and cannot be downloaded: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no {path.name}: it is not a model of transformers")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or incomplete: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged: it holds no JSON object")
+    return content
+
+
+def text_files(folder: Path) -> ModelFiles:
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"{folder} has no tokenizer.json: save its tokenizer with transformers")
+    return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+
+
+def is_hub_snapshot(folder: Path) -> bool:
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would load. A folder that could mean other weights is refused."""
+    if all((folder / name).is_file() for name in ADAPTER_FILES):
+        raise ValueError(
+            f"{folder} has an adapter, which would be left out: merge it into the weights, and "
+            f"remove {' and '.join(ADAPTER_FILES)}"
+        )
+    files = _choose_files(folder)
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise ValueError(f"{folder} lacks {', '.join(missing)}, named in its index or config.json")
+    _check_duplicates(files)
+    return files
+
+
+def _choose_files(folder: Path) -> list[Path]:
+    single, index = folder / SINGLE_FILE, folder / INDEX_FILE
+    if named := read_json(folder / "config.json").get(NAMED_WEIGHTS):
+        path = folder / str(named)
+        return _listed_in(path) if path.suffix == ".json" else [path]
+    shards = _listed_in(index) if index.is_file() else []
+    if single.is_file() and single not in shards:
+        # In the hub's cache both are as published. Elsewhere one is left from an earlier save.
+        if any(map(Path.is_file, shards)) and not is_hub_snapshot(folder):
+            raise ValueError(
+                f"{folder} has both {SINGLE_FILE} and the shards of {INDEX_FILE}, which may be "
+                "different weights: remove the one that is out of date"
+            )
+        return [single]
+    if files := shards or sorted(folder.glob("*.safetensors")):
+        return files
+    raise ValueError(f"{folder} has no safetensors weights; --load-format dummy runs without any")
+
+
+def _listed_in(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise ValueError(f"{index} is damaged: its weight_map lists no files")
+    return [index.parent / name for name in sorted(set(map(str, places.values())))]
+
+
+class _Stored(NamedTuple):
+    """Where a safetensors file has a tensor."""
+
+    path: Path
+    kind: tuple[object, object]
+    """Its type and shape."""
+    start: int
+    end: int
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.end - self.start)
+
+
+def _check_duplicates(files: list[Path]) -> None:
+    """Otherwise the order of the files' names would decide which of two values is served."""
+    seen: dict[str, _Stored] = {}
+    for path in files:
+        for name, stored in _read_header(path).items():
+            first = seen.setdefault(name, stored)
+            if first is not stored and (first.kind, first.read()) != (stored.kind, stored.read()):
+                raise ValueError(
+                    f"{first.path} and {path.name} both have {name}, with different values: "
+                    "remove the files that are out of date, or save the model to an empty folder"
+                )
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, LONGEST_HEADER)))
+        header.pop("__metadata__", None)
+        return {
+            name: _Stored(
+                path, (at["dtype"], at["shape"]), *(8 + length + n for n in at["data_offsets"])
+            )
+            for name, at in header.items()
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise ValueError(f"{path} is damaged or incomplete: it has no safetensors header") from None

@@ -1,0 +1,238 @@
+"""Computes steps on a GPU. Launching a step never leaves the device waiting."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.kernels.cuda.backends import Needs, make_backend
+from common.kernels.cuda.inputs import Inputs, Shape, aligned, carve, fill, length
+from common.kernels.cuda.paged import spare_chunk_items
+from common.kernels.cuda.pointwise import embed
+from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
+from common.kernels.cuda.tiles import item_tokens, spare_items
+from common.kernels.interface import Attention, KVCache
+from common.models.model import Model
+from common.runner.runner import Outcome, copy_pages, keys_of
+from common.runner.scores import Scores, collect_draws, collect_prompts, score_draws, score_prompts
+from common.sampling.logits import steer
+from common.scheduler.batch import Limits, Progress, Result, Step
+from common.scheduler.scheduler import STEPS_IN_FLIGHT
+from common.spec_decode.drafter import Drafter
+from common.spec_decode.head import Head
+
+Value = TypeVar("Value")
+
+GRAPH_TOKENS = 2048
+"""Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
+SHORT_STEP_TOKENS = 512
+"""Beyond this many, a hand-off's reports after some layers are worth more than a graph."""
+
+
+class _Graph(NamedTuple):
+    shape: Shape
+    inputs: Inputs[Tensor]
+    attend: Attention
+    replay: Callable[[], None]
+
+
+class CudaRunner:
+    """`cache` may be replaced until the first graph is captured."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: KVCache,
+        limits: Limits,
+        processors: int,
+        backend: str = "auto",
+        head: Head | None = None,
+    ) -> None:
+        self.cache, self.model, self._limits = cache, model, limits
+        self._device, dtype = model.embedding.device, model.embedding.dtype
+        # Not the default stream, on which Mooncake's copies would wait for whole steps.
+        self._stream = torch.cuda.Stream(self._device)
+        self._spare = partial(spare_items, cache.kv_heads, processors=processors)
+        self._item_tokens = item_tokens(cache)
+        spec = model.spec
+        windows = any(map(spec.window, range(spec.layers)))
+        latent_head = (spec.latent.unrotated, spec.latent.value) if spec.latent else None
+        needs = Needs(dtype, STEPS_IN_FLIGHT, windows, bool(spec.experts), latent_head)
+        self.backend = make_backend(backend, cache, needs)
+        self.drafter = Drafter(head, model, limits) if head else None
+
+        rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
+        largest = self._shape(tokens, rows, True)._replace(decode_items=rows + self._spare(1))
+        pages = rows * -(-limits.max_model_len // cache.page_size)
+        size = length(largest, pages) + aligned(rows) * (1 + DRAW_FIELDS)
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
+        self._drawn = self._inputs.new_zeros(rows)
+        self._drawn_before: Callable[[], list[int]] = list
+        splits = max(largest.decode_items, 2 * spare_chunk_items(cache.kv_heads))
+        self._counters = self._inputs.new_zeros(splits * cache.kv_heads)
+        self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
+        """By whether they take chunks, smallest first."""
+        self._draft_graphs: list[_Graph] = []
+        self._last_event = torch.cuda.Event()
+        self._spin = False
+        """Whether to await this step on a busy core: so for a graph's step on an idle device,
+        where no other step hides the up to 0.4 ms that waking takes."""
+        torch.cuda.synchronize(self._device)
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self._device)
+        torch.cuda.set_stream(self._stream)
+
+    @property
+    def takes_graphs(self) -> bool:
+        return self.backend.graphs and self.model.capturable and self.model.ranks.capturable
+
+    def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
+        """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
+        shape = self._shape(tokens, decodes, chunks)
+        self._record(self._graphs[chunks], shape, partial(self._forward, shape))
+        if self.drafter and not chunks:
+            self._record(self._draft_graphs, shape, partial(self.drafter.advance, tokens))
+
+    def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
+        def cached(layers: int) -> None:
+            if layers in step.bands:
+                expect(self._when_done(lambda: Progress(layers)))
+
+        if self.drafter and step.guesses:
+            replay = self._replay_draft if self._draft_graphs else None
+            self.drafter.guess(step, lambda part: self._prepare_eager(part)[1], replay)
+        copy_pages(step, self.cache)
+        has_chunks = step.decodes < len(step.starts)
+        reports = step.bands and len(step.tokens) > SHORT_STEP_TOKENS
+        if not reports and (graph := _fitting(self._graphs[has_chunks], step)):
+            shape, attend = graph.shape, graph.attend
+            keep, draws = self._replay(graph, step)
+            self._spin = self._last_event.query()
+            hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
+        else:
+            self._spin = False
+            shape, attend, keep, draws = self._prepare_eager(step)
+            if step.scored or self.drafter:
+                hidden = self._forward(shape, attend, None, cached)[keep]
+            else:
+                hidden = self._forward(shape, attend, keep, cached)
+        prompts = score_prompts(step, self._hidden, self.model.logits, self._limits.max_rows)
+        read = self._draw(step, hidden, draws, _download(prompts))
+        if self.drafter:
+            self.drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
+            read = self._when_done(read)
+        expect(read)
+
+    def _record(
+        self, graphs: list[_Graph], shape: Shape, compute: Callable[[Attention], object]
+    ) -> None:
+        inputs, graph = carve(self._inputs.zero_(), shape), torch.cuda.CUDAGraph()
+        inputs.token_pages.fill_(-1)
+        attend = self.backend.for_capture(self.cache, inputs, self._counters)
+        compute(attend)  # Compiles what the capture needs.
+        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+        compute(attend)
+        graph.capture_end()
+        graph.replay()  # The first replay uploads the graph.
+        insort(graphs, _Graph(shape, inputs, attend, graph.replay), key=_room)
+
+    def _replay(self, graph: _Graph, step: Step) -> tuple[Tensor, Tensor]:
+        keep, draws = self._upload(step, graph.shape)
+        self.backend.before_replay(graph.inputs, step)
+        graph.replay()
+        return keep, draws
+
+    def _replay_draft(self, part: Step) -> None:
+        graph = _fitting(self._draft_graphs, part)
+        assert graph, "there is one for the most rows that a step can have"
+        self._replay(graph, part)
+
+    def _prepare_eager(self, step: Step) -> tuple[Shape, Attention, Tensor, Tensor]:
+        chunks = self.backend.wants_chunk_items(self.cache, step)
+        shape = self._shape(len(step.tokens), step.decodes, chunks)
+        keep, draws = self._upload(step, shape)
+        attend = self.backend.eager(self.cache, carve(self._inputs, shape), self._counters, step)
+        return shape, attend, keep, draws
+
+    def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
+        rows = min(tokens, self._limits.max_rows)
+        decode_items = decodes + self._spare(tokens) if decodes else 0
+        chunk_items = tokens // self._item_tokens + rows + spare_chunk_items(self.cache.kv_heads)
+        return Shape(tokens, decode_items, chunk_items if chunks else 0)
+
+    def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Returns the indices of the tokens after which to draw, and how to draw."""
+        # torch hands pinned memory out again only when the copies from it have ended.
+        staging = torch.empty(len(self._inputs), dtype=torch.int32, pin_memory=True)
+        host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.draws)
+        fill(carve(host, shape), step, self.cache, spare)
+        keep_at = length(shape, len(step.pages))
+        draws_at = keep_at + aligned(count)
+        end = draws_at + count * DRAW_FIELDS
+        host[keep_at : keep_at + count] = np.array([*accumulate(step.counts)])[step.draws] - 1
+        draws = describe_draws(step.samplings, keys_of(step), self._limits.vocab_size)
+        host[draws_at:end] = draws.ravel()
+        inputs = self._inputs[:end].copy_(staging[:end], non_blocking=True)
+        return inputs[keep_at : keep_at + count], inputs[draws_at:].view(count, DRAW_FIELDS)
+
+    def _forward(
+        self,
+        shape: Shape,
+        attend: Attention,
+        keep: Tensor | None = None,
+        report: Callable[[int], None] = lambda layers: None,
+    ) -> Tensor:
+        def cached(layers: int) -> None:
+            report(layers)
+            if self.drafter:
+                self.drafter.tap(hidden, layers - 1)
+
+        hidden = self._hidden[: shape.tokens]
+        embed(carve(self._inputs, shape).tokens, self._drawn, self.model.embedding, hidden)
+        return self.model.forward(hidden, attend, keep, cached)
+
+    def _draw(self, step: Step, hidden: Tensor, draws: Tensor, prompts: Scores) -> Outcome:
+        if not step.draws:
+            return self._when_done(lambda: Result([], {}, collect_prompts(step, prompts)))
+        logits, drawn = self.model.logits(hidden), self._drawn[: len(hidden)]
+        steered, failures = steer(logits, step, self._drawn_before)
+        sample(steered, step.samplings, draws, drawn)
+        del steered
+        self.model.ranks.share(drawn)
+        tokens, scores = _download((drawn,))[0], _download(score_draws(step, logits, drawn))
+        self._drawn_before = await_tokens = self._when_done(tokens.tolist)
+        return lambda: Result(
+            await_tokens(), collect_draws(step, scores), collect_prompts(step, prompts), failures
+        )
+
+    def _when_done(self, read: Callable[[], Value]) -> Callable[[], Value]:
+        self._last_event = event = torch.cuda.Event(blocking=not self._spin)
+        event.record()
+
+        def wait() -> Value:
+            event.synchronize()
+            return read()
+
+        return wait
+
+
+def _room(graph: _Graph) -> int:
+    return graph.shape.tokens
+
+
+def _fitting(graphs: list[_Graph], step: Step) -> _Graph | None:
+    at = bisect_left(graphs, len(step.tokens), key=_room)
+    return graphs[at] if at < len(graphs) else None
+
+
+def _download(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """They are valid once the device has got this far."""
+    return tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)

@@ -1,0 +1,124 @@
+"""Brings a GPU runner up: the pool's size, the graphs, and a run of every kernel.
+
+Afterwards no request waits for a compiler, and none can run out of memory: the pool gets only
+what is left after the largest step has really been run.
+"""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from common.kernels.cuda.linear import CudaKernels
+from common.kernels.interface import FP8
+from common.loader.loader import Loader
+from common.models.config import ModelSpec
+from common.models.model import build_model
+from common.runner.cuda import GRAPH_TOKENS, CudaRunner
+from common.runner.cuda_warm_up import run_largest, warm_up
+from common.runner.runner import PoolPlan
+from common.scheduler.batch import Limits
+from common.spec_decode.load import MakeHead, no_head
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+OUTSIDE_BYTES = 5 * GIB // 4
+"""What torch does not count: CUDA's context, kernels and graphs, and Mooncake."""
+STEP_MARGIN = 1.15
+"""Over the largest step's memory, for fragmentation."""
+REMEDY = (
+    "lower --kv-tokens or --chunk-tokens, raise --memory-fraction, or use --kv-dtype fp8 or "
+    "--quantization fp8. Over ipc, a dead prefill worker's memory is freed only when its decode "
+    "workers have noticed, within seconds unless they are frozen"
+)
+
+_pool_memory: list[torch.cuda.MemPool] = []
+
+
+def start_cuda_runner(
+    spec: ModelSpec,
+    loader: Loader,
+    limits: Limits,
+    plan: PoolPlan,
+    backend: str = "auto",
+    make_head: MakeHead = no_head,
+) -> CudaRunner:
+    _check_supported(loader, plan)
+    device = loader.device
+    budget = _claim_memory(device, plan.memory_fraction)
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    try:
+        model = build_model(spec, loader, CudaKernels(device, processors))
+        plan = replace(plan, head=make_head(model, loader))
+        cache = plan.allocate(model, limits, 1)
+        runner = CudaRunner(model, cache, limits, processors, backend, plan.head)
+        graphs = "in" if runner.takes_graphs else "without"
+        log.info("attention by %s, %s CUDA graphs", runner.backend.name, graphs)
+        runner.enter_thread()
+        spare = budget - _measure_need(runner, limits)
+        pages = plan.pages(model, limits, spare, REMEDY)
+        # An allocation of its own, since CUDA IPC shares whole allocations with the peer.
+        _pool_memory.append(torch.cuda.MemPool())
+        with torch.cuda.use_mem_pool(_pool_memory[-1]):
+            runner.cache = plan.allocate(model, limits, pages)
+        if runner.takes_graphs:
+            _capture_graphs(runner, limits)
+        warm_up(runner, limits)
+    except torch.OutOfMemoryError:
+        raise ValueError(f"the model does not fit {budget / GIB:.1f} GiB: {REMEDY}") from None
+    return runner
+
+
+def _check_supported(loader: Loader, plan: PoolPlan) -> None:
+    if loader.dtype == torch.float32:
+        raise ValueError("--dtype float32 is for the CPU: use bfloat16 or float16 on a GPU")
+    if (size := plan.page_size) < 16 or size.bit_count() != 1:
+        raise ValueError(f"on a GPU, --page-size must be a power of two from 16 up, not {size}")
+    capability = torch.cuda.get_device_capability(loader.device)
+    if capability < (8, 0):
+        raise ValueError(f"the GPU has compute capability {capability}, and Baton needs 8.0")
+    if capability < (8, 9) and (loader.quantize or plan.kv_dtype == FP8):
+        raise ValueError(f"the GPU has compute capability {capability}, and FP8 needs 8.9")
+
+
+def _claim_memory(device: torch.device, fraction: float) -> int:
+    """The bytes that torch may take. It is held to them, so that a neighbour keeps its own."""
+    free, total = torch.cuda.mem_get_info(device)
+    share = int(total * fraction)
+    if free < share - OUTSIDE_BYTES:
+        log.warning("other processes leave only %.1f GiB of this GPU free", free / GIB)
+    budget = max(0, min(share, free) - OUTSIDE_BYTES)
+    torch.cuda.set_per_process_memory_fraction(budget / total, device)
+    return budget
+
+
+def _measure_need(runner: CudaRunner, limits: Limits) -> int:
+    """The bytes for everything but the pool."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_reserved()
+    run_largest(runner, limits)
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    # The graphs have memory of their own, in proportion to the largest one's tokens.
+    in_graphs = min(1, GRAPH_TOKENS / (limits.max_rows + limits.chunk_tokens))
+    return resting + int((peak - resting) * (STEP_MARGIN + in_graphs)) + GIB // 4
+
+
+def _capture_graphs(runner: CudaRunner, limits: Limits) -> None:
+    """Largest first, so that the smaller ones fit into its memory."""
+    rows = limits.max_rows
+    for tokens in reversed(_sizes(min(GRAPH_TOKENS, rows + limits.chunk_tokens), 16)):
+        runner.capture(tokens, min(tokens, rows), chunks=True)
+    for tokens in reversed(_sizes(rows, 1)):
+        runner.capture(tokens, tokens, chunks=False)
+
+
+def _sizes(most: int, least: int) -> list[int]:
+    """Doubling up to 16, then in steps of 16, then four for each doubling, but 128 at most."""
+    sizes, size = [], least
+    while size < most:
+        sizes.append(size)
+        size += max(min(size, 16), min(128, (1 << size.bit_length() - 1) // 4))
+    return [*sizes, most]

@@ -1,0 +1,90 @@
+"""Made-up steps that have a GPU runner compile every kernel and take the most memory."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import torch
+
+from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.tiles import GEMM_TOKENS
+from common.runner.cuda import GRAPH_TOKENS, CudaRunner
+from common.runner.runner import Outcome
+from common.sampling.state import Guide
+from common.scheduler.batch import Guess, Limits, Step
+from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
+
+COSTLIEST = Sampling(
+    temperature=1.0,
+    top_p=0.9,
+    top_k=8,
+    min_p=0.1,
+    logprobs=MAX_TOP_LOGPROBS,
+    repetition_penalty=1.1,
+    min_tokens=1,
+)
+
+
+def warm_up(runner: CudaRunner, limits: Limits) -> None:
+    """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
+    long_chunk = min(GRAPH_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
+    counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
+    for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
+        _run(runner, rows, [], sampling)
+        ones = min(rows, limits.chunk_tokens) - 1
+        _run(runner, 0, [1] * ones + [min(long_chunk, limits.chunk_tokens - ones)], sampling)
+    if isinstance(kernels := runner.model.kernels, CudaKernels):
+        longest = min(limits.chunk_tokens, limits.max_model_len)
+        most = min(limits.chunk_tokens, longest * limits.max_rows)
+        for tokens in kernels.warm_up_sizes(most):
+            chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
+            _run(runner, 0, chunks, Sampling())
+    if runner.drafter:
+        _warm_up_guesses(runner, limits)
+    run_largest(runner, limits)
+
+
+def _warm_up_guesses(runner: CudaRunner, limits: Limits) -> None:
+    for rows in {min(rows, limits.max_rows // 2) for rows in (1, 2, *GEMM_TOKENS)} - {0}:
+        # Only the kernels matter here, so all guess into the same rows.
+        guesses = [Guess(row, rows, min(2, rows), 0) for row in range(rows)]
+        _run(runner, 2 * rows, [], Sampling(), guesses=guesses)
+
+
+def _run(
+    runner: CudaRunner,
+    decodes: int,
+    chunks: list[int],
+    sampling: Sampling,
+    start: int = 0,
+    guesses: Iterable[Guess] = (),
+) -> None:
+    """One step in which every page is page 0, so that it fits any pool."""
+    step = Step(decodes=decodes, guesses=[*guesses])
+    for row, count in enumerate([1] * decodes + chunks):
+        step.tokens += [0] * count
+        step.starts.append(start)
+        step.counts.append(count)
+        step.page_starts.append(len(step.pages))
+        step.pages += [0] * -(-(start + count) // runner.cache.page_size)
+        step.draws.append(row)
+        step.samplings.append(sampling)
+        if sampling.steers:
+            step.guides[row] = Guide(sampling, [0] * (start + count), [])
+    runner.cache.pool[0].view(torch.uint8).zero_()
+    outcomes: list[Outcome] = []
+    runner.launch(step, outcomes.append)
+    outcomes[-1]()
+
+
+def run_largest(runner: CudaRunner, limits: Limits) -> None:
+    """Steps with the most tokens and draws, of first chunks and of later ones."""
+    longest = min(limits.chunk_tokens, limits.max_model_len - 1)
+    long_rows = min(limits.max_rows, limits.chunk_tokens // longest + 1)
+    others = limits.max_rows - long_rows
+    left = limits.chunk_tokens
+    chunks = [min(longest, left - at) for at in range(0, left, longest)][:long_rows]
+    for start in 0, 1:
+        _run(runner, others, chunks, COSTLIEST, start)
+    if runner.backend.name == "torch":  # It copies a row's whole cache for each layer.
+        last = min(256, longest)
+        _run(runner, 0, [last], COSTLIEST, limits.max_model_len - 1 - last)

@@ -1,0 +1,49 @@
+"""Copies pages between the pool and host memory, on a thread and a CUDA stream of its own."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+from torch import Tensor
+
+from common.kvcache.host import Copy
+
+
+class HostMemory:
+    """No copy waits for a step: its source is final, and no step uses its destination."""
+
+    def __init__(
+        self, pool: Tensor, gigabytes: float, ended: Callable[[Copy, BaseException | None], None]
+    ) -> None:
+        wanted, page_bytes = int(gigabytes * 1e9), pool[0].nbytes
+        if not page_bytes <= wanted <= (available := psutil.virtual_memory().available):
+            raise ValueError(
+                f"--host-cache-gb must be between one page ({page_bytes / 1e9:.3g}) and the "
+                f"memory that is available ({available / 1e9:.3g})"
+            )
+        self._pool, self._ended = pool.view(torch.uint8).flatten(1), ended
+        self.slots = torch.empty(wanted // page_bytes, page_bytes, dtype=torch.uint8)
+        self._thread = ThreadPoolExecutor(1)
+        if pool.is_cuda:
+            self._thread.submit(self._prepare_gpu).result()
+
+    def start(self, copy: Copy) -> None:
+        future = self._thread.submit(self._copy, copy)
+        future.add_done_callback(lambda done: self._ended(copy, done.exception()))
+
+    def _prepare_gpu(self) -> None:
+        torch.cuda.set_device(self._pool.device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+        # `pin_memory` would round the size up to a power of two.
+        register = torch.cuda.cudart().cudaHostRegister
+        torch.cuda.check_error(register(self.slots.data_ptr(), self.slots.nbytes, 0))
+
+    def _copy(self, copy: Copy) -> None:
+        for page, slot in zip(copy.pages, copy.slots, strict=True):
+            if copy.to_host:
+                self.slots[slot].copy_(self._pool[page], non_blocking=True)
+            else:
+                self._pool[page].copy_(self.slots[slot], non_blocking=True)
+        if self._pool.is_cuda:
+            torch.cuda.current_stream().synchronize()

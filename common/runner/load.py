@@ -1,0 +1,122 @@
+"""From a worker's settings to a warmed-up runner."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from common.distributed.ranks import ALONE, Ranks
+from common.kernels.cpu import CpuKernels
+from common.kernels.interface import FP8
+from common.loader.checkpoint import fetch_head
+from common.loader.fingerprint import Checkpoint, Fingerprint
+from common.loader.loader import Loader, Shard
+from common.loader.weights import RandomWeights, StoredWeights
+from common.models.config import ModelSpec, read_spec
+from common.models.model import build_model
+from common.runner.cpu import CpuRunner
+from common.runner.runner import PoolPlan, Runner
+from common.scheduler.batch import Limits
+from common.spec_decode.load import choose_head
+from common.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    limits: Limits
+    dtype: torch.dtype
+    stamps: list[str]
+    """Of the files that it has read."""
+    checkpoint: str = ""
+    """The fingerprint of configuration and weights. Only a host's first rank finds it itself."""
+    draft: str = ""
+    """The same for an EAGLE head, which writes a layer of each KV page."""
+
+
+def choose_device(settings: WorkerSettings) -> torch.device:
+    gpus = torch.cuda.device_count() if settings.device != "cpu" else 0
+    if settings.device != "cuda" and not gpus and not settings.gpu:
+        return torch.device("cpu")
+    if settings.gpu >= gpus:
+        raise ValueError(f"GPU {settings.gpu} was asked for, and {gpus} can be used here")
+    return torch.device("cuda", settings.gpu)
+
+
+def load(
+    settings: WorkerSettings, folder: Path, device: torch.device, ranks: Ranks = ALONE
+) -> Loaded:
+    """The runner is ready for both roles, so that a switch between them compiles nothing."""
+    stored = settings.load_format != "dummy"
+    checkpoints = [Checkpoint.find(folder, stored)]
+    if settings.speculative == "eagle" and settings.draft_model:
+        head = fetch_head(settings.draft_model, stored)
+        checkpoints.append(Checkpoint.find(head, stored))
+        settings = replace(settings, draft_model=str(head))
+    with ExitStack() as stack:
+        hashed = [] if ranks.rank % settings.local_ranks else checkpoints
+        hashing = [stack.enter_context(Fingerprint(each)) for each in hashed]
+        runner, limits, dtype = _start_runner(settings, checkpoints[0], device, ranks)
+        found = [each.result() + ("" if stored else f"-dummy-{device.type}") for each in hashing]
+    for checkpoint in checkpoints:
+        checkpoint.verify()
+    return Loaded(runner, limits, dtype, [each.stamp for each in checkpoints], *found)
+
+
+def _start_runner(
+    settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device, ranks: Ranks
+) -> tuple[Runner, Limits, torch.dtype]:
+    folder, files = checkpoint.folder, checkpoint.weights
+    spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
+    if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
+        raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
+    make_head = choose_head(settings, spec)
+    dtype = _choose_dtype(settings, spec, on_gpu)
+    limits = Limits(
+        spec.vocab_size,
+        _choose_max_model_len(settings, spec),
+        settings.max_running_requests,
+        settings.chunk_tokens or (8192 if on_gpu else 512),
+    )
+    plan = PoolPlan(
+        settings.page_size or (64 if on_gpu else 16),
+        FP8 if settings.kv_dtype == "fp8" else dtype,
+        settings.kv_tokens,
+        settings.memory_fraction,
+    )
+    weights = StoredWeights(files) if files else RandomWeights(device, spec.quantization)
+    shard = Shard() if ranks.own_tokens else Shard(ranks.rank, ranks.size)
+    loader = Loader(weights, device, dtype, settings.quantization == "fp8", shard, ranks)
+    log.info("loading %s as %s on %s", settings.model, dtype, device)
+    runner: Runner
+    if on_gpu:
+        # The kernels are chosen for the current device when they are imported.
+        torch.cuda.set_device(device)
+        from common.runner.cuda_start import start_cuda_runner
+
+        runner = start_cuda_runner(spec, loader, limits, plan, backend, make_head)
+    else:
+        log.info("attention by torch")
+        model = build_model(spec, loader, CpuKernels())
+        runner = CpuRunner(model, limits, replace(plan, head=make_head(model, loader)))
+    return runner, limits, dtype
+
+
+def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> torch.dtype:
+    if settings.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, settings.dtype)
+        return dtype
+    if not on_gpu:
+        return torch.float32
+    return torch.float16 if spec.stored_dtype == torch.float16 else torch.bfloat16
+
+
+def _choose_max_model_len(settings: WorkerSettings, spec: ModelSpec) -> int:
+    most, reason = spec.max_positions, "the model's context"
+    if settings.max_model_len and settings.max_model_len > most:
+        raise ValueError(f"--max-model-len {settings.max_model_len} exceeds {most}, {reason}")
+    return settings.max_model_len or most

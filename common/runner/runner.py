@@ -1,0 +1,75 @@
+"""What the runners have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from common.kernels.interface import KVCache
+from common.kernels.noise import draw_keys
+from common.models.model import Model
+from common.scheduler.batch import Limits, Progress, Result, Step
+from common.spec_decode.head import Head
+
+Outcome = Callable[[], Progress | Result]
+"""Blocks until the device has got that far."""
+
+
+class Runner(Protocol):
+    cache: KVCache
+    model: Model
+
+    def enter_thread(self) -> None:
+        """Prepare the calling thread to use the device."""
+
+    def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
+        """Start the step. `expect` is given outcomes: for any of its bands, then for its end."""
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    page_size: int
+    kv_dtype: torch.dtype
+    kv_tokens: int | None
+    """None takes what `memory_fraction` of the device's memory allows."""
+    memory_fraction: float
+    head: Head | None = None
+    """A draft head, which adds a layer to each page."""
+
+    def page_bytes(self, model: Model) -> int:
+        return int(np.prod(self._page_shape(model))) * self.kv_dtype.itemsize
+
+    def pages(self, model: Model, limits: Limits, spare_bytes: int, remedy: str) -> int:
+        """The pool's size, given the memory that is left for it."""
+        fitting = model.ranks.least(max(0, spare_bytes // self.page_bytes(model)))
+        useful = limits.max_rows * -(-limits.max_model_len // self.page_size)
+        pages = -(-self.kv_tokens // self.page_size) if self.kv_tokens else min(fitting, useful)
+        if not 0 < pages <= fitting:
+            raise ValueError(
+                f"memory is left for {fitting * self.page_size} tokens of KV cache, and "
+                f"{max(1, pages) * self.page_size} are needed: {remedy}"
+            )
+        return pages
+
+    def allocate(self, model: Model, limits: Limits, pages: int) -> KVCache:
+        pool = model.embedding.new_empty((pages, *self._page_shape(model)), dtype=self.kv_dtype)
+        cache = model.cache_on(pool, limits.max_model_len)
+        rope = self.head.rope_table(limits.max_model_len) if self.head else None
+        return cache if rope is None else replace(cache, local_rope=rope.to(pool.device))
+
+    def _page_shape(self, model: Model) -> tuple[int, ...]:
+        layers, *layer = model.page_shape(self.page_size)
+        return layers + bool(self.head), *layer
+
+
+def copy_pages(step: Step, cache: KVCache) -> None:
+    for source, destination in step.copies:
+        cache.pool[destination].copy_(cache.pool[source])
+
+
+def keys_of(step: Step) -> NDArray[np.uint32]:
+    positions = [step.starts[row] + step.counts[row] for row in step.draws]
+    return draw_keys([sampling.seed for sampling in step.samplings], positions)

@@ -1,0 +1,99 @@
+"""The attempts that a worker holds, and what it tells their routers."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+from common.scheduler.batch import Draws
+from common.scheduler.observer import Watcher
+from common.scheduler.sequence import Sequence
+from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
+
+Value = TypeVar("Value")
+
+REMEMBER_SECONDS = 60.0
+"""For at least this long, an order for an attempt that has ended is ignored.
+
+Were it obeyed, the router could not tell the second run's tokens from the first's, and the
+first run's confirmation would vouch for pages that were read after their lease had ended.
+"""
+
+
+class Roster:
+    def __init__(
+        self, send: Callable[[bytes, Message], None], watcher: Watcher | None = None
+    ) -> None:
+        self.send, self.watcher = send, watcher or Watcher()
+        self.sequences: dict[int, Sequence] = {}
+        self._ended: set[int] = set()
+        self._ended_earlier: set[int] = set()
+        self._forget_at = 0.0
+
+    def knows(self, attempt: int) -> bool:
+        return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
+
+    def emit(self, draws: Draws) -> list[Sequence]:
+        """Send the tokens, in one message for each router. Returns the sequences that they end.
+
+        Each token must be the one that follows its sequence's `tokens`, or its token before.
+        """
+        sequences, tokens, logprobs = draws
+        attempts = [s.attempt for s in sequences]
+        positions = [len(s.tokens) - s.prompt_length for s in sequences]
+        for row in range(1, len(attempts)) if len(set(attempts)) < len(attempts) else ():
+            if attempts[row] == attempts[row - 1]:
+                positions[row] = positions[row - 1] + 1
+        finished: dict[int, FinishReason] = {
+            row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
+            for row, s in enumerate(sequences)
+            if tokens[row] in s.sampling.stop_token_ids
+            or s.prompt_length + positions[row] + 1 >= s.max_length
+        }
+        firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
+        cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
+        whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)
+        routers = [s.router for s in sequences]
+        if routers and routers.count(routers[0]) == len(routers):
+            self.send(routers[0], whole)
+        else:
+            rows = defaultdict(list)
+            for row, router in enumerate(routers):
+                rows[router].append(row)
+            for router, own in rows.items():
+                self.send(router, _select(whole, own))
+        return [sequences[row] for row in finished]
+
+    def end(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.attempt]
+        self.bar(sequence.attempt)
+        sequence.ended = True
+        sequence.drop_pages()
+        self.watcher.ended(sequence)
+
+    def bar(self, attempt: int) -> None:
+        """Take no order for this attempt."""
+        self._ended.add(attempt)
+
+    def report(self, sequence: Sequence, cause: Cause, detail: str) -> None:
+        """Tell the router that this worker gives the attempt up."""
+        self.send(sequence.router, Failed(sequence.attempt, cause, detail))
+        self.watcher.gave_up(sequence, cause, detail)
+
+    def tick(self, now: float) -> None:
+        if now >= self._forget_at:
+            self._forget_at = now + REMEMBER_SECONDS
+            self._ended_earlier, self._ended = self._ended, set()
+
+
+def _select(whole: Tokens, rows: list[int]) -> Tokens:
+    def pick(by_row: dict[int, Value]) -> dict[int, Value]:
+        return {at: by_row[row] for at, row in enumerate(rows) if row in by_row} if by_row else {}
+
+    return Tokens(
+        [whole.attempts[row] for row in rows],
+        [whole.positions[row] for row in rows],
+        [whole.tokens[row] for row in rows],
+        pick(whole.finished),
+        pick(whole.logprobs),
+        pick(whole.cached),
+    )

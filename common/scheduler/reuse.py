@@ -1,0 +1,79 @@
+"""A sequence's dealings with the prefix cache, which are the same in both roles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from common.kvcache.pages import PagePool
+from common.scheduler.sequence import Sequence
+from common.wire.prefix import Key, page_keys, reusable_pages, root_key
+
+
+class Reuse(NamedTuple):
+    """What the cache has of a sequence. It holds until the pool next changes."""
+
+    found: list[int | None]
+    held: int
+    """How many of those pages others hold, so that they cost no free page."""
+
+
+def look_up(pool: PagePool, sequence: Sequence) -> Reuse:
+    if not pool.cache or sequence.scores_prompt:
+        return Reuse([], 0)
+    pages = reusable_pages(len(sequence.tokens), pool.page_size)
+    found = pool.cache.find(_keys(pool, sequence, pages))
+    return Reuse(found, pool.held_among(found))
+
+
+def place(
+    pool: PagePool,
+    sequence: Sequence,
+    reuse: Reuse,
+    ready: Callable[[], None],
+    transferred: bool = False,
+) -> None:
+    """Give the sequence pages for all its tokens, with `launched` after those that are cached.
+
+    `ready` is called when they are in the pool: at once, or after a copy from the host. It is not
+    called if the sequence has lost the pages by then.
+    """
+    found = reuse.found
+    hold = sequence.hold = pool.take(pool.pages_for(len(sequence.tokens)), found, transferred)
+    sequence.launched, sequence.placed = len(found) * pool.page_size, len(sequence.tokens)
+    # After an eviction it finds its own work, which is no hit.
+    sequence.cached = min(sequence.cached, sequence.launched)
+    keys = sequence.keys[: len(found)]
+
+    def arrived() -> None:
+        pool.publish(hold, keys)
+        if sequence.hold is hold:
+            ready()
+        hold.release()
+
+    hold.retain()
+    if absent := [index for index, page in enumerate(found) if page is None]:
+        assert pool.cache and pool.cache.host
+        pages = [hold.pages[index] for index in absent]
+        pool.cache.host.restore([keys[index] for index in absent], pages, arrived)
+    else:
+        arrived()
+
+
+def publish(pool: PagePool, sequence: Sequence, length: int) -> None:
+    """The KV cache of its first `length` tokens is in its pages, and no step still writes it."""
+    if pool.cache and sequence.hold:
+        pool.publish(sequence.hold, _keys(pool, sequence, length // pool.page_size))
+
+
+def publish_output(pool: PagePool, sequence: Sequence) -> None:
+    """Before it gives up its pages. A token drawn from them shows that all before it is there."""
+    if len(sequence.tokens) > sequence.placed:
+        publish(pool, sequence, len(sequence.tokens) - 1)
+
+
+def _keys(pool: PagePool, sequence: Sequence, pages: int) -> list[Key]:
+    assert pool.cache
+    keys, size = sequence.keys, pool.page_size
+    if len(keys) < pages:
+        before = keys[-1] if keys else root_key(pool.cache.weight_version, sequence.cache_salt)
+        keys += page_keys(sequence.tokens[len(keys) * size : pages * size], size, before)
+    return keys[:pages]

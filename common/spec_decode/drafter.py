@@ -1,0 +1,96 @@
+"""Runs a draft head beside its model, on any device.
+
+The head follows every step, in both roles, so that its cache is as complete as the model's. A
+step that verifies begins with the head's guesses, made from the states of the step before.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from common.kernels.interface import Attention
+from common.models.model import Model
+from common.sampling.logits import upload
+from common.scheduler.batch import Limits, Step
+from common.spec_decode.head import Head
+
+
+class Drafter:
+    def __init__(self, head: Head, model: Model, limits: Limits) -> None:
+        self._head, self._ranks = head, model.ranks
+        tokens, hidden = limits.max_rows + limits.chunk_tokens, model.embedding.shape[1]
+        self._tapped = model.embedding.new_zeros(tokens, len(head.taps), hidden)
+        self._states = model.embedding.new_zeros(limits.max_rows, hidden)
+        """By draw of the last step, and then by guess while guesses are made."""
+        self._tokens = self._states.new_zeros(limits.max_rows, dtype=torch.long)
+
+    def tap(self, x: Tensor, layer: int) -> None:
+        """`x` is the layer's input."""
+        for at, tapped in enumerate(self._head.taps):
+            if tapped == layer:
+                self._tapped[: len(x), at].copy_(x)
+
+    def follow(self, step: Step, hidden: Tensor, drawn: Tensor, attend: Attention) -> None:
+        """After the step's draws. `hidden` has all its tokens, and perhaps padding."""
+        lasts = np.array([*accumulate(step.counts)]) - 1
+        following = np.zeros(len(hidden), np.int64)
+        following[: lasts[-1]] = step.tokens[1:]
+        following[lasts[[*step.following]]] = [*step.following.values()]
+        tokens, places = self._upload(following), self._upload(lasts[step.draws])
+        # A bad draw is negative, and its step is discarded.
+        tokens.index_copy_(0, places, drawn[: len(places)].long().clamp(min=0))
+        states = self._head.begin(self._tapped[: len(hidden)].flatten(1), hidden)
+        self._states[: len(places)] = self._head.advance(states, tokens, attend)[places]
+
+    def guess(
+        self,
+        step: Step,
+        attention_for: Callable[[Step], Attention],
+        replay: Callable[[Step], None] | None = None,
+    ) -> None:
+        """Write the guesses into the step's tokens. Waits for the device, once.
+
+        `replay` stands in for `advance` on some rows, if that has been captured in graphs.
+        """
+        # Longest first, so that those still going are always the first so many.
+        guesses = sorted(step.guesses, key=lambda guess: -guess.tokens)
+        self._choose(self._states[self._upload([guess.after_draw for guess in guesses])])
+        rows, tokens = [], []
+        for depth in range(guesses[0].tokens):
+            going = [guess for guess in guesses if guess.tokens > depth]
+            if depth:
+                part = _rows_of(step, [guess.rows[depth - 1] for guess in going])
+                if replay:
+                    replay(part)
+                else:
+                    self.advance(len(going), attention_for(part))
+            rows += [guess.first_row + depth for guess in going]
+            tokens.append(self._tokens[: len(going)].clone())
+        self._ranks.share(guessed := torch.cat(tokens))
+        for row, token in zip(rows, guessed.tolist(), strict=True):
+            step.tokens[row] = token
+
+    def advance(self, rows: int, attend: Attention) -> None:
+        """Take the first so many guesses one token further."""
+        self._choose(self._head.advance(self._states[:rows], self._tokens[:rows], attend))
+
+    def _choose(self, states: Tensor) -> None:
+        self._states[: len(states)] = states
+        self._tokens[: len(states)] = self._head.guess(states)
+
+    def _upload(self, numbers: ArrayLike) -> Tensor:
+        return upload(np.asarray(numbers, np.int64), self._states.device)
+
+
+def _rows_of(step: Step, rows: list[int]) -> Step:
+    """Some of its decode rows, with no draws."""
+    part = Step([0] * len(rows), [step.starts[row] for row in rows], [1] * len(rows))
+    part.decodes, bounds = len(rows), [*step.page_starts, len(step.pages)]
+    for row in rows:
+        part.page_starts.append(len(part.pages))
+        part.pages += step.pages[bounds[row] : bounds[row + 1]]
+    return part

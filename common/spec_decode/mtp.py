@@ -1,0 +1,54 @@
+"""DeepSeek's multi-token prediction: the layer that its checkpoints store after the last."""
+
+import torch
+from torch import Tensor
+
+from common.kernels.interface import Attention
+from common.layers.blocks import Kit
+from common.loader.loader import Loader
+from common.models.config import ModelSpec
+from common.models.deepseek import DeepSeek
+from common.models.model import Model
+
+
+def check_mtp(spec: ModelSpec) -> None:
+    if (
+        not spec.native
+        or not spec.latent
+        or not getattr(spec.config, "num_nextn_predict_layers", 0)
+    ):
+        raise ValueError(
+            "--speculative mtp needs a DeepSeek model with num_nextn_predict_layers in its "
+            "config.json: use ngram"
+        )
+
+
+class Mtp:
+    """It uses the model's embedding and head, of which the checkpoint's layer holds copies."""
+
+    taps: tuple[int, ...] = ()
+
+    def __init__(self, model: Model, load: Loader) -> None:
+        assert isinstance(model, DeepSeek)
+        spec, self._model, self._kernels = model.spec, model, model.kernels
+        kit, name = Kit(spec, load, model.kernels), f"model.layers.{spec.layers}"
+        self._token_norm, self._state_norm = kit.norm(f"{name}.enorm"), kit.norm(f"{name}.hnorm")
+        self._join = load.linear(f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size)
+        self._layer = DeepSeek.layer(kit, name, spec.layers)
+        self._norm = kit.norm(f"{name}.shared_head.norm")
+
+    def rope_table(self, positions: int) -> None:
+        """It rotates as the model does."""
+
+    def begin(self, tapped: Tensor, hidden: Tensor) -> Tensor:
+        return self._kernels.norm(hidden, self._model.norm)
+
+    def advance(self, states: Tensor, tokens: Tensor, attend: Attention) -> Tensor:
+        norm, embedded = self._kernels.norm, self._model.embedding[tokens]
+        both = [norm(embedded, self._token_norm), norm(states, self._state_norm)]
+        x = self._kernels.linear(torch.cat(both, dim=1), self._join)
+        self._layer(x, attend)
+        return norm(x, self._norm)
+
+    def guess(self, states: Tensor) -> Tensor:
+        return self._kernels.linear(states, self._model.head).argmax(dim=1)

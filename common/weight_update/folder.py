@@ -1,0 +1,84 @@
+"""Whether a folder holds other weights for the model that is being served, and its tensors."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from common.loader.checkpoint import TEXT_FILES, read_json
+from common.wire.info import ModelFiles
+
+INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "use_cache", "quantization_config"}
+"""Settings that a trainer may save differently. FP8 formats are checked tensor by tensor."""
+RESTART = "an update changes only weights, so restart the workers on it"
+
+
+class UnmappedTensors(Mapping[str, Tensor]):
+    """Reads each whole. A mapped file kills the process if a trainer cuts it short to write it
+    again, and all workers check an update at the same time."""
+
+    def __init__(self, files: list[Path]) -> None:
+        opened = [safe_open(path, framework="pt", backend="pread") for path in files]
+        self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        self._last: dict[str, Tensor] = {}
+        """A stack of experts is asked for once for each."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._last:
+            self._last = {name: self._files[name].get_tensor(name)}
+        return self._last[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def compare(folder: Path, ours: ModelFiles) -> list[str]:
+    """Refuse another model or tokenizer. Returns the text files that differ in lesser ways."""
+    old = _settings(json.loads(ours["config.json"]))
+    new = _settings(read_json(folder / "config.json"))
+    if differing := sorted(key for key in old | new if old.get(key) != new.get(key)):
+        named = ", ".join(f"{key} is {new.get(key)}, not {old.get(key)}" for key in differing[:3])
+        raise ValueError(f"{folder} has another configuration ({named}): {RESTART}")
+    present = [name for name in TEXT_FILES if (folder / name).is_file()]
+    changed = [name for name in present if (folder / name).read_bytes() != ours.get(name)]
+    if "tokenizer.json" in changed:
+        theirs = _vocabulary(read_json(folder / "tokenizer.json"))
+        if theirs != _vocabulary(json.loads(ours["tokenizer.json"])):
+            raise ValueError(f"{folder} has another tokenizer: {RESTART}")
+    return changed
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """As transformers reads them, so that two spellings of one model are equal."""
+    from transformers import AutoConfig
+
+    try:
+        return _essential(AutoConfig.for_model(**config).to_dict())
+    except Exception as error:  # Its validation raises many unrelated kinds.
+        raise ValueError(f"config.json is not a model's: {str(error)[:200]}") from None
+
+
+def _essential(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essential(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in INCIDENTAL and not str(key).endswith("_token_id")
+    }
+
+
+def _vocabulary(tokenizer: dict[str, Any]) -> object:
+    """What each id means. The rest is spelled differently from one release to the next."""
+    try:
+        added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", [])}
+        return tokenizer.get("model", {}).get("vocab"), added
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError("tokenizer.json is damaged: it is not a tokenizer's") from None

@@ -1,0 +1,113 @@
+"""A rank's place in a trainer's process group, over which tensors are broadcast."""
+
+import json
+import math
+import os
+import socket
+from contextlib import nullcontext
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any, BinaryIO
+
+import torch
+from torch._C import _distributed_c10d as dist
+
+from common.distributed.collectives import open_gloo, prefer_for_nccl
+from common.wire import ports
+from common.wire.address import family_of, resolve
+from common.wire.updates import FromGroup, Join
+
+DTYPES = {
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float64": "F64",
+    "float8_e4m3fn": "F8_E4M3",
+}
+"""By torch's name, that of safetensors."""
+NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+class Group:
+    """It is made beside torch's registry of groups, and so leaves the worker's own alone.
+
+    `host` is the worker's --host.
+    """
+
+    def __init__(self, order: Join, rank: int, device: torch.device, host: str) -> None:
+        self.uses_nccl = order.backend == "nccl"
+        if self.uses_nccl and device.type != "cuda":
+            raise ValueError('nccl needs workers on GPUs: use "backend": "gloo"')
+        self._device = device if self.uses_nccl else torch.device("cpu")
+        self._timeout = timeout = timedelta(seconds=order.timeout)
+        host = _address_for(order, resolve(host))
+        store: dist.Store = dist.TCPStore(order.host, order.port, order.world_size, False, timeout)
+        # The trainer adds the first, and torch's `_new_process_group_helper` the others.
+        for prefix in order.group, f"{order.group}/", f"{self._device.type}/":
+            store = dist.PrefixStore(prefix, store)
+        open_backend = _open_nccl if self.uses_nccl else _open_gloo
+        self._backend = open_backend(
+            store, order.first_rank + rank, order.world_size, host, timeout
+        )
+
+    def receive(self, tensors: FromGroup, file: BinaryIO) -> None:
+        """Write them as safetensors, so that the device holds only one at a time."""
+        file.write(_header(tensors))
+        # On a stream of its own, or steps would queue behind a trainer that is late.
+        with (
+            torch.cuda.stream(torch.cuda.Stream(self._device)) if self.uses_nccl else nullcontext()
+        ):
+            for dtype, shape in zip(tensors.dtypes, tensors.shapes, strict=True):
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+                self._backend.broadcast([tensor], dist.BroadcastOptions()).wait(self._timeout)
+                file.write(tensor.cpu().view(-1).view(torch.uint8).numpy().data)
+
+    def close(self) -> None:
+        """Unlike a shutdown, this does not wait for a trainer that may have gone."""
+        if self.uses_nccl:
+            self._backend.abort()
+
+
+def _address_for(order: Join, host: str) -> str:
+    """Where the group's other members may reach this one, which is never beyond --host."""
+    with socket.socket(family_of(trainer := resolve(order.host)), socket.SOCK_DGRAM) as route:
+        route.connect((trainer, order.port))  # Sends nothing, and only chooses the route.
+        source = str(route.getsockname()[0])
+    if ip_address(host).is_loopback and source != trainer and not ip_address(source).is_loopback:
+        raise ValueError(
+            f"the trainer at {order.host} is on another machine, and this worker listens on "
+            "loopback: start it with --host"
+        )
+    return source if ip_address(host).is_unspecified else host
+
+
+def _open_gloo(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    before = ports.listening()
+    group = open_gloo(store, rank, size, host, timeout)
+    if not ip_address(host).is_loopback:  # All members have connected, so nobody else needs to.
+        ports.take_no_more_from_outside([a for a in ports.listening() - before if a.host == host])
+    return group
+
+
+def _open_nccl(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    prefer_for_nccl(host)
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    # By default, a broadcast that times out ends the process. This only ends the group.
+    before, os.environ[NCCL_ERRORS] = os.environ.get(NCCL_ERRORS), "2"
+    try:
+        return nccl(store, rank, size, options)
+    finally:
+        del os.environ[NCCL_ERRORS]
+        os.environ.update({NCCL_ERRORS: before} if before else {})
+
+
+def _header(tensors: FromGroup) -> bytes:
+    entries, end = {}, 0
+    for name, dtype, shape in zip(tensors.names, tensors.dtypes, tensors.shapes, strict=True):
+        start, end = end, end + math.prod(shape) * getattr(torch, dtype).itemsize
+        entries[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

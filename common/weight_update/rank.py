@@ -1,0 +1,185 @@
+"""One rank's part in an update. Its jobs run on the thread that launches steps.
+
+Whatever may take long while the worker still serves is begun on another thread, and `settle` is
+then asked until it has ended.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+from msgspec import json
+
+from common.loader.checkpoint import fetch
+from common.loader.fingerprint import Checkpoint, fingerprint
+from common.loader.weights import HeldWeights, StoredWeights, Weights
+from common.runner.load import Loaded
+from common.weight_update.folder import UnmappedTensors
+from common.weight_update.group import Group
+from common.weight_update.trial import Backup, run_trial
+from common.wire.updates import FromGroup, Join
+from common.worker.settings import WorkerSettings
+
+PENDING = "the update's work has not ended yet"
+
+
+class _Staged(NamedTuple):
+    weights: StoredWeights
+    checkpoint: Checkpoint | None
+    """If they are on disk."""
+    backup: Backup | None = None
+
+
+class Rank:
+    def __init__(self, loaded: Loaded, settings: WorkerSettings) -> None:
+        self._runner, self._model, self._limits = loaded.runner, loaded.runner.model, loaded.limits
+        self._settings = settings
+        self._groups: dict[str, Group] = {}
+        self._work: Future[_Staged | None] = Future()
+        """The last that was begun. Earlier work that still runs can thus stage nothing."""
+        self._memory: BinaryIO | None = None
+        """The tensors that were sent, as a file in host memory."""
+
+    @property
+    def jobs(self) -> Mapping[str, Callable[[bytes], None]]:
+        return {
+            "open_folder": lambda payload: self._begin(partial(self._open_folder, payload)),
+            "write": self._write,
+            "open_written": lambda _: self._begin(self._open_written),
+            "join": lambda payload: self._begin(partial(self._join, payload)),
+            "receive": self._begin_to_receive,
+            "leave": self._leave,
+            "settle": self._settle,
+            "back_up": lambda _: self._begin(partial(self._back_up, self._staged())),
+            "verify": self._verify,
+            "assign": self._assign,
+            "try": self._try,
+            "restore": self._restore,
+            "clear_pool": self._clear_pool,
+            "discard": self._discard,
+        }
+
+    def _begin(self, work: Callable[[], _Staged | None], beside: bool = True) -> None:
+        self._work = done = Future[_Staged | None]()
+
+        def attempt() -> None:
+            try:
+                if (device := self._model.embedding.device).type == "cuda":
+                    torch.cuda.set_device(device)
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(ValueError(str(error).strip().partition("\n")[0][:500]))
+
+        if beside:
+            threading.Thread(target=attempt, daemon=True).start()
+        else:
+            attempt()
+
+    def _settle(self, _: bytes) -> None:
+        if not self._work.done():
+            raise ValueError(PENDING)
+        self._work.result()
+
+    def _open_folder(self, payload: bytes) -> _Staged:
+        """The worker's first rank has hashed the files. That holds for all ranks of its host."""
+        path, stamp, expected = json.decode(payload, type=tuple[str, str, str])
+        checkpoint = Checkpoint.find(fetch(path, None, True, self._settings.model_impl))
+        host, local_rank = divmod(self._model.ranks.rank, self._settings.local_ranks)
+        if not host and checkpoint.stamp != stamp:
+            raise ValueError(f"{path} is still being written")
+        if host and not local_rank and fingerprint(checkpoint) != expected:
+            raise ValueError(f"{path} differs between the worker's hosts")
+        weights = StoredWeights(checkpoint.weights)
+        try:
+            self._check(HeldWeights(UnmappedTensors(checkpoint.weights)), whole=True)
+        finally:
+            checkpoint.verify()  # If it fails, it has the better reason.
+        return _Staged(weights, checkpoint)
+
+    def _file(self) -> BinaryIO:
+        self._memory = self._memory or os.fdopen(os.memfd_create("baton-update"), "wb")
+        return self._memory
+
+    def _write(self, part: bytes) -> None:
+        self._file().write(part)
+
+    def _open_written(self) -> _Staged:
+        self._file().flush()
+        path = Path(f"/proc/self/fd/{self._file().fileno()}")
+        try:
+            self._check(weights := StoredWeights([path]), whole=False)
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(path), "what was sent")) from None
+        return _Staged(weights, None)
+
+    def _check(self, weights: Weights, whole: bool) -> None:
+        if not self._model.ranks.rank:  # It reads whole tensors, so once is enough.
+            self._model.parameters.check(weights, whole)
+
+    def _join(self, payload: bytes) -> None:
+        order, model = json.decode(payload, type=Join), self._model
+        device, host = model.embedding.device, self._settings.host
+        self._groups[order.group] = Group(order, model.ranks.rank, device, host)
+
+    def _begin_to_receive(self, payload: bytes) -> None:
+        tensors = json.decode(payload, type=FromGroup)
+        group = self._groups[tensors.group]
+        # Two NCCL communicators can deadlock unless all ranks use them in one order.
+        beside = not group.uses_nccl or self._model.ranks.size == 1
+        self._begin(partial(group.receive, tensors, self._file()), beside)
+
+    def _leave(self, name: bytes) -> None:
+        if group := self._groups.pop(name.decode(), None):
+            group.close()
+
+    def _staged(self) -> _Staged:
+        staged = self._work.result(timeout=0)
+        assert staged
+        return staged
+
+    def _back_up(self, staged: _Staged) -> _Staged:
+        return staged._replace(backup=Backup(self._model.parameters.written_by(staged.weights)))
+
+    def _verify(self, _: bytes) -> None:
+        if checkpoint := self._staged().checkpoint:
+            checkpoint.verify()
+
+    def _assign(self, _: bytes) -> None:
+        try:
+            with torch.inference_mode():
+                self._model.parameters.assign(self._staged().weights)
+        except RuntimeError as error:  # Such as want of memory, after which a backup can be used.
+            raise ValueError(f"the weights cannot be written: {str(error)[:200]}") from None
+        self._await_device()
+        self._verify(b"")
+
+    def _try(self, pages: bytes) -> None:
+        run_trial(self._runner, self._limits, json.decode(pages, type=list[int]))
+
+    def _restore(self, _: bytes) -> None:
+        backup = self._staged().backup
+        assert backup
+        backup.restore()
+        self._await_device()
+
+    def _clear_pool(self, _: bytes) -> None:
+        """A GPU kernel may read a page beyond its sequence's end, where a NaN from earlier weights
+        would spread. The CPU's attention blanks that part, and its pool takes memory when written.
+        """
+        if (pool := self._runner.cache.pool).is_cuda:
+            pool.view(torch.uint8).zero_()
+            self._await_device()
+
+    def _await_device(self) -> None:
+        if (device := self._model.embedding.device).type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def _discard(self, _: bytes) -> None:
+        if self._memory:
+            self._memory.close()
+        self._memory, self._work = None, Future()

@@ -1,0 +1,134 @@
+"""Brings new weights to every rank and checks them, while the old ones serve."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import msgspec
+
+from common.loader.checkpoint import fetch
+from common.loader.fingerprint import Checkpoint, fingerprint
+from common.loader.parameters import Parameters
+from common.weight_update.folder import compare
+from common.weight_update.group import DTYPES
+from common.weight_update.rank import PENDING
+from common.wire.info import ModelFiles
+from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
+
+Everywhere = Callable[[str, bytes], None]
+"""Runs the job of that name on every rank, between steps, and waits for all. Raises ValueError
+if any rank's job did."""
+
+POLL_SECONDS = 0.05
+
+
+class Folder(NamedTuple):
+    fingerprint: str
+    unapplied: list[str]
+
+
+class Staging:
+    """Its methods block, and raise ValueError for what is refused."""
+
+    def __init__(
+        self, everywhere: Everywhere, parameters: Parameters, files: ModelFiles, impl: str
+    ) -> None:
+        self._everywhere, self._parameters = everywhere, parameters
+        self._files, self._impl = files, impl
+        self.groups: set[str] = set()
+        self._written, self._names = 0, list[str]()
+        self._most_bytes = 9 * sum(map(math.prod, parameters.shapes.values())) + (16 << 20)
+        """Every tensor in the widest type, with room for scales and a header."""
+
+    def from_disk(self, order: FromDisk) -> Folder:
+        checkpoint = Checkpoint.find(folder := fetch(order.path, None, True, self._impl))
+        unapplied, found = compare(folder, self._files), fingerprint(checkpoint)
+        if order.checkpoint not in ("", found):
+            raise ValueError(f"{order.path} has other weights by now (checkpoint {found})")
+        self._run("open_folder", msgspec.json.encode([order.path, checkpoint.stamp, found]))
+        return Folder(found, unapplied)
+
+    def write(self, part: bytes) -> None:
+        """Of a safetensors file. The first has the whole header."""
+        if not self._written:
+            self._names = _names_in(part)
+            self._check_names(self._names)
+        self._written += len(part)
+        self._check_size(self._written)
+        self._everywhere("write", part)
+
+    def from_written(self) -> list[str]:
+        if not self._written:
+            raise ValueError(NOT_SAFETENSORS)
+        self._run("open_written")
+        return self._names
+
+    def from_group(self, tensors: FromGroup) -> list[str]:
+        """Bad tensors are received too, or the trainer would be left waiting to send them."""
+        if unknown := set(tensors.dtypes) - DTYPES.keys():
+            raise ValueError(f"the dtype {min(unknown)[:50]} is none of {', '.join(DTYPES)}")
+        self._check_size(8 * sum(map(math.prod, tensors.shapes)))
+        self._in_group(tensors.group, "receive", tensors, "the broadcast failed")
+        self._check_names(tensors.names)
+        self._run("open_written")
+        return tensors.names
+
+    def join(self, order: Join) -> None:
+        self._in_group(order.group, "join", order, f"cannot join {order.host}:{order.port}")
+        self.groups.add(order.group)
+
+    def leave(self, order: Leave) -> None:
+        self.groups.discard(order.group)
+        self._everywhere("leave", order.group.encode())
+
+    def back_up(self) -> None:
+        """The tensors that the staged ones would overwrite."""
+        self._run("back_up")
+
+    def discard(self) -> None:
+        self._written = 0
+        self._everywhere("discard", b"")
+
+    def _in_group(self, group: str, job: str, order: object, failure: str) -> None:
+        try:
+            self._run(job, msgspec.json.encode(order))
+        except ValueError as error:
+            self.leave(Leave(group))
+            raise ValueError(
+                f"{failure} ({error}). All of world_size ranks must take part: make the group anew"
+            ) from None
+
+    def _run(self, job: str, payload: bytes = b"") -> None:
+        self._everywhere(job, payload)
+        while True:
+            try:
+                return self._everywhere("settle", b"")
+            except ValueError as error:
+                if PENDING not in str(error):
+                    raise
+            time.sleep(POLL_SECONDS)
+
+    def _check_names(self, names: Collection[str]) -> None:
+        known = self._parameters.shapes.keys() & names
+        scales = {name + suffix for name in known for suffix in ("_scale", "_scale_inv")}
+        if unknown := set(names) - known - scales:
+            raise ValueError(
+                f"the model has no tensor {min(unknown)[:200]}: use the names of its checkpoint, "
+                "and send an FP8 scale with its weight"
+            )
+        if not known:
+            raise ValueError("no tensor was sent")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise ValueError("the tensors are larger than the whole model")
+
+
+def _names_in(start: bytes) -> list[str]:
+    length = int.from_bytes(start[:8], "little")
+    try:
+        header = msgspec.json.decode(start[8 : 8 + length], type=dict[str, msgspec.Raw])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise ValueError(NOT_SAFETENSORS) from None
+    return [name for name in header if name != "__metadata__"]

@@ -1,0 +1,255 @@
+"""A worker's way through an update: claimed, staged, perhaps tried, committed and released."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from dataclasses import replace as amend
+from typing import Any
+
+from msgspec import json
+from msgspec.structs import replace
+
+from common.scheduler.scheduler import Engine
+from common.weight_update.lineage import Covers, Lineage
+from common.weight_update.staging import Everywhere, Staging
+from common.weight_update.trial import trial_pages
+from common.wire.info import Compatibility
+from common.wire.messages import SILENCE_SECONDS
+from common.wire.updates import (
+    CLAIM_SECONDS,
+    Claimed,
+    Commit,
+    FromDisk,
+    FromGroup,
+    Staged,
+    weights_id,
+)
+from common.worker.http import WorkerHttp
+from common.worker.lifecycle import Conflict, Pause, Update
+
+POLL_SECONDS = 0.01
+
+log = logging.getLogger(__name__)
+
+
+class Failure(Exception):
+    """The worker cannot take the weights, through no fault of theirs."""
+
+
+class CatchingUp(Exception):
+    """The worker cannot be claimed yet."""
+
+
+class Updater:
+    """Its methods block. All but `claim`, `renew` and `release` are called through `step`."""
+
+    def __init__(
+        self,
+        http: WorkerHttp,
+        engine: Engine,
+        staging: Staging,
+        everywhere: Everywhere,
+        lineage: Lineage,
+        covers: Covers,
+        adopt: Callable[[Compatibility], object],
+    ) -> None:
+        """`adopt` has the hand-offs take other weights for theirs."""
+        self._http, self.staging, self._everywhere = http, staging, everywhere
+        self._engine, self._lineage, self._covers, self._adopt = engine, lineage, covers, adopt
+        self._serial, self._catching_up = 0, False
+        self._lapse: threading.Timer | None = None
+        self._claiming, self._working = threading.Lock(), threading.Lock()
+        self._next: Lineage | None = None
+        """What is staged, unless only the name changes."""
+        self._sent: set[str] = set()
+        self._sent_while_behind: set[str] = set()
+
+    def claim(self, serial: int, catch_up: bool = False) -> Claimed:
+        with self._claiming:
+            self._check_health()
+            if self._engine.exiting:
+                raise Failure("it is shutting down")
+            if self._serial and self._catching_up:
+                raise CatchingUp("it is catching up on the update before")
+            if self._serial:
+                raise Conflict("another weight update is under way: retry when it has ended")
+            self._serial, self._catching_up = serial, catch_up
+        self.renew(serial)
+        return Claimed(self._http.describe(), sorted(self.staging.groups))
+
+    def renew(self, serial: int) -> None:
+        with self._claiming:
+            self._check(serial)
+            if self._lapse:
+                self._lapse.cancel()
+            self._lapse = threading.Timer(CLAIM_SECONDS, self.release, [serial])
+            self._lapse.daemon = True
+            self._lapse.start()
+        self._check_health()  # A step would wait for ever on a device that has failed.
+
+    def release(self, serial: int) -> None:
+        """A step that has begun is carried out first."""
+        with self._working:
+            if self._serial != serial:
+                return
+            try:
+                self._http.on_loop(lambda now: self._engine.set_update(None))
+                self.staging.discard()
+            finally:
+                self._next, self._sent, self._serial = None, set(), 0
+
+    def step(self, serial: int, work: Callable[[], object]) -> object:
+        with self._working:
+            self._check(serial)
+            if isinstance(answer := work(), Staged):
+                self._http.on_loop(lambda now: self._engine.set_update(Update(serial)))
+            return answer
+
+    def from_disk(self, order: FromDisk) -> Staged:
+        fingerprint, unapplied = self.staging.from_disk(order)
+        self._next = Lineage(fingerprint)
+        return Staged(fingerprint, True, self._next.extent, unapplied=unapplied)
+
+    def from_written(self) -> Staged:
+        return self._overwrite(self.staging.from_written())
+
+    def from_group(self, tensors: FromGroup) -> Staged:
+        return self._overwrite(self.staging.from_group(tensors))
+
+    def rename(self) -> Staged:
+        return Staged(self._lineage.checkpoint, False, self._lineage.extent)
+
+    def try_staged(self) -> None:
+        """Raise ValueError unless the staged weights pass a forward pass.
+
+        A device has no room for both, so they are swapped in and out again while steps pause.
+        """
+        self.staging.back_up()
+        begun: Future[list[int]] = Future()
+        pause = Pause(trial_pages(self._engine.pool), begun.set_result)
+        try:
+            self._http.on_loop(lambda now: self._engine.set_pause(pause))
+            self._await(begun)
+            self._everywhere("verify", b"")
+            try:
+                self._everywhere("assign", b"")
+                self._run_trial(begun.result())
+            finally:
+                self._run_or_break_down("restore")
+        finally:
+            self._http.started().loop.post(lambda now: self._engine.set_pause(None))
+
+    def commit(self, order: Commit) -> str | None:
+        """Returns why the worker is sick, if it was so before and still is."""
+        if order.turn == "stay":
+            self._http.on_loop(lambda now: self._describe_as(order))
+            return None
+        behind = order.checkpoint != order.update.checkpoint
+        try:
+            self._wait_until_idle(order)
+            was_sick = bool(self._engine.fault)
+            if self._next:
+                self._take(self._next, serves=not behind)
+        except Exception as error:
+            self._http.on_loop(lambda now: self._engine.set_update(None))
+            raise Failure(str(error)) from None
+        # A commit without tensors tells it of an update that it has missed.
+        goes_on = behind and self._sent
+        self._sent_while_behind = self._sent_while_behind | self._sent if goes_on else set()
+        fault = self._engine.fault
+        self._http.on_loop(lambda now: self._renew_worker(order))
+        log.info("now has weight version %r (%s)", order.weight_version, order.checkpoint)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while not self._engine.routers_are_back and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        if fault and not was_sick:
+            raise Failure(f"it is sick: {fault}")
+        return fault
+
+    def _check(self, serial: int) -> None:
+        if self._serial != serial:
+            raise Conflict("it has restarted, or heard nothing of this update for too long")
+
+    def _check_health(self) -> None:
+        if (fault := self._engine.fault) and not self._engine.curable:
+            raise Failure(f"it is sick: {fault}")
+
+    def _overwrite(self, names: Collection[str]) -> Staged:
+        self._sent = set(names)
+        self._next = new = self._lineage.overwritten(self._sent, self._serial, self._covers)
+        fresh = self._sent | self._sent_while_behind
+        return Staged(new.checkpoint, self._covers(fresh), new.extent, fresh >= new.serials.keys())
+
+    def _await(self, event: "Future[Any]") -> None:
+        while not wait([event], 0.1).done:
+            self._check_health()
+
+    def _wait_until_idle(self, order: Commit) -> None:
+        idle: Future[None] = Future()
+        grace = {"hand_over": self._http.started().drain_timeout, "abort": 0.0}.get(order.turn)
+
+        def close(now: float) -> None:
+            deadline = None if grace is None else now + grace
+            self._engine.set_update(Update(self._serial, lambda: idle.set_result(None), deadline))
+
+        self._http.on_loop(close)
+        self._await(idle)
+
+    def _take(self, lineage: Lineage, serves: bool) -> None:
+        """With the pool idle. A worker that `serves` the weights is as healthy as their trial."""
+        self._everywhere("verify", b"")
+        self._run_or_break_down("assign")
+        self._lineage = lineage
+        self._run_or_break_down("clear_pool")
+        if not serves:
+            return
+        self._http.on_loop(lambda now: self._engine.flush_cache())
+        try:
+            self._run_trial(list(range(trial_pages(self._engine.pool))))
+        except ValueError as error:
+            fault = str(error)
+            self._http.on_loop(lambda now: self._engine.break_down(fault, curable=True))
+        else:
+            self._http.on_loop(lambda now: self._engine.cure())
+
+    def _run_trial(self, pages: list[int]) -> None:
+        """The engine does not know of this step, so its failures are reported here."""
+        stuck = ["a trial of weights has outlasted --step-timeout"]
+        watchdog = threading.Timer(self._engine.step_timeout, self._break_down, stuck)
+        watchdog.start()
+        try:
+            self._everywhere("try", json.encode(pages))
+        except RuntimeError as error:
+            log.exception("the device failed")
+            self._break_down(fault := f"the device failed: {type(error).__name__}")
+            raise Failure(fault) from None
+        finally:
+            watchdog.cancel()
+
+    def _run_or_break_down(self, job: str) -> None:
+        try:
+            self._everywhere(job, b"")
+        except Exception as error:
+            log.exception("the update failed halfway")
+            fault = f"a weight update failed halfway, so restart it ({str(error)[:200]})"
+            self._break_down(fault)
+            raise Failure(fault) from None
+
+    def _break_down(self, fault: str) -> None:
+        self._http.on_loop(lambda now: self._engine.break_down(fault))
+
+    def _describe_as(self, order: Commit) -> None:
+        serving = self._http.started()
+        checkpoint, version = order.checkpoint, order.weight_version
+        weights = replace(serving.info.compatibility, checkpoint=checkpoint, weight_version=version)
+        info = replace(serving.info, compatibility=weights, last_update=order.update)
+        self._http.serving = amend(serving, info=info)
+
+    def _renew_worker(self, order: Commit) -> None:
+        self._describe_as(order)
+        self._adopt(self._http.started().info.compatibility)
+        checkpoint, version = order.checkpoint, order.weight_version
+        self._engine.renew(secrets.randbits(63), weights_id(checkpoint, version), version)

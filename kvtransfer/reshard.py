@@ -1,0 +1,197 @@
+"""One rank's part of a read, from a prefill worker of any size.
+
+A read describes whole pages. Where a source holds just this rank's heads, its pages go straight
+into the pool. Otherwise they go whole into a slot of the staging buffer and are sliced there,
+since a block on the wire would be one token long. Like a page, a slot is reused only when the
+read into it has ended.
+"""
+
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kvtransfer.heads import Source, held_heads, sources
+from kvtransfer.mooncake import Mooncake
+from kvtransfer.ranges import Block, split_blocks
+from kvtransfer.reader import Ended, Reader
+from kvtransfer.receiver import Read
+from kvtransfer.staging import Staging
+
+SLOTS_PER_PEER = 2
+"""For each rank that is read: one fills while the other is emptied. A worker never has more than
+half of all, so that one that has frozen leaves others the rest."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Whole:
+    read: Read
+    ended: Ended
+    most_slots: int = 0
+    """That its source worker may have at once."""
+    pieces: int = 0
+    """Those that have not ended."""
+    failed: bool = False
+
+
+class _Piece(Read):
+    """From one source. `runs` count rows, and become `blocks` once it is known where they go."""
+
+    def __init__(self, whole: _Whole, source: Source, runs: Sequence[Block]) -> None:
+        read = whole.read
+        place = read.pools[source.rank] if read.pools else read
+        self.segment, self.base, self.blocks = place.segment, place.base, []
+        self.whole, self.source, self.runs = whole, source, runs
+        self.worker = read.segment
+        self.slot: int | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.whole.read.cancelled or self.whole.failed
+
+    @cancelled.setter
+    def cancelled(self, value: bool) -> None:
+        self.whole.read.cancelled = value
+
+    @property
+    def bytes_arrived(self) -> bool:
+        return self.whole.read.bytes_arrived
+
+    @bytes_arrived.setter
+    def bytes_arrived(self, value: bool) -> None:
+        self.whole.read.bytes_arrived = value
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A rank among the `size` that divide the `heads` of a page."""
+
+    heads: int
+    rank: int = 0
+    size: int = 1
+
+
+class Gatherer:
+    """`enter` and `fence` are a `Reader`'s."""
+
+    def __init__(
+        self,
+        mooncake: Mooncake,
+        staging: Staging,
+        holder: Holder,
+        enter: Callable[[], None] = lambda: None,
+        fence: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._reader = Reader(mooncake, self._piece_ended, enter, fence)
+        self._staging, self._holder = staging, holder
+        self._held = held_heads(holder.heads, holder.rank, holder.size)
+        self._slot_offsets = [slot.data_ptr() - mooncake.base for slot in staging.slots]
+        self._free = list(range(len(staging.slots)))
+        self._taken: Counter[str] = Counter()
+        self._waiting: dict[str, deque[_Piece]] = {}
+        """For a slot. Both are by source worker."""
+        self._turn = holder.rank
+        self._lock = threading.Lock()
+
+    def start(self, read: Read, ended: Ended) -> None:
+        """`ended(read, ok)` is called once, on any thread, when nothing more will be written."""
+        if not read.pools and len(self._held) == self._holder.heads:
+            return self._reader.start(read, ended)  # Both sides hold whole pages.
+        holder, whole = self._holder, _Whole(read, ended)
+        # Ranks take different replicas, and where those outnumber them, the next read the rest.
+        self._turn += holder.size
+        try:
+            found = sources(holder.heads, self._held, len(read.pools) or 1, self._turn)
+        except ValueError as error:
+            log.error("cannot read from %s: %s", read.segment, error)
+            return ended(read, False)
+        row = holder.heads * self._staging.head_bytes
+        runs = [Block(a // row, b // row, length // row) for a, b, length in read.blocks]
+        if len(found) == 1 and found[0].heads == len(self._held):
+            whole.pieces = 1
+            return self._read_directly(_Piece(whole, found[0], runs))
+        most = self._staging.slots.shape[1] // (found[0].heads * self._staging.head_bytes)
+        pieces = [_Piece(whole, source, some) for some in _packed(runs, most) for source in found]
+        whole.pieces = len(pieces)
+        whole.most_slots = min(SLOTS_PER_PEER * len(found), len(self._slot_offsets) // 2)
+        with self._lock:
+            self._waiting.setdefault(read.segment, deque()).extend(pieces)
+        self._hand_out_slots()
+
+    def _read_directly(self, piece: _Piece) -> None:
+        row = piece.source.heads * self._staging.head_bytes
+        piece.blocks = [Block(a * row, b * row, length * row) for a, b, length in piece.runs]
+        self._reader.start(piece)
+
+    def _read_into_slot(self, piece: _Piece, slot: int) -> None:
+        row, offset = piece.source.heads * self._staging.head_bytes, self._slot_offsets[slot]
+        starts = accumulate((run.length for run in piece.runs), initial=0)
+        piece.blocks = [
+            Block(run.source * row, offset + start * row, run.length * row)
+            for run, start in zip(piece.runs, starts, strict=False)
+        ]
+        self._reader.start(piece)
+
+    def _hand_out_slots(self) -> None:
+        while piece := self._next_piece():
+            if piece.slot is None:
+                self._settle(piece, False)
+            else:
+                self._read_into_slot(piece, piece.slot)
+
+    def _next_piece(self) -> _Piece | None:
+        """One that has been given a slot, or is cancelled and needs none. Peers take turns."""
+        with self._lock:
+            for worker, queue in self._waiting.items():
+                if not queue[0].cancelled:
+                    if not self._free or self._taken[worker] >= queue[0].whole.most_slots:
+                        continue
+                    queue[0].slot = self._free.pop()
+                    self._taken[worker] += 1
+                piece = self._waiting.pop(worker).popleft()
+                if queue:
+                    self._waiting[worker] = queue
+                return piece
+        return None
+
+    def _piece_ended(self, piece: Read, ok: bool) -> None:
+        assert isinstance(piece, _Piece)
+        if piece.slot is None:
+            return self._settle(piece, ok)
+        try:
+            if ok:
+                self._staging.place(piece.slot, piece.source, piece.runs)
+        except RuntimeError:
+            log.exception("cannot copy staged pages into the pool")
+            ok = False
+        with self._lock:
+            self._free.append(piece.slot)
+            self._taken -= Counter([piece.worker])
+        self._settle(piece, ok)
+        self._hand_out_slots()
+
+    def _settle(self, piece: _Piece, ok: bool) -> None:
+        whole = piece.whole
+        with self._lock:
+            whole.failed |= not ok
+            whole.pieces -= 1
+            over = not whole.pieces
+        if over:
+            whole.ended(whole.read, not whole.failed)
+
+
+def _packed(runs: Sequence[Block], most: int) -> Iterator[list[Block]]:
+    """In groups of up to `most` rows."""
+    group: list[Block] = []
+    rows = 0
+    for run in split_blocks(runs, most):
+        if rows + run.length > most:
+            yield group
+            group, rows = [], 0
+        group.append(run)
+        rows += run.length
+    yield group

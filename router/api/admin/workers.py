@@ -1,0 +1,170 @@
+"""The routes that list the workers, and add, drain, switch and remove them."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import get_args
+
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, Response
+
+from common.wire.address import Address
+from common.wire.info import Role
+from router.api.http.errors import ApiError
+from router.api.http.keys import Keys
+from router.api.openai.formats import Json
+from router.cluster.discovery import Discovery, Target, Unusable
+from router.core.fleet import Fleet
+from router.core.worker import Worker
+
+SETTLE_SECONDS = 60.0
+"""How long an answer waits for the change to show. Then it is a 202, and the change goes on."""
+POLL_SECONDS = 0.02
+
+
+class Admin:
+    def __init__(self, keys: Keys, fleet: Fleet, discovery: Discovery, host: str) -> None:
+        self._keys, self._fleet, self._discovery, self._host = keys, fleet, discovery, host
+        self._leaving: Counter[str] = Counter()
+        """Workers that are being taken away, which the fleet may not show yet."""
+
+    def add_routes(self, app: FastAPI) -> None:
+        app.get("/workers")(self.workers)
+        app.put("/workers/{name}")(self.add)
+        app.delete("/workers/{name}")(self.remove)
+        app.post("/workers/{name}/drain")(self.drain)
+        app.post("/workers/{name}/resume")(self.resume)
+        app.post("/workers/{name}/role/{role}")(self.switch)
+
+    async def workers(self, request: Request) -> Response:
+        self._keys.check_admin(request.scope)
+        return JSONResponse(list(map(self._describe, self._discovery.targets.values())))
+
+    async def add(self, request: Request, name: str) -> Response:
+        address = self._parse(request, name)
+        try:
+            address = await self._discovery.add(address)
+        except Unusable as error:
+            raise ApiError(400, f"cannot add {address}: {error}", code="unusable_worker") from None
+        return await self._when(address, lambda w: w is not None and w.state != "connecting")
+
+    async def remove(self, request: Request, name: str) -> Response:
+        address = self._find(request, name, "force")
+        with self._taking_away(request, address):
+            self._discovery.remove(address)
+            return await self._when(address, lambda worker: self._target(address) is None)
+
+    async def drain(self, request: Request, name: str) -> Response:
+        address = self._find(request, name, "force", "seconds")
+        with self._taking_away(request, address):
+            await self._command(address, f"/drain?{_seconds(request)}")
+            return await self._when(address, lambda w: not w or not (w.ready or w.requests))
+
+    async def resume(self, request: Request, name: str) -> Response:
+        address = self._find(request, name)
+        await self._command(address, "/resume")
+        return await self._when(address, lambda worker: worker is not None and worker.ready)
+
+    async def switch(self, request: Request, name: str, role: str) -> Response:
+        address = self._find(request, name, "force", "seconds")
+        if role not in get_args(Role):
+            raise ApiError(400, "the role must be prefill or decode", param="role")
+        with self._taking_away(request, address) if role == "prefill" else nullcontext():
+            await self._command(address, f"/role?to={role}&{_seconds(request)}")
+            return await self._when(address, lambda w: bool(w and w.ready and w.info.role == role))
+
+    def _parse(self, request: Request, name: str, *options: str) -> Address:
+        self._keys.check_change(request.scope, self._host)
+        if unknown := sorted(request.query_params.keys() - set(options)):
+            raise ApiError(400, f"this route takes no {unknown[0][:50]!r}")
+        try:
+            return Address.parse(name[:300])
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+
+    def _find(self, request: Request, name: str, *options: str) -> Address:
+        address = self._parse(request, name, *options)
+        if not self._target(address):
+            raise ApiError(404, f"{address} is not among the addresses of GET /workers")
+        return address
+
+    def _target(self, address: Address) -> Target | None:
+        targets = self._discovery.targets
+        return targets.get(("prefill", address)) or targets.get(("decode", address))
+
+    @contextmanager
+    def _taking_away(self, request: Request, address: Address) -> Iterator[None]:
+        force = request.query_params.get("force", "false")
+        if force not in ("true", "false"):
+            raise ApiError(400, "force must be true or false", param="force")
+        decoders = [
+            w.address for w in self._fleet.serving("decode") if not self._leaving[w.address]
+        ]
+        if force == "false" and decoders == [str(address)]:
+            message = f"{address} is the last decode worker: add another, or send ?force=true"
+            raise ApiError(409, message, code="last_decode_worker")
+        self._leaving += Counter([str(address)])
+        try:
+            yield
+        finally:
+            self._leaving -= Counter([str(address)])
+
+    async def _command(self, address: Address, path: str) -> None:
+        if problem := await self._discovery.command(address, path):
+            raise ApiError(502, f"worker {address} did not obey: {problem}", code="worker_failed")
+
+    async def _when(self, address: Address, done: Callable[[Worker | None], bool]) -> Response:
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while not (settled := done(self._fleet.workers.get(str(address)))):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        target = self._target(address)
+        entry = self._describe(target) if target else {"address": str(address), "state": "removed"}
+        return JSONResponse(entry, 200 if settled else 202)
+
+    def _describe(self, target: Target) -> Json:
+        entry: Json = {"address": str(target.address), "role": target.role}
+        worker = self._fleet.workers.get(str(target.address))
+        if worker is None or worker.info.listed_as != target.role:
+            return entry | {"ready": False, "state": "absent", "problem": target.problem}
+        if problem := self._fleet.why_outdated(worker) or self._fleet.unpaired().get(
+            worker.address
+        ):
+            entry["problem"] = problem
+        state: str = worker.state
+        if state != "sick" and (worker.closing or worker.outdated):
+            state = "updating" if worker.closing else "outdated"
+        elif state == "ready":
+            state = "retired" if worker.retired else "slow" if worker.slow_until else state
+        return entry | {
+            "role": worker.info.role,
+            "ready": worker in self._fleet.serving(worker.info.role),
+            "state": state,
+            "instance": f"{worker.info.instance:016x}",
+            "model": worker.model.name,
+            "checkpoint": worker.model.checkpoint,
+            "weight_version": worker.model.version,
+            "load": round(worker.load, 3),
+            "kv_tokens_total": worker.info.kv_tokens_total,
+            "kv_tokens_used": min(worker.kv_tokens, worker.info.kv_tokens_total),
+            "requests": len(worker.attempts),
+            "other_routers_requests": worker.foreign_requests,
+            "cached_pages": len(worker.cache.keys),
+        }
+
+
+def _seconds(request: Request) -> str:
+    """As a query for the worker, which otherwise takes its own --drain-timeout."""
+    if "seconds" not in request.query_params:
+        return ""
+    try:
+        seconds = float(request.query_params["seconds"])
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ApiError(400, "seconds must be a number from 0 up", param="seconds")
+    return f"seconds={seconds:f}"

@@ -1,0 +1,1 @@
+"""What all routes share: the application, connections, bodies, keys and errors."""

@@ -1,0 +1,120 @@
+"""The HTTP application."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from router.api.admin.flush import flush_fleet
+from router.api.admin.workers import Admin
+from router.api.answers import json_response
+from router.api.generation import Service
+from router.api.http import openapi
+from router.api.http.errors import ApiError
+from router.api.http.headers import with_request_ids
+from router.api.http.routes import GENERATING, QUERIES
+from router.api.openai.catalog import Catalog
+from router.cluster.discovery import Discovery
+from router.metrics import Metrics
+from router.weight_update.routes import WeightRoutes
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    """An ASGI application. Starlette would take a function for a handler of `Request`s."""
+
+    serve: ASGIApp
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self.serve(scope, receive, send)
+
+
+def build_app(
+    service: Service,
+    catalog: Catalog,
+    admin: Admin,
+    discovery: Discovery,
+    metrics: Metrics,
+    weights: WeightRoutes | None = None,
+) -> ASGIApp:
+    app = FastAPI(
+        openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
+    )
+    endpoints = {path: partial(service.generate, route.read) for path, route in GENERATING.items()}
+    endpoints |= {path: partial(service.query, route.read) for path, route in QUERIES.items()}
+    for path, endpoint in endpoints.items():
+        app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
+    _add_models(app, service, catalog)
+    admin.add_routes(app)
+    if weights:
+        weights.add_routes(app)
+    document = openapi.document()
+
+    @app.get("/openapi.json")
+    async def describe_api() -> Response:
+        return json_response(document)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if problem := service.not_ready():
+            raise ApiError(503, problem, code="unavailable")
+        return JSONResponse({"status": "ready"})
+
+    @app.get("/metrics")
+    async def render_metrics() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    async def flush_cache(request: Request) -> Response:
+        service.keys.check_command(request.scope)
+        return await flush_fleet(discovery)
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Requests with a body skip FastAPI's layers, which they do not use and would wait for."""
+        endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
+        return (endpoint or app)(scope, receive, send)
+
+    return with_request_ids(route)
+
+
+def _add_models(app: FastAPI, service: Service, catalog: Catalog) -> None:
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.models()))
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.model(name)))
+
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info(request: Request) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.model_info()))
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info(request: Request) -> Response:
+        service.keys.check_client(request.scope)
+        return json_response(msgspec.json.encode(catalog.server_info()))
+
+
+async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    response = ApiError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response

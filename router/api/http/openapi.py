@@ -1,0 +1,73 @@
+"""The OpenAPI document, made from the types that the bodies are decoded into."""
+
+from typing import Any
+
+import msgspec
+
+from router.api.http.routes import GENERATING, QUERIES
+from router.api.openai import replies
+from router.api.openai.catalog import ModelCard, ModelInfo, ModelList, ServerInfo, own_version
+from router.api.openai.formats import Json
+
+_PAGES: dict[str, tuple[str, Any, str | None]] = {
+    "/v1/models": ("The served models", ModelList, "apiKey"),
+    "/v1/models/{name}": ("One served model", ModelCard, "apiKey"),
+    "/get_model_info": ("The model, in SGLang's form", ModelInfo, "apiKey"),
+    "/model_info": ("The model, in SGLang's form", ModelInfo, "apiKey"),
+    "/get_server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
+    "/server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
+    "/workers": ("The fleet as this router sees it", replies.Workers, "adminKey"),
+    "/flush_cache": ("Empty every worker's prefix cache", replies.Flushed, "adminKey"),
+    "/health": ("Whether the router runs", replies.Status, None),
+    "/ready": ("Whether a request can start now", replies.Status, None),
+    "/metrics": ("Prometheus metrics", str, None),
+    "/openapi.json": ("This document", dict[str, Any], None),
+}
+"""Each GET route's summary, answer and key."""
+
+
+def document() -> bytes:
+    posts = GENERATING | QUERIES
+    shapes = [replies.Error, *(shape for _, shape, _ in _PAGES.values())]
+    shapes += [shape for route in posts.values() for shape in (route.request, route.reply)]
+    references, components = msgspec.json.schema_components(
+        shapes, ref_template="#/components/schemas/{name}"
+    )
+    content = {
+        shape: {"text/plain" if shape is str else "application/json": {"schema": reference}}
+        for shape, reference in zip(shapes, references, strict=True)
+    }
+
+    def operation(summary: str, answer: Json, key: str | None) -> Json:
+        responses = {
+            "200": {"description": summary, "content": answer},
+            "default": {"description": "An error", "content": content[replies.Error]},
+        }
+        security: list[Json] = (
+            [{key: []}, {}] if key else []
+        )  # A router that was given no key asks for none.
+        return {"summary": summary, "responses": responses, "security": security}
+
+    paths = {}
+    for path, route in posts.items():
+        stream: Json = {"text/event-stream": {}} if path in GENERATING else {}
+        answer = content[route.reply] | stream
+        body = {"required": True, "content": content[route.request]}
+        paths[path] = {"post": operation(route.summary, answer, "apiKey") | {"requestBody": body}}
+    for path, (summary, shape, key) in _PAGES.items():
+        paths[path] = {"get": operation(summary, content[shape], key)}
+    paths["/flush_cache"]["post"] = paths["/flush_cache"]["get"]
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    paths["/v1/models/{name}"]["get"]["parameters"] = [name]
+    bearer = {"type": "http", "scheme": "bearer"}
+    return msgspec.json.encode(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "Baton", "version": own_version()},
+            "paths": paths,
+            "components": {
+                "schemas": components,
+                "securitySchemes": {"apiKey": bearer, "adminKey": bearer},
+            },
+        }
+    )

@@ -1,0 +1,119 @@
+"""What the router tells clients about the models that it serves."""
+
+import time
+from importlib.metadata import PackageNotFoundError, version
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from common.wire.info import WorkerInfo
+from router.api.http.errors import ApiError
+from router.core.fleet import Fleet, Limits
+
+
+class ModelCard(Struct):
+    id: str
+    object: str
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Struct):
+    object: str
+    data: list[ModelCard]
+
+
+class ModelInfo(Struct):
+    """SGLang's description of a model."""
+
+    model_path: str
+    tokenizer_path: str
+    is_generation: bool
+    has_image_understanding: bool
+    has_audio_understanding: bool
+    weight_version: str
+
+
+class ServerInfo(Struct):
+    """Those of SGLang's settings that Baton has too."""
+
+    model_path: str
+    tokenizer_path: str
+    served_model_name: str
+    dtype: str
+    kv_cache_dtype: str
+    page_size: int
+    context_length: int
+    max_req_input_len: int
+    max_total_num_tokens: int
+    max_running_requests: int
+    version: str
+
+
+class _Entry(NamedTuple):
+    limits: Limits
+    decoders: list[WorkerInfo]
+
+
+class Catalog:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._created = int(time.time())
+        self._version = own_version()
+        self._entries: dict[str, _Entry] = {}
+
+    def refresh(self) -> None:
+        """While no worker serves, the last models stay: requests for them only wait."""
+        fleet = self._fleet
+        if not fleet.not_ready():
+            self._entries = {
+                key.name: _Entry(fleet.limits(key), [w.info for w in fleet.serving("decode", key)])
+                for key in sorted({worker.model for worker in fleet.serving("decode")})
+            }
+
+    def models(self) -> ModelList:
+        return ModelList("list", [self._card(*item) for item in self._known().items()])
+
+    def model(self, name: str) -> ModelCard:
+        if entry := self._known().get(name):
+            return self._card(name, entry)
+        message = f"the model {name[:200]!r} is not served here"
+        raise ApiError(404, message, "model", "model_not_found")
+
+    def model_info(self) -> ModelInfo:
+        name, (_, decoders) = next(iter(self._known().items()))
+        return ModelInfo(name, name, True, False, False, decoders[0].compatibility.weight_version)
+
+    def server_info(self) -> ServerInfo:
+        name, (limits, decoders) = next(iter(self._known().items()))
+        layout = decoders[0].compatibility
+        return ServerInfo(
+            model_path=name,
+            tokenizer_path=name,
+            served_model_name=name,
+            dtype=layout.dtype,
+            kv_cache_dtype=layout.kv_dtype,
+            page_size=layout.page_size,
+            context_length=limits.max_model_len,
+            max_req_input_len=min(limits.max_model_len, limits.pool_tokens) - 1,
+            max_total_num_tokens=sum(info.kv_tokens_total for info in decoders),
+            max_running_requests=sum(info.max_running_requests for info in decoders),
+            version=self._version,
+        )
+
+    def _known(self) -> dict[str, _Entry]:
+        self.refresh()
+        if not self._entries:
+            raise ApiError(503, self._fleet.not_ready() or "", code="unavailable")
+        return self._entries
+
+    def _card(self, name: str, entry: _Entry) -> ModelCard:
+        return ModelCard(name, "model", self._created, "baton", entry.limits.max_model_len)
+
+
+def own_version() -> str:
+    try:
+        return version("baton-serve")
+    except PackageNotFoundError:
+        return "uninstalled"

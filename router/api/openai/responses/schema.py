@@ -1,0 +1,101 @@
+"""The body that /v1/responses takes. Null means absent."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from common.wire.messages import Count
+from router.api.openai.schema import (
+    Alternatives,
+    CacheSalt,
+    ContentPart,
+    JsonObject,
+    Name,
+    PromptCacheOptions,
+    Refused,
+    SamplingFields,
+    StreamOptions,
+    StructuredOutputs,
+)
+
+_Word = Annotated[str, Meta(max_length=64)]
+
+
+class Item(Struct):
+    """The fields of all types of items, so that any other type is refused by its name."""
+
+    type: _Word | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
+    call_id: Name | None = None
+    name: Name | None = None
+    arguments: str | None = None
+    output: str | list[ContentPart] | JsonObject | None = None
+    encrypted_content: str | None = None
+    namespace: Refused = None
+
+
+class ResponseTool(Struct, omit_defaults=True):
+    type: _Word
+    name: Name | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    defer_loading: Refused = None
+    output_schema: Refused = None
+    asynchronous: Refused = field(default=None, name="async")
+    allowed_callers: Annotated[list[Literal["direct"]], Meta(min_length=1)] | None = None
+
+
+class ToolSelection(Struct, omit_defaults=True):
+    type: _Word
+    name: Name | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[ResponseTool] | None = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: Name | None = None
+    description: str | None = None
+    schema: JsonObject | None = None
+    strict: bool | None = None
+
+
+class TextSettings(Struct):
+    format: TextFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ReasoningSettings(Struct):
+    effort: _Word | None = None
+    summary: Literal["auto"] | None = None
+    generate_summary: Literal["auto"] | None = None
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
+    experimental: Refused = None
+
+
+class ResponseRequest(SamplingFields, kw_only=True):
+    input: str | Annotated[list[Item], Meta(min_length=1)]
+    model: Name | None = None
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    tools: list[ResponseTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolSelection | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextSettings | None = None
+    reasoning: ReasoningSettings | None = None
+    include: list[_Word] | None = None
+    top_logprobs: Alternatives | None = None
+    metadata: dict[str, Any] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
+    n: Literal[1] | None = None
+    seed: int | None = None
+    cache_salt: CacheSalt | None = None
+    min_tokens: Count | None = None
+    structured_outputs: StructuredOutputs | None = None
+    chat_template_kwargs: JsonObject | None = None

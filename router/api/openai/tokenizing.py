@@ -1,0 +1,140 @@
+"""/tokenize and /detokenize, in the forms that vLLM and SGLang share."""
+
+from dataclasses import replace
+from threading import Event
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from common.wire.messages import Count
+from router.api.http.body import MAX_BODY_CHOICES, decode
+from router.api.http.errors import ApiError
+from router.api.openai.conversation import chat_of
+from router.api.openai.schema import (
+    ChatMessage,
+    ChatRequest,
+    JsonObject,
+    Name,
+    ToolChoice,
+    ToolDefinition,
+)
+from router.api.openai.unsupported import TOKENIZE_NEUTRAL_VALUES, Unsupported
+from router.api.prompts import ServedModel
+from router.api.sampling import check_ids
+from router.text.budget import Budget, PromptTooLong
+from router.text.detokenizer import Detokenizer
+
+MAX_TOKENS = 1 << 18
+"""In one body, unless the model's context is longer. Texts are counted to see if they fit."""
+MAX_CHARACTERS = 6 * MAX_TOKENS
+"""In one body, unless a text that fits the context could be longer."""
+_DETOKENIZED_AT_ONCE = 1024
+
+
+class TokenizeRequest(Struct):
+    """Either `prompt` or `messages`."""
+
+    model: Name | None = None
+    prompt: str | Annotated[list[str], Meta(max_length=MAX_BODY_CHOICES)] | None = None
+    add_special_tokens: bool | None = None
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
+    tools: list[ToolDefinition] | None = None
+    tool_choice: ToolChoice | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
+        if (self.prompt is None) == (self.messages is None):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+        budget = _budget(model, abandoned)
+        try:
+            if self.prompt is None:
+                lists = [self._encode_chat(model, budget)]
+            else:
+                texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+                lists = _encode(texts, self.add_special_tokens is not False, model, budget)
+        except PromptTooLong:
+            raise _too_long("messages" if self.prompt is None else "prompt", budget) from None
+        counts = [len(tokens) for tokens in lists]
+        tokens, count = (lists, counts) if isinstance(self.prompt, list) else (lists[0], counts[0])
+        return {"tokens": tokens, "count": count, "max_model_len": model.limits.max_model_len}
+
+    def _encode_chat(self, model: ServedModel, budget: Budget) -> list[int]:
+        shared = set(self.__struct_fields__) & set(ChatRequest.__struct_fields__)
+        request = ChatRequest(**{name: getattr(self, name) for name in shared})
+        tokens = model.text.chats.plan(chat_of(request, budget), budget).tokens(budget)
+        if self.add_special_tokens:
+            tokens = model.text.encoder.with_special_tokens(tokens)
+        budget.check(len(tokens))
+        return tokens
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[Count | list[Count]]
+    model: Name | None = None
+    skip_special_tokens: bool | None = None
+
+    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
+        budget = _budget(model, abandoned)
+        try:
+            budget.check(len(self.tokens))
+            kinds = set(map(type, self.tokens))
+            if len(kinds) > 1:
+                raise ApiError(400, "tokens must be ids or lists of ids, not both", "tokens")
+            lists: Any = self.tokens if list in kinds else [self.tokens]
+            budget.check(sum(map(len, lists)))
+            texts = self._decode(lists, model, budget)
+        except PromptTooLong:
+            raise _too_long("tokens", budget) from None
+        text = texts if list in kinds else texts[0]
+        return {"text": text, "prompt": text}
+
+    def _decode(self, lists: list[list[int]], model: ServedModel, budget: Budget) -> list[str]:
+        pieces = model.text.pieces
+        if self.skip_special_tokens is False:
+            pieces = pieces.showing(pieces.special_texts)
+        texts, characters = [], 0
+        for tokens in lists:
+            check_ids(tokens, "tokens", model.limits)
+            push, parts = Detokenizer(pieces, continues_prompt=False).push, []
+            for start in range(0, len(tokens), _DETOKENIZED_AT_ONCE):
+                budget.check()
+                parts.append("".join(map(push, tokens[start : start + _DETOKENIZED_AT_ONCE])))
+                if (characters := characters + len(parts[-1])) > budget.characters:
+                    raise PromptTooLong
+            texts.append("".join(parts))
+        return texts
+
+
+_UNSUPPORTED = Unsupported(TokenizeRequest, TOKENIZE_NEUTRAL_VALUES)
+
+
+def read_tokenize(body: bytes) -> TokenizeRequest:
+    return _UNSUPPORTED.read(body)
+
+
+def read_detokenize(body: bytes) -> DetokenizeRequest:
+    return decode(body, DetokenizeRequest)
+
+
+def _encode(texts: list[str], special: bool, model: ServedModel, budget: Budget) -> list[list[int]]:
+    if sum(map(len, texts)) > budget.characters:
+        raise PromptTooLong
+    lists = []
+    for text in texts:
+        lists.append(model.text.encoder.encode(text, special, budget))
+        budget = replace(budget, tokens=budget.tokens - len(lists[-1]))
+    return lists
+
+
+def _budget(model: ServedModel, abandoned: Event) -> Budget:
+    context = model.limits.max_model_len
+    characters = max(MAX_CHARACTERS, context * model.text.encoder.longest_token)
+    return Budget(max(MAX_TOKENS, context), abandoned, characters)
+
+
+def _too_long(field: str, budget: Budget) -> ApiError:
+    most = f"{budget.tokens} tokens or {budget.characters} characters"
+    return ApiError(400, f"{field} has more than {most}: send less at a time", field)

@@ -1,0 +1,1 @@
+"""From a request's schema, regex or tools to a grammar that a worker can enforce."""

@@ -1,0 +1,208 @@
+"""A process that compiles grammars, to find out whether a worker could.
+
+llguidance takes minutes over some grammars and overflows its stack on others, which no thread
+would survive. Here either ends only a fork that was made for the one grammar.
+"""
+
+import os
+import re
+import resource
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Literal, NoReturn
+
+import msgspec
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
+
+from common.wire.vocabulary import LIMITS, NO_FORCING, added_tokens, grammar_vocabulary
+from router.text.grammar.schema.writer import SchemaWriter
+
+MEMORY_BYTES = 4 << 30
+STACK_BYTES = 1 << 20
+"""Less than any thread of a worker has."""
+MAX_COMPILED_BYTES = 8 << 20
+
+_TOO_LARGE = "it is too large or too deeply nested to compile: simplify it"
+_PART = re.compile(r"@part(\d+)")
+_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
+_EXCERPT = re.compile(r"\n +\d+ \| .*", re.DOTALL)
+_SAMPLING_OPTION = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\]\n]*\b(temperature|stop) *=", re.MULTILINE)
+_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
+"""A special token's name, and the strings, comments and regexes in which it would be none."""
+
+
+class Part(msgspec.Struct, frozen=True):
+    field: str
+    kind: Literal["json", "lark", "grammar"]
+    """A `grammar` is the client's own, in Lark or GBNF."""
+    source: str
+    also: str = "true"
+    """A second schema, which the JSON must satisfy too."""
+    lenient: bool = False
+    """Whether a keyword that cannot be enforced is skipped."""
+    padded: bool = False
+    """Whether white space may stand around the JSON."""
+
+
+class Grammar(msgspec.Struct, frozen=True, tag=True):
+    """Not checked yet, and so not fit for a worker."""
+
+    frame: str | None
+    """Lark that refers to `@part0` and so on. None if the only part is the whole grammar."""
+    parts: tuple[Part, ...]
+
+
+class CutOutput(msgspec.Struct, tag=True):
+    """An output that was ended by the client's stop, of which its grammar knows nothing."""
+
+    compiled: str
+    tokens: list[int]
+    text: str
+    """The part of the tokens' text that comes before the stop."""
+
+
+class Question(msgspec.Struct):
+    subject: Grammar | CutOutput
+    cpu_seconds: float
+
+
+class Verdict(msgspec.Struct):
+    compiled: str = ""
+    problem: str = ""
+    part: int | None = None
+    """The one that has the problem, if it is not the whole."""
+    out_of_time: bool = False
+
+
+class Judge:
+    def __init__(self, tokenizer_json: bytes) -> None:
+        self._vocabulary = grammar_vocabulary(tokenizer_json)
+        added = added_tokens(tokenizer_json)
+        self._special = {token.id for token in added if token.special}
+        self._numbered = {token.content: f"<[{token.id}]>" for token in added if not token.special}
+
+    def compile(self, grammar: Grammar) -> Verdict:
+        schemas, names, entries = SchemaWriter(), [], {}
+        for index, part in enumerate(grammar.parts):
+            try:
+                if part.kind == "json":
+                    names.append(schemas.add(part.source, part.also, part.lenient, part.padded))
+                else:
+                    names.append(f"@part{index}")
+                    entries[index] = _entry(f"part{index}", self._lark(part))
+            except RecursionError:
+                return Verdict(problem=_TOO_LARGE, part=index)
+            except Exception as error:  # The GBNF converter raises plain Exceptions.
+                return Verdict(problem=str(error), part=index)
+        # Each is tried alone too, since a first mask shows only what can come first.
+        for index, entry in entries.items():
+            if problem := self._problem(_encode([entry])):
+                own = grammar.parts[index].kind == "grammar"
+                return Verdict(problem=problem if own else _without_lines(problem), part=index)
+        if entries and not grammar.frame:
+            return Verdict(_encode([entries[0]]))
+        frame = _PART.sub(lambda part: names[int(part[1])], grammar.frame or "start: @part0")
+        lark = "\n".join([frame, *schemas.lines()])
+        compiled = _encode([_entry("frame", lark), *entries.values()])
+        problem = _TOO_LARGE if len(compiled) > MAX_COMPILED_BYTES else self._problem(compiled)
+        return Verdict(problem=_without_lines(problem)) if problem else Verdict(compiled)
+
+    def check(self, output: CutOutput) -> Verdict:
+        """It has a problem unless the grammar lets the output end where it was cut."""
+        text, at, tokens = output.text.encode(), 0, []
+        for token in output.tokens:
+            spelling = self._vocabulary.decode_bytes([token])
+            if text.startswith(spelling, at):
+                at += len(spelling)
+            elif token not in self._special or at == len(text):
+                break
+            tokens.append(token)
+        tokens += self._vocabulary.greedy_tokenize(text[at:].decode(errors="replace"))
+        matcher = self._matcher(output.compiled)
+        whole = matcher.consume_tokens(tokens) and matcher.is_accepting()
+        return Verdict(problem="" if whole else "the output is not whole")
+
+    def _lark(self, part: Part) -> str:
+        if part.kind == "lark":
+            return part.source
+        lark = any_to_lark(part.source)
+        if option := _SAMPLING_OPTION.search(lark):
+            raise ValueError(f"a rule cannot set {option[1]}")
+        # The vocabulary has names only for special tokens, and Lark may name `<think>` too.
+        return _LARK_TOKEN.sub(lambda token: self._numbered.get(token[0], token[0]), lark)
+
+    def _matcher(self, compiled: str) -> LLMatcher:
+        return LLMatcher(self._vocabulary, compiled, log_level=0, limits=LIMITS)
+
+    def _problem(self, compiled: str) -> str:
+        matcher = self._matcher(compiled)
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        problem = matcher.get_error().strip()
+        return "no text satisfies it" if problem.startswith("NoExtension") else problem
+
+
+def _without_lines(problem: str) -> str:
+    """For Lark that the client never saw."""
+    return _EXCERPT.sub("", _POSITION.sub("", problem))
+
+
+def _entry(name: str, lark: str) -> dict[str, str]:
+    return {"name": name, "lark_grammar": f"{lark}\n{NO_FORCING}"}
+
+
+def _encode(entries: list[dict[str, str]]) -> str:
+    return msgspec.json.encode({"grammars": entries}).decode()
+
+
+def _serve(router: Connection) -> None:
+    try:
+        judge = Judge(router.recv_bytes())
+    except ValueError as error:
+        router.send_bytes(str(error).encode())
+        return
+    router.send_bytes(b"")
+    while True:
+        question = msgspec.msgpack.decode(router.recv_bytes(), type=Question)
+        if not (fork := os.fork()):
+            _answer(question, judge, router)
+        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+        if status in (-signal.SIGKILL, -signal.SIGTERM):
+            return  # That says nothing about the grammar.
+        if status:
+            router.send_bytes(msgspec.msgpack.encode(_explain(status, question.cpu_seconds)))
+
+
+def _answer(question: Question, judge: Judge, router: Connection) -> NoReturn:
+    try:
+        signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal ends the fork.
+        subject = question.subject
+        verdict = judge.compile(subject) if isinstance(subject, Grammar) else judge.check(subject)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        router.send_bytes(msgspec.msgpack.encode(verdict))
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _explain(status: int, seconds: float) -> Verdict:
+    if status == -signal.SIGPROF:
+        problem = f"it takes more than {seconds:g} s to compile: simplify it"
+        return Verdict(problem=problem, out_of_time=True)
+    return Verdict(problem=_TOO_LARGE)
+
+
+def _main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    sys.setrecursionlimit(10_000)  # A chain of `$ref`s takes several calls for each link.
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=_serve, args=[Connection(0)]).start()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,182 @@
+"""How each family of models writes tool calls: to recognise it, to read it, and as a grammar."""
+
+import hashlib
+import json
+import re
+import secrets
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+from router.text.tool_parsers.reader import Reader
+from router.text.tool_parsers.scanner import Step
+
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_NAME_CHARACTERS = re.compile(r"[\w.:/-]*", re.ASCII)
+_SHORT_ID = "[A-Za-z0-9]{9}"
+
+Spell = Callable[[str], str]
+"""Gives a marker in Lark: as its token if it has one, or else as text."""
+
+
+class Dialect(ABC):
+    markers: ClassVar[tuple[str, ...]]
+    """The first opens the calls."""
+    sign: ClassVar[re.Pattern[str]]
+    """Found in what such a model's template makes of a conversation with a call."""
+    marks_calls: ClassVar[bool] = True
+    """If not, the marker is optional, and only an answer's beginning can be a call."""
+
+    def new_id(self) -> str:
+        return f"call_{secrets.token_hex(12)}"
+
+    def template_id(self, call_id: str) -> str:
+        """A client's id for a call, in a form that the template accepts."""
+        return call_id
+
+    def read(self, reader: Reader) -> Step[None]:
+        """Read a whole answer."""
+        while (yield from reader.scanner.until(self.markers[0], reader.content.add)):
+            yield from reader.scanner.space()
+            yield from self._read_calls(reader)
+            reader.give_back()
+
+    @abstractmethod
+    def _read_calls(self, reader: Reader) -> Step[None]:
+        """Read what follows the opening marker."""
+
+    @abstractmethod
+    def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+        """Lark for what follows the opening marker, given the rule of each tool's arguments."""
+
+
+class Hermes(Dialect):
+    """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`, as Qwen writes it too."""
+
+    markers = ("<tool_call>", "</tool_call>")
+    sign = re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"')
+
+    def _read_calls(self, reader: Reader) -> Step[None]:
+        if (yield from reader.json_call(self.markers[1])):
+            yield from reader.scanner.space()
+            if (yield from reader.scanner.take(self.markers[1])):
+                reader.scanner.release()
+
+    def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+        opening, closing = map(spell, self.markers)
+        call = rf'"\n" {_named(arguments, "arguments")} "}}\n" {closing}'
+        return rf'{call} ("\n" {opening} {call})*' if parallel else call
+
+
+class Llama3(Dialect):
+    """An answer that is `{"name": "f", "parameters": {...}}`, or several with `;` between."""
+
+    markers = ("<|python_tag|>",)
+    sign = re.compile(r'\{"name": "\w+", "parameters": \{"\w+": "sample')
+    marks_calls = False
+
+    def read(self, reader: Reader) -> Step[None]:
+        yield from self._read_calls(reader)
+        yield from reader.scanner.rest(reader.content.add)
+
+    def _read_calls(self, reader: Reader) -> Step[None]:
+        scanner, tag = reader.scanner, self.markers[0]
+        while True:
+            yield from scanner.space()
+            yield from scanner.take(tag)
+            yield from scanner.space()
+            if not (yield from reader.json_call(tag, needs_arguments=True)):
+                return
+            yield from scanner.space()
+            if (yield from scanner.take(";")):
+                scanner.release()
+
+    def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+        call = f'{_named(arguments, "parameters")} "}}"'
+        return f'{call} ("; " {call})*' if parallel else call
+
+
+class Mistral(Dialect):
+    """`[TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]`. It reads the newer form too."""
+
+    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    sign = re.compile(r"\[TOOL_CALLS\]\s*\[\s*\{")
+
+    def new_id(self) -> str:
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+    def template_id(self, call_id: str) -> str:
+        if re.fullmatch(_SHORT_ID, call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    def _read_calls(self, reader: Reader) -> Step[None]:
+        scanner = reader.scanner
+        if (yield from scanner.sees(self.markers[0])):
+            return
+        if not (yield from scanner.take("[")):
+            yield from self._read_bare_call(reader)
+            return
+        while True:
+            yield from scanner.space()
+            if not (yield from reader.json_call(self.markers[0])):
+                return
+            yield from scanner.space()
+            if (yield from scanner.take("]")):
+                scanner.release()
+                return
+            if not (yield from scanner.take(",")):
+                return
+
+    def _read_bare_call(self, reader: Reader) -> Step[None]:
+        scanner, (opening, id_marker, arguments_marker) = reader.scanner, self.markers
+        parts: list[str] = []
+        yield from scanner.run(_NAME_CHARACTERS, parts.append)
+        name = "".join(parts)
+        scanner.hold(name)
+        if (yield from scanner.take(id_marker)):
+            yield from scanner.run(_NAME_CHARACTERS)
+        yield from scanner.take(arguments_marker)
+        yield from scanner.space()
+        if name in reader.names and (yield from scanner.sees("{")):
+            yield from reader.stream_call(name, opening)
+
+    def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+        call = rf'{_named(arguments, "arguments")} (/, "id": "{_SHORT_ID}"/)? "}}"'
+        calls = f'{call} (", " {call})*' if parallel else call
+        return f'" "? "[" {calls} "]"'
+
+
+class NewerMistral(Mistral):
+    """`[TOOL_CALLS]f[ARGS]{...}` for each call, in some models with `[CALL_ID]...` after `f`."""
+
+    sign = re.compile(r"\[TOOL_CALLS\]\w+(\[CALL_ID\]\w+)?\[ARGS\]")
+
+    def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
+        opening, id_marker, arguments_marker = map(spell, self.markers)
+        middle = f"({id_marker} /{_SHORT_ID}/)? {arguments_marker}"
+        call = " | ".join(f"{json.dumps(name)} {middle} {rule}" for name, rule in arguments.items())
+        return f"({call}) ({opening} ({call}))*" if parallel else f"({call})"
+
+
+DIALECTS: dict[str, tuple[Dialect, ...]] = {
+    "hermes": (Hermes(),),
+    "mistral": (Mistral(), NewerMistral()),
+    "llama3": (Llama3(),),
+}
+"""By the name that an operator gives. The first of each is taken if the template shows none."""
+
+
+def _named(arguments: Mapping[str, str], key: str) -> str:
+    """A call's JSON up to the end of its arguments.
+
+    Each JSON token is a lexeme. The lexer never goes back, so a longer one would turn any answer
+    that begins like a call into one.
+    """
+
+    def quoted(text: str) -> str:
+        return json.dumps(f'"{text}"')
+
+    calls = (f'{quoted(name)} ", " {quoted(key)} ": " {rule}' for name, rule in arguments.items())
+    return f'"{{" {quoted("name")} ": " ({" | ".join(calls)})'

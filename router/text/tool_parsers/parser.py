@@ -1,0 +1,112 @@
+"""Sorts one choice's text into reasoning, content and tool calls, as it arrives."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+from router.text.tool_parsers.events import CallBegun, Content, Event
+from router.text.tool_parsers.formats import Dialect
+from router.text.tool_parsers.reader import Reader
+from router.text.tool_parsers.scanner import Step
+
+THINK, END_THINK = "<think>", "</think>"
+AFTER_THINKING = "\n\n"
+
+Thinking = Literal["no", "may", "begun"]
+"""Whether an output starts with thinking: never, if it opens the block itself, or always."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an output may consist of."""
+
+    thinking: Thinking = "no"
+    dialect: Dialect | None = None
+    """None if no tool may be called."""
+    tools: Collection[str] = ()
+    constrained: bool = False
+    """An answer that does not start with a call follows a grammar, and may quote any marker."""
+
+    @property
+    def markers(self) -> frozenset[str]:
+        calls = self.dialect.markers if self.dialect else ()
+        return frozenset(calls if self.thinking == "no" else (THINK, END_THINK, *calls))
+
+
+class Parser:
+    def __init__(self, layout: Layout) -> None:
+        self.thinking = layout.thinking == "begun"
+        """Whether the text so far ends inside the thinking."""
+        self._layout = layout
+        self._reader = Reader(layout.tools, layout.dialect.new_id if layout.dialect else str)
+        self._only_content = False
+        self._steps = self._read()
+
+    @property
+    def calls(self) -> int:
+        return self._reader.calls
+
+    @property
+    def has_whole_calls(self) -> bool:
+        """After `finish`: there are calls, and the text did not end in the middle of one."""
+        return self.calls > 0 and not self._reader.cut_call
+
+    def push(self, text: str) -> list[Event]:
+        if self._only_content:
+            return [Content(text)] if text else []
+        self._reader.scanner.feed(text)
+        next(self._steps, None)
+        events, self._reader.events = self._reader.events, []
+        return _joined(events) if len(events) > 1 else events
+
+    def finish(self) -> list[Event]:
+        """What was held back. Nothing may be pushed afterwards."""
+        self._reader.scanner.ended = True
+        return self.push("")
+
+    def _read(self) -> Step[None]:
+        reader, dialect = self._reader, self._layout.dialect
+        if self._layout.thinking != "no":
+            yield from self._read_thinking()
+        if dialect and (yield from self._may_call(dialect)):
+            yield from dialect.read(reader)
+            if not reader.calls and (space := reader.content.take_space()):
+                reader.events.append(Content(space))
+            return
+        reader.scanner.release_all(lambda text: reader.events.append(Content(text)))
+        self._only_content = True
+
+    def _may_call(self, dialect: Dialect) -> Step[bool]:
+        if not self._layout.constrained or not dialect.marks_calls:
+            return True
+        return (yield from self._reader.scanner.sees(dialect.markers[0]))
+
+    def _read_thinking(self) -> Step[None]:
+        scanner = self._reader.scanner
+        if not self._layout.constrained:
+            yield from scanner.space()
+        if not ((yield from scanner.take(THINK)) or self.thinking):
+            if self._layout.dialect:
+                self._reader.give_back()
+            return
+        self.thinking = True
+        yield from scanner.space()
+        scanner.release()
+        if (yield from scanner.until(END_THINK, self._reader.reasoning.add)):
+            self.thinking = False
+            for character in AFTER_THINKING:
+                yield from scanner.take(character)
+            scanner.release()
+
+
+def _joined(events: list[Event]) -> list[Event]:
+    joined: list[Event] = []
+    for _, group in groupby(events, type):
+        run = list(group)
+        if isinstance(first := run[0], CallBegun):
+            joined += run
+        else:
+            first.text = "".join(e.text for e in run if not isinstance(e, CallBegun))
+            joined.append(first)
+    return joined

@@ -1,0 +1,156 @@
+"""The pieces of which every tool format's parser is made."""
+
+import re
+from collections.abc import Callable, Collection
+
+import msgspec
+
+from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event, Reasoning
+from router.text.tool_parsers.scanner import Scanner, Sink, Step
+
+_IN_STRING = re.compile(r'[^"\\]*')
+_IN_OBJECT = re.compile(r'[^"{}\[<]*')
+
+
+class Prose:
+    """Passes text on, but keeps white space back until it is clear that more text follows."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._space: list[str] = []
+
+    def add(self, text: str) -> None:
+        if words := text.rstrip():
+            self._sink("".join(self._space) + words if self._space else words)
+            self._space.clear()
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
+
+    def take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
+
+
+class Reader:
+    """A call begins once it has a known name and its arguments open. Until then its text is held,
+    and if it turns out to be no call, that text is given back as content."""
+
+    def __init__(self, names: Collection[str], new_id: Callable[[], str]) -> None:
+        self.scanner = Scanner()
+        self.names = names
+        self.calls = 0
+        self.cut_call = False
+        """Whether the text ended inside a call's arguments."""
+        self.events: list[Event] = []
+        self.content = Prose(lambda text: self.events.append(Content(text)))
+        self.reasoning = Prose(lambda text: self.events.append(Reasoning(text)))
+        self._new_id = new_id
+
+    def give_back(self) -> None:
+        self.content.add(self.scanner.release())
+
+    def stream_call(self, name: str, boundary: str) -> Step[None]:
+        """Begin a call whose arguments come next."""
+        self._begin(name)
+        self.cut_call = not (yield from self._object(self._add_arguments, boundary))
+
+    def json_call(self, boundary: str, needs_arguments: bool = False) -> Step[bool]:
+        """Read an object with a name and arguments, in either order. True if a call began."""
+        scanner, calls = self.scanner, self.calls
+        fields: dict[str, str] = {}
+        more = yield from scanner.take("{")
+        while more and (yield from self._field(fields, boundary)):
+            if self.calls > calls:
+                scanner.release()
+            yield from scanner.space()
+            if (yield from scanner.take("}")):
+                complete = "name" in fields and ("arguments" in fields or not needs_arguments)
+                if self.calls > calls:
+                    scanner.release()
+                elif complete:
+                    self._begin(fields["name"])
+                    self._add_arguments(fields.get("arguments") or "{}")
+                break
+            more = yield from scanner.take(",")
+        self.give_back()
+        return self.calls > calls
+
+    def _field(self, fields: dict[str, str], boundary: str) -> Step[bool]:
+        scanner = self.scanner
+        yield from scanner.space()
+        key = yield from self._text()
+        key = "arguments" if key == "parameters" else key
+        if key not in ("name", "arguments", "id", "type") or key in fields:
+            return False
+        yield from scanner.space()
+        if not (yield from scanner.take(":")):
+            return False
+        yield from scanner.space()
+        if key == "arguments" and (yield from scanner.sees("{")):
+            parts: list[str] = []
+            if "name" in fields:
+                yield from self.stream_call(fields["name"], boundary)
+            else:
+                yield from self._object(parts.append, boundary)
+            fields[key] = "".join(parts)
+            scanner.hold(fields[key])
+            return True
+        # Some models write the arguments as a string of JSON, as OpenAI's API does.
+        value = yield from self._text()
+        if value is None or (key == "name" and value not in self.names):
+            return False
+        fields[key] = value
+        return True
+
+    def _text(self) -> Step[str | None]:
+        """The value of the JSON string that comes next, if one does."""
+        if not (yield from self.scanner.sees('"')):
+            return None
+        parts: list[str] = []
+        yield from self._string(parts.append)
+        source = "".join(parts)
+        self.scanner.hold(source)
+        try:
+            return msgspec.json.decode(source, type=str)
+        except msgspec.DecodeError:
+            return None
+
+    def _string(self, sink: Sink) -> Step[None]:
+        scanner = self.scanner
+        scanner.advance(1, sink)
+        while True:
+            yield from scanner.run(_IN_STRING, sink)
+            character = yield from scanner.peek()
+            scanner.advance(1, sink)
+            if character != "\\":
+                return
+            yield from scanner.peek()
+            scanner.advance(1, sink)
+
+    def _object(self, sink: Sink, boundary: str) -> Step[bool]:
+        """Up to the matching brace, or to the format's next marker if a brace is missing.
+
+        False if the text ends before either.
+        """
+        scanner, depth = self.scanner, 0
+        while (character := (yield from scanner.peek())) and not (
+            yield from scanner.sees(boundary)
+        ):
+            if character == '"':
+                yield from self._string(sink)
+            else:
+                scanner.advance(1, sink)
+                depth += (character == "{") - (character == "}")
+                if not depth:
+                    return True
+            yield from scanner.run(_IN_OBJECT, sink)
+        return bool(character)
+
+    def _begin(self, name: str) -> None:
+        self.scanner.release()
+        self.content.take_space()
+        self.events.append(CallBegun(self.calls, self._new_id(), name))
+        self.calls += 1
+
+    def _add_arguments(self, text: str) -> None:
+        self.events.append(Arguments(self.calls - 1, text))

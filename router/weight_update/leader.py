@@ -1,0 +1,254 @@
+"""Leads one weight update through the fleet.
+
+The claims that it holds on the workers are all that keeps two updates apart, since routers and
+their processes do not talk to each other.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import httpx
+import msgspec
+
+from common.wire.info import WorkerInfo
+from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
+from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS
+from router.cluster.http import explain
+from router.core.fleet import Fleet
+from router.weight_update.rollout import Candidate, Waves, Wish, plan_catch_up, plan_waves
+
+RENEW_SECONDS = 2.0
+REJOIN_SECONDS = 30.0
+CATCH_UP_SECONDS = 60.0
+"""How long an update waits for a worker that is catching up, before it leaves that one out."""
+POLL_SECONDS = 0.01
+NAMED_FAILURES = 3
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @classmethod
+    def of(cls, failures: Mapping[str, "Refusal"], outcome: str) -> "Refusal":
+        """Each different reason is given once, with the first worker that had it."""
+        reasons = {str(why): address for address, why in reversed(list(failures.items()))}
+        named = [f"worker {address}: {why}" for why, address in reasons.items()][:NAMED_FAILURES]
+        status = min(why.status for why in failures.values())
+        return cls(status, f"{'; '.join(named)}. {outcome}")
+
+
+async def ask(
+    http: httpx.AsyncClient, address: str, path: str, body: bytes | None, timeout: float | None
+) -> bytes:
+    """A GET if there is no body."""
+    method, url = "GET" if body is None else "POST", f"http://{address}{path}"
+    try:
+        response = await http.request(method, url, content=body, timeout=timeout)
+        return response.raise_for_status().content
+    except httpx.HTTPError as error:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 502
+        status = status if status in (400, 409, CATCHING_UP) else 502
+        raise Refusal(status, explain(error)) from None
+
+
+class FleetUpdate:
+    """Within `async with`, it holds the workers of one model that can take an update."""
+
+    def __init__(
+        self,
+        http: httpx.AsyncClient,
+        fleet: Fleet,
+        addresses: Iterable[str],
+        model: str | None,
+        catch_up: bool = False,
+    ) -> None:
+        self._http, self._fleet, self._model, self._catch_up = http, fleet, model, catch_up
+        self._addresses = sorted(addresses)
+        known = [update.serial + 1 for update in fleet.versions.latest.values()]
+        self._serial = max([time.time_ns() // 1000, *known])
+        self.workers: dict[str, Claimed] = {}
+        self.left_out: dict[str, str] = {}
+        """By address, why."""
+        self._keepers: dict[str, asyncio.Task[Refusal]] = {}
+
+    async def __aenter__(self) -> Self:
+        try:
+            waiting = list(self._addresses)
+            # Of two updates at once, the one that gets the first worker wins.
+            while waiting and not self.workers:
+                await self._claim(waiting.pop(0))
+            for outcome in await asyncio.gather(*map(self._claim, waiting), return_exceptions=True):
+                if outcome:
+                    raise outcome
+            await self._narrow_down()
+        except BaseException:
+            await self._release(self.workers)
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._release(self.workers)
+
+    async def tell_all(self, step: str, body: object = b"") -> dict[str, bytes]:
+        return await self.tell(step, dict.fromkeys(self.workers, body))
+
+    async def tell(self, step: str, bodies: Mapping[str, object]) -> dict[str, bytes]:
+        """For a step that changes no weight. Raises if any worker fails it."""
+        answers, failures = await self._gather(step, bodies)
+        if failures:
+            raise Refusal.of(failures, "No weights were changed")
+        return answers
+
+    async def roll(self, step: str, body: object, wish: Wish) -> tuple[Waves, list[str]]:
+        """Stage weights with this step, and have the fleet take them. Also returns the text files
+        that came with them, and were not taken."""
+        workers = {
+            address: Candidate(self.workers[address].info, msgspec.json.decode(answer, type=Staged))
+            for address, answer in (await self.tell_all(step, body)).items()
+        }
+        try:
+            waves = plan_waves(workers, self._fleet.versions, wish, self._serial)
+        except ValueError as error:
+            raise Refusal(400, str(error)) from None
+        await self.tell("try", dict.fromkeys(waves.trials, b""))
+        await self._commit(waves)
+        log.info("the weights are version %r (%s)", waves.target.version, waves.target.checkpoint)
+        return waves, sorted({name for w in workers.values() for name in w.staged.unapplied})
+
+    async def catch_up(self) -> None:
+        """Take the one worker a step towards the last update, which has had its trial."""
+        [(address, claimed)] = self.workers.items()
+        if not (remedy := self._fleet.versions.remedy(claimed.info)):
+            return
+        update = self._fleet.versions.latest[claimed.info.served_model_name]
+        if remedy == "load":
+            log.info("worker %s catches up from %s", address, update.source)
+            order = FromDisk(update.source, update.checkpoint)
+            await self._require(address, "from_disk", order)
+        await self._require(address, "commit", plan_catch_up(claimed.info, remedy, update))
+
+    async def _require(self, address: str, step: str, body: object) -> None:
+        if isinstance(outcome := await self._step(address, step, body), Refusal):
+            raise outcome
+
+    async def _commit(self, waves: Waves) -> None:
+        failures: dict[str, Refusal] = {}
+        for wave in waves.commits:
+            done, failed = await self._gather("commit", wave)
+            failures |= failed
+            if not done:  # The same might befall the others.
+                break
+            self._fleet.versions.note_update(waves.target.name, waves.update)
+            for address, answer in done.items():
+                if fault := msgspec.json.decode(answer, type=str | None):
+                    self.left_out[address] = f"it is still sick: {fault}"
+            await self._until_rejoined(a for a in done if wave[a].turn != "stay")
+        if failures:
+            raise Refusal.of(
+                failures, "GET /workers shows who has which weights: repeat the update"
+            )
+
+    async def _claim(self, address: str) -> None:
+        try:
+            answer = await self._ask_for_claim(address)
+        except Refusal as refusal:
+            if self._catch_up or refusal.status in (400, 409):
+                raise Refusal(refusal.status, f"worker {address}: {refusal}") from None
+            self.left_out[address] = str(refusal)
+        else:
+            self.workers[address] = msgspec.json.decode(answer, type=Claimed)
+            self._keepers[address] = asyncio.create_task(self._keep(address))
+
+    async def _ask_for_claim(self, address: str) -> bytes:
+        # One that is still loading says so here, and has no route for updates yet.
+        await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS)
+        step = "claim_to_catch_up" if self._catch_up else "claim"
+        deadline = time.monotonic() + (0 if self._catch_up else CATCH_UP_SECONDS)
+        while True:
+            try:
+                return await self._post(address, step, b"", COMMAND_TIMEOUT_SECONDS)
+            except Refusal as refusal:
+                if refusal.status != CATCHING_UP or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(10 * POLL_SECONDS)
+
+    async def _narrow_down(self) -> None:
+        infos = {address: claimed.info for address, claimed in self.workers.items()}
+        name = choose_name(infos.values(), self._model)
+        await self._release(a for a, info in infos.items() if info.served_model_name != name)
+        for info in infos.values():  # The fleet may not have seen the last update yet.
+            self._fleet.versions.note(info)
+        if (latest := self._fleet.versions.latest.get(name)) and latest.serial >= self._serial:
+            raise Refusal(409, "another weight update has only just ended: retry")
+
+    async def _keep(self, address: str) -> Refusal:
+        """Ends only if the worker is lost. Steps have no time limit, since streams have none."""
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            try:
+                await self._post(address, "renew", b"", CLAIM_SECONDS)
+            except Refusal as refusal:
+                return Refusal(502, str(refusal))
+
+    async def _gather(
+        self, step: str, bodies: Mapping[str, object]
+    ) -> tuple[dict[str, bytes], dict[str, Refusal]]:
+        outcomes = await asyncio.gather(*(self._step(a, step, body) for a, body in bodies.items()))
+        pairs = list(zip(bodies, outcomes, strict=True))
+        answers = {address: each for address, each in pairs if isinstance(each, bytes)}
+        return answers, {address: each for address, each in pairs if isinstance(each, Refusal)}
+
+    async def _step(self, address: str, step: str, body: object) -> bytes | Refusal:
+        data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        request, keeper = (
+            asyncio.create_task(self._post(address, step, data)),
+            self._keepers[address],
+        )
+        endings: list[asyncio.Task[Any]] = [request, keeper]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            return request.result() if request.done() else keeper.result()
+        except Refusal as refusal:
+            return refusal
+        finally:
+            request.cancel()
+
+    async def _until_rejoined(self, addresses: Iterable[str]) -> None:
+        deadline = time.monotonic() + REJOIN_SECONDS
+        for address in addresses:
+            before = self.workers[address].info.instance
+            while time.monotonic() < deadline and not self._keepers[address].done():
+                worker = self._fleet.workers.get(address)
+                if worker and worker.info.instance != before and worker.state != "connecting":
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _release(self, addresses: Iterable[str]) -> None:
+        """A claim that cannot be released lapses."""
+        releases = []
+        for address in list(addresses):
+            del self.workers[address]
+            self._keepers.pop(address).cancel()
+            releases.append(self._post(address, "release", b"", COMMAND_TIMEOUT_SECONDS))
+        await asyncio.gather(*releases, return_exceptions=True)
+
+    async def _post(
+        self, address: str, step: str, body: bytes, timeout: float | None = None
+    ) -> bytes:
+        return await ask(self._http, address, f"/update/{self._serial}/{step}", body, timeout)
+
+
+def choose_name(infos: Iterable[WorkerInfo], wanted: str | None) -> str:
+    names = sorted({info.served_model_name for info in infos})
+    if not names:
+        raise Refusal(503, "no worker is up and can take an update: GET /workers says why")
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or names[0]
+    raise Refusal(400, f"say in `model` which of these is meant: {', '.join(names)}")

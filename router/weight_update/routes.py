@@ -1,0 +1,196 @@
+"""Each route answers when the whole fleet has changed, and goes on if its client hangs up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import httpx
+import msgspec
+from fastapi import FastAPI, Request
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+
+from common.wire.address import Address
+from common.wire.info import WorkerInfo
+from common.wire.secret import Secret
+from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
+from router.api.generation import CLIENT_LEFT, Service
+from router.api.http.body import Place
+from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
+from router.api.openai.formats import Json
+from router.cluster.discovery import Discovery, Unusable
+from router.cluster.http import worker_client
+from router.core.admission import Admission
+from router.core.fleet import Fleet
+from router.settings import RouterSettings
+from router.weight_update import schema
+from router.weight_update.leader import FleetUpdate, Refusal, choose_name
+from router.weight_update.rollout import Wish
+from router.weight_update.schema import Body, Change
+from router.weight_update.tensors import encoded_parts, streamed_parts
+
+Handler = Callable[[Request], Awaitable[Json]]
+
+
+class WeightRoutes:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        secret: Secret | None,
+        service: Service,
+        fleet: Fleet,
+        discovery: Discovery,
+    ) -> None:
+        self._settings, self._service = settings, service
+        self._fleet, self._discovery = fleet, discovery
+        self._http = worker_client(secret)
+
+    def add_routes(self, app: FastAPI) -> None:
+        app.add_route("/get_weight_version", self.get_weight_version, ["GET"])
+        for handler in (
+            self.update_weights_from_disk,
+            self.update_weights_from_tensor,
+            self.update_weights_from_distributed,
+            self.update_weight_version,
+            self.init_weights_update_group,
+            self.destroy_weights_update_group,
+        ):
+            app.add_route(f"/{handler.__name__}", partial(self._serve, handler), ["POST"])
+
+    async def get_weight_version(self, request: Request) -> Response:
+        """It asks the workers, since another process may have updated them a moment ago."""
+        self._service.keys.check_admin(request.scope)
+        answers = await asyncio.gather(*map(self._info, self._discovery.addresses))
+        infos = [info for info in answers if info]
+        try:
+            name = choose_name(infos, request.query_params.get("model"))
+        except Refusal as refusal:
+            return _failure(ApiError(refusal.status, str(refusal)))
+        named = [info for info in infos if info.served_model_name == name]
+        return JSONResponse({"weight_version": self._fleet.versions.present(named).version})
+
+    async def update_weights_from_disk(self, request: Request) -> Json:
+        body = await self._read(request, schema.DiskRequest)
+        async with self._update(body.model) as update:
+            answer = await _roll(update, "from_disk", FromDisk(body.model_path), body)
+        return answer | {"num_paused_requests": 0}
+
+    async def update_weights_from_tensor(self, request: Request) -> Json:
+        change: Change
+        if request.headers.get("content-type", "").startswith("application/json"):
+            change = await self._read(request, schema.TensorRequest, f". {NOT_SAFETENSORS}")
+            parts = encoded_parts(change.serialized_named_tensors)
+        else:
+            change, parts = schema.read_query(dict(request.query_params)), streamed_parts(request)
+        async with self._update(change.model) as update:
+            async for part in parts:
+                await update.tell_all("write", part)
+            return await _roll(update, "from_written", b"", change)
+
+    async def update_weights_from_distributed(self, request: Request) -> Json:
+        body = await self._read(request, schema.DistributedRequest)
+        dtypes = [dtype.removeprefix("torch.") for dtype in body.dtypes]
+        tensors = FromGroup(body.group_name, body.names, dtypes, body.shapes)
+        async with self._update(body.model) as update:
+            if outside := [a for a, w in update.workers.items() if tensors.group not in w.groups]:
+                raise Refusal(
+                    400,
+                    f"worker {outside[0]} is not in the group {tensors.group!r}: call "
+                    "/init_weights_update_group, after /destroy_weights_update_group if others are",
+                )
+            return await _roll(update, "from_group", tensors, body)
+
+    async def update_weight_version(self, request: Request) -> Json:
+        body = await self._read(request, schema.VersionRequest)
+        change = Change(weight_version=body.new_version, abort_all_requests=body.abort_all_requests)
+        async with self._update(body.model) as update:
+            return await _roll(update, "rename", b"", change) | {"new_version": body.new_version}
+
+    async def init_weights_update_group(self, request: Request) -> Json:
+        body = await self._read(request, schema.InitGroupRequest)
+        group, joins, rank = body.group_name, {}, body.rank_offset
+        async with self._update(body.model) as update:
+            for address, worker in sorted(update.workers.items()):
+                if group in worker.groups:
+                    raise Refusal(400, f"{group!r} exists: call /destroy_weights_update_group")
+                place = body.master_address, body.master_port, rank, body.world_size
+                joins[address] = Join(group, *place, body.backend, body.timeout)
+                rank += worker.info.ranks
+            ranks = f"the workers are ranks {body.rank_offset} to {rank - 1}"
+            if rank > body.world_size:
+                raise Refusal(400, f"{ranks}, so world_size must be at least {rank}")
+            try:
+                await update.tell("join", joins)
+            except Refusal as refusal:
+                with suppress(Refusal):
+                    await update.tell_all("leave", Leave(group))
+                raise Refusal(refusal.status, f"{ranks} of {body.world_size}; {refusal}") from None
+            return {"message": f"{ranks} of {group!r}", "left_out": update.left_out}
+
+    async def destroy_weights_update_group(self, request: Request) -> Json:
+        body = await self._read(request, schema.DestroyGroupRequest)
+        async with self._update(body.model) as update:
+            if not any(body.group_name in worker.groups for worker in update.workers.values()):
+                raise Refusal(400, f"no worker is in a group {body.group_name!r}")
+            await update.tell_all("leave", Leave(body.group_name))
+            return {"message": f"the workers have left {body.group_name!r}"}
+
+    def _update(self, model: str | None) -> FleetUpdate:
+        return FleetUpdate(self._http, self._fleet, map(str, self._discovery.addresses), model)
+
+    async def _serve(self, handler: Handler, request: Request) -> Response:
+        service = self._service
+        service.keys.check_change(request.scope, self._settings.host)
+        if service.draining:
+            return _failure(ShuttingDown())
+        service.admission.requests += 1  # A full router takes it too, and a draining one waits.
+        try:
+            return JSONResponse({"success": True} | await handler(request))
+        except Refusal as refusal:
+            return _failure(ApiError(refusal.status, str(refusal), code="update_failed"))
+        except ApiError as error:
+            return _failure(error)
+        except (ClientLeft, ClientDisconnect):
+            return Response(status_code=CLIENT_LEFT)
+        finally:
+            service.admission.leave(0)
+
+    async def _read(self, request: Request, shape: type[Body], if_large: str = "") -> Body:
+        if request.query_params:
+            raise ApiError(400, "this request takes its fields in the body, and no query")
+        limit = self._settings.max_body_bytes
+        try:
+            body = await Place(Admission(1, limit)).read_body(request.scope, request.receive, limit)
+        except ApiError as error:
+            raise ApiError(error.status, f"{error}{if_large}") from None
+        return schema.read(body, shape)
+
+    async def _info(self, address: Address) -> WorkerInfo | None:
+        with suppress(httpx.HTTPError, Unusable, msgspec.DecodeError):
+            return await self._discovery.info(address)
+        return None
+
+
+async def _roll(update: FleetUpdate, step: str, body: object, change: Change) -> Json:
+    source = body.path if isinstance(body, FromDisk) else ""
+    wish = Wish(change.weight_version, change.abort_all_requests, source)
+    waves, unapplied = await update.roll(step, body, wish)
+    lacking = "it is outdated, and lacks more than this update has"
+    left_out = update.left_out | dict.fromkeys(waves.behind, lacking)
+    notes = [f"the fleet's weight version is {waves.target.version!r}"]
+    if left_out:
+        notes.append("the workers in left_out do not serve it")
+    if unapplied:
+        notes.append(f"changes in {', '.join(unapplied)} take effect only after a restart")
+    return {
+        "message": "; ".join(notes),
+        "weight_version": waves.target.version,
+        "left_out": left_out,
+    }
+
+
+def _failure(error: ApiError) -> Response:
+    """In SGLang's shape and in OpenAI's."""
+    body = {"success": False, "message": str(error)} | error.as_dict()
+    return JSONResponse(body, error.status)

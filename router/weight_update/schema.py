@@ -1,0 +1,88 @@
+"""The bodies of the weight routes."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+from common.wire.updates import Backend, Shape
+from router.api.http.body import check_structure, decode
+from router.api.http.errors import ApiError
+from router.api.openai.unsupported import unsupported
+
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+DEFAULT_GROUP = "weight_update_group"
+
+WITHOUT_EFFECT = {"flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step", "rid"}
+"""SGLang's fields that cannot change an answer here. The caches are always emptied."""
+
+
+class ForModel(Struct, kw_only=True):
+    model: str | None = None
+    """Needed only in a fleet with several."""
+
+
+class Change(ForModel, kw_only=True):
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+    load_format: Literal["auto", "safetensors"] | None = None
+
+
+class DiskRequest(Change):
+    model_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+class TensorRequest(Change):
+    serialized_named_tensors: Annotated[list[str], Meta(min_length=1)]
+
+
+class DistributedRequest(Change):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[Shape]
+    group_name: Name = DEFAULT_GROUP
+
+    def __post_init__(self) -> None:
+        if not 0 < len(set(self.names)) == len(self.names) == len(self.dtypes) == len(self.shapes):
+            raise ValueError("names, dtypes and shapes must list each tensor once")
+
+
+class VersionRequest(ForModel):
+    new_version: Name
+    abort_all_requests: bool = False
+
+
+class InitGroupRequest(ForModel):
+    master_address: Name
+    master_port: Annotated[int, Meta(ge=1, le=65535)]
+    rank_offset: Annotated[int, Meta(ge=1)]
+    """The trainer is rank 0."""
+    world_size: Annotated[int, Meta(le=2**20)]
+    group_name: Name = DEFAULT_GROUP
+    backend: Backend = "nccl"
+    timeout: Annotated[float, Meta(gt=0, le=86_400)] = 300.0
+
+
+class DestroyGroupRequest(ForModel):
+    group_name: Name = DEFAULT_GROUP
+
+
+Body = TypeVar("Body", bound=Struct)
+
+
+def read(body: bytes, shape: type[Body]) -> Body:
+    """A field that is not known must be unset, so that a misspelled one does not pass."""
+    check_structure(body)
+    for name, value in decode(body, dict[str, Any]).items():
+        if value and name not in shape.__struct_fields__ and name not in WITHOUT_EFFECT:
+            raise unsupported(name[:50])
+    return decode(body, shape)
+
+
+def read_query(fields: dict[str, str]) -> Change:
+    """For a body that is all tensors."""
+    if unknown := fields.keys() - {*Change.__struct_fields__, *WITHOUT_EFFECT}:
+        raise unsupported(min(unknown)[:50])
+    try:
+        return convert(fields, Change, strict=False)
+    except ValidationError as error:
+        raise ApiError(400, f"invalid query: {str(error)[:200]}") from None

@@ -1,0 +1,98 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+from rich.console import Console
+from typer.testing import CliRunner
+
+from baton.cli import app
+from baton.tools.status.snapshot import Entry, Snapshot
+from baton.tools.status.view import render
+from baton.up.process import baton_command, reserve_port
+from tests.support.cluster import environment
+
+
+def status(*arguments):
+    return CliRunner().invoke(app, ["status", *arguments], env={"BATON_ADMIN_KEY": None})
+
+
+def shown(*workers):
+    console = Console(width=200)
+    with console.capture() as capture:
+        console.print(render(Snapshot.of(list(workers), 0, 0)))
+    return capture.get()
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "verdict"),
+    [
+        ([0.9, 1.0], [0.3], "The bottleneck is prefill"),
+        ([0.9], [0.95], "The bottleneck is decode"),
+        ([1.0, 0.2], [0.5], "No bottleneck"),
+        ([], [0.9], "The bottleneck is decode"),
+        ([0.9], [], "No decode worker is ready"),
+    ],
+)
+def test_the_verdict_counts_only_ready_workers(prefill, decode, verdict):
+    loads = {"prefill": prefill, "decode": decode}
+    workers = [Entry("a:1", role, True, "ready", load=x) for role in loads for x in loads[role]]
+    assert shown(*workers, Entry("b:1", "decode", False, "draining")).startswith(verdict)
+
+
+def test_a_lost_prefill_role_comes_before_the_load_that_it_causes():
+    busy = Entry("a:1", "decode", True, "ready", load=1.0)
+    assert shown(busy, Entry("b:1", "prefill", False, "absent")).startswith("No prefill worker")
+
+
+def test_a_problem_is_shown_as_plain_text():
+    absent = Entry("[::1]:8200", "decode", False, "absent", problem="[/bold]\x1b[2J")
+    assert "[::1]:8200: [/bold] [2J" in shown(absent)
+
+
+def test_a_snapshot_json_and_the_live_table_of_a_router(rig):
+    worker = rig.worker()
+    router = rig.router(worker, admin_key="the key")
+    worker.pause_at = 1
+    stream = router.client.stream([5], 3).read(1)
+
+    assert "set --admin-key" in status(router.url).output
+    table = status(f"{router.address}/v1", "--admin-key", "the key").output
+    assert "requests: 1 open, 0 queued" in table
+    assert table.splitlines()[-1].split()[:5] == [worker.address, "decode", "ready", "0%", "1"]
+    snapshot = json.loads(status(router.url, "--json", "--admin-key", "the key").output)
+    assert (snapshot["bottleneck"], snapshot["roles"]["decode"]["ready"]) == (None, 1)
+
+    ours, theirs = pty.openpty()
+    env = environment(BATON_ADMIN_KEY="the key", TERM="xterm")
+    # A shell's background jobs, which this may be one of, pass on that SIGINT is ignored.
+    command = ["env", "--default-signal=INT", *baton_command("status", router.url)]
+    live = subprocess.Popen(command, stdout=theirs, env=env)
+    os.close(theirs)
+
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            seen += os.read(ours, 4096)
+
+    try:
+        read_until(b"1 open")
+        stream.close()
+        read_until(b"0 open")
+        router.kill()
+        read_until(b"cannot reach")
+        live.send_signal(signal.SIGINT)
+        assert live.wait(30) == 0
+    finally:
+        live.kill()
+        os.close(ours)
+
+
+def test_a_bad_url_or_a_closed_port_gets_an_error():
+    with reserve_port() as closed:
+        refused = status(f"127.0.0.1:{closed.getsockname()[1]}")
+    assert (refused.exit_code, refused.output[:19]) == (1, "error: cannot reach")
+    for url in "ftp://localhost", "http://localhost:port", "http://":
+        assert "give the router's URL" in status(url).output

@@ -1,8 +1,0 @@
-import pytest
-
-from baton.bench.scheduler import step_seconds
-
-
-@pytest.mark.parametrize("waiting", [0, 8])
-def test_the_benchmark_runs_the_batch_that_it_names(waiting):
-    assert step_seconds(running=8, waiting=waiting, steps=100) > 0

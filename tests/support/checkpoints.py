@@ -1,0 +1,121 @@
+"""Edited copies of the tiny models, and a way to run them in this process."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from common.distributed.ranks import ALONE, Ranks
+from common.kernels.cpu import CpuAttention
+from common.runner.load import load
+from common.scheduler.batch import Step
+from common.worker.settings import WorkerSettings
+from tests.support.reference import Reference
+
+CPU = torch.device("cpu")
+PAGE = 16
+
+
+def tensors_of(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def save(folder, source, tensors=None, **config):
+    """A model in one file, like `source` but for these tensors and entries of config.json."""
+    folder.mkdir(exist_ok=True)
+    config = json.loads((source / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors or tensors_of(source), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def to_fp8(weight, rows, columns):
+    """FP8 values, a scale for each block of that size, and the weight that the two stand for."""
+    rows, columns = rows or len(weight), columns or weight.shape[1]
+    largest = torch.max_pool2d(weight.float().abs()[None], (rows, columns), ceil_mode=True)[0]
+    scale = (largest / 448).bfloat16()
+    spread = scale.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+    spread = spread[: len(weight), : weight.shape[1]]
+    values = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, scale, values.float() * spread
+
+
+def quantize(source, block, suffix="_scale", names=("_proj.weight",)):
+    """The tensors of an FP8 checkpoint, and those of a float32 one with the same meaning."""
+    stored, meant = tensors_of(source), tensors_of(source)
+    for name in [name for name in stored if name.endswith(names)]:
+        stored[name], stored[name + suffix], meant[name] = to_fp8(stored[name], *block)
+    return stored, meant
+
+
+def start(folder, ranks=ALONE, **flags):
+    settings = WorkerSettings(model=str(folder), kv_tokens=1024, max_model_len=256, **flags)
+    return load(settings, folder, CPU, ranks)
+
+
+def step_of(prompts, samplings=None, skip=0):
+    """Each prompt from position `skip`, in pages of its own. With `samplings`, each draws."""
+    step = Step(draws=list(range(len(samplings or ()))), samplings=samplings or [])
+    for row, prompt in enumerate(prompts):
+        step.tokens += prompt[skip:]
+        step.starts.append(skip)
+        step.counts.append(len(prompt) - skip)
+        step.page_starts.append(len(step.pages))
+        step.pages += range(8 * row, 8 * row + -(-len(prompt) // PAGE))
+    return step
+
+
+def run(runner, step):
+    outcomes = []
+    runner.launch(step, outcomes.append)
+    return outcomes[-1]()
+
+
+def logprobs(loaded, prompt):
+    """[len(prompt), vocabulary]: what follows each token."""
+    model, attend = loaded.runner.model, CpuAttention(loaded.runner.cache, step_of([prompt]))
+    return model.logits(model.forward(model.embedding[prompt], attend)).float().log_softmax(1)
+
+
+def assert_equals_transformers(ours, folder, prompt):
+    expected = Reference(folder).logprobs(prompt[:1], [*prompt[1:], 0])
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+
+
+class Threads(Ranks):
+    """One of several ranks that are threads."""
+
+    def __init__(self, rank, barrier, board, expert_groups, own_tokens):
+        self.rank, self.size, self._barrier, self._board = rank, len(board), barrier, board
+        self.expert_groups, self.own_tokens = expert_groups, own_tokens
+
+    def sum(self, x):
+        x.copy_(sum(self._exchange(x)))
+
+    def gather(self, x):
+        parts = self._exchange(x)
+        self._counts = [len(part) for part in parts]
+        return torch.cat(parts)
+
+    def scatter_sum(self, x):
+        return sum(self._exchange(x)).split(self._counts)[self.rank]
+
+    def _exchange(self, x):
+        self._board[self.rank] = x.clone()
+        self._barrier.wait()
+        parts = list(self._board)
+        self._barrier.wait()
+        return parts
+
+
+def start_ranks(folder, size, expert_groups=1, own_tokens=False, **flags):
+    shared = Barrier(size, timeout=60), [None] * size, expert_groups, own_tokens
+    return [start(folder, Threads(rank, *shared), **flags) for rank in range(size)]
+
+
+def together(call, *arguments):
+    """Like `map`, with a thread for each call."""
+    with ThreadPoolExecutor(len(arguments[0])) as threads:
+        return list(threads.map(call, *arguments))

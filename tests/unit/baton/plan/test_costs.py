@@ -1,0 +1,119 @@
+"""The cost model: its fit, its scaling and its file."""
+
+import json
+
+import pytest
+from msgspec.structs import astuple, replace
+
+from baton.tools.plan.costs import SHIPPED, Observation, StepCost, fit, load, save
+from baton.tools.plan.shape import read_context, read_shape
+from tests.unit.baton.plan.conftest import QWEN3_8B
+
+LABELS = {"shape": QWEN3_8B, "kv_tokens": 1000, "device": "card", "source": "a test"}
+
+
+def terms(step):
+    """All but the window."""
+    return astuple(step)[:-1]
+
+
+def observed(cost):
+    steps = [Observation.of_decode(rows, n, 1) for rows in (1, 16, 200) for n in (100, 4000)]
+    steps += [Observation.of_prefill(tokens, 1) for tokens in (64, 256, 1024, 8192)]
+    return [Observation(**vars(step) | {"seconds": cost.predict(step)}) for step in steps]
+
+
+def test_a_fit_recovers_the_costs_behind_its_observations():
+    true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9)
+    costs = fit(observed(true), **LABELS)
+    assert terms(costs.step) == pytest.approx(terms(true), rel=1e-6)
+    assert costs.worst_error < 1e-6
+
+
+def test_no_cost_is_negative_whatever_the_noise():
+    costs = fit(observed(StepCost(5e-3, 0, 2e-5, 0, -1e-9, 1e-9)), **LABELS)
+    assert min(terms(costs.step)[:6]) == 0
+    assert costs.worst_error > 0.001
+
+
+@pytest.mark.parametrize(
+    ("observations", "complaint"),
+    [
+        ([], "at least 3 kinds"),
+        ([Observation.of_decode(1, 9, 0.01)] * 9, "has 1 and 0"),
+        ([Observation.of_decode(1, 9, 0)], "takes time"),
+        ([Observation.of_prefill(9, float("nan"))], "takes time"),
+    ],
+)
+def test_a_fit_refuses_too_little_or_nonsense(observations, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        fit(observations, **LABELS)
+
+
+def test_costs_and_pool_follow_the_shape():
+    costs = load(SHIPPED)
+    deeper = replace(QWEN3_8B, layers=72)
+    step = 64, 64_000, 512, 200_000
+    assert costs.step_for(QWEN3_8B).seconds(*step) == pytest.approx(costs.step.seconds(*step))
+    assert 1.9 < costs.step_for(deeper).seconds(*step) / costs.step.seconds(*step) < 2.01
+    assert costs.kv_tokens_for(QWEN3_8B) == costs.kv_tokens
+    assert 0 < costs.kv_tokens_for(deeper) < costs.kv_tokens / 2
+    assert costs.kv_tokens_for(replace(QWEN3_8B, layers=360)) == 0
+
+
+def test_a_lone_stream_takes_as_long_as_its_weights_take_to_read():
+    costs, wider = load(SHIPPED), replace(QWEN3_8B, hidden_size=3 * 4096)
+    ratio = costs.step_for(wider).seconds(1, 100, 0, 0) / costs.step.seconds(1, 100, 0, 0)
+    assert ratio == pytest.approx(3, rel=0.01)
+
+
+def test_a_saved_file_loads(tmp_path):
+    save(load(SHIPPED), tmp_path / "costs.json")
+    assert load(tmp_path / "costs.json") == load(SHIPPED)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda costs: costs.update(format=2, other=1), "its format is 2"),
+        (lambda costs: costs.pop("shape"), "shape"),
+        (lambda costs: costs["step"].update(fixed=-1), "step.fixed"),
+        (lambda costs: costs["step"].update(dict.fromkeys(costs["step"], 0)), "no time"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, change, complaint):
+    costs = json.loads(SHIPPED.read_text())
+    change(costs)
+    (tmp_path / "bad.json").write_text(json.dumps(costs))
+    with pytest.raises(ValueError, match=f"bad.json .*{complaint}"):
+        load(tmp_path / "bad.json")
+
+
+def test_the_shape_is_read_from_the_configuration(model):
+    shape = read_shape(model)
+    assert shape == QWEN3_8B
+    assert shape.bytes_stored == pytest.approx(2 * 8.19e9, rel=0.001)
+    assert shape.kv_token_bytes * 8192 == pytest.approx(1.2e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("more", "context"),
+    [
+        ({"sliding_window": 4096, "use_sliding_window": False}, 40_960),
+        ({"sliding_window": 4096, "model_type": "mistral"}, 40_960),
+        (
+            {
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 4,
+                    "original_max_position_embeddings": 2**15,
+                }
+            },
+            2**17,
+        ),
+    ],
+)
+def test_the_context_is_the_one_that_a_worker_allows(model, more, context):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    assert read_context(model) == context

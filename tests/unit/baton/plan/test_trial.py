@@ -1,0 +1,115 @@
+"""Simulated fleets, against measurements and against arithmetic."""
+
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from baton.sim.cluster import Cluster
+from baton.tools.bench.workloads import NAMED
+from baton.tools.plan.deployment import Layout
+from baton.tools.plan.scenario import read_scenario
+from baton.tools.plan.settings import PlanSettings
+from baton.tools.plan.traffic import Traffic
+from baton.tools.plan.trial import Figures, Targets, Trial, closed_loop
+from baton.tools.traces import TraceRequest
+
+COLOCATED, SPLIT = Layout(0, 1, 8192), Layout(1, 1, 8192)
+HELD_OUT = {"batch": 11_782, "chat": 4_281}
+"""Output tokens a second, measured on the worker that the shipped costs were fitted on."""
+
+
+@pytest.fixture
+def deployment(model):
+    settings = PlanSettings(str(model), 1, workload="chat")
+    return read_scenario(settings).deployment
+
+
+def steady(prompt, output, blocks=(), max_tokens=None):
+    return Traffic(
+        [TraceRequest(at, prompt, output, blocks) for at in range(500)], 9999, max_tokens
+    )
+
+
+def one_by_one(deployment, layout, requests):
+    cluster, streams = Cluster(deployment, layout, lambda _: cluster.timeline.stop()), []
+    for request in requests:
+        streams.append(cluster.submit(request))
+        cluster.timeline.run()
+    return streams, cluster.totals()
+
+
+@pytest.mark.parametrize("name", HELD_OUT)
+def test_throughput_is_within_15_percent_of_figures_that_were_not_fitted(deployment, name):
+    workload = next(each for each in NAMED if each.name == name)
+    traffic = steady(workload.input_tokens, workload.output_tokens)
+    rates = closed_loop(deployment, COLOCATED, traffic, workload.requests, workload.concurrency)
+    assert rates["output_tokens_per_s"] == pytest.approx(HELD_OUT[name], rel=0.15)
+
+
+def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
+    size = 2048 * deployment.shape.kv_token_bytes
+    slow = replace(deployment, link_bytes_per_s=size / 10)
+    (stream,), totals = one_by_one(slow, SPLIT, steady(2048, 2).window(1))
+    prefill = deployment.step.seconds(0, 0, 2048, 2048**2 / 2)
+    assert stream.first_at - stream.sent_at == pytest.approx(prefill, rel=0.02)
+    assert stream.last_at - stream.sent_at == pytest.approx(10, rel=0.01)
+    assert totals["kv_bytes_received"] == size
+
+
+def test_ids_of_16_tokens_share_only_so_much(deployment):
+    trace = [TraceRequest(at, 160, 3, (*range(9), 9 + at), block_tokens=16) for at in (0, 1)]
+    _, totals = one_by_one(deployment, SPLIT, Traffic(trace, 9999, None).window(2))
+    assert (
+        totals["prefill_tokens"] == 160 + 160 - 144 // deployment.page_size * deployment.page_size
+    )
+
+
+@pytest.mark.parametrize(("cache", "computed"), [(True, 2000 + 976), (False, 4000)])
+def test_equal_blocks_of_a_trace_are_found_in_the_cache(deployment, cache, computed):
+    trace = [TraceRequest(0, 2000, 3, (0, 1, 2, 3)), TraceRequest(1, 2000, 3, (0, 1, 4, 5))]
+    requests = Traffic(trace, 9999, None).window(2)
+    _, totals = one_by_one(replace(deployment, prefix_cache=cache), SPLIT, requests)
+    assert totals["prefill_tokens"] == computed
+
+
+@pytest.mark.parametrize("layout", [COLOCATED, SPLIT])
+@pytest.mark.parametrize(("output", "asked"), [(1, 4096), (7, 4096), (7, 5)])
+def test_an_answer_ends_where_the_trace_says(deployment, layout, output, asked):
+    (stream,), _ = one_by_one(deployment, layout, steady(100, output, (), asked).window(1))
+    assert (stream.request.max_tokens, stream.tokens) == (asked, min(output, asked))
+
+
+def test_any_window_of_arrivals_has_the_rate_and_repeats_share_no_prefix():
+    trace = [TraceRequest(at, 600, 1, (7, at)) for at in (0, 1, 2, 3, 50, 99)]
+    arrivals = list(islice(Traffic(trace, 9999, None).at_rate(2, 5), 12))
+    spans = [arrivals[start + 5][0] - arrivals[start][0] for start in range(7)]
+    assert spans == pytest.approx([2.5] * 7)
+    firsts = [request.blocks[0] for _, request in arrivals]
+    assert len(set(firsts[:6])) == len(set(firsts[6:])) == 1 < len(set(firsts))
+
+
+def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
+    traffic, lax = steady(512, 1), Targets(first_token=60, gap=1)
+    capacity = closed_loop(deployment, COLOCATED, traffic, 200, 64)["requests_per_s"]
+    assert Trial(deployment, COLOCATED, traffic, lax, 200, 1.3 * capacity).run() == "backlog"
+    assert isinstance(
+        Trial(deployment, COLOCATED, traffic, lax, 200, 0.8 * capacity).run(), Figures
+    )
+
+
+@pytest.mark.parametrize(
+    ("targets", "layout", "miss"),
+    [
+        (Targets(1, 0.03), COLOCATED, None),
+        (Targets(0.04, 0.03), COLOCATED, "first token"),
+        (Targets(1, 0.006), COLOCATED, "gap"),
+        (Targets(1, 0.03, gap_percentile=100), COLOCATED, "gap"),
+        (Targets(1, 0.03, gap_percentile=100), Layout(0, 1, 512), None),
+        (Targets(1, 0.03, gap_percentile=100), SPLIT, None),
+    ],
+)
+def test_each_target_is_judged(deployment, targets, layout, miss):
+    """Each answer is still running when the next prompt, of about 50 ms, arrives."""
+    verdict = Trial(deployment, layout, steady(2048, 16), targets, 40, 10).run()
+    assert (None if isinstance(verdict, Figures) else verdict) == miss

@@ -1,0 +1,70 @@
+from itertools import pairwise
+from random import Random
+
+import pytest
+
+from common.kvcache.pages import PagePool, release_all, retain_all
+
+
+def pool_with_free(total, free):
+    pool = PagePool(total, 4)
+    holds = [pool.take(1) for _ in range(total)]
+    for page in free:
+        holds[page].release()
+    return pool
+
+
+def test_a_prompt_takes_the_lowest_run_that_is_long_enough():
+    pool = pool_with_free(16, [0, 1, 4, 5, 6, 9, 10, 11, 12])
+    assert pool.take(3).pages == [4, 5, 6]
+
+
+def test_without_such_a_run_it_takes_the_longest():
+    pool = pool_with_free(16, [0, 2, 3, 4, 6, 7, 9, 10, 11, 12])
+    assert pool.take(8).pages == [9, 10, 11, 12, 2, 3, 4, 6]
+    assert pool.blank.runs == [(0, 1), (7, 8)]
+
+
+def test_growth_leaves_the_low_runs_whole():
+    pool = PagePool(8, 4)
+    hold = pool.take(2)
+    pool.grow(hold)
+    assert (hold.pages, pool.blank.runs) == ([0, 1, 7], [(2, 7)])
+
+
+def test_pages_return_when_their_last_user_lets_go():
+    pool = PagePool(4, 4)
+    hold = pool.take(3)
+    retain_all([hold, hold])
+    hold.release()
+    release_all([hold])
+    assert pool.tokens_used == 12
+    release_all([hold])
+    assert (pool.tokens_used, pool.blank.runs) == (0, [(0, 4)])
+
+
+def test_taking_more_than_is_free_raises_and_changes_nothing():
+    pool = PagePool(4, 4)
+    with pytest.raises(RuntimeError, match="5 pages"):
+        pool.take(5)
+    assert (pool.free, pool.blank.runs) == (4, [(0, 4)])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_page_is_free_or_held_once_and_runs_are_merged(seed):
+    random, pool, holds = Random(seed), PagePool(64, 4), []
+    for _ in range(500):
+        move = random.random()
+        if move < 0.4 and pool.free:
+            count = random.randint(1, min(pool.free, 12))
+            holds.append(pool.take(count))
+            assert len(holds[-1].pages) == count
+        elif move < 0.65 and pool.free and holds:
+            pool.grow(random.choice(holds))
+        elif holds:
+            holds.pop(random.randrange(len(holds))).release()
+        free = [page for start, end in pool.blank.runs for page in range(start, end)]
+        assert len(free) == pool.free
+        assert sorted(free + [page for hold in holds for page in hold.pages]) == list(range(64))
+        assert all(start < end for start, end in pool.blank.runs)
+        assert all(before[1] < after[0] for before, after in pairwise(pool.blank.runs))

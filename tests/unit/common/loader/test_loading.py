@@ -1,0 +1,221 @@
+"""Loading checkpoints: whole, in shards for several ranks, damaged, and made up."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from common.kernels.cpu import CpuKernels
+from common.loader.checkpoint import fetch, weight_files
+from common.loader.loader import Loader, Shard
+from common.loader.weights import RandomWeights, StoredWeights
+from common.models.config import read_spec
+from common.models.llama import EMBEDDING, HEAD, DenseModel
+from tests.support.checkpoints import (
+    CPU,
+    assert_equals_transformers,
+    logprobs,
+    quantize,
+    save,
+    start,
+    start_ranks,
+    tensors_of,
+    together,
+)
+from tests.support.models import tiny_model
+
+PROMPT = list(range(30, 400, 9))
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+def rank_of(folder, rank=0, size=1):
+    load = Loader(StoredWeights(weight_files(folder)), CPU, torch.float32, shard=Shard(rank, size))
+    return DenseModel(read_spec(folder), load, CpuKernels())
+
+
+def run_ranks(folder, size):
+    return together(logprobs, start_ranks(folder, size), [PROMPT] * size)
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """Llama with a bias in every layer that can have one."""
+    tensors, generator = tensors_of(tiny_model()), torch.Generator().manual_seed(0)
+    for name in sorted(name for name in tensors if name.endswith("_proj.weight")):
+        bias = 0.1 * torch.randn(len(tensors[name]), generator=generator)
+        tensors[name.removesuffix("weight") + "bias"] = bias
+    folder = tmp_path_factory.mktemp("biased")
+    return save(folder, tiny_model(), tensors, attention_bias=True, mlp_bias=True)
+
+
+def test_two_shards_put_together_are_the_whole(biased):
+    stored = {name: tensor.float() for name, tensor in tensors_of(biased).items()}
+    blocks = [rank_of(biased, rank, 2).blocks[1] for rank in range(2)]
+    fused = {
+        "qkv": {"self_attn.q": 128, "self_attn.k": 64, "self_attn.v": 64},
+        "gate_up": {"mlp.gate": 192, "mlp.up": 192},
+    }
+    for layer, parts in fused.items():
+        for field in "weight", "bias":
+            shards = [getattr(getattr(b, layer), field).split([*parts.values()]) for b in blocks]
+            for name, pieces in zip(parts, zip(*shards, strict=True), strict=True):
+                assert torch.equal(torch.cat(pieces), stored[f"model.layers.1.{name}_proj.{field}"])
+    assert torch.equal(torch.cat([block.down.weight for block in blocks], dim=1), stored[DOWN])
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("name", ["biased", "mistral", "qwen3"])
+def test_ranks_together_equal_transformers_also_when_they_outnumber_kv_heads(name, size, biased):
+    folder = biased if name == "biased" else tiny_model(name)
+    first, *others = run_ranks(folder, size)
+    assert_equals_transformers(first, folder, PROMPT)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("block", [(1, None), (128, 128)])
+def test_fp8_scales_are_split_with_their_weights(tmp_path, block):
+    source = tiny_model()
+    stored, meant = quantize(
+        source, block, names=("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight")
+    )
+    [ours, _] = run_ranks(save(tmp_path / "fp8", source, stored), 2)
+    assert_equals_transformers(ours, save(tmp_path / "meant", source, meant), PROMPT)
+
+
+def test_a_split_through_a_block_of_scales_is_refused(tmp_path):
+    stored, _ = quantize(tiny_model(), (128, 128))
+    with pytest.raises(ValueError, match="down_proj cannot be split among 2 ranks"):
+        rank_of(save(tmp_path, tiny_model(), stored), 1, 2)
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_ranks_that_do_not_divide_the_query_heads_are_refused(size):
+    with pytest.raises(ValueError, match=f"4 query heads cannot be split among {size} ranks"):
+        rank_of(tiny_model(), 0, size)
+
+
+def test_one_file_and_several_give_the_same_model(tmp_path):
+    several, one = tiny_model(), save(tmp_path, tiny_model())
+    assert len(weight_files(several)) > len(weight_files(one)) == 1
+    assert torch.equal(logprobs(start(several), PROMPT), logprobs(start(one), PROMPT))
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_table_is_held_once_under_whichever_name_it_is_stored(tmp_path, names):
+    source = tiny_model("qwen2")
+    tensors = tensors_of(source)
+    table = tensors.pop(EMBEDDING)
+    folder = save(tmp_path, source, tensors | {name: table.clone() for name in names})
+    model = rank_of(folder)
+    assert model.head.weight is model.embedding
+    assert_equals_transformers(logprobs(start(folder), PROMPT), folder, PROMPT)
+
+
+def test_a_head_of_its_own_is_used_even_if_the_configuration_ties_it(tmp_path):
+    folder = save(tmp_path, tiny_model(), tie_word_embeddings=True)
+    assert_equals_transformers(logprobs(start(folder), PROMPT), folder, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (DOWN, None, f"has no tensor {DOWN}"),
+        (HEAD, None, f"has no tensor {HEAD}"),
+        (DOWN, lambda w: w.T.contiguous(), r"has shape \[384, 256\].*implies \(256, 384\)"),
+        (EMBEDDING, lambda w: w[:500], rf"{EMBEDDING} has shape \[500, 256\]"),
+        (DOWN, lambda w: w.to(torch.int8), f"{DOWN} is stored as torch.int8"),
+        (HEAD, lambda w: w.to(torch.int32), f"{HEAD} is stored as torch.int32"),
+        (DOWN, lambda w: w.to(torch.float8_e5m2), "stored as torch.float8_e5m2"),
+        (DOWN, lambda w: w.to(torch.float8_e4m3fn), "FP8 without a scale"),
+    ],
+)
+def test_a_missing_or_misshapen_tensor_is_refused_by_name(tmp_path, name, change, message):
+    tensors = tensors_of(tiny_model())
+    weight = tensors.pop(name)
+    if change:
+        tensors[name] = change(weight)
+    with pytest.raises(ValueError, match=message):
+        start(save(tmp_path, tiny_model(), tensors))
+
+
+@pytest.mark.parametrize("cut", [False, True], ids=["missing", "cut short"])
+@pytest.mark.parametrize("pattern", ["config.json", "model-00002-*"])
+def test_a_missing_or_damaged_file_is_refused_by_name(tmp_path, pattern, cut):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    [path] = folder.glob(pattern)
+    if cut:
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        path.unlink()
+    with pytest.raises(ValueError, match=path.name):
+        start(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"hidden_act": "gelu"}, "the activation gelu is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE .*dynamic"),
+    ],
+)
+def test_a_configuration_that_would_run_wrong_is_refused(tmp_path, config, message):
+    with pytest.raises(ValueError, match=message):
+        start(save(tmp_path, tiny_model("mistral"), **config))
+
+
+def test_a_model_in_the_hubs_cache_is_found_offline_by_its_branch(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    snapshot = shutil.copytree(tiny_model(), repository / "snapshots" / "copied")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fetch("some/model", None, weights=True) == snapshot
+
+
+def test_only_dummy_weights_need_no_files(tmp_path):
+    shutil.copy(tiny_model() / "config.json", tmp_path)
+    with pytest.raises(ValueError, match="no safetensors weights; --load-format dummy"):
+        start(tmp_path)
+    dummy = start(tmp_path, load_format="dummy")
+    assert logprobs(dummy, PROMPT).isfinite().all()
+    assert dummy.checkpoint != start(tiny_model()).checkpoint
+
+
+def test_dummy_weights_are_the_same_in_another_process_and_differ_between_layers():
+    program = f"""
+import hashlib, torch
+from common.loader.weights import RandomWeights
+from tests.support import ROOT
+torch.manual_seed(1)
+torch.set_num_threads(3)
+weight = RandomWeights(torch.device("cpu")).read({DOWN!r}, (512, 384), (slice(None),))
+print(hashlib.sha256(weight.float().numpy()).hexdigest())
+"""
+    root = ROOT
+    theirs = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
+
+    weights = RandomWeights(CPU)
+    other = weights.read(DOWN.replace("1", "2"), (512, 384), (slice(None),))
+    halves = [weights.read(DOWN, (512, 384), (Shard(rank, 2).part(512),)) for rank in range(2)]
+    assert hashlib.sha256(torch.cat(halves).float().numpy()).hexdigest() == theirs.strip()
+    assert not torch.equal(torch.cat(halves), other)
+
+
+def test_the_first_sine_or_cosine_is_too_small_for_threads_to_share():
+    """MKL's race lasts a few instructions, so no test can provoke it."""
+
+    class Sizes(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("cos", "sin"):
+                sizes.append(args[0].numel())
+            return function(*args, **kwargs or {})
+
+    spec, sizes = read_spec(tiny_model()), []
+    with Sizes():
+        spec.rope_table(256)
+    assert sizes == [1, 256 * 32, 256 * 32]

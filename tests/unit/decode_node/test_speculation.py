@@ -1,0 +1,138 @@
+"""Guesses in the engine, on a device that draws each token's own position."""
+
+import pytest
+
+from common.scheduler.sequence import Sequence
+from common.wire.messages import Cancel, Generate, Job, Sampling, Tokens
+from decode_node.ngram import WINDOW, Lookup
+from decode_node.speculation import STEP_ROWS, HeadGuesser
+from tests.support.scheduler import Rig
+
+
+class Guesser(HeadGuesser):
+    """The first `right` tokens of each guess are right."""
+
+    def __init__(self, right, like=Lookup):
+        self.right, self.cost, self.memory = right, like.cost, like.memory
+
+    def guess(self, sequence, most):
+        return [len(sequence.tokens) + at + (at >= self.right) for at in range(most)]
+
+
+def finishes(rig):
+    return [(m.tokens[row], why) for m in rig.seen(Tokens) for row, why in m.finished.items()]
+
+
+@pytest.mark.parametrize("right", [0, 1, 2, 9])
+@pytest.mark.parametrize("new", [1, 2, 3, 7, 30])
+def test_the_output_does_not_depend_on_the_guesses(right, new):
+    rig = Rig(guesser=Guesser(right), rows=16, pages=32, cache=True)
+    rig.generate(1, 5, new)
+    rig.generate(2, 8, new)
+    rig.run()
+
+    assert rig.output(1) == list(range(5, 5 + new)) and rig.output(2) == list(range(8, 8 + new))
+    rows = [row for m in rig.seen(Tokens) for row in zip(m.attempts, m.positions, strict=True)]
+    assert [position for attempt, position in rows if attempt == 1] == list(range(new))
+    assert sorted(finishes(rig)) == [(4 + new, "length"), (7 + new, "length")]
+    assert rig.pool.tokens_used == 0
+
+
+def test_right_guesses_save_steps_and_share_a_message():
+    rig = Rig(guesser=Guesser(9))
+    rig.generate(1, 5, 41)
+
+    assert len(rig.run()) == len(rig.seen(Tokens)) == 1 + 8
+    stats = rig.engine.stats()
+    assert stats["draft_tokens"] == stats["accepted_draft_tokens"] == 32
+    assert stats["generated_tokens"] == 41
+
+
+def test_nothing_follows_a_stop_token_that_was_guessed():
+    rig = Rig(guesser=Guesser(9))
+    rig.receive(Generate(Job(1, [0, 1, 2], [], 30, Sampling(stop_token_ids=(6,))), None))
+    rig.run()
+
+    assert rig.output(1) == [3, 4, 5, 6] and finishes(rig) == [(6, "stop")]
+
+
+def test_wrong_guesses_become_rare_and_right_ones_come_back():
+    rig = Rig(guesser=(guesser := Guesser(0)), pages=512)
+    rig.generate(1, 5, 1500)
+    steps = rig.run(until=lambda: len(rig.output(1)) >= 600)
+    assert 0 < sum(bool(step.guesses) for step in steps[100:]) < 0.05 * len(steps)
+
+    guesser.right = 9
+    assert len(rig.run()) < 900 / 3
+
+
+@pytest.mark.parametrize(
+    ("like", "right", "worthwhile"),
+    [(Lookup, 1, True), (HeadGuesser, 1, False), (HeadGuesser, 2, True)],
+)
+def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
+    class ForOneOfTwo(Guesser):
+        def guess(self, sequence, most):
+            return super().guess(sequence, most) if sequence.attempt == 1 else []
+
+    rig = Rig(guesser=ForOneOfTwo(right, like), pages=512)
+    rig.generate(1, 5, 900)
+    rig.generate(2, 5, 900)
+    steps = rig.run(until=lambda: len(rig.output(1)) > 850)
+    guessing = [bool(step.guesses) for step in steps[100:]]
+    assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
+
+
+def test_a_large_batch_guesses_less_and_a_full_one_overlaps_as_usual():
+    for count, most in (STEP_ROWS // 4, 3), (STEP_ROWS // 2 + 1, 0):
+        rig = Rig(guesser=Guesser(9), rows=256, pages=512, chunk=256)
+        for attempt in range(count):
+            rig.generate(attempt, 3, 20)
+        assert len(rig.schedule()) == (1 if most else 2)
+        assert max((g.tokens for step in rig.run() for g in step.guesses), default=0) == most
+
+
+def test_guesses_never_cause_a_retraction():
+    def retractions(**more):
+        rig = Rig(pages=12, reserve=0, rows=16, **more)
+        for attempt in range(3):
+            rig.generate(attempt, 3, 13)
+        rig.run()
+        assert [rig.output(attempt) for attempt in range(3)] == [list(range(3, 16))] * 3
+        return rig.engine.stats()["retractions"]
+
+    assert retractions(guesser=Guesser(1)) == retractions() == 0
+
+
+def test_a_cancel_during_verification_frees_the_pages_after_the_step():
+    rig = Rig(guesser=Guesser(9))
+    rig.generate(1, 5, 30)
+    rig.run(until=lambda: rig.launched[0].guesses)
+    rig.receive(Cancel(1))
+    assert rig.pool.tokens_used
+
+    rig.generate(2, 3, 9)
+    rig.run()
+    assert rig.output(1) == [5] and rig.output(2) == list(range(3, 12))
+    assert rig.pool.tokens_used == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1], []),
+        ([1, 2, 3], []),
+        ([1, 2, 3, 4, 9, 2, 3], []),
+        ([1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3], [4, 5, 6, 7]),
+        ([7, 7, 7, 7], [7, 7, 7, 7]),
+        ([1, 2, 1, 2, 1], [2, 1, 2, 1]),
+        ([1, 2, 3, 4, 5, 6, 50, 51, 52, 53, 4, 5, 6, 60, 1, 2, 3, 4, 5, 6], [50, 51, 52, 53]),
+        ([0xD800, 0xDC00, 200_000, 0, 5, 5, 5, 0xD800, 0xDC00, 200_000], [0, 5, 5, 5]),
+        ([1, 2, 3, *range(10, 10 + WINDOW), 1, 2, 3], []),
+    ],
+)
+def test_lookup_continues_the_longest_match(tokens, guess):
+    lookup, sequence = Lookup(), Sequence(Job(1, tokens[:1], [], 99, Sampling()), b"", 0.0)
+    lookup.guess(sequence, 4)
+    sequence.tokens = tokens
+    assert lookup.guess(sequence, 4) == guess

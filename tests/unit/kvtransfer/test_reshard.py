@@ -1,0 +1,152 @@
+"""Pages between any two sizes, over a stand-in for Mooncake whose reads end when told to."""
+
+import ctypes
+from collections import Counter
+from itertools import count
+from queue import SimpleQueue
+
+import msgspec
+import pytest
+import torch
+
+from common.wire.messages import Lease, Pool
+from kvtransfer.heads import held_heads
+from kvtransfer.mooncake import PACING, Status
+from kvtransfer.ranges import PageLayout, page_blocks
+from kvtransfer.receiver import Read
+from kvtransfer.reshard import SLOTS_PER_PEER, Gatherer, Holder
+from kvtransfer.staging import Staging
+from tests.support.cluster import wait_until
+
+PAGES, LAYERS, TOKENS, DIM = 6, 3, 4, 8
+THEIRS, OURS = [1, 2, 3, 5], [2, 3, 4, 0]
+SLOTS, SLOT_BYTES = 4, 5000
+
+
+class Copier:
+    pacing = PACING["tcp"]
+
+    def __init__(self, pool):
+        self.base, self.reads, self.frozen = pool.data_ptr(), [], set()
+        self._open, self._tickets = {}, count(1)
+
+    def for_one_peer(self):
+        return self
+
+    def answers(self, segment):
+        return True
+
+    def begin_read(self, segment, address, offset, length):
+        self.reads.append((segment, length))
+        self._open[ticket := next(self._tickets)] = segment, self.base + offset, address, length
+        return ticket
+
+    def status(self, ticket):
+        segment, *copy = self._open[ticket]
+        if segment in self.frozen:
+            return Status.PENDING
+        ctypes.memmove(*copy)
+        return Status.DONE
+
+
+class Source:
+    def __init__(self, heads, size, name="source"):
+        self.whole = torch.randn(PAGES, LAYERS, 2, TOKENS, heads, DIM)
+        self._parts = [self.part(rank, size).clone() for rank in range(size)]
+        self.pools = tuple(
+            Pool(f"{name}-{rank}", part.data_ptr(), PAGES) for rank, part in enumerate(self._parts)
+        )
+
+    def part(self, rank, size):
+        return self.whole[..., held_heads(self.whole.shape[4], rank, size), :].contiguous()
+
+    def read(self, layers=range(LAYERS)):
+        blocks = page_blocks(PageLayout(LAYERS, self.whole[0, 0].nbytes), THEIRS, OURS, layers)
+        pools = self.pools if len(self.pools) > 1 else ()
+        return Read(self.pools[0].segment, self.pools[0].base, blocks, pools=pools)
+
+
+class Destination:
+    def __init__(self, heads, rank=0, size=1):
+        self.pool = torch.zeros(PAGES, LAYERS, 2, TOKENS, len(held_heads(heads, rank, size)), DIM)
+        self.copier, self.ended = Copier(self.pool), SimpleQueue()
+        staging = Staging(self.pool, torch.zeros(SLOTS, SLOT_BYTES, dtype=torch.uint8))
+        self._gatherer = Gatherer(self.copier, staging, Holder(heads, rank, size))
+
+    def start(self, read):
+        self._gatherer.start(read, lambda *outcome: self.ended.put(outcome))
+        return read
+
+    def pull(self, read):
+        return (self.start(read), True) == self.ended.get(timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("heads", "theirs", "ours"),
+    [(8, 1, 1), (8, 4, 2), (8, 2, 8), (8, 8, 1), (2, 4, 1), (2, 1, 4), (2, 4, 8), (6, 2, 3)],
+)
+def test_each_rank_gets_its_heads_in_blocks_of_whole_layers(heads, theirs, ours):
+    source = Source(heads, theirs)
+    for rank in range(ours):
+        destination = Destination(heads, rank, ours)
+
+        assert destination.pull(source.read(range(1))) and destination.pull(
+            source.read(range(1, 3))
+        )
+
+        assert torch.equal(destination.pool[OURS], source.part(rank, ours)[THEIRS])
+        assert not destination.pool[[1, 5]].any()
+        layer_bytes = source.part(0, theirs)[0, 0].nbytes
+        assert min(length for _, length in destination.copier.reads) >= layer_bytes
+
+
+@pytest.mark.parametrize("ours", [1, 2, 4, 8])
+def test_replicas_of_a_head_are_read_equally(ours):
+    source, reads = Source(1, 4), Counter()
+    for rank in range(ours):
+        destination = Destination(1, rank, ours)
+        assert all(destination.pull(source.read()) for _ in range(4))
+        reads.update(segment for segment, _ in destination.copier.reads)
+
+    assert len(reads) == 4 and len(set(reads.values())) == 1
+
+
+def test_a_frozen_peer_keeps_its_slots_and_pages_but_holds_up_no_other():
+    frozen, healthy, destination = Source(8, 1, "frozen"), Source(8, 1), Destination(8, 1, 2)
+    destination.copier.frozen.add("frozen-0")
+    held = destination.start(frozen.read())
+    wait_until(lambda: len(destination.copier.reads) >= SLOTS_PER_PEER, "the first reads")
+    held.cancelled = True
+
+    assert destination.pull(healthy.read())
+
+    assert torch.equal(destination.pool[OURS], healthy.part(1, 2)[THEIRS])
+    assert destination.ended.empty()
+    destination.copier.frozen.clear()
+    assert destination.ended.get(timeout=30) == (held, False)
+    asked = sum(length for segment, length in destination.copier.reads if segment == "frozen-0")
+    assert asked <= SLOTS_PER_PEER * SLOT_BYTES
+
+
+def test_a_frozen_worker_of_many_ranks_leaves_slots_for_others():
+    frozen, healthy, destination = Source(8, 4, "frozen"), Source(8, 2), Destination(8)
+    destination.copier.frozen.update(pool.segment for pool in frozen.pools)
+    held = destination.start(frozen.read())
+
+    assert destination.pull(healthy.read())
+
+    assert torch.equal(destination.pool[OURS], healthy.whole[THEIRS])
+    destination.copier.frozen.clear()
+    assert destination.ended.get(timeout=30) == (held, True)
+    assert torch.equal(destination.pool[OURS], frozen.whole[THEIRS])
+
+
+def test_ranks_that_cannot_hold_the_heads_are_not_read():
+    destination = Destination(8)
+
+    assert not destination.pull(Source(8, 3).read())
+    assert not destination.copier.reads
+
+
+def test_the_lease_of_one_rank_says_nothing_of_ranks():
+    assert b"pools" not in msgspec.msgpack.encode(Lease(1, "host:1", 0, 8, [0], 1, 0))

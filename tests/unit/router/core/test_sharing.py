@@ -1,0 +1,88 @@
+"""What the router sends to a decode worker whose queue is full, and whom it lets in."""
+
+import pytest
+
+from common.wire.messages import Cause, Failed, Generate
+from common.wire.request_class import RECENT_SECONDS, RequestClass
+from router.core.admission import Admission
+from router.core.worker import CLASS_QUEUE, MIN_WORKER_QUEUE
+from tests.unit.router.core.rig import Rig, text
+
+OPEN_ENDED = {"stop_token_ids": (2,)}
+
+
+def wait(rig, seconds):
+    for _ in range(round(seconds * 10)):
+        rig.wait(0.1)
+        for name in rig.workers:
+            rig.pong(name)
+
+
+def flooded(decode=1, policy="cache-aware", **sampling):
+    rig = Rig(decode=decode, routing=policy)
+    flood = [rig.submit(text(8, n), 5000, **sampling) for n in range(decode * 100)]
+    wait(rig, RECENT_SECONDS + 1)
+    return rig, flood
+
+
+def test_sizes_are_alike_within_a_factor_of_four():
+    assert RequestClass.of(3, 511, 63, True) == RequestClass.of(1, 1, 1, False)
+    assert RequestClass.of(1024, 2048, 257, True) == (1024, 2048, 256, True)
+    assert not RequestClass.of(1, 1, 5000, False).open_ended
+
+
+@pytest.mark.parametrize("policy", ["cache-aware", "least-load", "round-robin", "power-of-two"])
+@pytest.mark.parametrize("decode", [1, 12])
+@pytest.mark.parametrize("max_tokens", [1, 4])
+def test_another_class_passes_a_full_queue_within_a_tick(decode, policy, max_tokens):
+    rig, _ = flooded(decode, policy)
+    assert rig.streams == [MIN_WORKER_QUEUE] * decode
+    short = rig.submit(text(8), max_tokens)
+    rig.wait(0.1)
+    assert short.current is not None
+
+
+def test_that_room_is_bounded_and_comes_back():
+    rig, _ = flooded()
+    shorts = [rig.submit(text(8, -n), 4) for n in range(1, 50)]
+    wait(rig, 1)
+    assert rig.streams == [MIN_WORKER_QUEUE + CLASS_QUEUE]
+    rig.start(shorts[0])
+    wait(rig, 1)
+    assert [short.current is not None for short in shorts].index(False) == CLASS_QUEUE + 1
+
+
+def test_the_newest_of_unknown_length_is_sent_out_of_turn_and_takes_no_room_from_the_oldest():
+    rig, flood = flooded(**OPEN_ENDED)
+    short = rig.submit(text(8), 5000, **OPEN_ENDED)
+    wait(rig, 0.3)
+    assert short.current is not None
+    assert flood[MIN_WORKER_QUEUE].current is None
+
+    for sequence in flood[:MIN_WORKER_QUEUE]:
+        rig.start(sequence)
+    wait(rig, 0.1)
+    assert all(sequence.current for sequence in flood[: MIN_WORKER_QUEUE + CLASS_QUEUE])
+    order = rig.orders(flood[MIN_WORKER_QUEUE])[Generate].message
+    assert order.job.waited > RECENT_SECONDS
+
+
+def test_a_prompt_that_gave_way_is_planned_again_without_blame():
+    rig = Rig()
+    sequence = rig.submit(text(100), n=3)
+    for _ in range(10):
+        rig.receive("d0", Failed(sequence.siblings[-1].current, Cause.PREEMPTED, ""))
+    assert rig.routes == ["handoff"] * 11
+    assert rig.streams == [3]
+
+
+def test_small_requests_pass_limits_that_a_few_bodies_have_filled_by_a_quarter_at_most():
+    admission = Admission(max_requests=16, max_bytes=1600)
+    assert admission.enter() and admission.add_choices(15) and admission.grow(0, 1600)
+
+    assert admission.enter() and admission.grow(0, 60) and admission.add_choices(0)
+    assert not admission.grow(60, 41) and not admission.add_choices(1)
+    assert [admission.enter() for _ in range(3)] == [True, True, False]
+
+    admission.leave(1600, 15)
+    assert admission.enter() and admission.add_choices(12) and admission.grow(0, 1500)

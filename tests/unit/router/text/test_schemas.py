@@ -1,0 +1,241 @@
+"""A schema's grammar allows the valid JSON that a model may write, and nothing else."""
+
+import functools
+import itertools
+import json
+import random
+import re
+from decimal import Decimal
+
+import pytest
+from jsonschema import Draft202012Validator
+from llguidance import LLMatcher
+
+from common.wire.vocabulary import LIMITS, grammar_vocabulary
+from router.text.chat import Constraint
+from router.text.grammar.compiler import Judge
+from router.text.grammar.writer import GrammarWriter
+from tests.unit.router.text import families
+from tests.unit.router.text.schemas import Generator, is_valid, written
+
+TOKENIZER = families.marked()
+TOKENIZER.encode_special_tokens = True  # A model has to spell these, since it may not draw them.
+VOCABULARY = grammar_vocabulary(TOKENIZER.to_str().encode())
+JUDGE = Judge(TOKENIZER.to_str().encode())
+CLOSERS = [TOKENIZER.token_to_id(character) for character in '"}],:']
+
+
+def verdict(schema):
+    return JUDGE.compile(GrammarWriter({}).write(Constraint("json_schema", schema, "schema")))
+
+
+class Grammar:
+    def __init__(self, schema):
+        compiled = verdict(schema)
+        assert not compiled.problem, schema
+        self._start = LLMatcher(VOCABULARY, compiled.compiled, log_level=0, limits=LIMITS)
+
+    def allows(self, text):
+        """By the masks, as a worker would."""
+        matcher = self._start.deep_copy()
+        for token in TOKENIZER.encode(text, add_special_tokens=False).ids:
+            if not matcher.compute_logit_bias()[token]:
+                assert not matcher.is_error(), (text, matcher.get_error())
+                return False
+            matcher.consume_token(token)
+        return matcher.is_accepting()
+
+    def answer(self, draw):
+        """Of a model that draws at random, but likes to close things. None if it runs on."""
+        matcher, tokens = self._start.deep_copy(), []
+        while len(tokens) < 600:
+            mask = matcher.compute_logit_bias()
+            assert not matcher.is_error(), (VOCABULARY.decode_str(tokens), matcher.get_error())
+            closers = [token for token in [*CLOSERS, VOCABULARY.eos_token] if mask[token]]
+            if not closers or draw.random() < 0.5:
+                closers = list(itertools.compress(range(len(mask)), mask))
+            if (token := draw.choice(closers)) == VOCABULARY.eos_token:
+                return TOKENIZER.decode(tokens)
+            matcher.consume_token(token)
+            tokens.append(token)
+        return None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_valid_instance_passes_unchanged_and_every_finished_answer_is_valid(seed):
+    draw, answers = random.Random(seed), 0
+    generator, others = Generator(draw), ["null"]
+    for _ in range(60):
+        schema, instance = generator.document()
+        grammar = Grammar(schema)
+        for _ in range(3):
+            text = written(instance, draw)
+            assert is_valid(schema, text), (schema, text)
+            assert grammar.allows(text), (schema, text)
+        for _ in range(3):
+            if answer := grammar.answer(draw):
+                assert is_valid(schema, answer), (schema, answer)
+                answers += 1
+        for other in others[-5:]:
+            assert is_valid(schema, other) or not grammar.allows(other), (schema, other)
+        others.append(text)
+    assert answers > 150
+
+
+def test_a_number_is_allowed_if_it_is_within_its_bounds_and_a_multiple_of_its_step():
+    draw = random.Random(5)
+
+    def numeral(exponents):
+        whole = draw.choice(["0", "1", "2", "9", "10", "25", "99", "100", "360"])
+        fraction = draw.choice(["", "", ".0", ".2", ".25", ".50", ".07", ".999", ".001", ".14"])
+        exponent = draw.choice(["", "e0", "e-3", "E+2", "e-02", "e1"])
+        normal = exponents and whole in "129"
+        return draw.choice(["", "", "-"]) + whole + fraction + exponent * normal
+
+    for _ in range(100):
+        low, high = sorted((numeral(True) for _ in range(2)), key=Decimal)
+        step = draw.choice([None, None, None, "0.01", "0.25", "0.07", "1.5", "3", "10", "360"])
+        keywords = {
+            draw.choice(["minimum", "exclusiveMinimum", "default"]): low,
+            draw.choice(["maximum", "exclusiveMaximum", "examples"]): high,
+            "multipleOf" if step else "title": step or 0,
+        }
+        schema = '{"type": ["number", "null"], %s}' % ", ".join(  # noqa: UP031
+            f'"{name}": {value}' for name, value in keywords.items()
+        )
+        grammar = Grammar(schema)
+        exact = Draft202012Validator(json.loads(schema, parse_float=Decimal))
+        for text in [numeral(not step) for _ in range(40)] + [low, high] * (not step):
+            if not re.fullmatch(r"-0(\.0)?", text):
+                assert grammar.allows(text) == exact.is_valid(Decimal(text)), (schema, text)
+        assert exact.is_valid(json.loads(grammar.answer(draw) or "null", parse_float=Decimal))
+
+
+def closed(required=(), **properties):
+    return {"properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def tagged(tag):
+    return {"type": "object", **closed(["kind"], kind={"const": tag}, size={"type": "integer"})}
+
+
+CASES = [
+    (
+        {"type": "object"},
+        [r'{"city": "Z\u00fcrich"}', r'{"\u0061\/": "\ud83d\ude42"}', '{\r\n\r\n  "a":  1 }\n'],
+        [r'{"a": "\ud83d"}', '{"a": NaN}', '{"a": 1e999}', "{" + " " * 200 + "}", "{}\n\n"],
+    ),
+    ({}, [json.dumps(json.loads("[" * 20 + "1" + "]" * 20), indent=4)], []),
+    ({"const": 1234567890123456789}, ["1234567890123456789"], ["1234567890123456768"]),
+    ('{"const": 0.1234567890123456789012}', ["0.1234567890123456789012"], ["0.12345678901234568"]),
+    ({"enum": [1.0, True]}, ["1", "1.00", "1e0", "true"], ["1.01", "false"]),
+    ({"minimum": 2**53 + 1}, [f"{2**53 + 1}", "1e16"], [f"{2**53}", f"{2**53 + 1}.0"]),
+    ({"maximum": 1.7976931348623157e308}, ["1.79e308", "-1", "0.5"], ["1.8e308"]),
+    (
+        {"exclusiveMinimum": 0, "exclusiveMaximum": 1},
+        ["0.5", "1e-05", "0.9999"],
+        ["0", "0.0", "1e-999", "0." + "9" * 20, "7." + "0" * 40 + "e-1"],
+    ),
+    ({"minimum": 5, "exclusiveMinimum": True}, ["6"], ["5"]),
+    ({"multipleOf": 1024}, ["2048", "0", "-1024.0"], ["1025", "512"]),
+    ({"const": "</s>"}, ['"</s>"'], ['"']),
+    ({"type": "string", "maxLength": 1}, [r'"\ud83d\ude42"', '"\x7f"'], ['"ab"']),
+    ({"pattern": r"^\p{Lu}\u{1F642}$"}, [r'"\u00dc🙂"', '"A🙂"'], ['"ü🙂"']),
+    ({"pattern": r"^\d\D$"}, ['"1a"'], ['"٣a"', '"1٣"']),
+    ({"format": "date"}, ['"2000-02-29"'], ['"1900-02-29"', '"2023-02-29"', '"0000-01-01"']),
+    ({"format": "date-time"}, ['"2024-01-31T23:59:59.5+01:00"'], ['"2024-01-31T10:00:60Z"']),
+    ({"format": "time"}, ['"08:30:00Z"'], ['"24:00:00Z"']),
+    ({"format": "duration"}, ['"P1Y2MT3H"', '"P2W"'], ['"P"', '"PT"']),
+    ({"format": "hostname"}, ['"a-b.example"'], ['"-a"', '"' + "a." * 127 + 'a"']),
+    ({"format": "uri"}, [r'"https:\/\/a.example/b?c=%20#d"', '"urn:x:y"'], ['"/a"', '"a:b c"']),
+    (
+        closed(["a"], a={}, b={}, c={}),
+        ['{"c": 1, "a": 2, "b": 3}', '{"a": 1}'],
+        ['{"b": 1}', '{"a": 1, "a": 1}', '{"a": 1, "b": 1, "b": 1}', '{"a": 1, "d": 1}'],
+    ),
+    (
+        {"properties": {"é": {"type": "null"}, "a": False}},
+        [r'{"\u00e9": null, "b": 1}'],
+        [r'{"\u00e9": 1}', r'{"\u00E9": 1}', '{"a": 1}', r'{"\u0061": 1}'],
+    ),
+    (
+        {"required": ["z"]},
+        ['{"a":1,"b":1,"c":1,"d":1,"z":1,"e":1,"f":1}'],
+        ['{"a":1,"b":1,"c":1,"d":1,"e":1,"z":1}'],
+    ),
+    (
+        {"required": ["why", "answer"], "x-guidance": {"ordered_properties": True}},
+        ['{"why": 1, "answer": 2, "more": 3}'],
+        ['{"answer": 2, "why": 1}', '{"more": 3, "why": 1, "answer": 2}'],
+    ),
+    (
+        {"oneOf": [{"$ref": "#/$defs/a"}, tagged("b")], "$defs": {"a": tagged("a")}},
+        ['{"size": 1, "kind": "a"}', '{"kind": "b"}'],
+        ['{"size": 1}'],
+    ),
+    (
+        {"$ref": "#node", "$defs": {"n": {"$anchor": "node", **closed(next={"$ref": "#node"})}}},
+        ['{"next": {"next": {}}}'],
+        ['{"next": {"last": {}}}'],
+    ),
+    (
+        closed(a={"type": "string", "pattern": "^aa$", "maxLength": 1}, b={}),
+        ['{"b": 1}'],
+        ['{"a": "aa"}', '{"b": 1, "a": "a"}'],
+    ),
+    ({"items": [{"const": 1}], "additionalItems": False}, ["[]", "[1]"], ["[1, 1]", "[2]"]),
+    ({"propertyNames": {"type": "string"}, "uniqueItems": False}, ['{"a": 1}', "[1, 1]"], []),
+]
+
+
+@pytest.mark.parametrize(("schema", "allowed", "refused"), CASES, ids=lambda case: str(case)[:40])
+def test_a_schema_allows_only_its_texts(schema, allowed, refused):
+    grammar = Grammar(schema)
+    assert [text for text in allowed + refused if grammar.allows(text)] == allowed
+
+
+@pytest.mark.parametrize(
+    ("schema", "problem"),
+    [
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "write anyOf"),
+        ({"oneOf": [{"type": "null"}, {"oneOf": [{"type": "null"}, {"const": 1}]}]}, "write anyOf"),
+        ({"minProperties": 2}, "two undeclared"),
+        ({"format": "colour"}, "format 'colour'"),
+        ({"pattern": r"(a)\1"}, r"it has \1"),
+        ({"pattern": r"a\b"}, r"it has \b"),
+        ({"pattern": "a(?=b)"}, "look-ahead"),
+        ({"pattern": "(a"}, "missing )"),
+        ({"if": {}, "then": False}, "keyword if"),
+        ({"minimum": "1"}, "minimum cannot be 1"),
+        ({"properties": {"a": 1}}, "must be an object or a boolean"),
+        ({"type": "integer", "minimum": 1, "maximum": 6, "multipleOf": 7}, "no text satisfies"),
+        ({"$ref": "other.json"}, "not found in the schema"),
+        ({"x-guidance": {"coerce_one_of": True}}, "x-guidance may only set"),
+    ],
+    ids=lambda case: str(case)[:40],
+)
+def test_what_cannot_be_enforced_exactly_is_refused(schema, problem):
+    assert problem in verdict(schema).problem
+
+
+@functools.cache
+def large(required):
+    names = [f"p{index}" for index in range(130)]
+    return Grammar(closed(names[:required], **dict.fromkeys(names, True)))
+
+
+def members(indices):
+    return json.dumps({f"p{index}": 0 for index in indices})
+
+
+def test_a_large_object_takes_its_properties_in_any_order_and_needs_the_required_ones():
+    order = random.Random(6).sample(range(130), 130)
+    assert large(61).allows(members(order))
+    assert not large(61).allows(members(index for index in order if index != 60))
+
+
+def test_more_required_properties_than_flags_come_in_groups():
+    groups = [*range(60, -1, -1), *range(121, 60, -1), *range(129, 121, -1)]
+    assert large(125).allows(members(groups))
+    assert not large(125).allows(members(index for index in groups if index != 123))
+    assert not large(125).allows(members(reversed(groups)))
