@@ -31,8 +31,10 @@ class Estimates:
     def ended(self, sequence: Sequence) -> None:
         """A running request has gone. A clip learns nothing from that."""
 
-    def budget(self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int) -> "Budget":
-        return Budget(pool, self, admitted, in_transfer)
+    def budget(
+        self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int
+    ) -> "PageBudget":
+        return PageBudget(pool, self, admitted, in_transfer)
 
 
 def shared_pages(pool: PagePool, sequence: Sequence) -> int:
@@ -40,7 +42,7 @@ def shared_pages(pool: PagePool, sequence: Sequence) -> int:
     return reusable_pages(len(sequence.tokens), pool.page_size)
 
 
-class Budget:
+class PageBudget:
     """What the pool can still promise, in pages, during one round of admission."""
 
     def __init__(
@@ -59,7 +61,7 @@ class Budget:
 
     def choices_to_admit(self, sequence: Sequence, reuse: Reuse, free_rows: int, rows: int) -> int:
         """A family waits to be admitted whole, but for no more than a share of the worker."""
-        wanted = len(sequence.family)
+        wanted = len(sequence.with_forks)
         count = min(wanted, free_rows, self.choices(sequence, reuse))
         share = min(rows, self.choices_in(self._pool.total, sequence)) * FAMILY_SHARE
         return count if count >= min(wanted, share) else 0
@@ -72,7 +74,7 @@ class Budget:
     def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
         """Set aside what the sequence and its forks need."""
         pool, shared = self._pool, shared_pages(self._pool, sequence)
-        self._spare -= shared + len(sequence.family) * (self._pages_to_come(sequence) - shared)
+        self._spare -= shared + len(sequence.with_forks) * (self._pages_to_come(sequence) - shared)
         self._spare += reuse.held
         if by_transfer:
             self._reachable -= pool.pages_for(len(sequence.tokens)) - len(reuse.found)
@@ -82,4 +84,4 @@ class Budget:
 
     def _pages_to_come(self, sequence: Sequence) -> int:
         wanted = self._pool.pages_for(len(sequence.tokens) + self._to_come(sequence))
-        return max(0, wanted - (len(sequence.hold.pages) if sequence.hold else 0))
+        return max(0, wanted - (len(sequence.block_table.pages) if sequence.block_table else 0))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from common.kvcache.pages import PagePool
 from common.scheduler.reuse import Reuse
 from common.scheduler.sequence import Sequence
-from decode_node.admission import Budget, Estimates, shared_pages
+from decode_node.admission import Estimates, PageBudget, shared_pages
 
 REMEMBERED = 1000
 ENOUGH = 64
@@ -36,7 +36,7 @@ class LearnedEstimates(Estimates):
         if len(self._recent) > REMEMBERED:
             del self._ordered[bisect_left(self._ordered, self._recent.popleft())]
 
-    def budget(self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int) -> Budget:
+    def budget(self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int) -> PageBudget:
         if len(self._recent) < ENOUGH:
             return super().budget(pool, admitted, in_transfer)
         return PeakBudget(pool, self, admitted, in_transfer)
@@ -60,7 +60,7 @@ ESTIMATES: dict[str, type[Estimates]] = {"clipped": Estimates, "learned": Learne
 """By the value of --admission."""
 
 
-class PeakBudget(Budget):
+class PeakBudget(PageBudget):
     """Time is counted in steps from now, each of which adds a token to every sequence."""
 
     def __init__(
@@ -77,7 +77,7 @@ class PeakBudget(Budget):
 
     def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
         super().admit(sequence, reuse, by_transfer)
-        self._just_admitted += sequence.family
+        self._just_admitted += sequence.with_forks
 
     def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
         self._futures += map(self._future, self._just_admitted)  # They have their pages by now.
@@ -100,7 +100,7 @@ class PeakBudget(Budget):
 
     def _future(self, sequence: Sequence) -> tuple[int, int]:
         """When it ends, and how many of its present pages are then free. Shared ones come first."""
-        assert sequence.hold
-        pages, holds = sequence.hold.pages, self._pool.holds
-        shared = bisect_left(pages, True, key=lambda page: holds[page] == 1)
+        assert sequence.block_table
+        pages, block_tables = sequence.block_table.pages, self._pool.ref_counts
+        shared = bisect_left(pages, True, key=lambda page: block_tables[page] == 1)
         return self._to_come(sequence), len(pages) - shared

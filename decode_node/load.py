@@ -30,7 +30,7 @@ class Slowdown:
 
     def stepped(self, batch: Batch, now: float) -> None:
         step = batch.step
-        streams = step.guesses[0].first_row if step.guesses else step.decodes
+        streams = step.drafts[0].first_row if step.drafts else step.decodes
         self._steps += 1
         self._tokens += streams + batch.prompt_tokens
         self._prompt_tokens += batch.prompt_tokens

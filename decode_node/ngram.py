@@ -10,7 +10,7 @@ WINDOW = 16_384
 """How far back to look, which bounds the time."""
 
 
-class Lookup:
+class NgramProposer:
     """It keeps each token as a character, since `str.rfind` needs no index to be quick."""
 
     # Quotations begin and end abruptly.
@@ -20,7 +20,7 @@ class Lookup:
         self._texts: dict[int, tuple[str, int]] = {}
         """By attempt: its last tokens, and how many it had in all."""
 
-    def guess(self, sequence: Sequence, most: int) -> list[int]:
+    def draft(self, sequence: Sequence, most: int) -> list[int]:
         text, follows = self._text(sequence), 0
         for size in MATCHES:
             if (at := text.rfind(text[-size:], 0, -1)) < 0:
@@ -28,7 +28,7 @@ class Lookup:
             follows = at + size
         return [*map(ord, islice(cycle(text[follows : follows + most]), most))] if follows else []
 
-    def launched(self, sequences: list[Sequence]) -> None:
+    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
         """The tokens are all that it needs."""
 
     def forget(self, sequence: Sequence) -> None:

@@ -76,7 +76,7 @@ class Preemptor:
 
     def begin(self, preemption: Preemption) -> None:
         self.pending = preemption
-        self.victims += sum(len(victim.family) for victim in preemption.victims)
+        self.victims += sum(len(victim.with_forks) for victim in preemption.victims)
 
     def finish(self, now: float) -> None:
         """If the room was not enough, as when a read still holds pages, it may be so later."""
@@ -84,7 +84,7 @@ class Preemptor:
         sequence, self.pending = self.pending.sequence, None
         if sequence.attempt not in self._admitted:
             self._next_review = now + PATIENCE_SECONDS
-        for member in sequence.family:
+        for member in sequence.with_forks:
             member.spared_below = len(member.tokens) + SHORT_ANSWER
 
     def _for_other_class(self, now: float) -> Preemption | None:
@@ -133,17 +133,19 @@ class Preemptor:
         if not rivals:
             return None
         pool, reuse = self._pool, look_up(self._pool, sequence)
-        choices = min(len(sequence.family), max(1, sum(len(s.family) for s in rivals) // MARGIN))
+        choices = min(
+            len(sequence.with_forks), max(1, sum(len(s.with_forks) for s in rivals) // MARGIN)
+        )
         rows = self._max_rows - len(self._admitted) - choices
         pages = pool.free - pages_needed(pool, sequence, reuse, choices)
         wanted, dropped, victims = set(reuse.found), Counter[int](), []
         # Equals give way from the last admitted, whose prompt is the furthest from being computed.
         for victim in sorted(reversed(rivals), key=self._reluctance):
             victims.append(victim)
-            rows += len(victim.family)
-            for page in _pages_of(victim.family):
+            rows += len(victim.with_forks)
+            for page in _pages_of(victim.with_forks):
                 dropped[page] += 1
-                pages += dropped[page] == pool.holds[page] and page not in wanted
+                pages += dropped[page] == pool.ref_counts[page] and page not in wanted
             if rows >= 0 and pages >= 0:
                 return Preemption(sequence, choices, victims)
         return None
@@ -175,12 +177,12 @@ def _outweighs(rival: Sequence, sequence: Sequence, work: float, now: float) -> 
 def _work_left(sequence: Sequence, open_ended: int) -> float:
     """Of its whole request, in generated tokens. An open-ended answer has at most so many."""
     its, output = sequence.request_class, sequence.limit - sequence.generated
-    prompt = max(0, len(sequence.tokens) - sequence.launched) * PROMPT_WEIGHT
+    prompt = max(0, len(sequence.tokens) - sequence.num_computed_tokens) * PROMPT_WEIGHT
     return its.choices * (prompt + (min(output, open_ended) if its.open_ended else output))
 
 
 def _pages_of(sequences: Iterable[Sequence]) -> Iterable[int]:
-    for hold in filter(None, (sequence.hold for sequence in sequences)):
-        yield from hold.pages
-        if hold.original is not None:
-            yield hold.original
+    for block_table in filter(None, (sequence.block_table for sequence in sequences)):
+        yield from block_table.pages
+        if block_table.original is not None:
+            yield block_table.original

@@ -11,11 +11,11 @@ from functools import partial
 from itertools import islice
 
 from common.kvcache.pages import PagePool
-from common.scheduler.batch import Batch, Draws, Limits
+from common.scheduler.batch import Batch, BatchLimits, Samples
 from common.scheduler.policy import Rejected
-from common.scheduler.requests import Roster
+from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place, publish, publish_output
-from common.scheduler.round_robin import Turns
+from common.scheduler.round_robin import RoundRobin
 from common.scheduler.sequence import Sequence
 from common.wire.address import Address
 from common.wire.info import Role
@@ -26,7 +26,7 @@ from decode_node.preemption import Preemption, Preemptor, pages_needed
 from decode_node.speculation import Speculator
 from decode_node.waiting import WaitingQueue
 from decode_node.yielding import Yielding
-from kvtransfer.receiver import Puller, PullSetup
+from kvtransfer.receiver import KVReceiver, ReceiverSetup
 
 OVERTAKERS = 32
 """How many requests are tried in one round behind one that does not fit."""
@@ -38,24 +38,29 @@ Queue = dict[int, Sequence]
 """By attempt, oldest first."""
 
 
-class DecodePolicy:
+class DecodeScheduler:
     role: Role = "decode"
 
     def __init__(
         self,
         pool: PagePool,
-        roster: Roster,
-        limits: Limits,
+        requests: RequestTable,
+        limits: BatchLimits,
         estimates: Estimates,
-        pulls: PullSetup,
+        pulls: ReceiverSetup,
         yield_seconds: float = 0.0,
         speculator: Speculator | None = None,
         yield_always: bool = False,
     ) -> None:
-        self._pool, self._roster, self._limits, self._estimates = pool, roster, limits, estimates
+        self._pool, self._requests, self._limits, self._estimates = (
+            pool,
+            requests,
+            limits,
+            estimates,
+        )
         self._yielding, self._speculator = Yielding(yield_seconds, yield_always), speculator
-        self._enter = roster.watcher.enter
-        self.puller = Puller(pulls, self)
+        self._enter = requests.observer.enter
+        self.receiver = KVReceiver(pulls, self)
         self._waiting = WaitingQueue()
         self._admitted: Queue = {}
         """With pages: pulling, prefilling or running."""
@@ -76,14 +81,14 @@ class DecodePolicy:
         """The pool's `returns` when admission last took nobody, until anything else changes."""
         self.resume_at: float | None = None
         self._retractions = 0
-        self._turns, self._slowdown = Turns(), Slowdown()
+        self._round_robin, self._slowdown = RoundRobin(), Slowdown()
         self._preemptor = Preemptor(
             pool, limits.max_rows, self._waiting, self._admitted, self._running
         )
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         assert isinstance(order, Generate)
-        for member in sequence.family:
+        for member in sequence.with_forks:
             member.max_length = min(member.max_length, self._pool.tokens_total)
         if sequence.generated >= sequence.limit:
             raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
@@ -111,18 +116,18 @@ class DecodePolicy:
         self._sources.pop(attempt, None)
         self._tails.pop(attempt, None)
         self._refused_at = None
-        self.puller.cancel(attempt)
+        self.receiver.cancel(attempt)
         if self._speculator:
             self._speculator.forget(sequence)
         publish_output(self._pool, sequence)
-        self._roster.end(sequence)
-        for fork in sequence.family:
-            self._roster.report(fork, Cause.LOST, "the choice whose prompt it shares has gone")
+        self._requests.end(sequence)
+        for fork in sequence.with_forks:
+            self._requests.report(fork, Cause.LOST, "the choice whose prompt it shares has gone")
             self.remove(fork)
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, ToDecode):
-            self.puller.receive(message, now)
+            self.receiver.receive(message, now)
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         if device_idle:
@@ -131,33 +136,37 @@ class DecodePolicy:
         self._begin_placed(now)
         if not may_step:
             return
-        self._yielding.observe(len(self._admitted), len(self.puller), now)
+        self._yielding.observe(len(self._admitted), len(self.receiver), now)
         # A tail is a prompt too, and is hurried to its second token.
         hurried = self._tail_launched or not self._tails.keys().isdisjoint(self._prefilling)
-        if self.puller and not hurried and (due := self._yielding.until(now)):
+        if self.receiver and not hurried and (due := self._yielding.until(now)):
             self.resume_at = due if self._running else None
             return
         self.resume_at, speculator = None, self._speculator
         if speculator and speculator.verifying:
             return
-        rows = [s for s in self._running.values() if s.launched + 1 < s.max_length]
-        rows = [s for s in rows if not s.guide or s.guide.may_join(s.tokens, s.is_drawing)]
+        rows = [s for s in self._running.values() if s.num_computed_tokens + 1 < s.max_length]
+        rows = [
+            s
+            for s in rows
+            if not s.logits_state or s.logits_state.may_join(s.tokens, s.is_sampling)
+        ]
         plan = speculator.plan(rows, device_idle) if speculator and not self._prefilling else {}
         if (plan and not device_idle) or not self._grow(rows, device_idle, now):
             return
         batch.set_decodes(rows)
         while self._forked:
-            if (hold := self._forked.pop().hold) and hold.original is not None:
-                batch.step.copies.append((hold.original, hold.pages[-1]))
+            if (block_table := self._forked.pop().block_table) and block_table.original is not None:
+                batch.step.copies.append((block_table.original, block_table.pages[-1]))
         self._add_chunks(batch)
         if speculator and batch.sequences:
             speculator.add(batch, plan)
         if batch.sequences or not self._running:
             self._yielding.stepped(now)
 
-    def drawn(self, draws: Draws) -> None:
-        ended = self._roster.emit(draws)
-        for sequence, token in zip(draws.sequences, draws.tokens, strict=True):
+    def sampled(self, samples: Samples) -> None:
+        ended = self._requests.emit(samples)
+        for sequence, token in zip(samples.sequences, samples.tokens, strict=True):
             sequence.tokens.append(token)
         for sequence in ended:
             self.remove(sequence)
@@ -166,19 +175,19 @@ class DecodePolicy:
         """Nobody waits for a decode worker's pages, so this only keeps accounts."""
         if layers is None:
             self._slowdown.stepped(batch, now)
-        if self._speculator and batch.step.guesses:
+        if self._speculator and batch.step.drafts:
             self._speculator.settled(batch)
-        for row in filter(batch.is_current, batch.step.draws[batch.step.decodes :]):
+        for row in filter(batch.is_current, batch.step.samples[batch.step.decodes :]):
             self._enter(batch.sequences[row], "decode")
 
     def tick(self, now: float) -> None:
-        self.puller.tick(now)
+        self.receiver.tick(now)
 
     def unstarted(self) -> list[Sequence]:
         return self._waiting.unstarted()
 
     def fault(self, now: float) -> str | None:
-        return self.puller.fault(now)
+        return self.receiver.fault(now)
 
     def load(self, computing: bool) -> float:
         """Rows, pages or the device's time, whichever is scarcest.
@@ -189,7 +198,7 @@ class DecodePolicy:
         full = max(admitted / self._limits.max_rows, pool.tokens_used / pool.tokens_total)
         if self._waiting:
             full = 1.0
-        full *= (admitted - len(self.puller)) / max(1, admitted)
+        full *= (admitted - len(self.receiver)) / max(1, admitted)
         return max(full, self._slowdown.load if computing else 0.0)
 
     def counters(self) -> dict[str, float]:
@@ -197,24 +206,24 @@ class DecodePolicy:
             "requests_waiting": len(self._waiting),
             "retractions": self._retractions,
             "preemptions": self._preemptor.victims,
-            "kv_bytes_received": self.puller.bytes_received,
-            "transfer_seconds": self.puller.read_seconds,
-            "handoffs": self.puller.handoffs,
-            "handoff_tail_seconds": self.puller.tail_seconds,
-            "draft_tokens": self._speculator.guessed if self._speculator else 0,
+            "kv_bytes_received": self.receiver.bytes_received,
+            "transfer_seconds": self.receiver.read_seconds,
+            "handoffs": self.receiver.handoffs,
+            "handoff_tail_seconds": self.receiver.tail_seconds,
+            "draft_tokens": self._speculator.drafted if self._speculator else 0,
             "accepted_draft_tokens": self._speculator.accepted if self._speculator else 0,
         }
 
-    def unlaunched_tokens(self) -> int:
+    def unscheduled_tokens(self) -> int:
         queued = self._waiting.sequences | self._placed | self._prefilling
         return sum(
-            min(len(s.tokens) - s.launched, self._tails.get(attempt, len(s.tokens)))
+            min(len(s.tokens) - s.num_computed_tokens, self._tails.get(attempt, len(s.tokens)))
             for attempt, s in queued.items()
             if attempt not in self._sources
         )
 
     def handoff_pages(self) -> dict[str, int]:
-        return self.puller.pages_by_state()
+        return self.receiver.pages_by_state()
 
     # What the puller reports
 
@@ -225,25 +234,25 @@ class DecodePolicy:
         sequence = self._admitted[confirm.attempt]
         if confirm.token >= self._limits.vocab_size:
             return self.pull_failed(confirm.attempt, Cause.TRANSFER, "the first token is invalid")
-        sequence.launched, sequence.cached = len(sequence.tokens), confirm.cached
+        sequence.num_computed_tokens, sequence.cached = len(sequence.tokens), confirm.cached
         publish(self._pool, sequence, len(sequence.tokens))
         self._run(sequence)
         self._enter(sequence, "decode")
         self._refused_at = None
-        self.drawn(Draws.one(sequence, confirm.token, confirm.logprobs))
+        self.sampled(Samples.one(sequence, confirm.token, confirm.logprobs))
 
     def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None:
         sequence = self._admitted[attempt]
-        self._roster.report(sequence, cause, detail)
+        self._requests.report(sequence, cause, detail)
         self.remove(sequence)
 
     def _begin_placed(self, now: float) -> None:
         while self._placed:
             sequence = self._placed.pop(attempt := next(iter(self._placed)))
-            assert sequence.hold
+            assert sequence.block_table
             if source := self._sources.pop(attempt, None):
-                cached = sequence.launched // self._pool.page_size
-                self.puller.begin(attempt, source, sequence.hold, cached, now)
+                cached = sequence.num_computed_tokens // self._pool.page_size
+                self.receiver.begin(attempt, source, sequence.block_table, cached, now)
             else:
                 self._prefilling[attempt] = sequence
 
@@ -251,20 +260,20 @@ class DecodePolicy:
         self._tail_launched = False
         if not self._prefilling:
             return
-        for sequence in self._turns.sort(self._prefilling.values()):
+        for sequence in self._round_robin.sort(self._prefilling.values()):
             most = self._limits.chunk_tokens
             if batch.step.decodes and sequence.attempt in self._tails:
                 most = TAIL_STEP_TOKENS - batch.prompt_tokens
             if not batch.full and most > 0 and batch.add_chunk(sequence, most):
                 self._tail_launched |= self._tails.pop(sequence.attempt, None) is not None
                 self._run(self._prefilling.pop(sequence.attempt))
-        self._turns.note(batch)
+        self._round_robin.note(batch)
 
     def _run(self, sequence: Sequence) -> None:
         """Its prompt's KV cache is there for the next step, and so for its forks."""
         self._running[sequence.attempt] = sequence
-        for fork in sequence.family[1:]:
-            fork.launched, fork.cached = len(fork.tokens) - 1, sequence.cached
+        for fork in sequence.with_forks[1:]:
+            fork.num_computed_tokens, fork.cached = len(fork.tokens) - 1, sequence.cached
             fork.keys = sequence.keys.copy()
             self._running[fork.attempt] = fork
             self._forked.append(fork)
@@ -296,7 +305,7 @@ class DecodePolicy:
         if not room or self._starved or self._refused_at == self._pool.returns:
             return
         self._refused_at = self._pool.returns
-        in_transfer = self.puller.pages_in_transfer()
+        in_transfer = self.receiver.pages_in_transfer()
         budget = self._estimates.budget(self._pool, self._admitted.values(), in_transfer)
         at_head = True
         for sequence in islice(self._waiting.in_turn(now), room + OVERTAKERS):
@@ -317,7 +326,7 @@ class DecodePolicy:
     def _admit_preempting(self, preemption: Preemption, now: float) -> None:
         """It takes the place of others, and so need not leave the rest their room to grow."""
         sequence, pool = preemption.sequence, self._pool
-        reuse, count = look_up(pool, sequence), min(preemption.choices, len(sequence.family))
+        reuse, count = look_up(pool, sequence), min(preemption.choices, len(sequence.with_forks))
         if not sequence.ended and not self._refuse_if_uncached(sequence, reuse):
             if pages_needed(pool, sequence, reuse, count) <= pool.free:
                 self._split(sequence, count)
@@ -330,20 +339,20 @@ class DecodePolicy:
         """A prompt goes back to its router, which also takes it from the prefill worker."""
         if victim.attempt in self._running:
             return self._retract(victim, now)
-        for member in reversed(victim.family):
-            self._roster.report(member, Cause.PREEMPTED, "a shorter request needed its place")
+        for member in reversed(victim.with_forks):
+            self._requests.report(member, Cause.PREEMPTED, "a shorter request needed its place")
             self.remove(member)
 
     def _refuse_if_uncached(self, sequence: Sequence, reuse: Reuse) -> bool:
         lacking = len(sequence.tokens) - len(reuse.found) * self._pool.page_size
         if refused := lacking > self._tails.get(sequence.attempt, lacking):
-            self._roster.report(sequence, Cause.UNCACHED, f"{lacking} tokens are not cached")
+            self._requests.report(sequence, Cause.UNCACHED, f"{lacking} tokens are not cached")
             self.remove(sequence)
         return refused
 
     def _split(self, sequence: Sequence, count: int) -> None:
         """The choices beyond `count` queue again as a family, whose prompt is computed here."""
-        family = sequence.family
+        family = sequence.with_forks
         sequence.forks = family[1:count]
         if rest := family[count:]:
             rest[0].forks = rest[1:]
@@ -357,9 +366,11 @@ class DecodePolicy:
         pulled, ready = attempt in self._sources, partial(self._placed.update, {attempt: sequence})
         self._enter(sequence, "wait_prefill" if pulled else "local_prefill")
         place(self._pool, sequence, reuse, ready, transferred=pulled)
-        assert sequence.hold
-        for fork in sequence.family[1:]:
-            fork.hold = self._pool.branch(sequence.hold, shared_pages(self._pool, sequence))
+        assert sequence.block_table
+        for fork in sequence.with_forks[1:]:
+            fork.block_table = self._pool.branch(
+                sequence.block_table, shared_pages(self._pool, sequence)
+            )
             self._admitted[fork.attempt] = fork
 
     def _grow(self, rows: list[Sequence], device_idle: bool, now: float) -> bool:
@@ -372,7 +383,9 @@ class DecodePolicy:
         full = [
             s
             for s in rows
-            if not s.launched % size and s.hold and s.launched == len(s.hold.pages) * size
+            if not s.num_computed_tokens % size
+            and s.block_table
+            and s.num_computed_tokens == len(s.block_table.pages) * size
         ]
         if len(full) > self._pool.free and not self._pool.saving:
             if not device_idle:
@@ -381,12 +394,12 @@ class DecodePolicy:
             while len(full) > self._pool.free and not self._pool.saving:
                 self._retract(rows.pop(), now)
                 self._retractions += 1
-                full = [s for s in full if s.hold]
+                full = [s for s in full if s.block_table]
         self._starved = len(full) > self._pool.free
         for sequence in full:
-            assert sequence.hold
+            assert sequence.block_table
             if self._pool.free:
-                self._pool.grow(sequence.hold)
+                self._pool.grow(sequence.block_table)
             else:
                 rows.remove(sequence)
         return True

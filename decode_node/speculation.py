@@ -11,9 +11,9 @@ from typing import Protocol
 from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch
 from common.scheduler.sequence import Sequence
-from decode_node.ngram import Lookup
+from decode_node.ngram import NgramProposer
 
-DEFAULT_GUESSES = {"ngram": 7, "eagle": 3, "mtp": 1}
+DEFAULT_DRAFT_TOKENS = {"ngram": 7, "eagle": 3, "mtp": 1}
 STEP_ROWS = 64
 """Up to about so many, reading the weights is all of a step's cost."""
 WORTH = 0.4
@@ -22,22 +22,22 @@ RECOVERY = 0.003
 """What a sequence's expectation gains with each token not guessed, so that it is tried again."""
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     cost: float
     """What each token of a step's longest guess adds to `WORTH`."""
     memory: int
     """About so many steps make up what is expected of a sequence."""
 
-    def guess(self, sequence: Sequence, most: int) -> list[int]:
+    def draft(self, sequence: Sequence, most: int) -> list[int]:
         """What may follow the tokens that are known."""
 
-    def launched(self, sequences: list[Sequence]) -> None:
+    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
         """Those of the newest step."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
 
-class HeadGuesser:
+class HeadProposer:
     """A draft head goes on from the state that the last step has left on the device.
 
     So its guesses are only places here, which the runner fills.
@@ -49,10 +49,10 @@ class HeadGuesser:
     def __init__(self) -> None:
         self._latest: list[Sequence] = []
 
-    def guess(self, sequence: Sequence, most: int) -> list[int]:
+    def draft(self, sequence: Sequence, most: int) -> list[int]:
         return [0] * most if sequence in self._latest else []
 
-    def launched(self, sequences: list[Sequence]) -> None:
+    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
         self._latest = sequences
 
     def forget(self, sequence: Sequence) -> None:
@@ -64,14 +64,14 @@ Plan = dict[Sequence, tuple[list[int], int]]
 
 
 class Speculator:
-    def __init__(self, guesser: Guesser, most: int, pool: PagePool, max_rows: int) -> None:
-        self._guesser, self._most, self._pool = guesser, most, pool
+    def __init__(self, proposer: Proposer, most: int, pool: PagePool, max_rows: int) -> None:
+        self._proposer, self._most, self._pool = proposer, most, pool
         self._rows = min(STEP_ROWS, max_rows)
         self._records: dict[int, tuple[float, int]] = {}
         """By attempt: its mean of right guesses, and its length when it last guessed."""
         self._awaited: Plan = {}
         self.verifying = False
-        self.guessed = self.accepted = 0
+        self.drafted = self.accepted = 0
 
     def plan(self, rows: list[Sequence], device_idle: bool) -> Plan:
         """The guesses worth making. While a step runs, any are a reason to wait for its end."""
@@ -80,18 +80,18 @@ class Speculator:
         gain = 0.0
         for sequence in rows if room > 0 else ():
             # A guide's state follows the tokens one at a time, and cannot be taken back.
-            if sequence.guide:
+            if sequence.logits_state:
                 continue
             expected = self._expected(sequence)
             most = min(room, ceil(2 * expected) + 1, sequence.max_length - len(sequence.tokens) - 1)
-            if most > 0 and (guesses := self._guesser.guess(sequence, most)):
-                plan[sequence] = guesses, sequence.drawing
+            if most > 0 and (drafts := self._proposer.draft(sequence, most)):
+                plan[sequence] = drafts, sequence.sample_index
                 gain += min(expected, most)
         if device_idle:
             for sequence in self._awaited.keys() - plan.keys():
                 self._observe(sequence, 0)
-        longest = max((len(guesses) for guesses, _ in plan.values()), default=0)
-        if gain < (WORTH + self._guesser.cost * longest) * len(rows):
+        longest = max((len(drafts) for drafts, _ in plan.values()), default=0)
+        if gain < (WORTH + self._proposer.cost * longest) * len(rows):
             plan = {}
         self._awaited = {} if device_idle else plan
         return plan
@@ -101,28 +101,30 @@ class Speculator:
         pool, rows = self._pool, list(batch.sequences) if plan else []
         for row, sequence in enumerate(rows):
             if sequence in plan:
-                (guesses, after_draw), hold = plan[sequence], batch.holds[row]
-                wanted = pool.pages_for(sequence.launched + len(guesses))
-                while len(hold.pages) < wanted and pool.free > len(rows):
-                    pool.grow(hold)
-                if guesses := guesses[: len(hold.pages) * pool.page_size - sequence.launched]:
-                    batch.add_guesses(row, guesses, after_draw)
-        self.verifying = bool(batch.step.guesses)
-        self._guesser.launched(batch.sequences)
+                (drafts, after_sample), block_table = plan[sequence], batch.block_tables[row]
+                wanted = pool.pages_for(sequence.num_computed_tokens + len(drafts))
+                while len(block_table.pages) < wanted and pool.free > len(rows):
+                    pool.grow(block_table)
+                if drafts := drafts[
+                    : len(block_table.pages) * pool.page_size - sequence.num_computed_tokens
+                ]:
+                    batch.add_drafts(row, drafts, after_sample)
+        self.verifying = bool(batch.step.drafts)
+        self._proposer.num_computed_tokens(batch.sequences)
 
     def settled(self, batch: Batch) -> None:
         """The step's tokens have been added to their sequences."""
         self.verifying = False
-        for guess, right in zip(batch.step.guesses, batch.right, strict=True):
-            self.guessed += guess.tokens
+        for draft, right in zip(batch.step.drafts, batch.right, strict=True):
+            self.drafted += draft.tokens
             self.accepted += right
-            if batch.is_current(guess.row):
-                self._observe(batch.sequences[guess.row], right)
+            if batch.is_current(draft.row):
+                self._observe(batch.sequences[draft.row], right)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence.attempt, None)
         self._awaited.pop(sequence, None)
-        self._guesser.forget(sequence)
+        self._proposer.forget(sequence)
 
     def _expected(self, sequence: Sequence) -> float:
         hope, length = max(1.0, self._most / 2), len(sequence.tokens)
@@ -131,12 +133,12 @@ class Speculator:
 
     def _observe(self, sequence: Sequence, right: int) -> None:
         mean = self._expected(sequence)
-        mean += (right - mean) / self._guesser.memory
+        mean += (right - mean) / self._proposer.memory
         self._records[sequence.attempt] = mean, len(sequence.tokens)
 
 
 def make_speculator(method: str, most: int | None, pool: PagePool, rows: int) -> Speculator | None:
     if method == "off":
         return None
-    guesser = Lookup() if method == "ngram" else HeadGuesser()
-    return Speculator(guesser, most or DEFAULT_GUESSES[method], pool, rows)
+    proposer = NgramProposer() if method == "ngram" else HeadProposer()
+    return Speculator(proposer, most or DEFAULT_DRAFT_TOKENS[method], pool, rows)

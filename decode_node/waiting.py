@@ -55,7 +55,7 @@ class WaitingQueue:
             self._next_probe = now + PATIENCE_SECONDS
         self.discard(sequence)
         self.admitted_at = now
-        for member in sequence.family:
+        for member in sequence.with_forks:
             member.admitted_at = now
             self.rows[member.request_class] += 1
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Source(NamedTuple):
+class HeadSource(NamedTuple):
     rank: int
     heads: int
     """How many that rank holds."""
@@ -19,7 +19,7 @@ def held_heads(heads: int, rank: int, size: int) -> range:
     return range(first, first + max(1, heads // size))
 
 
-def sources(heads: int, wanted: range, size: int, turn: int) -> list[Source]:
+def sources(heads: int, wanted: range, size: int, turn: int) -> list[HeadSource]:
     """Among `size` ranks. `turn` chooses between those that hold the same head."""
     if heads % size and size % heads:
         raise ValueError(f"{size} ranks cannot hold {heads} KV heads")
@@ -30,5 +30,5 @@ def sources(heads: int, wanted: range, size: int, turn: int) -> list[Source]:
         start, stop = max(first, wanted.start), min(first + each, wanted.stop)
         theirs = slice(start - first, stop - first)
         ours = slice(start - wanted.start, stop - wanted.start)
-        found.append(Source(part * replicas + turn % replicas, each, theirs, ours))
+        found.append(HeadSource(part * replicas + turn % replicas, each, theirs, ours))
     return found

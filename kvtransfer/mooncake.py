@@ -59,7 +59,7 @@ PACING: dict[Transport, Pacing] = {
 }
 
 
-class Status(IntEnum):
+class ReadStatus(IntEnum):
     PENDING = 0
     DONE = 1
     FAILED = -1
@@ -157,9 +157,9 @@ class Mooncake:
         peer, local = self._routes[segment], self.base + offset
         return self._engine.batch_transfer_async_read(peer, [local], [address], [length]) or None
 
-    def status(self, ticket: int) -> Status:
+    def status(self, ticket: int) -> ReadStatus:
         """After any answer but PENDING the ticket is freed, and must not be asked about again."""
-        return Status(self._engine.transfer_check_status(ticket))
+        return ReadStatus(self._engine.transfer_check_status(ticket))
 
     def _start_engine(self) -> tuple[Any, Address, set[int]]:
         """With its name and its ports, which are closed before the pool is registered."""

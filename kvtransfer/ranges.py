@@ -17,7 +17,7 @@ class PageLayout:
         return self.layers * self.layer_bytes
 
 
-class Block(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes to copy, by their offsets in the two pools."""
 
     source: int
@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 def page_blocks(
     layout: PageLayout, source: Sequence[int], destination: Sequence[int], layers: range
-) -> list[Block]:
+) -> list[ByteRange]:
     """The fewest blocks that copy `layers` of each source page to its destination page."""
     skip, length = layers.start * layout.layer_bytes, len(layers) * layout.layer_bytes
     if not length:
@@ -40,12 +40,12 @@ def page_blocks(
         else:
             runs.append([theirs * size + skip, ours * size + skip, length])
         following = theirs + 1, ours + 1
-    return [Block(*run) for run in runs]
+    return [ByteRange(*run) for run in runs]
 
 
-def split_blocks(blocks: Sequence[Block], most_bytes: int) -> list[Block]:
+def split_blocks(blocks: Sequence[ByteRange], most_bytes: int) -> list[ByteRange]:
     return [
-        Block(source + start, destination + start, min(most_bytes, length - start))
+        ByteRange(source + start, destination + start, min(most_bytes, length - start))
         for source, destination, length in blocks
         for start in range(0, length, most_bytes)
     ]

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from kvtransfer.mooncake import Mooncake, Status
-from kvtransfer.ranges import Block, split_blocks
+from kvtransfer.mooncake import Mooncake, ReadStatus
+from kvtransfer.ranges import ByteRange, split_blocks
 from kvtransfer.receiver import Read
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,13 @@ Ended = Callable[[Read, bool], None]
 @dataclass(eq=False)
 class _Work:
     read: Read
-    blocks: deque[Block]
+    blocks: deque[ByteRange]
     ended: Ended
     in_flight: int = 0
     failed: bool = False
 
 
-class Reader:
+class PageReader:
     """`ended(read, ok)` is called once for each read, on a reader thread.
 
     `enter` runs first on each thread, and `fence` before a read is reported as ended.
@@ -136,14 +136,14 @@ class _Flight:
     def _poll(self) -> None:
         for ticket, work in list(self._tickets.items()):
             status = self._mooncake.status(ticket)
-            if status == Status.PENDING:
+            if status == ReadStatus.PENDING:
                 continue
             del self._tickets[ticket]
-            if status == Status.DONE:
+            if status == ReadStatus.DONE:
                 work.read.bytes_arrived = True
             else:
                 work.failed, self._all_arrived = True, False
-            if status == Status.ABANDONED:
+            if status == ReadStatus.ABANDONED:
                 log.error("a read from %s may never end: its pages are lost", work.read.segment)
                 continue
             work.in_flight -= 1

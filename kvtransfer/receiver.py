@@ -18,12 +18,12 @@ from common.wire.messages import (
     Lease,
     Message,
     Offer,
-    Pool,
+    RankPool,
     Refuse,
     Release,
     ToDecode,
 )
-from kvtransfer.ranges import Block, PageLayout, page_blocks
+from kvtransfer.ranges import ByteRange, PageLayout, page_blocks
 
 QUARANTINE_SECONDS = 60.0
 """A cancelled read that has not ended by then makes the worker unhealthy."""
@@ -45,12 +45,12 @@ class Read:
 
     segment: str
     base: int
-    blocks: list[Block]
+    blocks: list[ByteRange]
     cancelled: bool = False
     """Tells the reader to begin no more blocks."""
     bytes_arrived: bool = False
     """Set by the reader after each block, and cleared by whoever watches progress."""
-    pools: tuple[Pool, ...] = ()
+    pools: tuple[RankPool, ...] = ()
     """If the source has several ranks. `blocks` are then as if one pool had all their heads."""
 
 
@@ -73,7 +73,7 @@ class _Pull:
     cancelled_at: float | None = None
 
 
-class Outcomes(Protocol):
+class ReceiverEvents(Protocol):
     def prefilled(self, attempt: int) -> None:
         """All its pages are on offer."""
 
@@ -83,7 +83,7 @@ class Outcomes(Protocol):
 
 
 @dataclass(frozen=True)
-class PullSetup:
+class ReceiverSetup:
     layout: PageLayout
     compatibility: str
     progress_timeout: float
@@ -91,8 +91,8 @@ class PullSetup:
     start_read: Callable[[Read], None]
 
 
-class Puller:
-    def __init__(self, setup: PullSetup, outcomes: Outcomes) -> None:
+class KVReceiver:
+    def __init__(self, setup: ReceiverSetup, outcomes: ReceiverEvents) -> None:
         self._setup, self._outcomes = setup, outcomes
         self._pulls: dict[int, _Pull] = {}
         self._reads: dict[Read, _Pull] = {}

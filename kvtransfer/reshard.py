@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from kvtransfer.heads import Source, held_heads, sources
+from kvtransfer.heads import HeadSource, held_heads, sources
 from kvtransfer.mooncake import Mooncake
-from kvtransfer.ranges import Block, split_blocks
-from kvtransfer.reader import Ended, Reader
+from kvtransfer.ranges import ByteRange, split_blocks
+from kvtransfer.reader import Ended, PageReader
 from kvtransfer.receiver import Read
-from kvtransfer.staging import Staging
+from kvtransfer.staging import StagingBuffer
 
 SLOTS_PER_PEER = 2
 """For each rank that is read: one fills while the other is emptied. A worker never has more than
@@ -41,7 +41,7 @@ class _Whole:
 class _Piece(Read):
     """From one source. `runs` count rows, and become `blocks` once it is known where they go."""
 
-    def __init__(self, whole: _Whole, source: Source, runs: Sequence[Block]) -> None:
+    def __init__(self, whole: _Whole, source: HeadSource, runs: Sequence[ByteRange]) -> None:
         read = whole.read
         place = read.pools[source.rank] if read.pools else read
         self.segment, self.base, self.blocks = place.segment, place.base, []
@@ -75,18 +75,18 @@ class Holder:
     size: int = 1
 
 
-class Gatherer:
-    """`enter` and `fence` are a `Reader`'s."""
+class Resharder:
+    """`enter` and `fence` are a `PageReader`'s."""
 
     def __init__(
         self,
         mooncake: Mooncake,
-        staging: Staging,
+        staging: StagingBuffer,
         holder: Holder,
         enter: Callable[[], None] = lambda: None,
         fence: Callable[[], None] = lambda: None,
     ) -> None:
-        self._reader = Reader(mooncake, self._piece_ended, enter, fence)
+        self._reader = PageReader(mooncake, self._piece_ended, enter, fence)
         self._staging, self._holder = staging, holder
         self._held = held_heads(holder.heads, holder.rank, holder.size)
         self._slot_offsets = [slot.data_ptr() - mooncake.base for slot in staging.slots]
@@ -110,7 +110,7 @@ class Gatherer:
             log.error("cannot read from %s: %s", read.segment, error)
             return ended(read, False)
         row = holder.heads * self._staging.head_bytes
-        runs = [Block(a // row, b // row, length // row) for a, b, length in read.blocks]
+        runs = [ByteRange(a // row, b // row, length // row) for a, b, length in read.blocks]
         if len(found) == 1 and found[0].heads == len(self._held):
             whole.pieces = 1
             return self._read_directly(_Piece(whole, found[0], runs))
@@ -124,14 +124,14 @@ class Gatherer:
 
     def _read_directly(self, piece: _Piece) -> None:
         row = piece.source.heads * self._staging.head_bytes
-        piece.blocks = [Block(a * row, b * row, length * row) for a, b, length in piece.runs]
+        piece.blocks = [ByteRange(a * row, b * row, length * row) for a, b, length in piece.runs]
         self._reader.start(piece)
 
     def _read_into_slot(self, piece: _Piece, slot: int) -> None:
         row, offset = piece.source.heads * self._staging.head_bytes, self._slot_offsets[slot]
         starts = accumulate((run.length for run in piece.runs), initial=0)
         piece.blocks = [
-            Block(run.source * row, offset + start * row, run.length * row)
+            ByteRange(run.source * row, offset + start * row, run.length * row)
             for run, start in zip(piece.runs, starts, strict=False)
         ]
         self._reader.start(piece)
@@ -184,9 +184,9 @@ class Gatherer:
             whole.ended(whole.read, not whole.failed)
 
 
-def _packed(runs: Sequence[Block], most: int) -> Iterator[list[Block]]:
+def _packed(runs: Sequence[ByteRange], most: int) -> Iterator[list[ByteRange]]:
     """In groups of up to `most` rows."""
-    group: list[Block] = []
+    group: list[ByteRange] = []
     rows = 0
     for run in split_blocks(runs, most):
         if rows + run.length > most:

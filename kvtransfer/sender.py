@@ -18,7 +18,7 @@ from common.wire.messages import (
     Logprobs,
     Message,
     Offer,
-    Pool,
+    RankPool,
     Refuse,
     Release,
 )
@@ -32,7 +32,7 @@ class FirstToken(NamedTuple):
 
 @dataclass(eq=False)
 class Handoff:
-    """One attempt's hand-off. The prefill policy updates it, then calls `Lessor.offer`."""
+    """One attempt's hand-off. The prefill policy updates it, then calls `KVSender.offer`."""
 
     attempt: int
     source: Pages | None = None
@@ -50,7 +50,7 @@ class Handoff:
         return self.source is not None and self.ready_pages == len(self.source.pages)
 
 
-class Outcomes(Protocol):
+class SenderEvents(Protocol):
     def claimed(self, attempt: int) -> None: ...
 
     def delivered(self, attempt: int) -> None: ...
@@ -59,19 +59,19 @@ class Outcomes(Protocol):
 
 
 @dataclass(frozen=True)
-class LeaseSetup:
+class SenderSetup:
     segment: str
     base: int
     pool_pages: int
     compatibility: str
     send: Callable[[bytes, Message], None]
     random: Random
-    pools: tuple[Pool, ...] = ()
+    pools: tuple[RankPool, ...] = ()
     """By rank, if there are several."""
 
 
-class Lessor:
-    def __init__(self, setup: LeaseSetup, outcomes: Outcomes) -> None:
+class KVSender:
+    def __init__(self, setup: SenderSetup, outcomes: SenderEvents) -> None:
         self._setup, self._outcomes = setup, outcomes
         self.handoffs: dict[int, Handoff] = {}
         self._early_claims: dict[int, tuple[bytes, float]] = {}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvtransfer.heads import Source
-from kvtransfer.ranges import Block
+from kvtransfer.heads import HeadSource
+from kvtransfer.ranges import ByteRange
 
 SLOTS = 8
 SLOT_BYTES = 16 << 20
@@ -17,7 +17,7 @@ def allocate_staging(device: torch.device) -> Tensor:
     return torch.empty(SLOTS, SLOT_BYTES, dtype=torch.uint8, device=device)
 
 
-class Staging:
+class StagingBuffer:
     """It sees the pool as rows, each of which is one token's keys or values in one layer."""
 
     def __init__(self, pool: Tensor, slots: Tensor) -> None:
@@ -27,7 +27,7 @@ class Staging:
         # Not the runner's, on which a copy would wait for whole steps.
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
 
-    def place(self, slot: int, source: Source, runs: Sequence[Block]) -> None:
+    def place(self, slot: int, source: HeadSource, runs: Sequence[ByteRange]) -> None:
         """The slot holds these runs of the source's rows, end to end. Waits for the copies."""
         rows = sum(run.length for run in runs)
         arrived = self.slots[slot, : rows * source.heads * self.head_bytes].view(self._word)

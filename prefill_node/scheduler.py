@@ -10,15 +10,15 @@ Among the claimed ones, classes of requests take turns by the step.
 from functools import partial
 
 from common.kvcache.pages import PagePool
-from common.scheduler.batch import Batch, Draws
-from common.scheduler.requests import Roster
+from common.scheduler.batch import Batch, Samples
+from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place
-from common.scheduler.round_robin import Turns
+from common.scheduler.round_robin import RoundRobin
 from common.scheduler.sequence import Sequence
 from common.wire.info import Role
 from common.wire.messages import Cause, Claim, Generate, Message, Offer, Prefill, Release
 from common.wire.request_class import RequestClass
-from kvtransfer.sender import FirstToken, LeaseSetup, Lessor
+from kvtransfer.sender import FirstToken, KVSender, SenderSetup
 
 UNCLAIMED_SHARE = 0.5
 """Of the pool."""
@@ -27,22 +27,26 @@ Queue = dict[int, Sequence]
 """By attempt, oldest first."""
 
 
-def band_ends(layers: int, bands: int) -> tuple[int, ...]:
+def layer_group_ends(layers: int, layer_groups: int) -> tuple[int, ...]:
     """The layer counts that divide a forward pass into so many bands."""
-    return tuple(sorted({layers * band // bands for band in range(1, bands)} - {0}))
+    return tuple(sorted({layers * group // layer_groups for group in range(1, layer_groups)} - {0}))
 
 
-class PrefillPolicy:
-    """`bands` are the layer counts after which a prompt's last chunk is offered in part."""
+class PrefillScheduler:
+    """`layer_groups` are the layer counts after which a prompt's last chunk is offered in part."""
 
     role: Role = "prefill"
 
     def __init__(
-        self, pool: PagePool, roster: Roster, leases: LeaseSetup, bands: tuple[int, ...]
+        self,
+        pool: PagePool,
+        requests: RequestTable,
+        leases: SenderSetup,
+        layer_groups: tuple[int, ...],
     ) -> None:
-        self._pool, self._roster, self._bands = pool, roster, bands
-        self._enter = roster.watcher.enter
-        self.lessor = Lessor(leases, self)
+        self._pool, self._requests, self._layer_groups = pool, requests, layer_groups
+        self._enter = requests.observer.enter
+        self.sender = KVSender(leases, self)
         self.resume_at: float | None = None
         self._urgent: dict[RequestClass, Queue] = {}
         """Waiting for pages, and claimed or in no need of a claim. No class is empty."""
@@ -53,14 +57,14 @@ class PrefillPolicy:
         self._evictable: Queue = {}
         """With pages, and unclaimed."""
         self._evictions = 0
-        self._turns = Turns()
+        self._round_robin = RoundRobin()
 
     def add(self, sequence: Sequence, order: Prefill | Generate, now: float) -> None:
         assert isinstance(order, Prefill)
         self._enter(sequence, "prefill_queue")
         if order.handoff:
             self._unclaimed[sequence.attempt] = sequence
-            self.lessor.open(sequence.attempt)
+            self.sender.open(sequence.attempt)
             # A suspect waits for its claim. If the decode worker refuses it, the router moves on,
             # and could not blame it for bringing this worker down.
             if sequence.suspect:
@@ -72,26 +76,26 @@ class PrefillPolicy:
         self._remove_urgent(sequence)
         for queue in self._unclaimed, self._computing, self._evictable:
             queue.pop(sequence.attempt, None)
-        self.lessor.close(sequence.attempt)
-        self._roster.end(sequence)
+        self.sender.close(sequence.attempt)
+        self._requests.end(sequence)
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, Claim | Release):
-            self.lessor.receive(peer, message, now)
-        if isinstance(message, Claim) and self._awaits_guide(message.attempt):
-            self._roster.send(peer, Offer(message.attempt, None))
+            self.sender.receive(peer, message, now)
+        if isinstance(message, Claim) and self._awaits_grammar(message.attempt):
+            self._requests.send(peer, Offer(message.attempt, None))
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         if self._schedule_claimed(batch):
             self._continue(batch, [s for s in self._computing.values() if self._is_evictable(s)])
             if self._unclaimed and not batch.full:
                 self._start_unclaimed(batch)
-        self._turns.note(batch)
+        self._round_robin.note(batch)
 
-    def drawn(self, draws: Draws) -> None:
-        news, handoffs = Draws([], [], {}), self.lessor.handoffs
-        for row, sequence in enumerate(draws.sequences):
-            first = FirstToken(draws.tokens[row], draws.logprobs.get(row))
+    def sampled(self, samples: Samples) -> None:
+        news, handoffs = Samples([], [], {}), self.sender.handoffs
+        for row, sequence in enumerate(samples.sequences):
+            first = FirstToken(samples.tokens[row], samples.logprobs.get(row))
             if handoff := handoffs.get(sequence.attempt):
                 if handoff.first:  # After an eviction, the token that was already sent stands.
                     continue
@@ -100,14 +104,14 @@ class PrefillPolicy:
                 news.logprobs[len(news.tokens)] = first.logprobs
             news.sequences.append(sequence)
             news.tokens.append(first.token)
-        self._roster.emit(news)
+        self._requests.emit(news)
         for sequence in news.sequences:
             if sequence.attempt not in handoffs:
                 self.remove(sequence)
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         for row, sequence in enumerate(batch.sequences):
-            handoff = self.lessor.handoffs.get(sequence.attempt)
+            handoff = self.sender.handoffs.get(sequence.attempt)
             if not handoff or not batch.is_current(row):
                 continue
             end = batch.step.starts[row] + batch.step.counts[row]
@@ -120,13 +124,17 @@ class PrefillPolicy:
                 handoff.ready_pages = end // self._pool.page_size
             else:
                 continue
-            self.lessor.offer(handoff)
+            self.sender.offer(handoff)
 
     def tick(self, now: float) -> None:
-        self.lessor.tick(now)
+        self.sender.tick(now)
 
     def unstarted(self) -> list[Sequence]:
-        return [s for s in self._roster.sequences.values() if not s.hold or self._is_evictable(s)]
+        return [
+            s
+            for s in self._requests.sequences.values()
+            if not s.block_table or self._is_evictable(s)
+        ]
 
     def fault(self, now: float) -> str | None:
         return None
@@ -136,33 +144,37 @@ class PrefillPolicy:
         return float(computing)
 
     def counters(self) -> dict[str, float]:
-        held = list(self._roster.sequences.values())  # The HTTP thread asks, so take a copy.
-        waiting = sum(not sequence.hold for sequence in held)
+        held = list(self._requests.sequences.values())  # The HTTP thread asks, so take a copy.
+        waiting = sum(not sequence.block_table for sequence in held)
         return {"requests_waiting": waiting, "evictions": self._evictions}
 
-    def unlaunched_tokens(self) -> int:
-        return sum(len(s.tokens) - s.launched for s in list(self._roster.sequences.values()))
+    def unscheduled_tokens(self) -> int:
+        return sum(
+            len(s.tokens) - s.num_computed_tokens for s in list(self._requests.sequences.values())
+        )
 
     def handoff_pages(self) -> dict[str, int]:
-        return {"leased": self.lessor.pages_leased()}
+        return {"leased": self.sender.pages_leased()}
 
     # What the lessor reports
 
     def claimed(self, attempt: int) -> None:
         if not self._evictable.pop(attempt, None):
             waiting = self._unclaimed.pop(attempt, None)
-            self._add_urgent(waiting or self._roster.sequences[attempt])
+            self._add_urgent(waiting or self._requests.sequences[attempt])
 
     def delivered(self, attempt: int) -> None:
-        self.remove(self._roster.sequences[attempt])
+        self.remove(self._requests.sequences[attempt])
 
     def abandoned(self, attempt: int) -> None:
-        sequence = self._roster.sequences[attempt]
-        self._roster.report(sequence, Cause.LOST, "the decode worker stopped claiming the request")
+        sequence = self._requests.sequences[attempt]
+        self._requests.report(
+            sequence, Cause.LOST, "the decode worker stopped claiming the request"
+        )
         self.remove(sequence)
 
-    def _awaits_guide(self, attempt: int) -> bool:
-        return attempt in self._roster.sequences and attempt not in self.lessor.handoffs
+    def _awaits_grammar(self, attempt: int) -> bool:
+        return attempt in self._requests.sequences and attempt not in self.sender.handoffs
 
     def _is_evictable(self, sequence: Sequence) -> bool:
         return sequence.attempt in self._evictable
@@ -186,7 +198,7 @@ class PrefillPolicy:
         begun = [s for s in self._computing.values() if not self._is_evictable(s)]
         blocked = False
         classes = dict.fromkeys([*(s.request_class for s in begun), *self._urgent])
-        for each in self._turns.order(classes):
+        for each in self._round_robin.order(classes):
             self._continue(batch, [s for s in begun if s.request_class == each])
             while (queue := self._urgent.get(each)) and not batch.full:
                 sequence = next(iter(queue.values()))
@@ -217,7 +229,7 @@ class PrefillPolicy:
 
     def _start(self, batch: Batch, sequence: Sequence, reuse: Reuse) -> None:
         self._enter(sequence, "prefill")
-        transferred = sequence.attempt in self.lessor.handoffs
+        transferred = sequence.attempt in self.sender.handoffs
         place(self._pool, sequence, reuse, partial(self._placed, sequence), transferred)
         if sequence.attempt in self._computing:
             self._continue(batch, [sequence])
@@ -225,18 +237,18 @@ class PrefillPolicy:
     def _placed(self, sequence: Sequence) -> None:
         """Its cached pages are in the pool, and can be read while the others are computed."""
         self._computing[sequence.attempt] = sequence
-        if handoff := self.lessor.handoffs.get(sequence.attempt):
-            handoff.source = sequence.hold
-            handoff.ready_pages = sequence.launched // self._pool.page_size
+        if handoff := self.sender.handoffs.get(sequence.attempt):
+            handoff.source = sequence.block_table
+            handoff.ready_pages = sequence.num_computed_tokens // self._pool.page_size
             if handoff.ready_pages:
-                self.lessor.offer(handoff)
+                self.sender.offer(handoff)
 
     def _continue(self, batch: Batch, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if not batch.full and batch.add_chunk(sequence):
                 del self._computing[sequence.attempt]
-                if sequence.attempt in self.lessor.handoffs:
-                    batch.step.bands = self._bands
+                if sequence.attempt in self.sender.handoffs:
+                    batch.step.layer_groups = self._layer_groups
 
     def _shortage(self, sequence: Sequence, reuse: Reuse) -> int:
         """How many more pages would have to be free for it to start."""
@@ -247,7 +259,7 @@ class PrefillPolicy:
         reuse = look_up(self._pool, sequence)
         if (shortage := self._shortage(sequence, reuse)) <= 0:
             return reuse
-        idle = [s for s in self._evictable.values() if s.hold and s.hold.users == 1]
+        idle = [s for s in self._evictable.values() if s.block_table and s.block_table.users == 1]
         if sum(map(self._pages_for, idle)) < shortage:
             return None
         while idle and not self._pool.saving:
@@ -260,7 +272,7 @@ class PrefillPolicy:
     def _evict(self, sequence: Sequence) -> None:
         del self._evictable[sequence.attempt]
         self._computing.pop(sequence.attempt, None)
-        handoff = self.lessor.handoffs[sequence.attempt]
+        handoff = self.sender.handoffs[sequence.attempt]
         handoff.source, handoff.ready_pages, handoff.ready_layers = None, 0, 0
         sequence.drop_pages()
         self._evictions += 1

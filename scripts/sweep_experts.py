@@ -18,13 +18,13 @@ from triton.runtime.errors import OutOfResources
 from common.kernels.cuda.gemv import GemvTile
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.moe.experts import new_counts
-from common.kernels.cuda.moe.gating import Members, choose
+from common.kernels.cuda.moe.gating import ExpertTokens, choose
 from common.kernels.cuda.moe.gemm import ExpertTile, add_shares, grouped_gemm
 from common.kernels.cuda.moe.gemv import stream_down, stream_up
 from common.kernels.cuda.moe.tiles import expert_tiles
 from common.kernels.interface import Experts, Gating, Linear
 
-HIDDEN, INNER, EXPERTS, CHOSEN, LAYERS = 2048, 768, 128, 8, 6
+HIDDEN, INNER, EXPERTS, TOP_K, LAYERS = 2048, 768, 128, 8, 6
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 3163e9, 728e12
 """An H100's, as `sweep_kernels.py ceilings` measures them."""
 STREAMED = {
@@ -58,7 +58,7 @@ def candidates(tokens: int, part: str) -> list:
 def random_weights(layer: int) -> tuple[Gating, Experts]:
     gate_up, down = noise(EXPERTS * 2 * INNER, HIDDEN), noise(EXPERTS * HIDDEN, INNER)
     experts = Experts(EXPERTS, Linear(gate_up.mul_(0.02)), Linear(down.mul_(0.02)))
-    return Gating(noise(EXPERTS, HIDDEN) * 0.02, CHOSEN), experts
+    return Gating(noise(EXPERTS, HIDDEN) * 0.02, TOP_K), experts
 
 
 class Layer:
@@ -68,9 +68,9 @@ class Layer:
         self.gating, self.experts = gating, experts
         self.kernels = CudaKernels(torch.device("cuda"), 132)
         self.x, self.residual = noise(tokens, HIDDEN), noise(tokens, HIDDEN)
-        self.inner, self.outputs = noise(tokens * CHOSEN, INNER), noise(tokens * CHOSEN, HIDDEN)
+        self.inner, self.outputs = noise(tokens * TOP_K, INNER), noise(tokens * TOP_K, HIDDEN)
         counts = new_counts(self.x.device)
-        self.members = Members(counts, counts.new_empty(EXPERTS, tokens))
+        self.members = ExpertTokens(counts, counts.new_empty(EXPERTS, tokens))
         self.choices = choose(self.router(), gating, experts, self.members)
         self.unused = self.members._replace(counts=new_counts(self.x.device))
 

@@ -15,16 +15,16 @@ from pathlib import Path
 import torch
 
 from common.runner.load import load
-from common.scheduler.batch import Guess, Step
+from common.scheduler.batch import Draft, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 
 CONTEXT, PAGE, STEPS = 1000, 64, 60
 
 
-def step_of(rows: int, guesses: int, vocab_size: int) -> Step:
+def step_of(rows: int, drafts: int, vocab_size: int) -> Step:
     places = [(row, 0) for row in range(rows)]
-    places += [(row, ahead + 1) for row in range(rows) for ahead in range(guesses)]
+    places += [(row, ahead + 1) for row in range(rows) for ahead in range(drafts)]
     count, pages = len(places), CONTEXT // PAGE + 1
     return Step(
         tokens=[random.randrange(vocab_size) for _ in places],
@@ -33,9 +33,9 @@ def step_of(rows: int, guesses: int, vocab_size: int) -> Step:
         pages=[row * pages + page for row, _ in places for page in range(pages)],
         page_starts=[at * pages for at in range(count)],
         decodes=count,
-        draws=list(range(count)),
+        samples=list(range(count)),
         samplings=[Sampling()] * count,
-        guesses=[Guess(row, rows + row * guesses, guesses, row) for row in range(rows) if guesses],
+        drafts=[Draft(row, rows + row * drafts, drafts, row) for row in range(rows) if drafts],
     )
 
 
@@ -47,10 +47,10 @@ def main(model: str, eagle: str | None = None) -> None:
     runner, drafter = loaded.runner, loaded.runner.drafter
     runner.cache.pool.normal_()
 
-    def timed(rows: int, guesses: int) -> str:
+    def timed(rows: int, drafts: int) -> str:
         times = []
         for _ in range(STEPS):
-            step, outcomes = step_of(rows, guesses, loaded.limits.vocab_size), []
+            step, outcomes = step_of(rows, drafts, loaded.limits.vocab_size), []
             began = time.perf_counter()
             runner.launch(step, outcomes.append)
             outcomes[-1]()

@@ -6,8 +6,8 @@ from typing import cast
 
 from baton.sim.hardware import ending_at
 from baton.sim.timeline import Timeline
-from baton.sim.worker import MODEL, ROUTER, Worker
-from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment, Layout
+from baton.sim.worker import MODEL, ROUTER, SimWorker
+from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment, FleetLayout
 from baton.tools.plan.traffic import Request
 from common.wire.info import Role
 from common.wire.messages import Message, ToRouter
@@ -38,7 +38,7 @@ class Cluster:
     def __init__(
         self,
         deployment: Deployment,
-        layout: Layout,
+        layout: FleetLayout,
         on_end: Callable[[Stream], None],
         slow_gap: float = float("inf"),
     ) -> None:
@@ -46,10 +46,10 @@ class Cluster:
         self._on_end, self._slow_gap = on_end, slow_gap
         self._core = Dispatcher(deployment.policy, Random(0), timeline.now)
         self.open: dict[Sequence, Stream] = {}
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, SimWorker] = {}
         for number in range(layout.prefill + layout.decode):
             role: Role = "prefill" if number < layout.prefill else "decode"
-            worker = Worker(
+            worker = SimWorker(
                 role, number, layout.chunk_tokens, deployment, timeline, self._workers, self._hear
             )
             self._workers[worker.address] = worker

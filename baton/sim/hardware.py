@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton.sim.timeline import Timeline
 from baton.tools.plan.deployment import Deployment
-from common.scheduler.batch import Progress, Result, Step
+from common.scheduler.batch import LayersDone, Step, StepResult
 from common.wire.messages import Sampling
 
 END_TOKEN, OUTPUT_TOKEN, FIRST_PROMPT_TOKEN = range(3)
@@ -18,14 +18,14 @@ def ending_at(length: int) -> Sampling:
     return Sampling(seed=length - 1, stop_token_ids=(END_TOKEN,))
 
 
-class Device:
+class SimDevice:
     """Runs steps one after another."""
 
     def __init__(
         self,
         timeline: Timeline,
         deployment: Deployment,
-        report: Callable[[Progress | Result], None],
+        report: Callable[[LayersDone | StepResult], None],
     ) -> None:
         self._timeline, self._report = timeline, report
         self._cost, self._layers = deployment.step, deployment.shape.layers
@@ -43,13 +43,13 @@ class Device:
         timeline = self._timeline
         began = max(timeline.now, self._free_at)
         self._free_at = began + seconds
-        for layers in step.bands:
-            timeline.at(began + seconds * layers / self._layers, self._report, Progress(layers))
+        for layers in step.layer_groups:
+            timeline.at(began + seconds * layers / self._layers, self._report, LayersDone(layers))
         tokens = [
             END_TOKEN if starts[row] + counts[row] == sampling.seed else OUTPUT_TOKEN
-            for row, sampling in zip(step.draws, step.samplings, strict=True)
+            for row, sampling in zip(step.samples, step.samplings, strict=True)
         ]
-        timeline.at(self._free_at, self._report, Result(tokens, {}))
+        timeline.at(self._free_at, self._report, StepResult(tokens, {}))
 
 
 class Port:

@@ -6,24 +6,24 @@ from random import Random
 
 import msgspec
 
-from baton.sim.hardware import Device, Port
+from baton.sim.hardware import Port, SimDevice
 from baton.sim.timeline import Timeline
 from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import Limits, Progress, Result
-from common.scheduler.policy import Policy
-from common.scheduler.requests import Roster
+from common.scheduler.batch import BatchLimits, LayersDone, StepResult
+from common.scheduler.policy import RoleScheduler
+from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Message, ToDecode, ToWorker
 from common.worker.loop import TICK_SECONDS
 from decode_node.learned import ESTIMATES
-from decode_node.scheduler import DecodePolicy
+from decode_node.scheduler import DecodeScheduler
 from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import PullSetup, Read
-from kvtransfer.sender import LeaseSetup
-from prefill_node.scheduler import PrefillPolicy, band_ends
+from kvtransfer.receiver import Read, ReceiverSetup
+from kvtransfer.sender import SenderSetup
+from prefill_node.scheduler import PrefillScheduler, layer_group_ends
 
 ROUTER = b"router"
 MODEL = "planned"
@@ -37,7 +37,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(ToWorker | ToDecode).decode
 
 
-class Worker:
+class SimWorker:
     """`peers` holds every worker by its address, once all have been made."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Worker:
         chunk_tokens: int,
         deployment: Deployment,
         timeline: Timeline,
-        peers: Mapping[str, "Worker"],
+        peers: Mapping[str, "SimWorker"],
         to_router: Callable[[str, Message], None],
     ) -> None:
         self.address = f"{role}{number}:1"
@@ -55,26 +55,29 @@ class Worker:
         self._peers, self._to_router = peers, to_router
         self.info = _describe(role, number, deployment)
         self.port = Port(timeline, deployment.link_bytes_per_s)
-        self._device = Device(timeline, deployment, self._report)
+        self._device = SimDevice(timeline, deployment, self._report)
         size = deployment.page_size
         cache = PrefixCache(WEIGHT_VERSION) if deployment.prefix_cache else None
-        pool, roster = PagePool(deployment.kv_tokens // size, size, cache), Roster(self._reply)
-        limits = Limits(
+        pool, requests = (
+            PagePool(deployment.kv_tokens // size, size, cache),
+            RequestTable(self._reply),
+        )
+        limits = BatchLimits(
             VOCAB_SIZE, deployment.max_model_len, deployment.max_running_requests, chunk_tokens
         )
         policy = (
-            self._prefill_policy(pool, roster)
+            self._prefill_policy(pool, requests)
             if role == "prefill"
-            else self._decode_policy(pool, roster, limits)
+            else self._decode_policy(pool, requests, limits)
         )
-        self.engine = Engine(number, limits, pool, roster, policy, step_timeout=inf)
+        self.engine = Engine(number, limits, pool, requests, policy, step_timeout=inf)
         timeline.after(TICK_SECONDS, self._tick)
 
     def receive(self, peer: bytes, message: Message) -> None:
         self.engine.receive(peer, message, self._timeline.now)
         self._schedule()
 
-    def _report(self, event: Progress | Result) -> None:
+    def _report(self, event: LayersDone | StepResult) -> None:
         self.engine.report(event, self._timeline.now)
         self._schedule()
 
@@ -98,30 +101,32 @@ class Worker:
         copy, receive = _decode(_encode(message)), self._peers[address].receive
         self._timeline.after(MESSAGE_SECONDS, receive, self.address.encode(), copy)
 
-    def _prefill_policy(self, pool: PagePool, roster: Roster) -> Policy:
+    def _prefill_policy(self, pool: PagePool, requests: RequestTable) -> RoleScheduler:
         layers, digest = self._deployment.shape.layers, self.info.compatibility.digest()
         random = Random(self.info.instance)
-        leases = LeaseSetup(self.address, 0, pool.total, digest, self._reply, random)
-        return PrefillPolicy(pool, roster, leases, band_ends(layers, BANDS))
+        leases = SenderSetup(self.address, 0, pool.total, digest, self._reply, random)
+        return PrefillScheduler(pool, requests, leases, layer_group_ends(layers, BANDS))
 
-    def _decode_policy(self, pool: PagePool, roster: Roster, limits: Limits) -> Policy:
+    def _decode_policy(
+        self, pool: PagePool, requests: RequestTable, limits: BatchLimits
+    ) -> RoleScheduler:
         def start(read: Read) -> None:
             size = sum(block.length for block in read.blocks)
             ends = max(self.port.carry(size), self._peers[read.segment].port.carry(size))
             self._timeline.at(ends, ended, read)
 
         def ended(read: Read) -> None:
-            policy.puller.read_ended(read, True, self._timeline.now)
+            policy.receiver.read_ended(read, True, self._timeline.now)
             self._schedule()
 
         deployment, same = self._deployment, self.info.compatibility
         layers = deployment.shape.layers
         layout = PageLayout(layers, same.page_bytes // layers)
         # A simulated read may be slow, but it never stalls.
-        pulls = PullSetup(layout, same.digest(), inf, self._send, start)
+        pulls = ReceiverSetup(layout, same.digest(), inf, self._send, start)
         kind = ESTIMATES[deployment.admission]
         estimates = kind(deployment.clip_max_new_tokens, deployment.reserved_decode_tokens)
-        policy = DecodePolicy(pool, roster, limits, estimates, pulls)
+        policy = DecodeScheduler(pool, requests, limits, estimates, pulls)
         return policy
 
 

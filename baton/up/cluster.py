@@ -17,7 +17,7 @@ from baton.flags import to_arguments
 from baton.up.placement import Machine, place
 from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
-from baton.up.supervisor import Service, Supervisor, Timing
+from baton.up.supervisor import ServiceSpec, Supervisor, Timing
 from common.loader.checkpoint import fetch
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
@@ -64,7 +64,7 @@ def run_cluster(settings: UpSettings) -> None:
         env, scratch = _environment(worker), {}
         if router_settings.processes > 1:  # They share files, which a killed router would leave.
             scratch["TMPDIR"] = stack.enter_context(TemporaryDirectory(prefix="baton-up-"))
-        router = Service(
+        router = ServiceSpec(
             "router",
             baton_command("router", *to_arguments(router_flags)),
             env | scratch,
@@ -118,7 +118,9 @@ def _environment(worker: WorkerSettings) -> dict[str, str]:
     return {**os.environ, SECRET_VARIABLE: secrets.token_hex(32)}
 
 
-def _workers(settings: UpSettings, ports: Sequence[int], env: Mapping[str, str]) -> list[Service]:
+def _workers(
+    settings: UpSettings, ports: Sequence[int], env: Mapping[str, str]
+) -> list[ServiceSpec]:
     roles, worker = settings.shape.roles(), WorkerSettings(**settings.worker)
     machine = Machine.detect(worker.device)
     placed = place(roles, machine.gpus, settings.worker, settings.flags_by_role())
@@ -142,7 +144,7 @@ def _workers(settings: UpSettings, ports: Sequence[int], env: Mapping[str, str])
             device += f"{' and up' if spread else ''}, with {flags['tp_size']} ranks"
         log.info("Starting %s on %s, at 127.0.0.1:%d", name, device, port)
         command = baton_command(f"{role}-node", *to_arguments(flags | model | {"port": port}))
-        services.append(Service(name, command, env, f"http://127.0.0.1:{port}"))
+        services.append(ServiceSpec(name, command, env, f"http://127.0.0.1:{port}"))
     return services
 
 

@@ -20,7 +20,7 @@ _ROUTER_FLEET_FLAGS = {"prefill", "decode"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterShape:
     prefill: Annotated[int | None, Option(min=1, help="Prefill workers. Default: 1.")] = None
     decode: Annotated[int, Option(min=1, help="Decode workers.")] = 1
     colocated: Annotated[
@@ -53,14 +53,14 @@ def _router_flags() -> dict[str, Parameter]:
 
 
 def all_flags() -> list[Parameter]:
-    return list((flags_of(Shape) | _worker_flags() | _router_flags()).values())
+    return list((flags_of(ClusterShape) | _worker_flags() | _router_flags()).values())
 
 
 @dataclass(frozen=True)
 class UpSettings:
     """Only flags that the user gave are passed on, so each process keeps its own defaults."""
 
-    shape: Shape
+    shape: ClusterShape
     worker: dict[str, Any]
     router: dict[str, Any]
 
@@ -80,6 +80,6 @@ class UpSettings:
         """A flag that both workers and the router have, such as --log-level, goes to both."""
         shape, worker, router = (
             {name: value for name, value in given.items() if name in flags}
-            for flags in (flags_of(Shape), _worker_flags(), _router_flags())
+            for flags in (flags_of(ClusterShape), _worker_flags(), _router_flags())
         )
-        return cls(Shape(**shape), worker, router)
+        return cls(ClusterShape(**shape), worker, router)

@@ -34,7 +34,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceSpec:
     name: str
     command: Sequence[str]
     env: Mapping[str, str]
@@ -44,7 +44,7 @@ class Service:
 class _Member:
     """One service and its current process."""
 
-    def __init__(self, service: Service, timing: Timing, output: Output) -> None:
+    def __init__(self, service: ServiceSpec, timing: Timing, output: Output) -> None:
         self.service, self._timing, self._output = service, timing, output
         self._pause = timing.first_pause
         self.start()
@@ -92,7 +92,7 @@ class _Member:
 class Supervisor:
     """Runs `services`. Leaving its `with` block kills whatever still runs, last first."""
 
-    def __init__(self, services: Sequence[Service], output: Output, timing: Timing) -> None:
+    def __init__(self, services: Sequence[ServiceSpec], output: Output, timing: Timing) -> None:
         self._timing = timing
         self._members = [_Member(service, timing, output) for service in services]
         # Probes stay on this machine, and the router's certificate names its public host.
@@ -125,7 +125,7 @@ class Supervisor:
                 name, pause = member.service.name, member.schedule_restart()
                 log.warning("Restarting %s in %g s, because: %s", name, pause, cause)
 
-    def drain(self, services: Sequence[Service], seconds: float) -> None:
+    def drain(self, services: Sequence[ServiceSpec], seconds: float) -> None:
         """Ask these services to finish their requests and exit, and wait up to `seconds`."""
         members = [member for member in self._members if member.service in services]
         for member in members:

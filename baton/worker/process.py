@@ -13,9 +13,9 @@ from functools import partial
 
 from baton.worker.ranks.follow import Follower, Probes
 from baton.worker.ranks.rank import choose_own_device, load_rank
-from baton.worker.ranks.start import Assignment, check_host, form_team
+from baton.worker.ranks.start import Assignment, check_host, form_group
 from baton.worker.server import FAREWELL_SECONDS as FAREWELL_SECONDS
-from baton.worker.server import Doors, Server
+from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
 from common.loader.checkpoint import fetch
 from common.telemetry.logs import configure_logging
@@ -60,18 +60,18 @@ def run_rank(assignment: Assignment) -> None:
     probes = None
     if number and not assignment.parent:
         probes = Probes(Address(given.host, given.port or DEFAULT_PORTS[role]))
-    doors = Doors(assignment) if not number or given.dp_attention else None
+    listeners = Listeners(assignment) if not number or given.dp_attention else None
     device = choose_own_device(given, number)
     transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
-    with form_team(assignment) as team:
+    with form_group(assignment) as group:
         folder = fetch(given.model, given.revision, given.load_format != "dummy", given.model_impl)
-        load = partial(load_rank, given, team, folder, device, transport, assignment.access)
-        if doors:
-            duty: Server | Follower = Server(assignment, doors, team, folder, load)
+        load = partial(load_rank, given, group, folder, device, transport, assignment.access)
+        if listeners:
+            duty: Server | Follower = Server(assignment, listeners, group, folder, load)
         else:
-            duty = Follower(assignment.own_settings, team, load())
+            duty = Follower(assignment.own_settings, group, load())
         _tune_interpreter()
-        team.begin_serving()
+        group.begin_serving()
         _drain_on_signals(duty)
         if probes:
             probes.is_ready = True

@@ -8,19 +8,19 @@ from random import SystemRandom
 from baton.worker.ranks.lead import Lead
 from baton.worker.ranks.rank import Rank
 from common.kvcache.pages import PagePool
-from common.scheduler.policy import Policy
-from common.scheduler.requests import Roster
+from common.scheduler.policy import RoleScheduler
+from common.scheduler.requests import RequestTable
 from common.wire.info import Compatibility, Role
 from common.wire.messages import PROTOCOL_VERSION
 from common.worker.loop import Loop
 from common.worker.messenger import Messenger
 from common.worker.settings import WorkerSettings
 from decode_node.learned import ESTIMATES
-from decode_node.scheduler import DecodePolicy
+from decode_node.scheduler import DecodeScheduler
 from decode_node.speculation import make_speculator
-from kvtransfer.receiver import PullSetup, Read
-from kvtransfer.sender import LeaseSetup
-from prefill_node.scheduler import PrefillPolicy, band_ends
+from kvtransfer.receiver import Read, ReceiverSetup
+from kvtransfer.sender import SenderSetup
+from prefill_node.scheduler import PrefillScheduler, layer_group_ends
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Parts:
     messenger: Messenger
     loop: Loop
     pool: PagePool
-    roster: Roster
+    requests: RequestTable
 
     @property
     def compatibility(self) -> Compatibility:
@@ -50,23 +50,23 @@ class Parts:
         )
 
 
-def make_roles(parts: Parts) -> Callable[[Compatibility], dict[Role, Policy]]:
+def make_roles(parts: Parts) -> Callable[[Compatibility], dict[Role, RoleScheduler]]:
     """Returns how to get the policies for some weights. They are the same objects each time."""
     digest = parts.compatibility.digest()
     prefill, decode = _prefill_policy(parts, digest), _decode_policy(parts, digest)
 
-    def policies(compatibility: Compatibility) -> dict[Role, Policy]:
-        prefill.lessor.expect(compatibility.digest())
-        decode.puller.expect(compatibility.digest())
+    def policies(compatibility: Compatibility) -> dict[Role, RoleScheduler]:
+        prefill.sender.expect(compatibility.digest())
+        decode.receiver.expect(compatibility.digest())
         return {"prefill": prefill, "decode": decode}
 
     return policies
 
 
-def _prefill_policy(parts: Parts, digest: str) -> PrefillPolicy:
+def _prefill_policy(parts: Parts, digest: str) -> PrefillScheduler:
     mooncake, layers = parts.rank.mooncake, parts.rank.layout.layers
-    bands = parts.settings.transfer_bands or (1 if parts.rank.transport == "ipc" else 4)
-    leases = LeaseSetup(
+    layer_groups = parts.settings.transfer_bands or (1 if parts.rank.transport == "ipc" else 4)
+    leases = SenderSetup(
         mooncake.segment,
         mooncake.base,
         parts.pool.total,
@@ -75,24 +75,26 @@ def _prefill_policy(parts: Parts, digest: str) -> PrefillPolicy:
         SystemRandom(),
         parts.lead.pools,
     )
-    return PrefillPolicy(parts.pool, parts.roster, leases, band_ends(layers, bands))
+    return PrefillScheduler(
+        parts.pool, parts.requests, leases, layer_group_ends(layers, layer_groups)
+    )
 
 
-def _decode_policy(parts: Parts, digest: str) -> DecodePolicy:
+def _decode_policy(parts: Parts, digest: str) -> DecodeScheduler:
     settings, limits = parts.settings, parts.rank.loaded.limits
 
     def ended(read: Read, ok: bool) -> None:
-        parts.loop.post(partial(policy.puller.read_ended, read, ok))
+        parts.loop.post(partial(policy.receiver.read_ended, read, ok))
 
     send, start = parts.messenger.send, partial(parts.lead.read, ended=ended)
-    policy = DecodePolicy(
+    policy = DecodeScheduler(
         parts.pool,
-        parts.roster,
+        parts.requests,
         limits,
         ESTIMATES[settings.admission](
             settings.clip_max_new_tokens, settings.reserved_decode_tokens
         ),
-        PullSetup(parts.rank.layout, digest, settings.transfer_timeout, send, start),
+        ReceiverSetup(parts.rank.layout, digest, settings.transfer_timeout, send, start),
         settings.yield_to_prefill_ms / 1000,
         make_speculator(settings.speculative, settings.draft_tokens, parts.pool, limits.max_rows),
         settings.yield_always,

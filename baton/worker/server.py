@@ -21,16 +21,16 @@ from baton.worker.ranks.rank import Rank
 from baton.worker.ranks.start import Assignment
 from baton.worker.roles import Parts, make_roles
 from baton.worker.updates import attach_updates, origins_of, rank_jobs
-from common.distributed.dp_attention import Lockstep
-from common.distributed.group import Team
+from common.distributed.dp_attention import DpAttention
+from common.distributed.group import RankGroup
 from common.kvcache.host import Copy
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
 from common.loader.checkpoint import text_files
 from common.models.config import read_spec
-from common.sampling.grammar_worker import Workshop
+from common.sampling.grammar_worker import GrammarWorker
 from common.sampling.processors import Processors
-from common.scheduler.requests import Roster
+from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
 from common.telemetry.traces import open_tracer
 from common.wire.address import Address, resolve
@@ -50,7 +50,7 @@ FAREWELL_SECONDS = 0.3
 """For the last messages to leave."""
 
 
-class Doors:
+class Listeners:
     """Its ports, and what else can be opened or refused before the model is loaded."""
 
     def __init__(self, assignment: Assignment) -> None:
@@ -70,16 +70,23 @@ class Server:
     def __init__(
         self,
         assignment: Assignment,
-        doors: Doors,
-        team: Team,
+        listeners: Listeners,
+        group: RankGroup,
         folder: Path,
         load: Callable[[], Rank],
     ) -> None:
-        settings, loop = assignment.own_settings, Loop(doors.messenger)
-        self._settings, self._doors, self._team, self._leaving = settings, doors, team, False
+        settings, loop = assignment.own_settings, Loop(listeners.messenger)
+        self._settings, self._listeners, self._group, self._leaving = (
+            settings,
+            listeners,
+            group,
+            False,
+        )
         files, vocab_size = text_files(folder), read_spec(folder, settings.model_impl).vocab_size
-        workshop = Workshop(folder / "tokenizer.json", vocab_size, doors.processors, loop.post)
-        timer = StageTimer(doors.tracer)
+        grammar_worker = GrammarWorker(
+            folder / "tokenizer.json", vocab_size, listeners.processors, loop.post
+        )
+        timer = StageTimer(listeners.tracer)
         self._parts = parts = self._make_parts(load(), loop, timer)
         loaded, pool = parts.rank.loaded, parts.pool
 
@@ -87,42 +94,48 @@ class Server:
         policies = self._roles(parts.compatibility)
         first, timeout = policies[assignment.role], settings.step_timeout
         instance = secrets.randbits(63)
-        engine = Engine(instance, loaded.limits, pool, parts.roster, first, timeout, workshop.equip)
+        engine = Engine(
+            instance, loaded.limits, pool, parts.requests, first, timeout, grammar_worker.equip
+        )
         if pool.cache and settings.host_cache_gb:
             _add_host_tier(pool.cache, parts, engine)
 
-        failed = team.fail if team.size > 1 else None
+        failed = group.fail if group.size > 1 else None
         self._device = device = Device(loaded.runner, loop, engine, parts.lead.launch, failed)
         self._jobs = rank_jobs(settings, loaded)
         self._run: Callable[[], None] = partial(loop.run, engine, device.launch)
         if settings.dp_attention:
-            self._run = Lockstep(team, loop, engine, device, loaded.runner, pool.total).run
-        team.on(Leave, lambda rank, leave: self.drain())
+            self._run = DpAttention(group, loop, engine, device, loaded.runner, pool.total).run
+        group.on(Leave, lambda rank, leave: self.drain())
 
         info = self._describe(assignment.host, engine, files)
         metrics = WorkerMetrics(engine, loop, timer)
         self._serving = Serving(
             engine, loop, info, files, device.profile, policies, settings.drain_timeout, metrics
         )
-        workshop.wait_until_ready()
+        grammar_worker.wait_until_ready()
 
     def serve(self) -> NoReturn:
         """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
-        doors, parts = self._doors, self._parts
+        listeners, parts = self._listeners, self._parts
         serving, loaded = self._serving, parts.rank.loaded
-        attach_updates(doors.http, serving, self._settings, self._everywhere, self._roles, loaded)
-        doors.http.serving = serving
-        log.info("ready on %s with a KV pool of %d tokens", doors.address, parts.pool.tokens_total)
+        attach_updates(
+            listeners.http, serving, self._settings, self._everywhere, self._roles, loaded
+        )
+        listeners.http.serving = serving
+        log.info(
+            "ready on %s with a KV pool of %d tokens", listeners.address, parts.pool.tokens_total
+        )
         try:
             self._run()
         except Exception:
             log.exception("the engine loop failed")
             os._exit(1)
         log.info("drained")
-        if doors.tracer:
-            doors.tracer.close()
+        if listeners.tracer:
+            listeners.tracer.close()
         time.sleep(FAREWELL_SECONDS)
-        self._team.dismiss()
+        self._group.dismiss()
         os._exit(0)
 
     def drain(self) -> None:
@@ -132,30 +145,38 @@ class Server:
     def _drain(self, now: float) -> None:
         engine, seconds = self._serving.engine, self._settings.drain_timeout
         if not engine.exiting:
-            log.info("draining %d requests for up to %g s", len(engine.roster.sequences), seconds)
+            log.info("draining %d requests for up to %g s", len(engine.requests.sequences), seconds)
         engine.drain(now + seconds)
         if self._settings.dp_attention and not self._leaving:
             self._leaving = True
-            self._team.tell(Leave())
+            self._group.tell(Leave())
 
     def _everywhere(self, job: str, payload: bytes) -> None:
         self._device.between_steps(partial(self._parts.lead.run_job, self._jobs, job, payload))
 
     def _make_parts(self, rank: Rank, loop: Loop, timer: StageTimer) -> Parts:
         settings, memory = self._settings, rank.loaded.runner.cache
-        pages, followers, messenger = len(memory.pool), self._team, self._doors.messenger
+        pages, followers, messenger = len(memory.pool), self._group, self._listeners.messenger
         if settings.dp_attention:  # Its pages are its own, and the last is for fillers.
-            pages, followers = pages - 1, Team()
+            pages, followers = pages - 1, RankGroup()
             if not pages:
                 raise ValueError("--dp-attention keeps one page for itself: raise --kv-tokens")
         prefixes = PrefixCache(settings.weight_version) if settings.prefix_cache else None
-        pool, roster = PagePool(pages, memory.page_size, prefixes), Roster(messenger.reply, timer)
-        return Parts(settings, rank, Lead(followers, rank), messenger, loop, pool, roster)
+        pool, requests = (
+            PagePool(pages, memory.page_size, prefixes),
+            RequestTable(messenger.reply, timer),
+        )
+        return Parts(settings, rank, Lead(followers, rank), messenger, loop, pool, requests)
 
     def _describe(self, host: str, engine: Engine, files: ModelFiles) -> WorkerInfo:
-        settings, doors, team, parts = self._settings, self._doors, self._team, self._parts
-        own = str(Address(host, doors.address.port))
-        addresses = team.exchange(own, str) if settings.dp_attention else []
+        settings, listeners, group, parts = (
+            self._settings,
+            self._listeners,
+            self._group,
+            self._parts,
+        )
+        own = str(Address(host, listeners.address.port))
+        addresses = group.exchange(own, str) if settings.dp_attention else []
         return WorkerInfo(
             role=engine.policy.role,
             instance=engine.instance,
@@ -168,14 +189,14 @@ class Server:
             kv_tokens_total=parts.pool.tokens_total,
             max_running_requests=engine.limits.max_rows,
             compatibility=parts.compatibility,
-            logits_processors=doors.processors.names,
-            has_secret=doors.secret is not None,
+            logits_processors=listeners.processors.names,
+            has_secret=listeners.secret is not None,
             prefix_cache=settings.prefix_cache,
             text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16],
             origins=origins_of(settings, parts.rank.loaded),
             mooncake_port=parts.rank.mooncake.port,
-            ranks=team.size,
-            siblings=() if team.rank else tuple(addresses[1:]),
+            ranks=group.size,
+            siblings=() if group.rank else tuple(addresses[1:]),
         )
 
 

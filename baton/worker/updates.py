@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Callable, Mapping
 
 from common.runner.load import Loaded
-from common.scheduler.policy import Policy
+from common.scheduler.policy import RoleScheduler
 from common.weight_update.lineage import Lineage
-from common.weight_update.rank import Rank
+from common.weight_update.rank import RankUpdate
 from common.weight_update.routes import update_routes
-from common.weight_update.staging import Everywhere, Staging
+from common.weight_update.staging import Everywhere, WeightStaging
 from common.weight_update.updater import Updater
 from common.wire.info import Compatibility, Role
 from common.wire.updates import weights_id
@@ -18,7 +18,7 @@ from common.worker.settings import WorkerSettings
 
 def rank_jobs(settings: WorkerSettings, loaded: Loaded) -> Mapping[str, Callable[[bytes], None]]:
     """What each rank can be asked to do, by name."""
-    return Rank(loaded, settings).jobs
+    return RankUpdate(loaded, settings).jobs
 
 
 def origins_of(settings: WorkerSettings, loaded: Loaded) -> tuple[str, str]:
@@ -35,7 +35,7 @@ def attach_updates(
     serving: Serving,
     settings: WorkerSettings,
     everywhere: Everywhere,
-    make_policies: Callable[[Compatibility], dict[Role, Policy]],
+    make_policies: Callable[[Compatibility], dict[Role, RoleScheduler]],
     loaded: Loaded,
 ) -> None:
     """Called before `http` is given `serving`, so that a worker that is up takes updates.
@@ -47,7 +47,7 @@ def attach_updates(
     if settings.dp_attention:
         refusal = "a worker with --dp-attention takes no live update: restart it on the new weights"
         return http.add_routes(update_routes(refusal))
-    staging = Staging(everywhere, model.parameters, serving.files, settings.model_impl)
+    staging = WeightStaging(everywhere, model.parameters, serving.files, settings.model_impl)
     lineage, covers = Lineage(loaded.checkpoint), model.parameters.covered_by
     updater = Updater(http, engine, staging, everywhere, lineage, covers, make_policies)
     http.add_routes(update_routes(updater))

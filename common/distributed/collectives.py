@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from common.distributed.group import Team
+from common.distributed.group import RankGroup
 from common.distributed.ranks import Ranks
 from common.wire import ports
 from common.wire.address import Address
@@ -35,49 +35,54 @@ class Collectives(Ranks):
     """`gpu` is this rank's own, if all have one. Without it, nothing can be part of a graph."""
 
     def __init__(
-        self, team: Team, host: str, gpu: torch.device | None, expert_groups: int, own_tokens: bool
+        self,
+        group: RankGroup,
+        host: str,
+        gpu: torch.device | None,
+        expert_groups: int,
+        dp_attention: bool,
     ) -> None:
-        self.rank, self.size = team.rank, team.size
-        self.expert_groups, self.own_tokens = expert_groups, own_tokens
+        self.rank, self.size = group.rank, group.size
+        self.expert_groups, self.dp_attention = expert_groups, dp_attention
         # With tokens of their own, ranks tell each other their numbers of rows as they go.
-        self.capturable = gpu is not None and not own_tokens
+        self.capturable = gpu is not None and not dp_attention
         self._rows = slice(0)
-        self._gloo = _open_gloo(team, host)
-        with _shared_store(team) as store:
-            self._nccl = gpu and _open_nccl(dist.PrefixStore("nccl", store), team, host, gpu)
+        self._gloo = _open_gloo(group, host)
+        with _shared_store(group) as store:
+            self._nccl = gpu and _open_nccl(dist.PrefixStore("nccl", store), group, host, gpu)
 
-    def sum(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         self._in_place("allreduce", dist.AllreduceOptions(), x)
 
-    def share(self, x: Tensor) -> None:
-        if not self.own_tokens:
+    def broadcast(self, x: Tensor) -> None:
+        if not self.dp_attention:
             self._in_place("broadcast", dist.BroadcastOptions(), x)
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         return min(self._from_each(value))
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """As a sum, since an all-gather would pad every rank's rows to a prompt's length."""
-        if not self.own_tokens:
+        if not self.dp_attention:
             return x
         counts = self._from_each(len(x))
         self._rows = slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
         rows = x.new_zeros(sum(counts), *x.shape[1:])
         rows[self._rows] = x
-        self.sum(rows)
+        self.all_reduce(rows)
         return rows
 
-    def scatter_sum(self, x: Tensor) -> Tensor:
-        if not self.own_tokens:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        if not self.dp_attention:
             return x
-        self.sum(x)
+        self.all_reduce(x)
         return x[self._rows]
 
     def _from_each(self, value: int) -> list[int]:
         """Without waiting for the device."""
         values = torch.zeros(self.size, dtype=torch.int64)
         values[self.rank] = value
-        self.sum(values)
+        self.all_reduce(values)
         return values.tolist()
 
     def _in_place(self, operation: str, options: Any, x: Tensor) -> None:
@@ -96,7 +101,7 @@ class Collectives(Ranks):
 
 
 @contextmanager
-def _shared_store(team: Team) -> Iterator[Any]:
+def _shared_store(group: RankGroup) -> Iterator[Any]:
     """What any rank sets in it meanwhile appears in the others'. It goes over the team's links,
     since torch's own store would be one more port that anybody may write to."""
     store, leaving, left = dist.HashStore(), threading.Event(), threading.Event()
@@ -108,7 +113,7 @@ def _shared_store(team: Team) -> Iterator[Any]:
             time.sleep(MIRROR_SECONDS)
             done = leaving.is_set()
             fresh = {key: store.get(key) for key in store.list_keys() if key not in known}
-            news = team.exchange((done, fresh), tuple[bool, dict[str, bytes]])
+            news = group.exchange((done, fresh), tuple[bool, dict[str, bytes]])
             for _, entries in news:
                 known.update(entries)
                 for key, value in entries.items():
@@ -116,22 +121,22 @@ def _shared_store(team: Team) -> Iterator[Any]:
             if all(done for done, _ in news):
                 left.set()
 
-    team.run_beside(mirror)
+    group.run_beside(mirror)
     yield store
     leaving.set()
     left.wait()
 
 
-def _open_gloo(team: Team, host: str) -> Any:
+def _open_gloo(group: RankGroup, host: str) -> Any:
     """Its port asks for no key, so it is closed as soon as the ranks have connected."""
     before = ports.listening()
-    with _shared_store(team) as store:
-        group = open_gloo(dist.PrefixStore("gloo", store), team.rank, team.size, host, PATIENCE)
-    ranks_ends = team.exchange(ports.own_connections(), list[Address])
+    with _shared_store(group) as store:
+        gloo = open_gloo(dist.PrefixStore("gloo", store), group.rank, group.size, host, PATIENCE)
+    ranks_ends = group.exchange(ports.own_connections(), list[Address])
     if not ip_address(host).is_loopback:
         keep = [end for ends in ranks_ends for end in ends]
         ports.close_to_other_machines(ports.listening() - before, keep)
-    return group
+    return gloo
 
 
 def open_gloo(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
@@ -159,16 +164,16 @@ def prefer_for_nccl(host: str) -> None:
             os.environ.setdefault(NCCL_INTERFACE, f"={name}")
 
 
-def _open_nccl(store: Any, team: Team, host: str, gpu: torch.device) -> Any:
+def _open_nccl(store: Any, group: RankGroup, host: str, gpu: torch.device) -> Any:
     """It connects now, since that needs the store and cannot happen while a graph is recorded."""
     prefer_for_nccl(host)
     torch.cuda.set_device(gpu)
     nccl = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = PATIENCE
-    group = nccl(store, team.rank, team.size, options)
+    ranks = nccl(store, group.rank, group.size, options)
     # Its buffers are allocated on first use too, which must be before the pool is sized.
     for size in 1, 1 << 24:
-        group.allreduce([torch.zeros(size, device=gpu)]).wait()
+        ranks.allreduce([torch.zeros(size, device=gpu)]).wait()
     torch.cuda.synchronize(gpu)
-    return group
+    return ranks

@@ -6,7 +6,7 @@ runs a filler for it. Nobody waits for an answer, and while all are idle nothing
 
 from functools import partial
 
-from common.distributed.group import Signal, Team
+from common.distributed.group import RankGroup, Signal
 from common.runner.runner import Outcome, Runner
 from common.scheduler.batch import Step
 from common.scheduler.scheduler import Engine
@@ -25,24 +25,24 @@ class Drained(Signal, frozen=True):
     pass
 
 
-class Lockstep:
+class DpAttention:
     """Runs the engine loop. `spare_page` is in the runner's pool, and not in the engine's."""
 
     def __init__(
         self,
-        team: Team,
+        group: RankGroup,
         loop: Loop,
         engine: Engine,
         device: Device,
         runner: Runner,
         spare_page: int,
     ) -> None:
-        self._team, self._loop, self._engine, self._device = team, loop, engine, device
+        self._group, self._loop, self._engine, self._device = group, loop, engine, device
         self._filler = partial(_run_filler, runner, spare_page)
         self._launched = self._begun = 0
         self._drained: set[int] = set()
-        team.on(Begun, lambda rank, begun: loop.post(lambda now: self._hear(begun)))
-        team.on(Drained, lambda rank, drained: loop.post(lambda now: self._drained.add(rank)))
+        group.on(Begun, lambda rank, begun: loop.post(lambda now: self._hear(begun)))
+        group.on(Drained, lambda rank, drained: loop.post(lambda now: self._drained.add(rank)))
 
     def run(self) -> None:
         """Returns on the first rank, once all have drained. Until then each takes part."""
@@ -52,7 +52,7 @@ class Lockstep:
         self._launched += 1
         if self._launched > self._begun:
             self._begun = self._launched
-            self._team.tell(Begun(self._begun))
+            self._group.tell(Begun(self._begun))
         self._device.launch(step)
 
     def _after_turn(self) -> bool:
@@ -61,22 +61,22 @@ class Lockstep:
         while self._launched < self._begun and not self._engine.running:
             self._launched += 1
             self._device.enqueue(self._filler)
-        if self._engine.drained and self._team.rank not in self._drained:
-            self._drained.add(self._team.rank)
-            if self._team.rank:
-                self._team.tell(Drained())
-        return len(self._drained) == self._team.size
+        if self._engine.drained and self._group.rank not in self._drained:
+            self._drained.add(self._group.rank)
+            if self._group.rank:
+                self._group.tell(Drained())
+        return len(self._drained) == self._group.size
 
     def _hear(self, begun: Begun) -> None:
         if begun.passes > self._begun:
             self._begun = begun.passes
-            if not self._team.rank:
-                self._team.tell(begun)
+            if not self._group.rank:
+                self._group.tell(begun)
 
 
 def _run_filler(runner: Runner, page: int) -> None:
     """It is awaited here, since a runner has buffers for only so many steps in flight."""
-    step = Step([0], [0], [1], [page], [0], decodes=1, draws=[0], samplings=[Sampling()])
+    step = Step([0], [0], [1], [page], [0], decodes=1, samples=[0], samplings=[Sampling()])
     outcomes: list[Outcome] = []
     runner.launch(step, outcomes.append)
     outcomes[-1]()

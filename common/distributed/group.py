@@ -48,7 +48,7 @@ Value = TypeVar("Value")
 Kind = TypeVar("Kind", bound=Signal)
 
 
-class Team:
+class RankGroup:
     def __init__(self, rank: int = 0, size: int = 1, links: Mapping[int, Links] = {}) -> None:
         self.rank, self.size, self.links = rank, size, links
         self._handlers: dict[str, tuple[type[Signal], Callable[[int, Any], None]]] = {}

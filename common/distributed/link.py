@@ -12,7 +12,7 @@ _JOINED_BYTES = 1 << 20
 """A frame up to this long is copied, so that it leaves in one call."""
 
 
-class Link:
+class RankLink:
     """Any thread may send, and one at a time may receive. Raises OSError once it is broken."""
 
     def __init__(self, proven: socket.socket) -> None:

@@ -10,26 +10,26 @@ class Ranks:
     size = 1
     expert_groups = 1
     """The experts are dealt out to so many groups of neighbouring ranks, which split each."""
-    own_tokens = False
+    dp_attention = False
     """Data-parallel attention: each rank has sequences of its own, and only experts are split."""
     capturable = True
     """Whether the calls may be part of a CUDA graph."""
 
-    def sum(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace `x` with its sum over the ranks."""
 
-    def share(self, x: Tensor) -> None:
-        """Replace `x` with the first rank's. Does nothing with `own_tokens`."""
+    def broadcast(self, x: Tensor) -> None:
+        """Replace `x` with the first rank's. Does nothing with `dp_attention`."""
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         return value
 
-    def gather(self, x: Tensor) -> Tensor:
-        """With `own_tokens`: the rows of all ranks, which may differ in number or be none."""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """With `dp_attention`: the rows of all ranks, which may differ in number or be none."""
         return x
 
-    def scatter_sum(self, x: Tensor) -> Tensor:
-        """This rank's rows of the last `gather`, summed over the ranks."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's rows of the last `all_gather`, summed over the ranks."""
         return x
 
 

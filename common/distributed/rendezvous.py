@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import msgpack
 
-from common.distributed.link import Link
+from common.distributed.link import RankLink
 from common.wire.address import Address
 from common.wire.proof import Proof, ProvenListener, WrongKey
 
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 class Links(NamedTuple):
     """Between the first rank and another. They are two, so that no signal waits behind a step."""
 
-    steps: Link
-    signals: Link
+    steps: RankLink
+    signals: RankLink
 
 
 class _Hello(msgspec.Struct):
@@ -50,14 +50,14 @@ def disagreement(first: Terms, other: Terms, rank: int) -> str | None:
 
 def admit(listener: socket.socket, key: bytes, size: int, terms: Terms) -> dict[int, Links]:
     """Waits for ever, since another host may still be starting."""
-    joined: dict[tuple[int, str], Link] = {}
+    joined: dict[tuple[int, str], RankLink] = {}
     with closing(ProvenListener(listener, Proof(key, "ranks"))) as proven:
         while missing := [rank for rank in range(1, size) if (rank, "signals") not in joined]:
             if not (connection := proven.accept(REMINDER_SECONDS)):
                 log.info("still waiting for ranks %s", ", ".join(map(str, missing)))
                 continue
             try:
-                hello = msgpack.decode((link := Link(connection)).receive(), type=_Hello)
+                hello = msgpack.decode((link := RankLink(connection)).receive(), type=_Hello)
             except (OSError, msgspec.DecodeError):  # It has ended, and may start again.
                 continue
             refusal = disagreement(terms, hello.terms, hello.rank)
@@ -71,7 +71,7 @@ def admit(listener: socket.socket, key: bytes, size: int, terms: Terms) -> dict[
 
 
 def join(first: Address, key: bytes, rank: int, terms: Terms) -> Links:
-    def open_link(name: str) -> Link:
+    def open_link(name: str) -> RankLink:
         link = _connect(first, key)
         link.send(msgpack.encode(_Hello(rank, name, dict(terms))))
         if refusal := link.receive():
@@ -81,12 +81,12 @@ def join(first: Address, key: bytes, rank: int, terms: Terms) -> Links:
     return Links(open_link("steps"), open_link("signals"))
 
 
-def _connect(first: Address, key: bytes) -> Link:
+def _connect(first: Address, key: bytes) -> RankLink:
     """Its name may not even resolve yet."""
     attempts = count()
     while True:
         try:
-            return Link(Proof(key, "ranks").connect(first))
+            return RankLink(Proof(key, "ranks").connect(first))
         except WrongKey:
             raise ValueError(
                 f"{first} has another cluster secret, or is not a worker's --dist-init-addr: "

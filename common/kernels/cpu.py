@@ -19,8 +19,8 @@ from common.kernels.interface import (
     Experts,
     Gating,
     KVCache,
-    Latent,
     Linear,
+    MLAWeights,
     Norm,
     Quantized,
     View,
@@ -76,13 +76,13 @@ def route(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
     logits = F.linear(x.float(), gating.weight.float())
     scores = logits.softmax(dim=1) if gating.scoring == "softmax" else logits.sigmoid()
     merits = scores if gating.bias is None else scores + gating.bias
-    if gating.chosen_groups < gating.groups:
+    if gating.top_groups < gating.groups:
         grouped = merits.unflatten(1, (gating.groups, -1))
         worth = grouped.topk(1 if gating.bias is None else 2).values.sum(dim=2)
-        best = worth.topk(gating.chosen_groups).indices
+        best = worth.topk(gating.top_groups).indices
         barred = torch.ones_like(worth, dtype=torch.bool).scatter_(1, best, False)
         merits = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
-    chosen = merits.topk(gating.chosen).indices
+    chosen = merits.topk(gating.top_k).indices
     shares = scores.gather(1, chosen)
     if gating.renormalize:
         shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
@@ -140,7 +140,7 @@ class CpuAttention:
             q, k = self._rotate(q, rope), self._rotate(k, rope)
         return self._attend(layer, q, torch.stack([k, v], dim=1), view).flatten(1)
 
-    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: MLAWeights) -> Tensor:
         (heads, unrotated, rank), rope = latent.keys.shape, self._cache.rope
         q, k = queries.unflatten(1, (heads, -1)), compressed[:, None]
         # With queries taken into the latent's space, it serves every head as key and as value.

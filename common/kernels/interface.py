@@ -76,14 +76,14 @@ class Gating:
 
     weight: Tensor
     """[experts, hidden], of all ranks' experts."""
-    chosen: int
+    top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     """Whether the chosen experts' scores are made to sum to one."""
     scale: float = 1.0
     """Multiplies the scores at the end."""
     groups: int = 1
-    chosen_groups: int = 1
+    top_groups: int = 1
     """Only experts of the best so many groups can be chosen. A group counts as its best expert,
     or with a `bias` as the sum of its best two."""
     bias: Tensor | None = None
@@ -131,7 +131,7 @@ FULL = View()
 
 
 @dataclass(frozen=True)
-class Latent:
+class MLAWeights:
     """A layer of multi-head latent attention, in which all heads share one short cached vector."""
 
     norm: Norm
@@ -224,7 +224,7 @@ class Attention(Protocol):
     ) -> Tensor:
         """Normalize and rotate queries and keys, cache keys and values, and attend causally."""
 
-    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: MLAWeights) -> Tensor:
         """The same for latent attention. Returns [tokens, heads * value dim].
 
         `queries` is [tokens, heads * (unrotated dim + rotated dim)], and `compressed` is

@@ -12,7 +12,7 @@ MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35
 """The multipliers of MurmurHash3's 32-bit finalizer."""
 
 
-def draw_keys(seeds: list[int], positions: list[int]) -> NDArray[np.uint32]:
+def noise_keys(seeds: list[int], positions: list[int]) -> NDArray[np.uint32]:
     """Two words for each draw, [draws, 2]."""
     seed, position = np.array(seeds, np.uint64), np.array(positions, np.uint64)
     return _splitmix(_splitmix(seed) + position).view(np.uint32).reshape(-1, 2)

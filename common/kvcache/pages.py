@@ -15,7 +15,7 @@ CLEARED_PAGES = 1024
 """The same for a large pool, since the next step waits for the eviction."""
 
 
-class Hold:
+class BlockTable:
     """One sequence's pages, in order. It ends when its last user lets go.
 
     The users are the sequence itself, each launched step that includes it, a lease, and each
@@ -43,17 +43,17 @@ class Hold:
             self._pool.end(self)
 
 
-def retain_all(holds: list[Hold]) -> None:
-    for hold in holds:
-        hold.users += 1
+def retain_all(tables: list[BlockTable]) -> None:
+    for table in tables:
+        table.users += 1
 
 
-def release_all(holds: list[Hold]) -> None:
-    for hold in holds:
-        if hold.users > 1:
-            hold.users -= 1
+def release_all(tables: list[BlockTable]) -> None:
+    for table in tables:
+        if table.users > 1:
+            table.users -= 1
         else:
-            hold.release()
+            table.release()
 
 
 class PagePool:
@@ -63,7 +63,7 @@ class PagePool:
         self.total, self.page_size, self.cache = total, page_size, cache
         self.free = total
         self.blank = Runs(total)
-        self.holds = [0] * total
+        self.ref_counts = [0] * total
         """By page, how many there are."""
         self.returns = 0
         """How often pages have come back. While it stands still, what did not fit still won't."""
@@ -98,57 +98,59 @@ class PagePool:
 
     def held_among(self, found: Sequence[int | None]) -> int:
         """How many of these cached pages can be had without taking a free one."""
-        return sum(page is not None and self.holds[page] > 0 for page in found)
+        return sum(page is not None and self.ref_counts[page] > 0 for page in found)
 
-    def take(self, count: int, found: Sequence[int | None] = (), transferred: bool = False) -> Hold:
+    def take(
+        self, count: int, found: Sequence[int | None] = (), transferred: bool = False
+    ) -> BlockTable:
         """`count` pages for a prompt. The first are those `found`, with a new one for each None.
 
         A transfer costs time for each run, so a prompt that will be `transferred` gets few of them.
         """
-        hold = self._take(count, found, transferred)
+        table = self._take(count, found, transferred)
         self._hits += len(found)
-        return hold
+        return table
 
-    def branch(self, hold: Hold, shared: int) -> Hold:
+    def branch(self, table: BlockTable, shared: int) -> BlockTable:
         """A hold that shares the first pages of another, and has a new one after them."""
-        branch = self._take(shared + 1, hold.pages[:shared])
-        branch.original = hold.pages[shared]
-        self.holds[branch.original] += 1
+        branch = self._take(shared + 1, table.pages[:shared])
+        branch.original = table.pages[shared]
+        self.ref_counts[branch.original] += 1
         return branch
 
-    def grow(self, hold: Hold) -> None:
+    def grow(self, table: BlockTable) -> None:
         self._spend(1)
         self._make_blank(1)
-        hold.pages.append(page := self.blank.take_highest())
-        self.holds[page] = 1
+        table.pages.append(page := self.blank.take_highest())
+        self.ref_counts[page] = 1
 
-    def publish(self, hold: Hold, keys: list[Key]) -> None:
+    def publish(self, table: BlockTable, keys: list[Key]) -> None:
         """Let others find the hold's first pages, which are final."""
-        if self.cache and hold.flushes == self.cache.flushes:
-            for index in range(len(hold.keys), len(keys)):
-                self.cache.add(keys[index], hold.pages[index])
-                hold.keys.append(keys[index])
+        if self.cache and table.flushes == self.cache.flushes:
+            for index in range(len(table.keys), len(keys)):
+                self.cache.add(keys[index], table.pages[index])
+                table.keys.append(keys[index])
 
     def flush(self) -> None:
         if self.cache:
             self.blank.add(self.cache.flush())
 
-    def end(self, hold: Hold) -> None:
+    def end(self, table: BlockTable) -> None:
         host = self.cache.host if self.cache else None
-        give_back = partial(self.give_back, hold)
-        if not host or not host.save(self._valid_keys(hold), hold.pages, give_back):
+        give_back = partial(self.give_back, table)
+        if not host or not host.save(self._valid_keys(table), table.pages, give_back):
             give_back()
 
-    def give_back(self, hold: Hold) -> None:
+    def give_back(self, table: BlockTable) -> None:
         """Backwards, so that a prefix is evicted after what follows it."""
-        cache, keys, blank = self.cache, self._valid_keys(hold), []
-        pages = hold.pages if hold.original is None else [*hold.pages, hold.original]
+        cache, keys, blank = self.cache, self._valid_keys(table), []
+        pages = table.pages if table.original is None else [*table.pages, table.original]
         for index, page in reversed(list(enumerate(pages))):
             if cache and index < len(keys):
                 cache.add(keys[index], page)  # It may have had a twin that is gone by now.
                 cache.touch(keys[index])
-            self.holds[page] -= 1
-            if not self.holds[page]:
+            self.ref_counts[page] -= 1
+            if not self.ref_counts[page]:
                 self.free += 1
                 if cache and page in cache.keys:
                     cache.idle[page] = None
@@ -157,11 +159,13 @@ class PagePool:
         self.blank.add(blank)
         self.returns += 1
 
-    def _take(self, count: int, found: Sequence[int | None], transferred: bool = False) -> Hold:
+    def _take(
+        self, count: int, found: Sequence[int | None], transferred: bool = False
+    ) -> BlockTable:
         self._spend(count - self.held_among(found))
         shared = [page for page in found if page is not None]
         for page in shared:
-            if self.cache and not self.holds[page]:
+            if self.cache and not self.ref_counts[page]:
                 del self.cache.idle[page]
         self._make_blank(wanted := count - len(shared))
         if transferred:
@@ -170,11 +174,11 @@ class PagePool:
         pages = [next(new) if page is None else page for page in found]
         pages += new
         for page in pages:
-            self.holds[page] += 1
-        return Hold(self, pages)
+            self.ref_counts[page] += 1
+        return BlockTable(self, pages)
 
-    def _valid_keys(self, hold: Hold) -> list[Key]:
-        return hold.keys if self.cache and hold.flushes == self.cache.flushes else []
+    def _valid_keys(self, table: BlockTable) -> list[Key]:
+        return table.keys if self.cache and table.flushes == self.cache.flushes else []
 
     def _spend(self, count: int) -> None:
         if count > self.free:

@@ -12,14 +12,14 @@ from common.kernels.interface import (
     Experts,
     Gating,
     Kernels,
-    Latent,
     Linear,
+    MLAWeights,
     Norm,
     Quantized,
     View,
 )
 from common.loader.loader import Loader
-from common.loader.parameters import Arrange, Place
+from common.loader.parameters import Arrange, TensorPlace
 from common.models.config import ModelSpec
 
 LATENT_EPS = 1e-6
@@ -27,7 +27,7 @@ LATENT_EPS = 1e-6
 
 
 @dataclass(frozen=True)
-class Kit:
+class BuildContext:
     """What blocks are built with."""
 
     spec: ModelSpec
@@ -40,23 +40,25 @@ class Kit:
         return self.load.norm(name, size, self.spec.norm_eps, self.norm_offset)
 
 
-class Output:
+class OutputProjection:
     """A block's last linear layer, of which each rank has some inputs. `after` norms its result."""
 
-    def __init__(self, kit: Kit, name: str, inputs: int, bias: bool, after: Norm | None) -> None:
-        self.linear = kit.load.row_linear(name, kit.spec.hidden_size, inputs, bias)
-        self._kernels, self._after = kit.kernels, after
-        self._ranks = ALONE if kit.load.ranks.own_tokens else kit.load.ranks
+    def __init__(
+        self, build: BuildContext, name: str, inputs: int, bias: bool, after: Norm | None
+    ) -> None:
+        self.linear = build.load.row_linear(name, build.spec.hidden_size, inputs, bias)
+        self._kernels, self._after = build.kernels, after
+        self._ranks = ALONE if build.load.ranks.dp_attention else build.load.ranks
 
     def __call__(self, inner: Tensor | Quantized, x: Tensor) -> None:
         if self._after:
             result = self._kernels.linear(inner, self.linear)
-            self._ranks.sum(result)
+            self._ranks.all_reduce(result)
             x += self._kernels.norm(result, self._after)
         else:
             _count_once(x, self._ranks)
             self._kernels.linear_add(inner, self.linear, x)
-            self._ranks.sum(x)
+            self._ranks.all_reduce(x)
 
 
 class SelfAttention:
@@ -64,7 +66,7 @@ class SelfAttention:
 
     def __init__(
         self,
-        kit: Kit,
+        build: BuildContext,
         name: str,
         index: int,
         norm: Norm,
@@ -72,34 +74,42 @@ class SelfAttention:
         after: Norm | None = None,
         inputs: int | None = None,
     ) -> None:
-        spec, dim = kit.spec, kit.spec.head_dim
+        spec, dim = build.spec, build.spec.head_dim
         heads = {"q": spec.query_heads, "k": spec.kv_heads, "v": spec.kv_heads}
         qkv = {f"{name}.{part}_proj": count for part, count in heads.items()}
-        self._kernels, self.index, self.norm = kit.kernels, index, norm
+        self._kernels, self.index, self.norm = build.kernels, index, norm
         self.view = view or View(spec.window(index))
-        self.qkv = kit.load.column_linear(qkv, dim, inputs or spec.hidden_size, spec.qkv_bias)
+        self.qkv = build.load.column_linear(qkv, dim, inputs or spec.hidden_size, spec.qkv_bias)
         self.qk_norms = (
-            (kit.norm(f"{name}.q_norm", dim), kit.norm(f"{name}.k_norm", dim))
+            (build.norm(f"{name}.q_norm", dim), build.norm(f"{name}.k_norm", dim))
             if spec.qk_norm
             else None
         )
-        self.output = Output(kit, f"{name}.o_proj", spec.query_heads * dim, spec.output_bias, after)
+        self.output = OutputProjection(
+            build, f"{name}.o_proj", spec.query_heads * dim, spec.output_bias, after
+        )
 
     def mix(self, x: Tensor, attend: Attention) -> Tensor:
         qkv = self._kernels.norm_linear(x, self.norm, self.qkv)
         return attend(self.index, qkv, self.qk_norms, self.view)
 
 
-class LatentAttention:
+class MLA:
     """Multi-head latent attention. Ranks split the heads, and each computes the whole latent."""
 
     def __init__(
-        self, kit: Kit, name: str, index: int, norm: Norm, scale: float, interleaved: bool
+        self,
+        build: BuildContext,
+        name: str,
+        index: int,
+        norm: Norm,
+        scale: float,
+        interleaved: bool,
     ) -> None:
-        spec, load, sizes = kit.spec, kit.load, kit.spec.latent
+        spec, load, sizes = build.spec, build.load, build.spec.latent
         assert sizes
         hidden, heads, bias = spec.hidden_size, spec.query_heads, spec.qkv_bias
-        self._kernels, self.index, self.norm = kit.kernels, index, norm
+        self._kernels, self.index, self.norm = build.kernels, index, norm
 
         def pair_halves(unrotated: int) -> Arrange:
             """The kernels rotate a feature with the one half a head on, not with its neighbour."""
@@ -128,8 +138,10 @@ class LatentAttention:
             bias,
             arrange=pair_halves(sizes.rank),
         )
-        self.latent = _load_latent(kit, name, scale)
-        self.output = Output(kit, f"{name}.o_proj", heads * sizes.value, spec.output_bias, None)
+        self.latent = _load_latent(build, name, scale)
+        self.output = OutputProjection(
+            build, f"{name}.o_proj", heads * sizes.value, spec.output_bias, None
+        )
 
     def mix(self, x: Tensor, attend: Attention) -> Tensor:
         kernels, source, norm = self._kernels, x, self.norm
@@ -143,18 +155,18 @@ class LatentAttention:
 class GatedMlp:
     def __init__(
         self,
-        kit: Kit,
+        build: BuildContext,
         name: str,
         norm: Norm,
         inner: int | None = None,
         activation: Activation = "silu",
         after: Norm | None = None,
     ) -> None:
-        spec, inner = kit.spec, inner or kit.spec.intermediate_size
+        spec, inner = build.spec, inner or build.spec.intermediate_size
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._kernels, self.norm, self._activation = kit.kernels, norm, activation
-        self.gate_up = kit.load.column_linear(gate_up, 1, spec.hidden_size, spec.mlp_bias)
-        self.output = Output(kit, f"{name}.down_proj", inner, spec.mlp_bias, after)
+        self._kernels, self.norm, self._activation = build.kernels, norm, activation
+        self.gate_up = build.load.column_linear(gate_up, 1, spec.hidden_size, spec.mlp_bias)
+        self.output = OutputProjection(build, f"{name}.down_proj", inner, spec.mlp_bias, after)
 
     def inner(self, x: Tensor) -> Tensor | Quantized:
         down = self.output.linear
@@ -165,17 +177,22 @@ class GatedMlp:
             self.output(self.inner(x), x)
 
 
-class Mixture:
+class MoE:
     """Routed experts, and perhaps a `shared` one that could not be fused with them."""
 
     def __init__(
-        self, kit: Kit, norm: Norm, gating: Gating, experts: Experts, shared: GatedMlp | None = None
+        self,
+        build: BuildContext,
+        norm: Norm,
+        gating: Gating,
+        experts: Experts,
+        shared: GatedMlp | None = None,
     ) -> None:
-        self._kernels, self._ranks = kit.kernels, kit.load.ranks
+        self._kernels, self._ranks = build.kernels, build.load.ranks
         self.norm, self.gating, self.experts, self.shared = norm, gating, experts, shared
 
     def __call__(self, x: Tensor) -> None:
-        if self._ranks.own_tokens:
+        if self._ranks.dp_attention:
             self._add_with_others_tokens(x)
         elif len(x):
             normed = self._kernels.norm(x, self.norm)
@@ -184,23 +201,23 @@ class Mixture:
             if self.shared:
                 self._kernels.linear_add(inner, self.shared.output.linear, x)
             self._kernels.experts_add(normed, self.gating, self.experts, x)
-            self._ranks.sum(x)
+            self._ranks.all_reduce(x)
 
     def _add_with_others_tokens(self, x: Tensor) -> None:
         """Also without a token of its own, since other ranks need this one's experts."""
-        normed = self._ranks.gather(self._kernels.norm(x, self.norm) if len(x) else x)
+        normed = self._ranks.all_gather(self._kernels.norm(x, self.norm) if len(x) else x)
         routed = torch.zeros_like(normed)
         if len(normed):
             self._kernels.experts_add(normed, self.gating, self.experts, routed)
         if self.shared:
             self.shared(x)
-        x += self._ranks.scatter_sum(routed)
+        x += self._ranks.reduce_scatter(routed)
 
 
 @dataclass
 class Layer:
-    attention: SelfAttention | LatentAttention
-    mlp: GatedMlp | Mixture
+    attention: SelfAttention | MLA
+    mlp: GatedMlp | MoE
 
     def __call__(self, x: Tensor, attend: Attention) -> None:
         self.finish(self.attention.mix(x, attend), x)
@@ -218,9 +235,9 @@ def _count_once(x: Tensor, ranks: Ranks) -> None:
         x.zero_()
 
 
-def _load_latent(kit: Kit, name: str, scale: float) -> Latent:
+def _load_latent(build: BuildContext, name: str, scale: float) -> MLAWeights:
     """Attention multiplies by these matrices itself, so they never stay FP8."""
-    load, sizes, heads = kit.load, kit.spec.latent, kit.spec.query_heads
+    load, sizes, heads = build.load, build.spec.latent, build.spec.query_heads
     assert sizes
     width, mine = sizes.unrotated + sizes.value, load.shard.count(heads)
     keys, values = (load.empty(mine, dim, sizes.rank) for dim in (sizes.unrotated, sizes.value))
@@ -228,7 +245,13 @@ def _load_latent(kit: Kit, name: str, scale: float) -> Latent:
     load.fill(
         [f"{name}.kv_b_proj.weight"],
         (heads * width, sizes.rank),
-        Place(keys, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, : sizes.unrotated]),
-        Place(values, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, sizes.unrotated :]),
+        TensorPlace(
+            keys, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, : sizes.unrotated]
+        ),
+        TensorPlace(
+            values, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, sizes.unrotated :]
+        ),
     )
-    return Latent(load.norm(f"{name}.kv_a_layernorm", sizes.rank, LATENT_EPS), keys, values, scale)
+    return MLAWeights(
+        load.norm(f"{name}.kv_a_layernorm", sizes.rank, LATENT_EPS), keys, values, scale
+    )

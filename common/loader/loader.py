@@ -9,7 +9,16 @@ from torch import Tensor
 from common.distributed.ranks import ALONE, Ranks
 from common.kernels.interface import FP8, Experts, Linear, Norm, scales_by_row
 from common.kernels.scales import SCALE_GROUP
-from common.loader.parameters import ALL, Arrange, Format, Parameters, Part, Place, Slot, Source
+from common.loader.parameters import (
+    ALL,
+    Arrange,
+    Format,
+    Parameters,
+    Part,
+    Slot,
+    TensorPlace,
+    TensorSource,
+)
 from common.loader.weights import Shape, Weights
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -37,7 +46,7 @@ class Shard:
 class Piece:
     """Rows of a linear layer that come from one stored matrix."""
 
-    sources: list[Source]
+    sources: list[TensorSource]
     part: Part
     arrange: Arrange = lambda tensor: tensor
 
@@ -61,7 +70,7 @@ class Loader:
         self, name: str, *shape: int, part: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
         values = self.empty(len(range(shape[0])[part]), *shape[1:], dtype=dtype)
-        self.fill([name], shape, Place(values, part=(part,)))
+        self.fill([name], shape, TensorPlace(values, part=(part,)))
         return values
 
     def table(self, name: str, *shape: int) -> Tensor:
@@ -73,7 +82,9 @@ class Loader:
         if not offset:
             return Norm(self.tensor(f"{name}.weight", size), eps)
         values = self.empty(size, dtype=torch.float32)
-        self.fill([f"{name}.weight"], (size,), Place(values, arrange=lambda w: w.float() + offset))
+        self.fill(
+            [f"{name}.weight"], (size,), TensorPlace(values, arrange=lambda w: w.float() + offset)
+        )
         return Norm(values, eps)
 
     def linear(
@@ -162,13 +173,13 @@ class Loader:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
-    def sources(self, name: str, shape: Shape) -> list[Source]:
-        return [Source(spelling, shape) for spelling in self.spellings(name)]
+    def sources(self, name: str, shape: Shape) -> list[TensorSource]:
+        return [TensorSource(spelling, shape) for spelling in self.spellings(name)]
 
     def stores(self, name: str) -> bool:
         return any(map(self.weights.stores, self.spellings(name)))
 
-    def fill(self, names: list[str], shape: Shape, *places: Place) -> None:
+    def fill(self, names: list[str], shape: Shape, *places: TensorPlace) -> None:
         """Fill the places with one tensor, which goes by any of these names."""
         sources = [source for name in names for source in self.sources(name, shape)]
         self._add(Slot(sources, list(places), self.dtype))
@@ -189,7 +200,7 @@ class Loader:
         shape, part = _expert_layout(down, inner, hidden, cut)
         first, whole = fused.index(matrix) * shape[0], (count, len(fused) * shape[0], shape[1])
         stacked = [
-            Source(spelling, whole, expert, range(first, first + shape[0]))
+            TensorSource(spelling, whole, expert, range(first, first + shape[0]))
             for spelling in self.spellings(f"{name}.{'down_proj' if down else 'gate_up_proj'}")
         ]
         return Piece(self.sources(f"{name}.{expert}.{matrix}.weight", shape) + stacked, part)
@@ -219,7 +230,7 @@ class Loader:
         offset = self.empty(len(linear.weight))
         shares = offset.split([_size(piece)[0] for piece in pieces])
         for (name, (outputs, rows)), share in zip(parts.items(), shares, strict=True):
-            self.fill([f"{name}.bias"], (outputs,), Place(share, None, (rows,), arrange))
+            self.fill([f"{name}.bias"], (outputs,), TensorPlace(share, None, (rows,), arrange))
         return Linear(linear.weight, offset, linear.scale)
 
     def _matrix(self, pieces: list[Piece], held: range) -> Linear:
@@ -248,11 +259,11 @@ class Loader:
             scales = scale.split(rows)
         views = zip(weight.split(heights), scales, strict=True)
         for index, piece in enumerate(pieces):
-            places = [Place(*next(views), piece.part, piece.arrange)] if index in held else []
+            places = [TensorPlace(*next(views), piece.part, piece.arrange)] if index in held else []
             self._add(Slot(piece.sources, places, self.dtype, taken))
         return Linear(weight, None, scale)
 
-    def _format(self, sources: list[Source]) -> Format:
+    def _format(self, sources: list[TensorSource]) -> Format:
         for source in sources:
             if self.weights.stores(source.name):
                 is_fp8 = source.read(self.weights, (slice(0, 1),)).dtype == FP8

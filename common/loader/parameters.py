@@ -26,7 +26,7 @@ FORMATS: dict[Format, str] = {
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSource:
     """A name under which a checkpoint may store a tensor."""
 
     name: str
@@ -56,7 +56,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     """Holds a part of a tensor."""
 
     values: Tensor
@@ -69,18 +69,18 @@ class Place:
 
 @dataclass(frozen=True)
 class Slot:
-    sources: list[Source]
+    sources: list[TensorSource]
     """The usual one first."""
-    places: list[Place]
+    places: list[TensorPlace]
     """None, for another rank's expert."""
     dtype: torch.dtype
     formats: tuple[Format, ...] = tuple(FORMATS)
     """Those in which the tensor may be stored."""
 
-    def stored(self, weights: Weights) -> list[Source]:
+    def stored(self, weights: Weights) -> list[TensorSource]:
         return [source for source in self.sources if weights.stores(source.name)]
 
-    def source(self, weights: Weights) -> Source:
+    def source(self, weights: Weights) -> TensorSource:
         return (self.stored(weights) or self.sources)[0]
 
     def check(self, weights: Weights) -> None:
@@ -110,10 +110,10 @@ class Slot:
                 continue
             height = -(-BLOCK_VALUES * len(tensor) // tensor.numel())
             for rows in (slice(at, at + height) for at in range(0, len(tensor), height)):
-                block = Place(place.values[rows], _rows(place.scales, rows))
+                block = TensorPlace(place.values[rows], _rows(place.scales, rows))
                 self._put(block, tensor[rows], _rows(scales, rows))
 
-    def _put(self, place: Place, tensor: Tensor, scales: Tensor | None) -> None:
+    def _put(self, place: TensorPlace, tensor: Tensor, scales: Tensor | None) -> None:
         """Unpacks a tensor that comes with scales, and quantizes one whose place has some."""
         tensor = tensor.to(place.values.device)
         if scales is not None:
@@ -124,7 +124,7 @@ class Slot:
             place.scales.copy_(place.arrange(scales))
         place.values.copy_(place.arrange(tensor))
 
-    def _scales(self, source: Source, tensor: Tensor, weights: Weights) -> Tensor | None:
+    def _scales(self, source: TensorSource, tensor: Tensor, weights: Weights) -> Tensor | None:
         scales = source.scales(weights) if tensor.dtype == FP8 else None
         if (stored := source.format(scales)) not in self.formats:
             raise ValueError(

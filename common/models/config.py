@@ -16,7 +16,7 @@ QK_NORM_TYPES = ("qwen3", "qwen3_moe", "gemma3_text")
 
 
 @dataclass(frozen=True)
-class LatentSizes:
+class MLASizes:
     """Of multi-head latent attention. The last three are for each head."""
 
     rank: int
@@ -59,7 +59,7 @@ class ModelSpec:
     """Those to which the sliding window does not apply."""
     experts: int = 0
     """Routed ones, in each layer that has any."""
-    latent: LatentSizes | None = None
+    latent: MLASizes | None = None
     architecture: str = "LlamaForCausalLM"
     native: bool = True
     """Whether Baton's own layers run it, and not transformers'."""
@@ -83,19 +83,19 @@ class ModelSpec:
     def local_rope_table(self, positions: int) -> Tensor | None:
         return _rope_table(*self.local_rope, positions) if self.local_rope else None
 
-    def check_split(self, ranks: int, expert_groups: int = 1, own_tokens: bool = False) -> None:
+    def check_split(self, ranks: int, expert_groups: int = 1, dp_attention: bool = False) -> None:
         """Refuse a --tp-size, --ep-size and --dp-attention that do not suit the model."""
-        if not self.native and (ranks > 1 or expert_groups > 1 or own_tokens):
+        if not self.native and (ranks > 1 or expert_groups > 1 or dp_attention):
             raise refusal(self.architecture, "they run on one rank only, so leave --tp-size at 1")
-        if not self.experts and (expert_groups > 1 or own_tokens):
-            flag = "--dp-attention" if own_tokens else "--ep-size"
+        if not self.experts and (expert_groups > 1 or dp_attention):
+            flag = "--dp-attention" if dp_attention else "--ep-size"
             raise ValueError(f"{flag} is for models with experts, and {self.architecture} has none")
         if ranks % expert_groups or self.experts % expert_groups:
             raise ValueError(
                 f"--ep-size {expert_groups} must divide both --tp-size {ranks} and the model's "
                 f"{self.experts} experts"
             )
-        if self.query_heads % ranks and not own_tokens:
+        if self.query_heads % ranks and not dp_attention:
             raise ValueError(f"{self.query_heads} query heads cannot be split among {ranks} ranks")
 
 
@@ -154,11 +154,11 @@ def _declared(config: Any, key: str) -> Any:
     return getattr(config, key) if hasattr(type(config), key) else None
 
 
-def _latent(config: Any) -> LatentSizes | None:
+def _latent(config: Any) -> MLASizes | None:
     if not _declared(config, "kv_lora_rank"):
         return None
     dims = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    return LatentSizes(config.kv_lora_rank, config.q_lora_rank, *dims)
+    return MLASizes(config.kv_lora_rank, config.q_lora_rank, *dims)
 
 
 def _ropes(config: Any, head_dim: int) -> tuple[tuple[Tensor, float], tuple[Tensor, float] | None]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, Kernels, KVCache, Linear
-from common.layers.blocks import Kit, Layer
+from common.layers.blocks import BuildContext, Layer
 from common.loader.loader import Loader
-from common.loader.parameters import Parameters, Place
+from common.loader.parameters import Parameters, TensorPlace
 from common.models.config import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -28,7 +28,7 @@ class Decoder(ABC, Generic[AnyLayer]):
 
     @staticmethod
     @abstractmethod
-    def layer(kit: Kit, name: str, index: int) -> AnyLayer:
+    def layer(build: BuildContext, name: str, index: int) -> AnyLayer:
         """The layer stored under `name`. `index` is its depth, and its layer of the cache."""
 
     @staticmethod
@@ -38,17 +38,17 @@ class Decoder(ABC, Generic[AnyLayer]):
 
     def __init__(self, spec: ModelSpec, load: Loader, kernels: Kernels) -> None:
         ranks = load.ranks
-        spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.own_tokens)
+        spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.dp_attention)
         load = replace(load, spellings=lambda name: self.spellings(spec, name))
-        kit = Kit(spec, load, kernels, self.norm_offset)
+        build = BuildContext(spec, load, kernels, self.norm_offset)
         self.spec, self.kernels, self.ranks = spec, kernels, ranks
         self.parameters = load.parameters
         self.query_heads = load.shard.count(spec.query_heads)
         self.kv_heads = load.shard.count(spec.kv_heads)
         self.embedding, head = _load_tables(spec, load)
         self.head = Linear(head)
-        self.blocks = [self.layer(kit, f"model.layers.{i}", i) for i in range(spec.layers)]
-        self.norm = kit.norm("model.norm")
+        self.blocks = [self.layer(build, f"model.layers.{i}", i) for i in range(spec.layers)]
+        self.norm = build.norm("model.norm")
 
     def page_shape(self, page_size: int) -> tuple[int, ...]:
         if self.spec.latent:
@@ -98,6 +98,6 @@ def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
 
     if spec.tied_embeddings and not (load.stores(EMBEDDING) and load.stores(HEAD) and differ()):
         table = load.empty(*shape)
-        load.fill([EMBEDDING, HEAD], shape, Place(table))
+        load.fill([EMBEDDING, HEAD], shape, TensorPlace(table))
         return table, table
     return load.table(EMBEDDING, *shape), load.table(HEAD, *shape)

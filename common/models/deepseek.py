@@ -6,51 +6,51 @@ from dataclasses import replace
 import torch
 
 from common.kernels.interface import Gating, Norm
-from common.layers.blocks import GatedMlp, Kit, LatentAttention, Layer, Mixture
+from common.layers.blocks import MLA, BuildContext, GatedMlp, Layer, MoE
 from common.models.config import ModelSpec
 from common.models.decoder import Decoder
 
 
 class DeepSeek(Decoder[Layer]):
     @staticmethod
-    def layer(kit: Kit, name: str, index: int) -> Layer:
-        spec, config = kit.spec, kit.spec.config
-        before = kit.norm(f"{name}.input_layernorm")
+    def layer(build: BuildContext, name: str, index: int) -> Layer:
+        spec, config = build.spec, build.spec.config
+        before = build.norm(f"{name}.input_layernorm")
         interleaved = config.model_type == "deepseek_v2" or config.rope_interleave
         scale = _attention_scale(spec)
-        attention = LatentAttention(kit, f"{name}.self_attn", index, before, scale, interleaved)
-        mlp, norm = f"{name}.mlp", kit.norm(f"{name}.post_attention_layernorm")
+        attention = MLA(build, f"{name}.self_attn", index, before, scale, interleaved)
+        mlp, norm = f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm")
         if index < config.first_k_dense_replace:
-            return Layer(attention, GatedMlp(kit, mlp, norm))
-        return Layer(attention, _moe(kit, mlp, norm))
+            return Layer(attention, GatedMlp(build, mlp, norm))
+        return Layer(attention, _moe(build, mlp, norm))
 
 
-def _moe(kit: Kit, name: str, norm: Norm) -> Mixture:
-    spec, load, gating = kit.spec, kit.load, _gating(kit, f"{name}.gate")
+def _moe(build: BuildContext, name: str, norm: Norm) -> MoE:
+    spec, load, gating = build.spec, build.load, _gating(build, f"{name}.gate")
     inner, count = spec.config.moe_intermediate_size, spec.config.n_shared_experts or 0
     routed, shared = f"{name}.experts", f"{name}.shared_experts"
     sizes = spec.experts, inner, spec.hidden_size
     if count and load.can_fuse_shared(routed, shared, inner, spec.hidden_size, count):
         experts = load.experts(routed, *sizes, shared=(shared, count))
-        return Mixture(kit, norm, replace(gating, shared=count), experts)
-    apart = GatedMlp(kit, shared, norm, inner * count) if count else None
-    return Mixture(kit, norm, gating, load.experts(routed, *sizes), apart)
+        return MoE(build, norm, replace(gating, shared=count), experts)
+    apart = GatedMlp(build, shared, norm, inner * count) if count else None
+    return MoE(build, norm, gating, load.experts(routed, *sizes), apart)
 
 
-def _gating(kit: Kit, name: str) -> Gating:
-    config, count = kit.spec.config, kit.spec.experts
+def _gating(build: BuildContext, name: str) -> Gating:
+    config, count = build.spec.config, build.spec.experts
     gating = Gating(
-        kit.load.tensor(f"{name}.weight", count, kit.spec.hidden_size),
+        build.load.tensor(f"{name}.weight", count, build.spec.hidden_size),
         config.num_experts_per_tok,
         renormalize=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,
     )
     if config.model_type == "deepseek_v2" and config.topk_method == "greedy":
         return gating
-    gating = replace(gating, groups=config.n_group or 1, chosen_groups=config.topk_group or 1)
+    gating = replace(gating, groups=config.n_group or 1, top_groups=config.topk_group or 1)
     if config.model_type == "deepseek_v2":
         return gating
-    bias = kit.load.tensor(f"{name}.e_score_correction_bias", count, dtype=torch.float32)
+    bias = build.load.tensor(f"{name}.e_score_correction_bias", count, dtype=torch.float32)
     return replace(gating, scoring="sigmoid", bias=bias)
 
 

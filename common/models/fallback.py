@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from common.kernels.cpu import CpuAttention
 from common.kernels.interface import Attention, Kernels, KVCache, View
 from common.loader.loader import Loader
-from common.loader.parameters import Parameters, Place, Slot, Source
+from common.loader.parameters import Parameters, Slot, TensorPlace, TensorSource
 from common.loader.weights import RandomWeights
 from common.models.config import ModelSpec
 from common.models.registry import refusal
@@ -51,7 +51,7 @@ class TransformersModel:
         from transformers import AttentionInterface
 
         ranks = load.ranks
-        spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.own_tokens)
+        spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.dp_attention)
         if load.quantize:
             raise refusal(spec.architecture, "they cannot be quantized, so drop --quantization")
         log.warning(
@@ -123,8 +123,8 @@ class TransformersModel:
         if not plain or not self.embedding.shape == self._head.weight.shape == shape:
             raise _Unsuitable(f"its embedding and its head are not both plain tables of {shape}")
         self._table.padding_idx = None  # It matters only in training, and must be within `x`.
-        draw = torch.Generator().manual_seed(0)
-        tokens = torch.randint(spec.vocab_size, (2, TRIAL_TOKENS), generator=draw).to(device)
+        sample = torch.Generator().manual_seed(0)
+        tokens = torch.randint(spec.vocab_size, (2, TRIAL_TOKENS), generator=sample).to(device)
         half = TRIAL_TOKENS // 2
         expected = torch.cat([self._hidden(row)[half:] for row in tokens]).float()
         self._logit_scale = self._measure_logit_scale(tokens[:1, :1])
@@ -239,7 +239,7 @@ def _note_slots(model: Any, parameters: Parameters) -> list[Slot]:
     slots = []
     for spellings in names.values():
         tensor = torch.atleast_1d(tensors[spellings[0]])
-        sources = [Source(name, tuple(tensor.shape)) for name in spellings]
-        slots.append(Slot(sources, [Place(tensor)], tensor.dtype, formats=("plain",)))
+        sources = [TensorSource(name, tuple(tensor.shape)) for name in spellings]
+        slots.append(Slot(sources, [TensorPlace(tensor)], tensor.dtype, formats=("plain",)))
         parameters.add(slots[-1])
     return slots

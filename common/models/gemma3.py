@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, View
-from common.layers.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
 from common.models.config import ModelSpec
 from common.models.decoder import Decoder
 
@@ -18,13 +18,13 @@ class Gemma3(Decoder[Layer]):
     norm_offset = 1.0
 
     @staticmethod
-    def layer(kit: Kit, name: str, index: int) -> Layer:
-        window, scale = kit.spec.window(index), kit.spec.config.query_pre_attn_scalar**-0.5
+    def layer(build: BuildContext, name: str, index: int) -> Layer:
+        window, scale = build.spec.window(index), build.spec.config.query_pre_attn_scalar**-0.5
         view = View(window, scale, "local" if window else "global")
-        norms = [kit.norm(f"{name}.{place}_layernorm") for place in NORMS]
+        norms = [build.norm(f"{name}.{place}_layernorm") for place in NORMS]
         return Layer(
-            SelfAttention(kit, f"{name}.self_attn", index, norms[0], view, after=norms[1]),
-            GatedMlp(kit, f"{name}.mlp", norms[2], activation="gelu_tanh", after=norms[3]),
+            SelfAttention(build, f"{name}.self_attn", index, norms[0], view, after=norms[1]),
+            GatedMlp(build, f"{name}.mlp", norms[2], activation="gelu_tanh", after=norms[3]),
         )
 
     @staticmethod

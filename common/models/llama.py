@@ -2,12 +2,12 @@
 
 from common.kernels.cpu import CpuKernels
 from common.kernels.interface import Kernels
-from common.layers.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
 from common.loader.loader import Loader
 from common.models.config import ModelSpec
 from common.models.decoder import EMBEDDING, HEAD, Decoder
 
-__all__ = ["EMBEDDING", "HEAD", "Block", "DenseModel"]
+__all__ = ["EMBEDDING", "HEAD", "Block", "Llama"]
 
 
 class Block(Layer):
@@ -21,11 +21,11 @@ class Block(Layer):
         kernels: Kernels | None = None,
         index: int = 0,
     ) -> None:
-        kit = Kit(spec, load, kernels or CpuKernels())
-        self.attention_norm = kit.norm(f"{name}.input_layernorm")
-        self.mlp_norm = kit.norm(f"{name}.post_attention_layernorm")
-        attention = SelfAttention(kit, f"{name}.self_attn", index, self.attention_norm)
-        mlp = GatedMlp(kit, f"{name}.mlp", self.mlp_norm)
+        build = BuildContext(spec, load, kernels or CpuKernels())
+        self.attention_norm = build.norm(f"{name}.input_layernorm")
+        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
+        attention = SelfAttention(build, f"{name}.self_attn", index, self.attention_norm)
+        mlp = GatedMlp(build, f"{name}.mlp", self.mlp_norm)
         super().__init__(attention, mlp)
         self.qkv, self.qk_norms = attention.qkv, attention.qk_norms
         self.output, self.gate_up, self.down = (
@@ -35,7 +35,7 @@ class Block(Layer):
         )
 
 
-class DenseModel(Decoder[Block]):
+class Llama(Decoder[Block]):
     @staticmethod
-    def layer(kit: Kit, name: str, index: int) -> Block:
-        return Block(kit.spec, kit.load, name, kit.kernels, index)
+    def layer(build: BuildContext, name: str, index: int) -> Block:
+        return Block(build.spec, build.load, name, build.kernels, index)

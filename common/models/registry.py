@@ -5,10 +5,10 @@ from typing import Any
 from common.loader.quantization import check_quantization
 
 NATIVE = {
-    "LlamaForCausalLM": "common.models.llama:DenseModel",
-    "MistralForCausalLM": "common.models.llama:DenseModel",
-    "Qwen2ForCausalLM": "common.models.llama:DenseModel",
-    "Qwen3ForCausalLM": "common.models.llama:DenseModel",
+    "LlamaForCausalLM": "common.models.llama:Llama",
+    "MistralForCausalLM": "common.models.llama:Llama",
+    "Qwen2ForCausalLM": "common.models.llama:Llama",
+    "Qwen3ForCausalLM": "common.models.llama:Llama",
     "Qwen3MoeForCausalLM": "common.models.qwen3_moe:Qwen3Moe",
     "MixtralForCausalLM": "common.models.mixtral:Mixtral",
     "DeepseekV2ForCausalLM": "common.models.deepseek:DeepSeek",

@@ -11,17 +11,23 @@ import torch
 from torch import Tensor
 
 from common.kernels.cuda.backends import Needs, make_backend
-from common.kernels.cuda.inputs import Inputs, Shape, aligned, carve, fill, length
+from common.kernels.cuda.inputs import Inputs, InputShape, aligned, carve, fill, length
 from common.kernels.cuda.paged import spare_chunk_items
 from common.kernels.cuda.pointwise import embed
-from common.kernels.cuda.sampling import DRAW_FIELDS, describe_draws, sample
+from common.kernels.cuda.sampling import SAMPLE_FIELDS, describe_samples, sample
 from common.kernels.cuda.tiles import item_tokens, spare_items
 from common.kernels.interface import Attention, KVCache
 from common.models.model import Model
 from common.runner.runner import Outcome, copy_pages, keys_of
-from common.runner.scores import Scores, collect_draws, collect_prompts, score_draws, score_prompts
-from common.sampling.logits import steer
-from common.scheduler.batch import Limits, Progress, Result, Step
+from common.runner.scores import (
+    Scores,
+    collect_prompts,
+    collect_samples,
+    score_prompts,
+    score_samples,
+)
+from common.sampling.logits import process_logits
+from common.scheduler.batch import BatchLimits, LayersDone, Step, StepResult
 from common.scheduler.scheduler import STEPS_IN_FLIGHT
 from common.spec_decode.drafter import Drafter
 from common.spec_decode.head import Head
@@ -35,7 +41,7 @@ SHORT_STEP_TOKENS = 512
 
 
 class _Graph(NamedTuple):
-    shape: Shape
+    shape: InputShape
     inputs: Inputs[Tensor]
     attend: Attention
     replay: Callable[[], None]
@@ -48,8 +54,8 @@ class CudaRunner:
         self,
         model: Model,
         cache: KVCache,
-        limits: Limits,
-        processors: int,
+        limits: BatchLimits,
+        num_sms: int,
         backend: str = "auto",
         head: Head | None = None,
     ) -> None:
@@ -57,7 +63,7 @@ class CudaRunner:
         self._device, dtype = model.embedding.device, model.embedding.dtype
         # Not the default stream, on which Mooncake's copies would wait for whole steps.
         self._stream = torch.cuda.Stream(self._device)
-        self._spare = partial(spare_items, cache.kv_heads, processors=processors)
+        self._spare = partial(spare_items, cache.kv_heads, num_sms=num_sms)
         self._item_tokens = item_tokens(cache)
         spec = model.spec
         windows = any(map(spec.window, range(spec.layers)))
@@ -69,10 +75,10 @@ class CudaRunner:
         rows, tokens = limits.max_rows, limits.max_rows + limits.chunk_tokens
         largest = self._shape(tokens, rows, True)._replace(decode_items=rows + self._spare(1))
         pages = rows * -(-limits.max_model_len // cache.page_size)
-        size = length(largest, pages) + aligned(rows) * (1 + DRAW_FIELDS)
+        size = length(largest, pages) + aligned(rows) * (1 + SAMPLE_FIELDS)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
-        self._drawn = self._inputs.new_zeros(rows)
-        self._drawn_before: Callable[[], list[int]] = list
+        self._sampled = self._inputs.new_zeros(rows)
+        self._sampled_before: Callable[[], list[int]] = list
         splits = max(largest.decode_items, 2 * spare_chunk_items(cache.kv_heads))
         self._counters = self._inputs.new_zeros(splits * cache.kv_heads)
         self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)
@@ -103,36 +109,36 @@ class CudaRunner:
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
         def cached(layers: int) -> None:
-            if layers in step.bands:
-                expect(self._when_done(lambda: Progress(layers)))
+            if layers in step.layer_groups:
+                expect(self._when_done(lambda: LayersDone(layers)))
 
-        if self.drafter and step.guesses:
+        if self.drafter and step.drafts:
             replay = self._replay_draft if self._draft_graphs else None
-            self.drafter.guess(step, lambda part: self._prepare_eager(part)[1], replay)
+            self.drafter.draft(step, lambda part: self._prepare_eager(part)[1], replay)
         copy_pages(step, self.cache)
         has_chunks = step.decodes < len(step.starts)
-        reports = step.bands and len(step.tokens) > SHORT_STEP_TOKENS
+        reports = step.layer_groups and len(step.tokens) > SHORT_STEP_TOKENS
         if not reports and (graph := _fitting(self._graphs[has_chunks], step)):
             shape, attend = graph.shape, graph.attend
-            keep, draws = self._replay(graph, step)
+            keep, samples = self._replay(graph, step)
             self._spin = self._last_event.query()
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
             self._spin = False
-            shape, attend, keep, draws = self._prepare_eager(step)
+            shape, attend, keep, samples = self._prepare_eager(step)
             if step.scored or self.drafter:
                 hidden = self._forward(shape, attend, None, cached)[keep]
             else:
                 hidden = self._forward(shape, attend, keep, cached)
         prompts = score_prompts(step, self._hidden, self.model.logits, self._limits.max_rows)
-        read = self._draw(step, hidden, draws, _download(prompts))
+        read = self._sample(step, hidden, samples, _download(prompts))
         if self.drafter:
-            self.drafter.follow(step, self._hidden[: shape.tokens], self._drawn, attend)
+            self.drafter.follow(step, self._hidden[: shape.tokens], self._sampled, attend)
             read = self._when_done(read)
         expect(read)
 
     def _record(
-        self, graphs: list[_Graph], shape: Shape, compute: Callable[[Attention], object]
+        self, graphs: list[_Graph], shape: InputShape, compute: Callable[[Attention], object]
     ) -> None:
         inputs, graph = carve(self._inputs.zero_(), shape), torch.cuda.CUDAGraph()
         inputs.token_pages.fill_(-1)
@@ -145,47 +151,47 @@ class CudaRunner:
         insort(graphs, _Graph(shape, inputs, attend, graph.replay), key=_room)
 
     def _replay(self, graph: _Graph, step: Step) -> tuple[Tensor, Tensor]:
-        keep, draws = self._upload(step, graph.shape)
+        keep, samples = self._upload(step, graph.shape)
         self.backend.before_replay(graph.inputs, step)
         graph.replay()
-        return keep, draws
+        return keep, samples
 
     def _replay_draft(self, part: Step) -> None:
         graph = _fitting(self._draft_graphs, part)
         assert graph, "there is one for the most rows that a step can have"
         self._replay(graph, part)
 
-    def _prepare_eager(self, step: Step) -> tuple[Shape, Attention, Tensor, Tensor]:
+    def _prepare_eager(self, step: Step) -> tuple[InputShape, Attention, Tensor, Tensor]:
         chunks = self.backend.wants_chunk_items(self.cache, step)
         shape = self._shape(len(step.tokens), step.decodes, chunks)
-        keep, draws = self._upload(step, shape)
+        keep, samples = self._upload(step, shape)
         attend = self.backend.eager(self.cache, carve(self._inputs, shape), self._counters, step)
-        return shape, attend, keep, draws
+        return shape, attend, keep, samples
 
-    def _shape(self, tokens: int, decodes: int, chunks: bool) -> Shape:
+    def _shape(self, tokens: int, decodes: int, chunks: bool) -> InputShape:
         rows = min(tokens, self._limits.max_rows)
         decode_items = decodes + self._spare(tokens) if decodes else 0
         chunk_items = tokens // self._item_tokens + rows + spare_chunk_items(self.cache.kv_heads)
-        return Shape(tokens, decode_items, chunk_items if chunks else 0)
+        return InputShape(tokens, decode_items, chunk_items if chunks else 0)
 
-    def _upload(self, step: Step, shape: Shape) -> tuple[Tensor, Tensor]:
+    def _upload(self, step: Step, shape: InputShape) -> tuple[Tensor, Tensor]:
         """Returns the indices of the tokens after which to draw, and how to draw."""
         # torch hands pinned memory out again only when the copies from it have ended.
         staging = torch.empty(len(self._inputs), dtype=torch.int32, pin_memory=True)
-        host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.draws)
+        host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.samples)
         fill(carve(host, shape), step, self.cache, spare)
         keep_at = length(shape, len(step.pages))
-        draws_at = keep_at + aligned(count)
-        end = draws_at + count * DRAW_FIELDS
-        host[keep_at : keep_at + count] = np.array([*accumulate(step.counts)])[step.draws] - 1
-        draws = describe_draws(step.samplings, keys_of(step), self._limits.vocab_size)
-        host[draws_at:end] = draws.ravel()
+        samples_at = keep_at + aligned(count)
+        end = samples_at + count * SAMPLE_FIELDS
+        host[keep_at : keep_at + count] = np.array([*accumulate(step.counts)])[step.samples] - 1
+        samples = describe_samples(step.samplings, keys_of(step), self._limits.vocab_size)
+        host[samples_at:end] = samples.ravel()
         inputs = self._inputs[:end].copy_(staging[:end], non_blocking=True)
-        return inputs[keep_at : keep_at + count], inputs[draws_at:].view(count, DRAW_FIELDS)
+        return inputs[keep_at : keep_at + count], inputs[samples_at:].view(count, SAMPLE_FIELDS)
 
     def _forward(
         self,
-        shape: Shape,
+        shape: InputShape,
         attend: Attention,
         keep: Tensor | None = None,
         report: Callable[[int], None] = lambda layers: None,
@@ -196,21 +202,21 @@ class CudaRunner:
                 self.drafter.tap(hidden, layers - 1)
 
         hidden = self._hidden[: shape.tokens]
-        embed(carve(self._inputs, shape).tokens, self._drawn, self.model.embedding, hidden)
+        embed(carve(self._inputs, shape).tokens, self._sampled, self.model.embedding, hidden)
         return self.model.forward(hidden, attend, keep, cached)
 
-    def _draw(self, step: Step, hidden: Tensor, draws: Tensor, prompts: Scores) -> Outcome:
-        if not step.draws:
-            return self._when_done(lambda: Result([], {}, collect_prompts(step, prompts)))
-        logits, drawn = self.model.logits(hidden), self._drawn[: len(hidden)]
-        steered, failures = steer(logits, step, self._drawn_before)
-        sample(steered, step.samplings, draws, drawn)
-        del steered
-        self.model.ranks.share(drawn)
-        tokens, scores = _download((drawn,))[0], _download(score_draws(step, logits, drawn))
-        self._drawn_before = await_tokens = self._when_done(tokens.tolist)
-        return lambda: Result(
-            await_tokens(), collect_draws(step, scores), collect_prompts(step, prompts), failures
+    def _sample(self, step: Step, hidden: Tensor, samples: Tensor, prompts: Scores) -> Outcome:
+        if not step.samples:
+            return self._when_done(lambda: StepResult([], {}, collect_prompts(step, prompts)))
+        logits, sampled = self.model.logits(hidden), self._sampled[: len(hidden)]
+        processed, failures = process_logits(logits, step, self._sampled_before)
+        sample(processed, step.samplings, samples, sampled)
+        del processed
+        self.model.ranks.broadcast(sampled)
+        tokens, scores = _download((sampled,))[0], _download(score_samples(step, logits, sampled))
+        self._sampled_before = await_tokens = self._when_done(tokens.tolist)
+        return lambda: StepResult(
+            await_tokens(), collect_samples(step, scores), collect_prompts(step, prompts), failures
         )
 
     def _when_done(self, read: Callable[[], Value]) -> Callable[[], Value]:

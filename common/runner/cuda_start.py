@@ -17,7 +17,7 @@ from common.models.model import build_model
 from common.runner.cuda import GRAPH_TOKENS, CudaRunner
 from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
-from common.scheduler.batch import Limits
+from common.scheduler.batch import BatchLimits
 from common.spec_decode.load import MakeHead, no_head
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ _pool_memory: list[torch.cuda.MemPool] = []
 def start_cuda_runner(
     spec: ModelSpec,
     loader: Loader,
-    limits: Limits,
+    limits: BatchLimits,
     plan: PoolPlan,
     backend: str = "auto",
     make_head: MakeHead = no_head,
@@ -47,12 +47,12 @@ def start_cuda_runner(
     _check_supported(loader, plan)
     device = loader.device
     budget = _claim_memory(device, plan.memory_fraction)
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
     try:
-        model = build_model(spec, loader, CudaKernels(device, processors))
+        model = build_model(spec, loader, CudaKernels(device, num_sms))
         plan = replace(plan, head=make_head(model, loader))
         cache = plan.allocate(model, limits, 1)
-        runner = CudaRunner(model, cache, limits, processors, backend, plan.head)
+        runner = CudaRunner(model, cache, limits, num_sms, backend, plan.head)
         graphs = "in" if runner.takes_graphs else "without"
         log.info("attention by %s, %s CUDA graphs", runner.backend.name, graphs)
         runner.enter_thread()
@@ -93,7 +93,7 @@ def _claim_memory(device: torch.device, fraction: float) -> int:
     return budget
 
 
-def _measure_need(runner: CudaRunner, limits: Limits) -> int:
+def _measure_need(runner: CudaRunner, limits: BatchLimits) -> int:
     """The bytes for everything but the pool."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -106,7 +106,7 @@ def _measure_need(runner: CudaRunner, limits: Limits) -> int:
     return resting + int((peak - resting) * (STEP_MARGIN + in_graphs)) + GIB // 4
 
 
-def _capture_graphs(runner: CudaRunner, limits: Limits) -> None:
+def _capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
     rows = limits.max_rows
     for tokens in reversed(_sizes(min(GRAPH_TOKENS, rows + limits.chunk_tokens), 16)):

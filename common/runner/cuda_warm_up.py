@@ -9,8 +9,8 @@ from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.runner.cuda import GRAPH_TOKENS, CudaRunner
 from common.runner.runner import Outcome
-from common.sampling.state import Guide
-from common.scheduler.batch import Guess, Limits, Step
+from common.sampling.state import LogitsState
+from common.scheduler.batch import BatchLimits, Draft, Step
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
 
 COSTLIEST = Sampling(
@@ -24,7 +24,7 @@ COSTLIEST = Sampling(
 )
 
 
-def warm_up(runner: CudaRunner, limits: Limits) -> None:
+def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
     """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
     long_chunk = min(GRAPH_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
     counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
@@ -39,15 +39,15 @@ def warm_up(runner: CudaRunner, limits: Limits) -> None:
             chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
             _run(runner, 0, chunks, Sampling())
     if runner.drafter:
-        _warm_up_guesses(runner, limits)
+        _warm_up_drafts(runner, limits)
     run_largest(runner, limits)
 
 
-def _warm_up_guesses(runner: CudaRunner, limits: Limits) -> None:
+def _warm_up_drafts(runner: CudaRunner, limits: BatchLimits) -> None:
     for rows in {min(rows, limits.max_rows // 2) for rows in (1, 2, *GEMM_TOKENS)} - {0}:
         # Only the kernels matter here, so all guess into the same rows.
-        guesses = [Guess(row, rows, min(2, rows), 0) for row in range(rows)]
-        _run(runner, 2 * rows, [], Sampling(), guesses=guesses)
+        drafts = [Draft(row, rows, min(2, rows), 0) for row in range(rows)]
+        _run(runner, 2 * rows, [], Sampling(), drafts=drafts)
 
 
 def _run(
@@ -56,27 +56,27 @@ def _run(
     chunks: list[int],
     sampling: Sampling,
     start: int = 0,
-    guesses: Iterable[Guess] = (),
+    drafts: Iterable[Draft] = (),
 ) -> None:
     """One step in which every page is page 0, so that it fits any pool."""
-    step = Step(decodes=decodes, guesses=[*guesses])
+    step = Step(decodes=decodes, drafts=[*drafts])
     for row, count in enumerate([1] * decodes + chunks):
         step.tokens += [0] * count
         step.starts.append(start)
         step.counts.append(count)
         step.page_starts.append(len(step.pages))
         step.pages += [0] * -(-(start + count) // runner.cache.page_size)
-        step.draws.append(row)
+        step.samples.append(row)
         step.samplings.append(sampling)
-        if sampling.steers:
-            step.guides[row] = Guide(sampling, [0] * (start + count), [])
+        if sampling.processes_logits:
+            step.logits_states[row] = LogitsState(sampling, [0] * (start + count), [])
     runner.cache.pool[0].view(torch.uint8).zero_()
     outcomes: list[Outcome] = []
     runner.launch(step, outcomes.append)
     outcomes[-1]()
 
 
-def run_largest(runner: CudaRunner, limits: Limits) -> None:
+def run_largest(runner: CudaRunner, limits: BatchLimits) -> None:
     """Steps with the most tokens and draws, of first chunks and of later ones."""
     longest = min(limits.chunk_tokens, limits.max_model_len - 1)
     long_rows = min(limits.max_rows, limits.chunk_tokens // longest + 1)

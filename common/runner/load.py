@@ -18,7 +18,7 @@ from common.models.config import ModelSpec, read_spec
 from common.models.model import build_model
 from common.runner.cpu import CpuRunner
 from common.runner.runner import PoolPlan, Runner
-from common.scheduler.batch import Limits
+from common.scheduler.batch import BatchLimits
 from common.spec_decode.load import choose_head
 from common.worker.settings import WorkerSettings
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     runner: Runner
-    limits: Limits
+    limits: BatchLimits
     dtype: torch.dtype
     stamps: list[str]
     """Of the files that it has read."""
@@ -69,14 +69,14 @@ def load(
 
 def _start_runner(
     settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device, ranks: Ranks
-) -> tuple[Runner, Limits, torch.dtype]:
+) -> tuple[Runner, BatchLimits, torch.dtype]:
     folder, files = checkpoint.folder, checkpoint.weights
     spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
     if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
         raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
     make_head = choose_head(settings, spec)
     dtype = _choose_dtype(settings, spec, on_gpu)
-    limits = Limits(
+    limits = BatchLimits(
         spec.vocab_size,
         _choose_max_model_len(settings, spec),
         settings.max_running_requests,
@@ -89,7 +89,7 @@ def _start_runner(
         settings.memory_fraction,
     )
     weights = StoredWeights(files) if files else RandomWeights(device, spec.quantization)
-    shard = Shard() if ranks.own_tokens else Shard(ranks.rank, ranks.size)
+    shard = Shard() if ranks.dp_attention else Shard(ranks.rank, ranks.size)
     loader = Loader(weights, device, dtype, settings.quantization == "fp8", shard, ranks)
     log.info("loading %s as %s on %s", settings.model, dtype, device)
     runner: Runner

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from common.kernels.interface import KVCache
-from common.kernels.noise import draw_keys
+from common.kernels.noise import noise_keys
 from common.models.model import Model
-from common.scheduler.batch import Limits, Progress, Result, Step
+from common.scheduler.batch import BatchLimits, LayersDone, Step, StepResult
 from common.spec_decode.head import Head
 
-Outcome = Callable[[], Progress | Result]
+Outcome = Callable[[], LayersDone | StepResult]
 """Blocks until the device has got that far."""
 
 
@@ -42,9 +42,9 @@ class PoolPlan:
     def page_bytes(self, model: Model) -> int:
         return int(np.prod(self._page_shape(model))) * self.kv_dtype.itemsize
 
-    def pages(self, model: Model, limits: Limits, spare_bytes: int, remedy: str) -> int:
+    def pages(self, model: Model, limits: BatchLimits, spare_bytes: int, remedy: str) -> int:
         """The pool's size, given the memory that is left for it."""
-        fitting = model.ranks.least(max(0, spare_bytes // self.page_bytes(model)))
+        fitting = model.ranks.all_reduce_min(max(0, spare_bytes // self.page_bytes(model)))
         useful = limits.max_rows * -(-limits.max_model_len // self.page_size)
         pages = -(-self.kv_tokens // self.page_size) if self.kv_tokens else min(fitting, useful)
         if not 0 < pages <= fitting:
@@ -54,7 +54,7 @@ class PoolPlan:
             )
         return pages
 
-    def allocate(self, model: Model, limits: Limits, pages: int) -> KVCache:
+    def allocate(self, model: Model, limits: BatchLimits, pages: int) -> KVCache:
         pool = model.embedding.new_empty((pages, *self._page_shape(model)), dtype=self.kv_dtype)
         cache = model.cache_on(pool, limits.max_model_len)
         rope = self.head.rope_table(limits.max_model_len) if self.head else None
@@ -71,5 +71,5 @@ def copy_pages(step: Step, cache: KVCache) -> None:
 
 
 def keys_of(step: Step) -> NDArray[np.uint32]:
-    positions = [step.starts[row] + step.counts[row] for row in step.draws]
-    return draw_keys([sampling.seed for sampling in step.samplings], positions)
+    positions = [step.starts[row] + step.counts[row] for row in step.samples]
+    return noise_keys([sampling.seed for sampling in step.samplings], positions)

@@ -15,9 +15,9 @@ Scores = tuple[Tensor, ...]
 """By position: the logprob of its token, and the likeliest tokens with theirs. Empty if unasked."""
 
 
-def score_draws(step: Step, logits: Tensor, drawn: Tensor) -> Scores:
+def score_samples(step: Step, logits: Tensor, sampled: Tensor) -> Scores:
     wanted = any(sampling.logprobs is not None for sampling in step.samplings)
-    return _score(logits, drawn) if wanted else ()
+    return _score(logits, sampled) if wanted else ()
 
 
 def score_prompts(
@@ -40,13 +40,13 @@ def score_prompts(
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
-def collect_draws(step: Step, scores: Scores) -> dict[int, Logprobs]:
+def collect_samples(step: Step, scores: Scores) -> dict[int, Logprobs]:
     if not scores:
         return {}
     chosen, top, values = (tensor.tolist() for tensor in scores)
     return {
-        draw: Logprobs(chosen[draw], top[draw][:count], values[draw][:count])
-        for draw, sampling in enumerate(step.samplings)
+        sample: Logprobs(chosen[sample], top[sample][:count], values[sample][:count])
+        for sample, sampling in enumerate(step.samplings)
         if (count := sampling.logprobs) is not None
     }
 

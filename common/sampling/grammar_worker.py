@@ -12,8 +12,8 @@ from llguidance import LLMatcher
 
 from common.sampling.grammars import Grammars
 from common.sampling.processors import Processors
-from common.sampling.slow_masks import Aside, compute_mask
-from common.sampling.state import Guide
+from common.sampling.slow_masks import SlowMasks, compute_mask
+from common.sampling.state import LogitsState
 from common.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -28,14 +28,14 @@ Post = Callable[[Callable[[float], None]], None]
 """Has the engine loop make a call."""
 
 
-class Workshop:
+class GrammarWorker:
     """It reads the tokenizer for grammars in the background, while the model loads."""
 
     def __init__(
         self, tokenizer_file: Path, vocab_size: int, processors: Processors, post: Post
     ) -> None:
         self._processors, self._post = processors, post
-        self._aside = Aside(wake=partial(post, lambda now: None))
+        self._aside = SlowMasks(wake=partial(post, lambda now: None))
         self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(SLOW_THREADS)
         self._grammars = self._slow.submit(Grammars, tokenizer_file, vocab_size)
 
@@ -70,20 +70,24 @@ class Workshop:
         for sequence in sequences:
             if sequence.ended:
                 continue
-            guide = sequence.guide = self._guide(sequence, grammars, next(matchers))
+            logits_state = sequence.logits_state = self._make_state(
+                sequence, grammars, next(matchers)
+            )
             if first:
-                guide.mask, guide.aside_until = first.mask, first.aside_until
-                guide.slow = first.slow
-            elif guide.matcher:
-                compute_mask(first := guide)
+                logits_state.mask, logits_state.aside_until = first.mask, first.aside_until
+                logits_state.slow = first.slow
+            elif logits_state.matcher:
+                compute_mask(first := logits_state)
 
-    def _guide(
+    def _make_state(
         self, sequence: Sequence, grammars: Grammars | None, matcher: LLMatcher | None
-    ) -> Guide:
+    ) -> LogitsState:
         sampling, split = sequence.sampling, sequence.prompt_length
         processes = [self._processors.make(wanted) for wanted in sampling.processors]
         prompt, output = sequence.tokens[:split], sequence.tokens[split:]
-        return Guide(sampling, prompt, output, grammars, matcher, processes, self._aside.prepare)
+        return LogitsState(
+            sampling, prompt, output, grammars, matcher, processes, self._aside.prepare
+        )
 
 
 def _matchers(grammars: Grammars, grammar: str, output: list[int]) -> Iterator[LLMatcher]:

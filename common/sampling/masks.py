@@ -7,64 +7,74 @@ from numpy.typing import NDArray
 
 from common.sampling.grammars import Grammars, describe_error
 from common.sampling.slow_masks import QUICK_MASKS_TO_RETURN, SLOW_STEP_SECONDS
-from common.sampling.state import Guide
+from common.sampling.state import LogitsState
 
 Masks = NDArray[np.uint8]
 
 
 def allowed_tokens(
-    guides: dict[int, Guide], draws: int, vocab_size: int, failures: dict[int, str]
+    logits_states: dict[int, LogitsState], samples: int, vocab_size: int, failures: dict[int, str]
 ) -> Masks | None:
     """None if all are. No row is empty: a draw that cannot go on is added to `failures`."""
-    limited = {draw: g for draw, g in guides.items() if g.matcher or not g.may_stop}
+    limited = {sample: g for sample, g in logits_states.items() if g.matcher or not g.may_stop}
     if not limited:
         return None
-    grammars = next((guide.grammars for guide in limited.values() if guide.grammars), None)
+    grammars = next(
+        (logits_state.grammars for logits_state in limited.values() if logits_state.grammars), None
+    )
     if grammars:
-        _fill(grammars, limited, masks := grammars.full_masks(draws))
+        _fill(grammars, limited, masks := grammars.full_masks(samples))
     else:
-        masks = np.full((draws, -(-vocab_size // 32) * 4), 255, np.uint8)
+        masks = np.full((samples, -(-vocab_size // 32) * 4), 255, np.uint8)
     satisfied = _take_column(masks, grammars.end, limited) if grammars else {}
     whole, rest = divmod(vocab_size, 8)
     masks[:, whole : whole + 1] &= (1 << rest) - 1
     masks[:, whole + 1 :] = 0
 
-    for draw, guide in limited.items():
-        row, stops = masks[draw], [t for t in guide.sampling.stop_token_ids if t < vocab_size]
-        if satisfied.get(draw):
+    for sample, logits_state in limited.items():
+        row, stops = (
+            masks[sample],
+            [t for t in logits_state.sampling.stop_token_ids if t < vocab_size],
+        )
+        if satisfied.get(sample):
             _allow(row, stops)
-        if not guide.may_stop:
+        if not logits_state.may_stop:
             _forbid_unless_last(row, stops)
-        if guide.matcher and guide.matcher.is_error():
-            failures[draw] = describe_error(guide.matcher)
-    for draw in np.flatnonzero(~masks.view(np.uint32).any(axis=1)).tolist():
-        failures.setdefault(draw, "the grammar allows no token that the model has")
-        masks[draw] = 255
+        if logits_state.matcher and logits_state.matcher.is_error():
+            failures[sample] = describe_error(logits_state.matcher)
+    for sample in np.flatnonzero(~masks.view(np.uint32).any(axis=1)).tolist():
+        failures.setdefault(sample, "the grammar allows no token that the model has")
+        masks[sample] = 255
     return masks
 
 
-def _fill(grammars: Grammars, guides: dict[int, Guide], masks: Masks) -> None:
+def _fill(grammars: Grammars, logits_states: dict[int, LogitsState], masks: Masks) -> None:
     wanted = []
-    for draw, guide in guides.items():
-        if guide.mask[0] == guide.length:
-            masks[draw] = np.frombuffer(guide.mask[1], np.uint8, masks.shape[1])
-        elif guide.matcher:
-            wanted.append((guide.matcher, draw))
+    for sample, logits_state in logits_states.items():
+        if logits_state.mask[0] == logits_state.length:
+            masks[sample] = np.frombuffer(logits_state.mask[1], np.uint8, masks.shape[1])
+        elif logits_state.matcher:
+            wanted.append((logits_state.matcher, sample))
     if not wanted:
         return
     began = time.monotonic()
     grammars.fill(wanted, masks)
     if time.monotonic() - began > SLOW_STEP_SECONDS:
-        for _, draw in wanted:
-            guides[draw].aside_until = guides[draw].length + QUICK_MASKS_TO_RETURN
+        for _, sample in wanted:
+            logits_states[sample].aside_until = logits_states[sample].length + QUICK_MASKS_TO_RETURN
 
 
-def _take_column(masks: Masks, token: int, guides: dict[int, Guide]) -> dict[int, bool]:
+def _take_column(
+    masks: Masks, token: int, logits_states: dict[int, LogitsState]
+) -> dict[int, bool]:
     """Clear the token's bit in the rows with a grammar, and tell where it was set."""
-    draws, bit = [draw for draw, guide in guides.items() if guide.matcher], 1 << token % 8
-    was_set = masks[draws, token // 8] & bit > 0
-    masks[draws, token // 8] &= 255 - bit
-    return dict(zip(draws, was_set.tolist(), strict=True))
+    samples, bit = (
+        [sample for sample, logits_state in logits_states.items() if logits_state.matcher],
+        1 << token % 8,
+    )
+    was_set = masks[samples, token // 8] & bit > 0
+    masks[samples, token // 8] &= 255 - bit
+    return dict(zip(samples, was_set.tolist(), strict=True))
 
 
 def _allow(row: Masks, tokens: list[int]) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from common.sampling.state import Guide
+from common.sampling.state import LogitsState
 
 SLOW_STEP_SECONDS = 0.025
 SLOW_MASK_SECONDS = 0.002
@@ -17,7 +17,7 @@ SLOW_MASK_SECONDS = 0.002
 QUICK_MASKS_TO_RETURN = 16
 
 
-class Aside:
+class SlowMasks:
     """`wake` makes the engine loop schedule again."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
@@ -25,23 +25,26 @@ class Aside:
         self._threads = {False: ThreadPoolExecutor(2), True: ThreadPoolExecutor(2)}
         """By whether the grammar is slow, so that one set aside with it does not wait for it."""
 
-    def prepare(self, guide: Guide, last_token: int) -> None:
+    def prepare(self, logits_state: LogitsState, last_token: int) -> None:
         def work() -> None:
-            guide.add_output(last_token)
-            compute_mask(guide)
+            logits_state.add_output(last_token)
+            compute_mask(logits_state)
             self._wake()
 
-        self._threads[guide.slow].submit(work)
+        self._threads[logits_state.slow].submit(work)
 
 
-def compute_mask(guide: Guide) -> None:
+def compute_mask(logits_state: LogitsState) -> None:
     """Give the guide its next mask, and decide by the time that took whether it is aside."""
-    assert guide.matcher
+    assert logits_state.matcher
     began, worked = time.monotonic(), time.thread_time()
-    mask = guide.matcher.compute_bitmask()
+    mask = logits_state.matcher.compute_bitmask()
     # In a sandbox, CPU time may come in ticks of 10 ms.
     seconds = min(time.monotonic() - began, time.thread_time() - worked)
-    guide.slow = seconds > SLOW_MASK_SECONDS
-    if guide.slow:
-        guide.aside_until = guide.length + QUICK_MASKS_TO_RETURN
-    guide.mask = guide.length, mask  # Last, since the engine loop may then take the sequence.
+    logits_state.slow = seconds > SLOW_MASK_SECONDS
+    if logits_state.slow:
+        logits_state.aside_until = logits_state.length + QUICK_MASKS_TO_RETURN
+    logits_state.mask = (
+        logits_state.length,
+        mask,
+    )  # Last, since the engine loop may then take the sequence.

@@ -10,7 +10,7 @@ from common.sampling.processors import Process
 from common.wire.messages import Sampling
 
 
-class Guide:
+class LogitsState:
     """It belongs to the thread that launches steps, except while its mask is computed aside."""
 
     def __init__(
@@ -21,7 +21,7 @@ class Guide:
         grammars: Grammars | None = None,
         matcher: LLMatcher | None = None,
         processes: Sequence[Process] = (),
-        prepare_aside: "Callable[[Guide, int], None] | None" = None,
+        prepare_aside: "Callable[[LogitsState, int], None] | None" = None,
     ) -> None:
         self.sampling, self.prompt, self.output = sampling, prompt, output
         self.grammars, self.matcher, self.processes = grammars, matcher, processes
@@ -45,15 +45,15 @@ class Guide:
     def may_stop(self) -> bool:
         return len(self.output) >= self.sampling.min_tokens
 
-    def may_join(self, tokens: list[int], drawing: bool) -> bool:
+    def may_join(self, tokens: list[int], sample_index: bool) -> bool:
         """Whether the sequence can be in the next step. If not, its mask is asked for.
 
-        `drawing` says that a running step is drawing the token after `tokens`.
+        `sample_index` says that a running step is drawing the token after `tokens`.
         """
         length = len(tokens)
         if not self._prepare_aside or length >= self.aside_until:
             return True
-        if drawing:
+        if sample_index:
             return False
         if self.mask[0] == length:
             return True

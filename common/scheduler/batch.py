@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from common.kvcache.pages import Hold, retain_all
-from common.sampling.state import Guide
+from common.kvcache.pages import BlockTable, retain_all
+from common.sampling.state import LogitsState
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Logprobs, Sampling
 
@@ -18,7 +18,7 @@ BAD_TOKEN = -1
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     vocab_size: int
     max_model_len: int
     max_rows: int
@@ -26,7 +26,7 @@ class Limits:
     """The most prompt tokens in one step."""
 
 
-class Scored(NamedTuple):
+class ScoredChunk(NamedTuple):
     """A chunk of a prompt whose logprobs are wanted."""
 
     targets: list[int]
@@ -34,13 +34,13 @@ class Scored(NamedTuple):
     alternatives: int
 
 
-class Guess(NamedTuple):
+class Draft(NamedTuple):
     """Decode rows whose tokens are guessed to follow that of `row`, each after the one before."""
 
     row: int
     first_row: int
     tokens: int
-    after_draw: int
+    after_sample: int
     """The draw of the step before that gave `row` its token, from which a draft head goes on."""
 
     @property
@@ -63,19 +63,19 @@ class Step:
     """By row, where its pages begin in `pages`."""
     decodes: int = 0
     """The first so many rows are one generated token each; the others are chunks of prompts."""
-    draws: list[int] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
     """The rows after which a token is drawn."""
     samplings: list[Sampling] = field(default_factory=list)
     """By draw."""
-    guides: dict[int, Guide] = field(default_factory=dict)
+    logits_states: dict[int, LogitsState] = field(default_factory=dict)
     """By draw."""
-    scored: dict[int, Scored] = field(default_factory=dict)
+    scored: dict[int, ScoredChunk] = field(default_factory=dict)
     """By row."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """Pages to copy beforehand, each from the first to the second."""
-    bands: tuple[int, ...] = ()
+    layer_groups: tuple[int, ...] = ()
     """Report when this many layers are done."""
-    guesses: list[Guess] = field(default_factory=list)
+    drafts: list[Draft] = field(default_factory=list)
     """A runner with a draft head writes their tokens into `tokens`."""
     following: dict[int, int] = field(default_factory=dict)
     """By row without a draw, the prompt's next token."""
@@ -89,13 +89,13 @@ class Step:
         return sum(self.starts[:decodes]) + decodes + in_chunks
 
 
-class Progress(NamedTuple):
+class LayersDone(NamedTuple):
     """The oldest running step has written the KV cache of its first `layers` layers."""
 
     layers: int
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     """The oldest running step has ended. The fields are by draw."""
 
     tokens: list[int]
@@ -106,7 +106,7 @@ class Result(NamedTuple):
     """Why a sequence cannot go on. Its token means nothing."""
 
 
-class Draws(NamedTuple):
+class Samples(NamedTuple):
     """The next token of each of some sequences, in columns. Several of one come in a run."""
 
     sequences: list[Sequence]
@@ -114,17 +114,17 @@ class Draws(NamedTuple):
     logprobs: dict[int, Logprobs]
 
     @classmethod
-    def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Draws":
+    def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Samples":
         return cls([sequence], [token], {0: logprobs} if logprobs else {})
 
 
 class Batch:
     """A step, and the sequences in it. It is a user of their pages until it has settled."""
 
-    def __init__(self, limits: Limits, page_size: int) -> None:
+    def __init__(self, limits: BatchLimits, page_size: int) -> None:
         self.step = Step()
         self.sequences: list[Sequence] = []
-        self.holds: list[Hold] = []
+        self.block_tables: list[BlockTable] = []
         self.limits, self._page_size = limits, page_size
         self.prompt_tokens = 0
         self.right: list[int] = []
@@ -139,115 +139,132 @@ class Batch:
         """Begin the step with each sequence's newest token, which must be in its last page."""
         step, rows = self.step, len(sequences)
         self.sequences = sequences
-        self.holds = holds = cast(list[Hold], [s.hold for s in sequences])
-        retain_all(holds)
-        step.decodes, step.counts, step.draws = rows, [1] * rows, list(range(rows))
+        self.block_tables = block_tables = cast(
+            list[BlockTable], [s.block_table for s in sequences]
+        )
+        retain_all(block_tables)
+        step.decodes, step.counts, step.samples = rows, [1] * rows, list(range(rows))
         step.tokens = [
-            ~s.drawing if s.launched == len(s.tokens) else s.tokens[-1] for s in sequences
+            ~s.sample_index if s.num_computed_tokens == len(s.tokens) else s.tokens[-1]
+            for s in sequences
         ]
-        step.starts = [s.launched for s in sequences]
+        step.starts = [s.num_computed_tokens for s in sequences]
         step.samplings = [s.sampling for s in sequences]
-        step.guides = {row: s.guide for row, s in enumerate(sequences) if s.guide}
-        step.page_starts = list(accumulate([len(hold.pages) for hold in holds], initial=0))[:-1]
+        step.logits_states = {
+            row: s.logits_state for row, s in enumerate(sequences) if s.logits_state
+        }
+        step.page_starts = list(
+            accumulate([len(block_table.pages) for block_table in block_tables], initial=0)
+        )[:-1]
         pages = step.pages
-        for hold in holds:
-            pages += hold.pages
+        for block_table in block_tables:
+            pages += block_table.pages
         for row, sequence in enumerate(sequences):
-            sequence.drawing = row
-            sequence.launched += 1
+            sequence.sample_index = row
+            sequence.num_computed_tokens += 1
 
-    def add_guesses(self, row: int, tokens: list[int], after_draw: int) -> None:
+    def add_drafts(self, row: int, tokens: list[int], after_sample: int) -> None:
         """Before any chunk. The row's sequence must have pages for them."""
         step = self.step
-        step.guesses.append(Guess(row, step.decodes, len(tokens), after_draw))
+        step.drafts.append(Draft(row, step.decodes, len(tokens), after_sample))
         step.tokens += tokens
         step.decodes += len(tokens)
         for _ in tokens:
-            self._add_row(self.sequences[row], 1, draw=True)
+            self._add_row(self.sequences[row], 1, sample=True)
 
     def add_chunk(self, sequence: Sequence, most: int = sys.maxsize) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
-        start, room = sequence.launched, min(most, self.limits.chunk_tokens - self.prompt_tokens)
+        start, room = (
+            sequence.num_computed_tokens,
+            min(most, self.limits.chunk_tokens - self.prompt_tokens),
+        )
         chunk = sequence.tokens[start : start + room]
         last = start + len(chunk) == len(sequence.tokens)
         if sequence.scores_prompt:
             targets = sequence.tokens[start + 1 : start + 1 + len(chunk)]
-            self.step.scored[len(self.sequences)] = Scored(targets, sequence.sampling.logprobs or 0)
+            self.step.scored[len(self.sequences)] = ScoredChunk(
+                targets, sequence.sampling.logprobs or 0
+            )
         if not last:
             self.step.following[len(self.sequences)] = sequence.tokens[start + len(chunk)]
         self.step.tokens += chunk
         self.prompt_tokens += len(chunk)
-        self._add_row(sequence, len(chunk), draw=last)
+        self._add_row(sequence, len(chunk), sample=last)
         return last
 
     def is_current(self, row: int) -> bool:
         """False if the row's sequence has ended or lost its pages since it was added."""
-        return self.sequences[row].hold is self.holds[row]
+        return self.sequences[row].block_table is self.block_tables[row]
 
-    def keep_prompt_scores(self, result: Result) -> None:
+    def keep_prompt_scores(self, result: StepResult) -> None:
         """Gather them chunk by chunk, and put them all into the first token's logprobs."""
         for row, scores in result.prompt_scores.items():
             if not self.is_current(row):
                 continue
             sequence = self.sequences[row]
             sequence.prompt_scores[self.step.starts[row] :] = scores
-            if row in self.step.draws:
-                draw, whole = self.step.draws.index(row), sequence.prompt_scores
-                result.logprobs[draw] = replace(result.logprobs[draw], prompt=whole)
+            if row in self.step.samples:
+                sample, whole = self.step.samples.index(row), sequence.prompt_scores
+                result.logprobs[sample] = replace(result.logprobs[sample], prompt=whole)
                 sequence.prompt_scores = []
 
-    def current_draws(self, result: Result) -> Draws:
+    def current_samples(self, result: StepResult) -> Samples:
         """The result, without the tokens of rows that are no longer current or guessed wrong."""
-        sequences, holds, rows = self.sequences, self.holds, self.step.draws
+        sequences, block_tables, rows = self.sequences, self.block_tables, self.step.samples
         if len(result.tokens) != len(rows):
             raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
-        if self.step.guesses:
+        if self.step.drafts:
             kept = self._verify(result.tokens)
-        elif len(rows) == len(sequences) and [s.hold for s in sequences] == holds:
-            return Draws(sequences, result.tokens, result.logprobs)
+        elif len(rows) == len(sequences) and [s.block_table for s in sequences] == block_tables:
+            return Samples(sequences, result.tokens, result.logprobs)
         else:
             kept = list(range(len(rows)))
-        kept = [draw for draw in kept if self.is_current(rows[draw])]
+        kept = [sample for sample in kept if self.is_current(rows[sample])]
         tokens, scored = result.tokens, result.logprobs
-        return Draws(
-            [sequences[rows[draw]] for draw in kept],
-            [tokens[draw] for draw in kept],
-            {at: scored[draw] for at, draw in enumerate(kept) if draw in scored} if scored else {},
+        return Samples(
+            [sequences[rows[sample]] for sample in kept],
+            [tokens[sample] for sample in kept],
+            {at: scored[sample] for at, sample in enumerate(kept) if sample in scored}
+            if scored
+            else {},
         )
 
-    def _verify(self, drawn: list[int]) -> list[int]:
+    def _verify(self, sampled: list[int]) -> list[int]:
         """The draws that count, each sequence's in a run.
 
         Sequences go back to the last of them. In decode rows, a draw has its row's number.
         """
         step = self.step
-        chains = {row: [row] for row in range(step.guesses[0].first_row)}
-        for guess in step.guesses:
-            sequence, chain = self.sequences[guess.row], chains[guess.row]
-            for row in guess.rows[1:]:
-                token = drawn[chain[-1]]
+        chains = {row: [row] for row in range(step.drafts[0].first_row)}
+        for draft in step.drafts:
+            sequence, chain = self.sequences[draft.row], chains[draft.row]
+            for row in draft.rows[1:]:
+                token = sampled[chain[-1]]
                 if token != step.tokens[row] or token in sequence.sampling.stop_token_ids:
                     break
                 chain.append(row)
             self.right.append(len(chain) - 1)
-            if self.is_current(guess.row):
-                sequence.launched, sequence.drawing = step.starts[chain[-1]] + 1, chain[-1]
+            if self.is_current(draft.row):
+                sequence.num_computed_tokens, sequence.sample_index = (
+                    step.starts[chain[-1]] + 1,
+                    chain[-1],
+                )
         return [row for chain in chains.values() for row in chain]
 
-    def _add_row(self, sequence: Sequence, count: int, draw: bool) -> None:
-        step, hold = self.step, sequence.hold
-        assert hold is not None
-        if draw:
-            sequence.drawing = len(step.draws)
-            if sequence.guide:
-                step.guides[sequence.drawing] = sequence.guide
-            step.draws.append(len(step.starts))
+    def _add_row(self, sequence: Sequence, count: int, sample: bool) -> None:
+        step, block_table = self.step, sequence.block_table
+        assert block_table is not None
+        if sample:
+            sequence.sample_index = len(step.samples)
+            if sequence.logits_state:
+                step.logits_states[sequence.sample_index] = sequence.logits_state
+            step.samples.append(len(step.starts))
             step.samplings.append(sequence.sampling)
-        step.starts.append(sequence.launched)
+        step.starts.append(sequence.num_computed_tokens)
         step.counts.append(count)
-        sequence.launched += count
+        sequence.num_computed_tokens += count
         step.page_starts.append(len(step.pages))
-        step.pages += hold.pages[: -(-sequence.launched // self._page_size)]
-        hold.retain()
+        step.pages += block_table.pages[: -(-sequence.num_computed_tokens // self._page_size)]
+        block_table.retain()
         self.sequences.append(sequence)
-        self.holds.append(hold)
+        self.block_tables.append(block_table)

@@ -20,7 +20,7 @@ Stage = Literal[
 ]
 
 
-class Watcher:
+class Observer:
     """This one looks away. No decision may depend on a watcher."""
 
     def enter(self, sequence: Sequence, stage: Stage) -> None:

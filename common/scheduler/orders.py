@@ -1,29 +1,33 @@
 """From a router's order to its sequences, and what makes one impossible on this worker."""
 
-from common.scheduler.batch import Limits
+from common.scheduler.batch import BatchLimits
 from common.scheduler.policy import Rejected
-from common.scheduler.requests import Roster
+from common.scheduler.requests import RequestTable
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Generate, Prefill
 
 
-def enroll(roster: Roster, order: Prefill | Generate, router: bytes, now: float) -> Sequence:
+def enroll(
+    requests: RequestTable, order: Prefill | Generate, router: bytes, now: float
+) -> Sequence:
     """Put the order's sequence and its forks on the roster."""
-    sequence = roster.sequences[order.job.attempt] = Sequence(order.job, router, now)
+    sequence = requests.sequences[order.job.attempt] = Sequence(order.job, router, now)
     for fork in order.forks if isinstance(order, Generate) else ():
-        if not roster.knows(fork.attempt):
+        if not requests.knows(fork.attempt):
             sequence.add_fork(order.job, fork)
-            roster.sequences[fork.attempt] = sequence.forks[-1]
+            requests.sequences[fork.attempt] = sequence.forks[-1]
     return sequence
 
 
-def check(sequence: Sequence, limits: Limits, pool_tokens: int, can_steer: bool) -> None:
+def check(
+    sequence: Sequence, limits: BatchLimits, pool_tokens: int, can_process_logits: bool
+) -> None:
     """Raise Rejected, or hold its family to the model's length."""
     length, biased = len(sequence.tokens), [token for token, _ in sequence.sampling.logit_bias]
     for field, tokens in ("the prompt", sequence.tokens), ("logit_bias", biased):
         if max(tokens, default=0) >= limits.vocab_size:
             raise Rejected(f"{field} has a token id beyond the vocabulary of {limits.vocab_size}")
-    if sequence.sampling.steers and not can_steer:
+    if sequence.sampling.processes_logits and not can_process_logits:
         raise Rejected("this engine applies no penalties, biases or grammars")
     if sequence.forks and sequence.generated:
         raise Rejected("only a prompt can be forked")
@@ -33,5 +37,5 @@ def check(sequence: Sequence, limits: Limits, pool_tokens: int, can_steer: bool)
         raise Rejected(f"{length} tokens do not fit a KV pool of {pool_tokens}")
     if sequence.generated >= sequence.limit:
         raise Rejected("no token is left to generate")
-    for member in sequence.family:
+    for member in sequence.with_forks:
         member.max_length = min(member.max_length, limits.max_model_len)

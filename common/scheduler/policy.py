@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from common.scheduler.batch import Batch, Draws
+from common.scheduler.batch import Batch, Samples
 from common.scheduler.sequence import Sequence
 from common.wire.info import Role
 from common.wire.messages import Generate, Message, Prefill
@@ -12,7 +12,7 @@ class Rejected(Exception):
     """The job is invalid, or can never run on this worker."""
 
 
-class Policy(Protocol):
+class RoleScheduler(Protocol):
     role: Role
     resume_at: float | None
     """When to schedule again even if nothing happens, after a step that was held back."""
@@ -29,7 +29,7 @@ class Policy(Protocol):
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
         """Fill the next step, or leave it empty."""
 
-    def drawn(self, draws: Draws) -> None:
+    def sampled(self, samples: Samples) -> None:
         """Take a step's tokens."""
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
@@ -49,7 +49,7 @@ class Policy(Protocol):
     def counters(self) -> dict[str, float]:
         """Called from any thread, like the two below."""
 
-    def unlaunched_tokens(self) -> int:
+    def unscheduled_tokens(self) -> int:
         """Prompt tokens that are to be computed here, and are in no step yet."""
 
     def handoff_pages(self) -> dict[str, int]:

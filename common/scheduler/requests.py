@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
-from common.scheduler.batch import Draws
-from common.scheduler.observer import Watcher
+from common.scheduler.batch import Samples
+from common.scheduler.observer import Observer
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
 
@@ -19,11 +19,11 @@ first run's confirmation would vouch for pages that were read after their lease 
 """
 
 
-class Roster:
+class RequestTable:
     def __init__(
-        self, send: Callable[[bytes, Message], None], watcher: Watcher | None = None
+        self, send: Callable[[bytes, Message], None], observer: Observer | None = None
     ) -> None:
-        self.send, self.watcher = send, watcher or Watcher()
+        self.send, self.observer = send, observer or Observer()
         self.sequences: dict[int, Sequence] = {}
         self._ended: set[int] = set()
         self._ended_earlier: set[int] = set()
@@ -32,12 +32,12 @@ class Roster:
     def knows(self, attempt: int) -> bool:
         return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
 
-    def emit(self, draws: Draws) -> list[Sequence]:
+    def emit(self, samples: Samples) -> list[Sequence]:
         """Send the tokens, in one message for each router. Returns the sequences that they end.
 
         Each token must be the one that follows its sequence's `tokens`, or its token before.
         """
-        sequences, tokens, logprobs = draws
+        sequences, tokens, logprobs = samples
         attempts = [s.attempt for s in sequences]
         positions = [len(s.tokens) - s.prompt_length for s in sequences]
         for row in range(1, len(attempts)) if len(set(attempts)) < len(attempts) else ():
@@ -68,7 +68,7 @@ class Roster:
         self.bar(sequence.attempt)
         sequence.ended = True
         sequence.drop_pages()
-        self.watcher.ended(sequence)
+        self.observer.ended(sequence)
 
     def bar(self, attempt: int) -> None:
         """Take no order for this attempt."""
@@ -77,7 +77,7 @@ class Roster:
     def report(self, sequence: Sequence, cause: Cause, detail: str) -> None:
         """Tell the router that this worker gives the attempt up."""
         self.send(sequence.router, Failed(sequence.attempt, cause, detail))
-        self.watcher.gave_up(sequence, cause, detail)
+        self.observer.gave_up(sequence, cause, detail)
 
     def tick(self, now: float) -> None:
         if now >= self._forget_at:

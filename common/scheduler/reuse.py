@@ -31,28 +31,33 @@ def place(
     ready: Callable[[], None],
     transferred: bool = False,
 ) -> None:
-    """Give the sequence pages for all its tokens, with `launched` after those that are cached.
+    """Give the sequence pages for all its tokens, and count the cached ones as computed.
 
     `ready` is called when they are in the pool: at once, or after a copy from the host. It is not
     called if the sequence has lost the pages by then.
     """
     found = reuse.found
-    hold = sequence.hold = pool.take(pool.pages_for(len(sequence.tokens)), found, transferred)
-    sequence.launched, sequence.placed = len(found) * pool.page_size, len(sequence.tokens)
+    block_table = sequence.block_table = pool.take(
+        pool.pages_for(len(sequence.tokens)), found, transferred
+    )
+    sequence.num_computed_tokens, sequence.placed = (
+        len(found) * pool.page_size,
+        len(sequence.tokens),
+    )
     # After an eviction it finds its own work, which is no hit.
-    sequence.cached = min(sequence.cached, sequence.launched)
+    sequence.cached = min(sequence.cached, sequence.num_computed_tokens)
     keys = sequence.keys[: len(found)]
 
     def arrived() -> None:
-        pool.publish(hold, keys)
-        if sequence.hold is hold:
+        pool.publish(block_table, keys)
+        if sequence.block_table is block_table:
             ready()
-        hold.release()
+        block_table.release()
 
-    hold.retain()
+    block_table.retain()
     if absent := [index for index, page in enumerate(found) if page is None]:
         assert pool.cache and pool.cache.host
-        pages = [hold.pages[index] for index in absent]
+        pages = [block_table.pages[index] for index in absent]
         pool.cache.host.restore([keys[index] for index in absent], pages, arrived)
     else:
         arrived()
@@ -60,8 +65,8 @@ def place(
 
 def publish(pool: PagePool, sequence: Sequence, length: int) -> None:
     """The KV cache of its first `length` tokens is in its pages, and no step still writes it."""
-    if pool.cache and sequence.hold:
-        pool.publish(sequence.hold, _keys(pool, sequence, length // pool.page_size))
+    if pool.cache and sequence.block_table:
+        pool.publish(sequence.block_table, _keys(pool, sequence, length // pool.page_size))
 
 
 def publish_output(pool: PagePool, sequence: Sequence) -> None:

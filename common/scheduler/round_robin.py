@@ -7,7 +7,7 @@ from common.scheduler.sequence import Sequence
 from common.wire.request_class import RequestClass
 
 
-class Turns:
+class RoundRobin:
     """Classes take turns, so a short prompt waits for a chunk of a long one and not for all."""
 
     def __init__(self) -> None:

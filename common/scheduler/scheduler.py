@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import partial
 
 from common.kvcache.pages import PagePool, release_all
-from common.scheduler.batch import BAD_TOKEN, Batch, Limits, Progress, Result, Step
+from common.scheduler.batch import BAD_TOKEN, Batch, BatchLimits, LayersDone, Step, StepResult
 from common.scheduler.orders import check, enroll
-from common.scheduler.policy import Policy, Rejected
-from common.scheduler.requests import Roster
+from common.scheduler.policy import Rejected, RoleScheduler
+from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import publish
 from common.scheduler.sequence import Sequence
 from common.wire.messages import (
@@ -45,16 +45,16 @@ class Engine:
     def __init__(
         self,
         instance: int,
-        limits: Limits,
+        limits: BatchLimits,
         pool: PagePool,
-        roster: Roster,
-        policy: Policy,
+        requests: RequestTable,
+        policy: RoleScheduler,
         step_timeout: float,
         equip: Equip | None = None,
     ) -> None:
         self._equip = equip
         self.instance, self.limits, self.step_timeout = instance, limits, step_timeout
-        self.pool, self.roster, self.policy = pool, roster, policy
+        self.pool, self.requests, self.policy = pool, requests, policy
         self.running: deque[Batch] = deque()
         self.fault: str | None = None
         """Why the worker is sick, if it is."""
@@ -82,7 +82,7 @@ class Engine:
     @property
     def drained(self) -> bool:
         """Whether the process should exit now."""
-        return self.exiting and not self.roster.sequences
+        return self.exiting and not self.requests.sequences
 
     @property
     def exiting(self) -> bool:
@@ -105,8 +105,8 @@ class Engine:
         return {
             "kv_tokens_total": self.pool.tokens_total,
             "kv_tokens_used": self.pool.tokens_used,
-            "requests_active": len(self.roster.sequences),
-            "queued_prompt_tokens": self.policy.unlaunched_tokens() + computing,
+            "requests_active": len(self.requests.sequences),
+            "queued_prompt_tokens": self.policy.unscheduled_tokens() + computing,
             "prefill_tokens": self._prefill_tokens,
             "generated_tokens": self._generated_tokens,
             "kv_bytes_received": 0,
@@ -122,16 +122,16 @@ class Engine:
             case Prefill() | Generate():
                 self._add(message, peer, now)
             case Cancel():
-                if sequence := self.roster.sequences.get(message.attempt):
+                if sequence := self.requests.sequences.get(message.attempt):
                     self.policy.remove(sequence)
                 else:  # It may have overtaken the order.
-                    self.roster.bar(message.attempt)
+                    self.requests.bar(message.attempt)
             case Ping():
                 self._pinged(peer, message, now)
             case ListCache():
                 self._share_cache_changes()
                 cache, nothing = self.pool.cache, CacheChanges(0, [], [], whole=True)
-                self.roster.send(peer, cache.journal.listing() if cache else nothing)
+                self.requests.send(peer, cache.journal.listing() if cache else nothing)
             case _:
                 self.policy.receive(peer, message, now)
 
@@ -155,9 +155,9 @@ class Engine:
         self.running.append(batch)
         return batch.step
 
-    def report(self, event: Progress | Result, now: float) -> None:
+    def report(self, event: LayersDone | StepResult, now: float) -> None:
         """Take the device's news of the oldest running step."""
-        if isinstance(event, Progress):
+        if isinstance(event, LayersDone):
             self.policy.computed(self.running[0], event.layers, now)
             return
         batch = self.running.popleft()
@@ -165,19 +165,19 @@ class Engine:
             self.break_down("the model's logits are not numbers", curable=True)
         else:
             self._settle(batch, event, now)
-        release_all(batch.holds)
+        release_all(batch.block_tables)
 
     def tick(self, now: float) -> None:
         cutoff = now - SILENCE_SECONDS
         self._routers.forget_silent(cutoff)
-        for sequence in [s for s in self.roster.sequences.values() if s.listed_at < cutoff]:
+        for sequence in [s for s in self.requests.sequences.values() if s.listed_at < cutoff]:
             if not sequence.ended:  # A fork ends with the sequence that it waits for.
                 self.policy.remove(sequence)
-        self.roster.tick(now)
+        self.requests.tick(now)
         self.policy.tick(now)
         deadlines = [duty.deadline for duty in (self._drain, self.update) if duty]
         if any(deadline is not None and now >= deadline for deadline in deadlines):
-            self._hand_back(list(self.roster.sequences.values()))
+            self._hand_back(list(self.requests.sequences.values()))
         if not self._broken:
             stuck = self.running and now - self._step_began > self.step_timeout
             self._set_fault(
@@ -205,8 +205,8 @@ class Engine:
             self._hand_back(self.policy.unstarted())
 
     def set_pause(self, pause: Pause | None) -> None:
-        if self.pause and self.pause.hold:
-            self.pause.hold.release()
+        if self.pause and self.pause.block_table:
+            self.pause.block_table.release()
         self.pause = pause
 
     def renew(self, instance: int, weights_id: str, weight_version: str) -> None:
@@ -241,15 +241,15 @@ class Engine:
             if self.update and ping.lets_go == self.update.serial:
                 self.update.released_by.add(router)
             for attempt in ping.attempts:
-                if sequence := self.roster.sequences.get(attempt):
+                if sequence := self.requests.sequences.get(attempt):
                     # A router that has reconnected comes under a new identity.
                     sequence.router, sequence.listed_at = router, now
         self._pong(router)
 
     def _add(self, order: Prefill | Generate, router: bytes, now: float) -> None:
-        if self.roster.knows(order.job.attempt):
+        if self.requests.knows(order.job.attempt):
             return
-        sequence = enroll(self.roster, order, router, now)
+        sequence = enroll(self.requests, order, router, now)
         if self.state != "ready":
             return self._refuse(sequence, *self._unavailable())
         if isinstance(order, Prefill) != (self.policy.role == "prefill"):
@@ -263,8 +263,8 @@ class Engine:
             check(sequence, self.limits, self.pool.tokens_total, bool(self._equip))
         except Rejected as rejection:
             return self._refuse(sequence, Cause.REJECTED, str(rejection))
-        if self._equip and sequence.sampling.steers:
-            self._equip(sequence.family, partial(self._queue, sequence, order))
+        if self._equip and sequence.sampling.processes_logits:
+            self._equip(sequence.with_forks, partial(self._queue, sequence, order))
         else:
             self._queue(sequence, order, None, now)
         if sequence.suspect and not sequence.ended:
@@ -284,47 +284,47 @@ class Engine:
 
     def _refuse(self, sequence: Sequence, cause: Cause, detail: str) -> None:
         """End a sequence that the policy has not taken, and its forks."""
-        for member in sequence.family:
-            self.roster.report(member, cause, detail)
-            self.roster.end(member)
+        for member in sequence.with_forks:
+            self.requests.report(member, cause, detail)
+            self.requests.end(member)
 
     def _tries_suspect_of_another(self, router: bytes) -> bool:
         """Each router keeps its own suspects apart, but knows nothing of the others'."""
-        return any(s.suspect and s.router != router for s in self.roster.sequences.values())
+        return any(s.suspect and s.router != router for s in self.requests.sequences.values())
 
-    def _settle(self, batch: Batch, result: Result, now: float) -> None:
+    def _settle(self, batch: Batch, result: StepResult, now: float) -> None:
         self._steps += 1
         self._step_tokens += len(batch.step.tokens)
         self._step_context += batch.step.context
         self._step_seconds += now - self._step_began
         self._step_began = now
         self._prefill_tokens += batch.prompt_tokens
-        for draw, failure in result.failures.items():
-            if batch.is_current(row := batch.step.draws[draw]):
-                self.roster.report(batch.sequences[row], Cause.REJECTED, failure)
+        for sample, failure in result.failures.items():
+            if batch.is_current(row := batch.step.samples[sample]):
+                self.requests.report(batch.sequences[row], Cause.REJECTED, failure)
                 self.policy.remove(batch.sequences[row])
         step = batch.step
         for row in filter(batch.is_current, range(step.decodes, len(step.starts))):
             publish(self.pool, batch.sequences[row], step.starts[row] + step.counts[row])
         batch.keep_prompt_scores(result)
-        draws = batch.current_draws(result)
-        self._generated_tokens += len(draws.tokens)
-        self.roster.watcher.stepped(len(draws.tokens) if step.guesses else step.decodes)
-        self.policy.drawn(draws)
+        samples = batch.current_samples(result)
+        self._generated_tokens += len(samples.tokens)
+        self.requests.observer.stepped(len(samples.tokens) if step.drafts else step.decodes)
+        self.policy.sampled(samples)
         self.policy.computed(batch, None, now)
 
     def _assign_if_idle(self, update: Update) -> None:
         """Steps, leases, reads and copies to or from the host all hold pages until they end."""
-        if not update.idle or update.assigning or self.roster.sequences or self.pool.tokens_used:
+        if not update.idle or update.assigning or self.requests.sequences or self.pool.tokens_used:
             return
         if update.refuses or update.released_by.issuperset(self._routers):
             update.assigning = True
             self._announce()
             update.idle()
 
-    def _switch_if_idle(self, policy: Policy, instance: int) -> None:
+    def _switch_if_idle(self, policy: RoleScheduler, instance: int) -> None:
         """Weights and caches stay. It waits for pages in quarantine, since a role watches them."""
-        if self.roster.sequences or self.pool.tokens_used:
+        if self.requests.sequences or self.pool.tokens_used:
             return
         self._earlier_counters = self._earlier_counters | self.policy.counters()
         self.policy = policy
@@ -339,12 +339,12 @@ class Engine:
         log.log(logging.ERROR if fault else logging.INFO, "%s", fault or "healthy again")
         self._announce()
         if fault:
-            self._hand_back(list(self.roster.sequences.values()))
+            self._hand_back(list(self.requests.sequences.values()))
 
     def _hand_back(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            for member in reversed(sequence.family):
-                self.roster.report(member, *self._unavailable())
+            for member in reversed(sequence.with_forks):
+                self.requests.report(member, *self._unavailable())
                 self.policy.remove(member)
 
     def _unavailable(self) -> tuple[Cause, str]:
@@ -354,14 +354,14 @@ class Engine:
     def _share_cache_changes(self) -> None:
         if self.pool.cache and (changes := self.pool.cache.journal.take_changes()):
             for router in self._routers:
-                self.roster.send(router, changes)
+                self.requests.send(router, changes)
 
     def _announce(self) -> None:
         for router in self._routers:
             self._pong(router)
 
     def _pong(self, router: bytes) -> None:
-        held = self.roster.sequences
+        held = self.requests.sequences
         attempts = [attempt for attempt, sequence in held.items() if sequence.router == router]
         pong = Pong(
             self.instance,
@@ -378,4 +378,4 @@ class Engine:
             update=self.update.serial if self.update else 0,
             closing=bool(self.update and self.update.idle),
         )
-        self.roster.send(router, pong)
+        self.requests.send(router, pong)

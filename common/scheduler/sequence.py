@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from common.kvcache.pages import Hold
-from common.sampling.state import Guide
+from common.kvcache.pages import BlockTable
+from common.sampling.state import LogitsState
 from common.wire.messages import Fork, Job, Logprobs
 from common.wire.prefix import Key
 
@@ -13,17 +13,16 @@ class Sequence:
         "admitted_at",
         "arrived_at",
         "attempt",
+        "block_table",
         "cache_salt",
         "cached",
-        "drawing",
         "ended",
         "forks",
-        "guide",
-        "hold",
         "keys",
-        "launched",
         "listed_at",
+        "logits_state",
         "max_length",
+        "num_computed_tokens",
         "origin",
         "placed",
         "prompt_length",
@@ -31,6 +30,7 @@ class Sequence:
         "queued_at",
         "request_class",
         "router",
+        "sample_index",
         "sampling",
         "spared_below",
         "suspect_below",
@@ -55,7 +55,7 @@ class Sequence:
         """When a decode worker last gave it a row."""
         self.spared_below = 0
         """Others gave way to it, so below this length it is the last to be retracted."""
-        self.hold: Hold | None = None
+        self.block_table: BlockTable | None = None
         self.placed = len(self.tokens)
         """How many tokens it had when it got its pages."""
         self.cache_salt = job.cache_salt
@@ -63,11 +63,11 @@ class Sequence:
         """Of its first pages, as far as they have been needed."""
         self.cached = self.prompt_length
         """Once it has had pages: the prompt's tokens that nobody computed for it."""
-        self.launched = 0
+        self.num_computed_tokens = 0
         """How many positions have their KV cache, once the launched steps have run."""
-        self.drawing = 0
-        """Which draw of the newest step is its next token, while `launched` covers all tokens."""
-        self.guide: Guide | None = None
+        self.sample_index = 0
+        """Which of the newest step's samples is its next token, while `is_sampling`."""
+        self.logits_state: LogitsState | None = None
         self.prompt_scores: list[Logprobs] = []
         self.forks: list[Sequence] = []
         """Other choices that wait to share its prompt's pages."""
@@ -79,7 +79,7 @@ class Sequence:
         self.forks.append(Sequence(job, self.router, self.listed_at))
 
     @property
-    def family(self) -> "list[Sequence]":
+    def with_forks(self) -> "list[Sequence]":
         """Itself and its forks, without those that have ended."""
         return [sequence for sequence in (self, *self.forks) if not sequence.ended]
 
@@ -88,9 +88,9 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def is_drawing(self) -> bool:
+    def is_sampling(self) -> bool:
         """Whether a launched step is drawing its next token."""
-        return self.launched >= len(self.tokens)
+        return self.num_computed_tokens >= len(self.tokens)
 
     @property
     def scores_prompt(self) -> bool:
@@ -108,6 +108,6 @@ class Sequence:
 
     def drop_pages(self) -> None:
         """Steps that are still running keep the pages, and their results are ignored."""
-        if self.hold:
-            self.hold.release()
-        self.hold, self.launched = None, 0
+        if self.block_table:
+            self.block_table.release()
+        self.block_table, self.num_computed_tokens = None, 0

@@ -15,12 +15,12 @@ from torch import Tensor
 from common.kernels.interface import Attention
 from common.models.model import Model
 from common.sampling.logits import upload
-from common.scheduler.batch import Limits, Step
+from common.scheduler.batch import BatchLimits, Step
 from common.spec_decode.head import Head
 
 
 class Drafter:
-    def __init__(self, head: Head, model: Model, limits: Limits) -> None:
+    def __init__(self, head: Head, model: Model, limits: BatchLimits) -> None:
         self._head, self._ranks = head, model.ranks
         tokens, hidden = limits.max_rows + limits.chunk_tokens, model.embedding.shape[1]
         self._tapped = model.embedding.new_zeros(tokens, len(head.taps), hidden)
@@ -34,19 +34,19 @@ class Drafter:
             if tapped == layer:
                 self._tapped[: len(x), at].copy_(x)
 
-    def follow(self, step: Step, hidden: Tensor, drawn: Tensor, attend: Attention) -> None:
+    def follow(self, step: Step, hidden: Tensor, sampled: Tensor, attend: Attention) -> None:
         """After the step's draws. `hidden` has all its tokens, and perhaps padding."""
         lasts = np.array([*accumulate(step.counts)]) - 1
         following = np.zeros(len(hidden), np.int64)
         following[: lasts[-1]] = step.tokens[1:]
         following[lasts[[*step.following]]] = [*step.following.values()]
-        tokens, places = self._upload(following), self._upload(lasts[step.draws])
+        tokens, places = self._upload(following), self._upload(lasts[step.samples])
         # A bad draw is negative, and its step is discarded.
-        tokens.index_copy_(0, places, drawn[: len(places)].long().clamp(min=0))
+        tokens.index_copy_(0, places, sampled[: len(places)].long().clamp(min=0))
         states = self._head.begin(self._tapped[: len(hidden)].flatten(1), hidden)
         self._states[: len(places)] = self._head.advance(states, tokens, attend)[places]
 
-    def guess(
+    def draft(
         self,
         step: Step,
         attention_for: Callable[[Step], Attention],
@@ -57,21 +57,21 @@ class Drafter:
         `replay` stands in for `advance` on some rows, if that has been captured in graphs.
         """
         # Longest first, so that those still going are always the first so many.
-        guesses = sorted(step.guesses, key=lambda guess: -guess.tokens)
-        self._choose(self._states[self._upload([guess.after_draw for guess in guesses])])
+        drafts = sorted(step.drafts, key=lambda draft: -draft.tokens)
+        self._choose(self._states[self._upload([draft.after_sample for draft in drafts])])
         rows, tokens = [], []
-        for depth in range(guesses[0].tokens):
-            going = [guess for guess in guesses if guess.tokens > depth]
+        for depth in range(drafts[0].tokens):
+            going = [draft for draft in drafts if draft.tokens > depth]
             if depth:
-                part = _rows_of(step, [guess.rows[depth - 1] for guess in going])
+                part = _rows_of(step, [draft.rows[depth - 1] for draft in going])
                 if replay:
                     replay(part)
                 else:
                     self.advance(len(going), attention_for(part))
-            rows += [guess.first_row + depth for guess in going]
+            rows += [draft.first_row + depth for draft in going]
             tokens.append(self._tokens[: len(going)].clone())
-        self._ranks.share(guessed := torch.cat(tokens))
-        for row, token in zip(rows, guessed.tolist(), strict=True):
+        self._ranks.broadcast(drafted := torch.cat(tokens))
+        for row, token in zip(rows, drafted.tolist(), strict=True):
             step.tokens[row] = token
 
     def advance(self, rows: int, attend: Attention) -> None:
@@ -80,7 +80,7 @@ class Drafter:
 
     def _choose(self, states: Tensor) -> None:
         self._states[: len(states)] = states
-        self._tokens[: len(states)] = self._head.guess(states)
+        self._tokens[: len(states)] = self._head.draft(states)
 
     def _upload(self, numbers: ArrayLike) -> Tensor:
         return upload(np.asarray(numbers, np.int64), self._states.device)

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from common.kernels.interface import Attention, Linear, View
-from common.layers.blocks import GatedMlp, Kit, Layer, SelfAttention
+from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
 from common.loader.checkpoint import fetch_head, read_json, weight_files
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters
@@ -88,7 +88,7 @@ class Eagle:
         spec, hidden, self.taps = files.spec, files.spec.hidden_size, files.taps
         weights = StoredWeights(files.weights) if files.weights else load.weights
         load = replace(load, weights=weights, parameters=Parameters())
-        kit, name = Kit(spec, load, model.kernels), "midlayer"
+        build, name = BuildContext(spec, load, model.kernels), "midlayer"
         if load.stores("layers.0.hidden_norm.weight"):
             name = "layers.0"
         self._spec, self._kernels = spec, model.kernels
@@ -96,13 +96,13 @@ class Eagle:
         if load.stores("embed_tokens.weight"):
             self._embedding = load.table("embed_tokens.weight", *model.embedding.shape)
         self._fuse = load.linear("fc", hidden, len(self.taps) * hidden)
-        self._state_norm = kit.norm(f"{name}.hidden_norm")
-        before, view = kit.norm(f"{name}.input_layernorm"), View(rope="local")
+        self._state_norm = build.norm(f"{name}.hidden_norm")
+        before, view = build.norm(f"{name}.input_layernorm"), View(rope="local")
         self._attention = SelfAttention(
-            kit, f"{name}.self_attn", spec.layers, before, view, inputs=2 * hidden
+            build, f"{name}.self_attn", spec.layers, before, view, inputs=2 * hidden
         )
-        mlp = GatedMlp(kit, f"{name}.mlp", kit.norm(f"{name}.post_attention_layernorm"))
-        self._layer, self._norm = Layer(self._attention, mlp), kit.norm("norm")
+        mlp = GatedMlp(build, f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm"))
+        self._layer, self._norm = Layer(self._attention, mlp), build.norm("norm")
         self._head = Linear(load.table("lm_head.weight", spec.vocab_size, hidden))
         self._tokens = _token_ids(files, model.spec.vocab_size).to(load.device)
 
@@ -119,7 +119,7 @@ class Eagle:
         self._layer.finish(attend(attention.index, qkv, None, attention.view), states)
         return states
 
-    def guess(self, states: Tensor) -> Tensor:
+    def draft(self, states: Tensor) -> Tensor:
         return self._tokens[self._kernels.norm_linear(states, self._norm, self._head).argmax(dim=1)]
 
 

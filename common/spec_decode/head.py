@@ -25,5 +25,5 @@ class Head(Protocol):
         It may write over `states`.
         """
 
-    def guess(self, states: Tensor) -> Tensor:
+    def draft(self, states: Tensor) -> Tensor:
         """The likeliest token after each."""

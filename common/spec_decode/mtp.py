@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention
-from common.layers.blocks import Kit
+from common.layers.blocks import BuildContext
 from common.loader.loader import Loader
 from common.models.config import ModelSpec
 from common.models.deepseek import DeepSeek
@@ -31,11 +31,14 @@ class Mtp:
     def __init__(self, model: Model, load: Loader) -> None:
         assert isinstance(model, DeepSeek)
         spec, self._model, self._kernels = model.spec, model, model.kernels
-        kit, name = Kit(spec, load, model.kernels), f"model.layers.{spec.layers}"
-        self._token_norm, self._state_norm = kit.norm(f"{name}.enorm"), kit.norm(f"{name}.hnorm")
+        build, name = BuildContext(spec, load, model.kernels), f"model.layers.{spec.layers}"
+        self._token_norm, self._state_norm = (
+            build.norm(f"{name}.enorm"),
+            build.norm(f"{name}.hnorm"),
+        )
         self._join = load.linear(f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size)
-        self._layer = DeepSeek.layer(kit, name, spec.layers)
-        self._norm = kit.norm(f"{name}.shared_head.norm")
+        self._layer = DeepSeek.layer(build, name, spec.layers)
+        self._norm = build.norm(f"{name}.shared_head.norm")
 
     def rope_table(self, positions: int) -> None:
         """It rotates as the model does."""
@@ -50,5 +53,5 @@ class Mtp:
         self._layer(x, attend)
         return norm(x, self._norm)
 
-    def guess(self, states: Tensor) -> Tensor:
+    def draft(self, states: Tensor) -> Tensor:
         return self._kernels.linear(states, self._model.head).argmax(dim=1)

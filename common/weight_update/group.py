@@ -15,7 +15,7 @@ from torch._C import _distributed_c10d as dist
 from common.distributed.collectives import open_gloo, prefer_for_nccl
 from common.wire import ports
 from common.wire.address import family_of, resolve
-from common.wire.updates import FromGroup, Join
+from common.wire.updates import FromGroup, JoinGroup
 
 DTYPES = {
     "bfloat16": "BF16",
@@ -28,13 +28,13 @@ DTYPES = {
 NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
-class Group:
+class TrainerGroup:
     """It is made beside torch's registry of groups, and so leaves the worker's own alone.
 
     `host` is the worker's --host.
     """
 
-    def __init__(self, order: Join, rank: int, device: torch.device, host: str) -> None:
+    def __init__(self, order: JoinGroup, rank: int, device: torch.device, host: str) -> None:
         self.uses_nccl = order.backend == "nccl"
         if self.uses_nccl and device.type != "cuda":
             raise ValueError('nccl needs workers on GPUs: use "backend": "gloo"')
@@ -68,7 +68,7 @@ class Group:
             self._backend.abort()
 
 
-def _address_for(order: Join, host: str) -> str:
+def _address_for(order: JoinGroup, host: str) -> str:
     """Where the group's other members may reach this one, which is never beyond --host."""
     with socket.socket(family_of(trainer := resolve(order.host)), socket.SOCK_DGRAM) as route:
         route.connect((trainer, order.port))  # Sends nothing, and only chooses the route.

@@ -20,9 +20,9 @@ from common.loader.fingerprint import Checkpoint, fingerprint
 from common.loader.weights import HeldWeights, StoredWeights, Weights
 from common.runner.load import Loaded
 from common.weight_update.folder import UnmappedTensors
-from common.weight_update.group import Group
+from common.weight_update.group import TrainerGroup
 from common.weight_update.trial import Backup, run_trial
-from common.wire.updates import FromGroup, Join
+from common.wire.updates import FromGroup, JoinGroup
 from common.worker.settings import WorkerSettings
 
 PENDING = "the update's work has not ended yet"
@@ -35,11 +35,11 @@ class _Staged(NamedTuple):
     backup: Backup | None = None
 
 
-class Rank:
+class RankUpdate:
     def __init__(self, loaded: Loaded, settings: WorkerSettings) -> None:
         self._runner, self._model, self._limits = loaded.runner, loaded.runner.model, loaded.limits
         self._settings = settings
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TrainerGroup] = {}
         self._work: Future[_Staged | None] = Future()
         """The last that was begun. Earlier work that still runs can thus stage nothing."""
         self._memory: BinaryIO | None = None
@@ -122,9 +122,9 @@ class Rank:
             self._model.parameters.check(weights, whole)
 
     def _join(self, payload: bytes) -> None:
-        order, model = json.decode(payload, type=Join), self._model
+        order, model = json.decode(payload, type=JoinGroup), self._model
         device, host = model.embedding.device, self._settings.host
-        self._groups[order.group] = Group(order, model.ranks.rank, device, host)
+        self._groups[order.group] = TrainerGroup(order, model.ranks.rank, device, host)
 
     def _begin_to_receive(self, payload: bytes) -> None:
         tensors = json.decode(payload, type=FromGroup)

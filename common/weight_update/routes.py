@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 
 from common.weight_update.updater import CatchingUp, Failure, Updater
-from common.wire.updates import CATCHING_UP, Commit, FromDisk, FromGroup, Join, Leave
+from common.wire.updates import CATCHING_UP, Commit, FromDisk, FromGroup, JoinGroup, LeaveGroup
 from common.worker.lifecycle import Conflict
 
 Serial = Annotated[int, Path(gt=0, lt=2**63)]
@@ -48,8 +48,8 @@ def _take(updater: Updater, serial: int, step: str, body: bytes) -> object:
         "release": updater.release,
     }
     steps: dict[str, Callable[[], object]] = {
-        "join": lambda: staging.join(read(body, type=Join)),
-        "leave": lambda: staging.leave(read(body, type=Leave)),
+        "join": lambda: staging.join(read(body, type=JoinGroup)),
+        "leave": lambda: staging.leave(read(body, type=LeaveGroup)),
         "write": lambda: staging.write(body),
         "from_disk": lambda: updater.from_disk(read(body, type=FromDisk)),
         "from_written": updater.from_written,

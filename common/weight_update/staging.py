@@ -14,7 +14,7 @@ from common.weight_update.folder import compare
 from common.weight_update.group import DTYPES
 from common.weight_update.rank import PENDING
 from common.wire.info import ModelFiles
-from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
+from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 
 Everywhere = Callable[[str, bytes], None]
 """Runs the job of that name on every rank, between steps, and waits for all. Raises ValueError
@@ -28,7 +28,7 @@ class Folder(NamedTuple):
     unapplied: list[str]
 
 
-class Staging:
+class WeightStaging:
     """Its methods block, and raise ValueError for what is refused."""
 
     def __init__(
@@ -74,11 +74,11 @@ class Staging:
         self._run("open_written")
         return tensors.names
 
-    def join(self, order: Join) -> None:
+    def join(self, order: JoinGroup) -> None:
         self._in_group(order.group, "join", order, f"cannot join {order.host}:{order.port}")
         self.groups.add(order.group)
 
-    def leave(self, order: Leave) -> None:
+    def leave(self, order: LeaveGroup) -> None:
         self.groups.discard(order.group)
         self._everywhere("leave", order.group.encode())
 
@@ -94,7 +94,7 @@ class Staging:
         try:
             self._run(job, msgspec.json.encode(order))
         except ValueError as error:
-            self.leave(Leave(group))
+            self.leave(LeaveGroup(group))
             raise ValueError(
                 f"{failure} ({error}). All of world_size ranks must take part: make the group anew"
             ) from None

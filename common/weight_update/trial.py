@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.kvcache.pages import PagePool
 from common.runner.runner import Outcome, Runner
-from common.scheduler.batch import Limits, Result, Scored, Step
+from common.scheduler.batch import BatchLimits, ScoredChunk, Step, StepResult
 
 TRIAL_TOKENS = 128
 BLOCK_BYTES = 32 << 20
@@ -19,7 +19,7 @@ def trial_pages(pool: PagePool) -> int:
     return min(pool.total, pool.pages_for(TRIAL_TOKENS))
 
 
-def run_trial(runner: Runner, limits: Limits, pages: list[int]) -> None:
+def run_trial(runner: Runner, limits: BatchLimits, pages: list[int]) -> None:
     """Raise ValueError unless the logits are numbers after each token of a made-up prompt.
 
     The step samples nothing, so it leaves alone what a runner keeps from one step for the next.
@@ -28,11 +28,11 @@ def run_trial(runner: Runner, limits: Limits, pages: list[int]) -> None:
     count = min(TRIAL_TOKENS, len(pages) * page_size, limits.chunk_tokens, limits.max_model_len)
     tokens = [at * limits.vocab_size // count for at in range(count)]
     step = Step(tokens, [0], [count], pages[: -(-count // page_size)], [0])
-    step.scored[0], step.following[0] = Scored([*tokens[1:], 0], 0), 0
+    step.scored[0], step.following[0] = ScoredChunk([*tokens[1:], 0], 0), 0
     outcomes: list[Outcome] = []
     runner.launch(step, outcomes.append)
     result = outcomes[-1]()
-    assert isinstance(result, Result)
+    assert isinstance(result, StepResult)
     for page in step.pages:  # Their next sequence must not find NaNs beyond its end.
         runner.cache.pool[page].view(torch.uint8).zero_()
     if any(math.isnan(score.chosen) for score in result.prompt_scores[0]):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from common.scheduler.scheduler import Engine
 from common.weight_update.lineage import Covers, Lineage
-from common.weight_update.staging import Everywhere, Staging
+from common.weight_update.staging import Everywhere, WeightStaging
 from common.weight_update.trial import trial_pages
 from common.wire.info import Compatibility
 from common.wire.messages import SILENCE_SECONDS
@@ -50,7 +50,7 @@ class Updater:
         self,
         http: WorkerHttp,
         engine: Engine,
-        staging: Staging,
+        staging: WeightStaging,
         everywhere: Everywhere,
         lineage: Lineage,
         covers: Covers,

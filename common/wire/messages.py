@@ -16,7 +16,7 @@ from msgspec import Meta
 from common.wire.prefix import Key
 from common.wire.request_class import RequestClass
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 4.0
@@ -78,7 +78,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
-    def steers(self) -> bool:
+    def processes_logits(self) -> bool:
         """Whether the logits are changed before temperature and filters."""
         changes = self.logit_bias or self.min_tokens or self.processors
         return self.penalizes or bool(changes) or self.grammar is not None
@@ -284,7 +284,7 @@ class Release(Message, frozen=True):
 # Prefill worker to decode worker
 
 
-class Pool(msgspec.Struct, frozen=True, array_like=True):
+class RankPool(msgspec.Struct, frozen=True, array_like=True):
     """One rank's part of a KV pool, as in `Lease`."""
 
     segment: str
@@ -309,7 +309,7 @@ class Lease(msgspec.Struct, frozen=True, omit_defaults=True):
     """The first so many pages are final in every layer."""
     ready_layers: Count
     """The other pages are final in the first so many layers."""
-    pools: Annotated[tuple[Pool, ...], Meta(max_length=MAX_RANKS)] = ()
+    pools: Annotated[tuple[RankPool, ...], Meta(max_length=MAX_RANKS)] = ()
     """By rank, if several divide each page's heads."""
 
 

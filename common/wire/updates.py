@@ -49,7 +49,7 @@ class FromGroup(Struct, frozen=True):
     shapes: list[Shape]
 
 
-class Join(Struct, frozen=True):
+class JoinGroup(Struct, frozen=True):
     group: str
     host: str
     port: int
@@ -60,7 +60,7 @@ class Join(Struct, frozen=True):
     """For joining, and for each broadcast."""
 
 
-class Leave(Struct, frozen=True):
+class LeaveGroup(Struct, frozen=True):
     group: str
 
 

@@ -19,7 +19,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from common.scheduler.policy import Policy
+from common.scheduler.policy import RoleScheduler
 from common.scheduler.scheduler import Engine
 from common.wire.address import Address, family_of
 from common.wire.browsers import by_foreign_name, from_page
@@ -44,7 +44,7 @@ class Serving:
     info: WorkerInfo
     files: ModelFiles
     profile: Callable[[float, Path], None]
-    policies: Mapping[Role, Policy]
+    policies: Mapping[Role, RoleScheduler]
     drain_timeout: float
     metrics: WorkerMetrics
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from common.kvcache.pages import Hold, PagePool
-from common.scheduler.policy import Policy
+from common.kvcache.pages import BlockTable, PagePool
+from common.scheduler.policy import RoleScheduler
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Drain:
 
     deadline: float
     exits: bool = False
-    successor: tuple[Policy, int] | None = None
+    successor: tuple[RoleScheduler, int] | None = None
     """The role to take up afterwards, and the instance by which routers will know it as new."""
 
 
@@ -43,15 +43,15 @@ class Pause:
     """How many free ones the trial needs. Steps go on until there are so many."""
     begun: Callable[[list[int]], None] | None
     """Called with those pages, once the last step has ended."""
-    hold: Hold | None = None
+    block_table: BlockTable | None = None
 
     def holds_steps_back(self, pool: PagePool, device_idle: bool) -> bool:
-        if not self.hold and pool.free >= self.pages:
-            self.hold = pool.take(self.pages)
-        if self.hold and device_idle and self.begun:
+        if not self.block_table and pool.free >= self.pages:
+            self.block_table = pool.take(self.pages)
+        if self.block_table and device_idle and self.begun:
             begun, self.begun = self.begun, None
-            begun(self.hold.pages)
-        return self.hold is not None
+            begun(self.block_table.pages)
+        return self.block_table is not None
 
 
 class Conflict(Exception):

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import get_args
 
-from common.scheduler.observer import Stage, Watcher
+from common.scheduler.observer import Observer, Stage
 from common.scheduler.sequence import Sequence
 from common.telemetry.buckets import GAP_SECONDS, STAGE_SECONDS
 from common.telemetry.logs import about
@@ -34,7 +34,7 @@ class Tally:
         return list(zip(labels, accumulate(self._counts.copy()), strict=True))
 
 
-class StageTimer(Watcher):
+class StageTimer(Observer):
     def __init__(self, tracer: Tracer | None) -> None:
         self.stages: dict[Stage, Tally] = {s: Tally(STAGE_SECONDS) for s in get_args(Stage)}
         self.token_gaps = Tally(GAP_SECONDS)

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.secret import Secret
-from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, Join, Leave
+from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 from router.api.generation import CLIENT_LEFT, Service
 from router.api.http.body import Place
 from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
@@ -115,7 +115,7 @@ class WeightRoutes:
                 if group in worker.groups:
                     raise Refusal(400, f"{group!r} exists: call /destroy_weights_update_group")
                 place = body.master_address, body.master_port, rank, body.world_size
-                joins[address] = Join(group, *place, body.backend, body.timeout)
+                joins[address] = JoinGroup(group, *place, body.backend, body.timeout)
                 rank += worker.info.ranks
             ranks = f"the workers are ranks {body.rank_offset} to {rank - 1}"
             if rank > body.world_size:
@@ -124,7 +124,7 @@ class WeightRoutes:
                 await update.tell("join", joins)
             except Refusal as refusal:
                 with suppress(Refusal):
-                    await update.tell_all("leave", Leave(group))
+                    await update.tell_all("leave", LeaveGroup(group))
                 raise Refusal(refusal.status, f"{ranks} of {body.world_size}; {refusal}") from None
             return {"message": f"{ranks} of {group!r}", "left_out": update.left_out}
 
@@ -133,7 +133,7 @@ class WeightRoutes:
         async with self._update(body.model) as update:
             if not any(body.group_name in worker.groups for worker in update.workers.values()):
                 raise Refusal(400, f"no worker is in a group {body.group_name!r}")
-            await update.tell_all("leave", Leave(body.group_name))
+            await update.tell_all("leave", LeaveGroup(body.group_name))
             return {"message": f"the workers have left {body.group_name!r}"}
 
     def _update(self, model: str | None) -> FleetUpdate:

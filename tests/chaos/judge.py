@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from common.kernels.noise import draw_keys, gumbel
+from common.kernels.noise import gumbel, noise_keys
 
 
 def shortfall(reference, request, tokens):
@@ -18,6 +18,6 @@ def shortfall(reference, request, tokens):
     scores = reference.logprobs(list(request.prompt), list(tokens)).numpy()
     if request.seed is not None:
         positions = range(len(request.prompt), len(request.prompt) + len(tokens))
-        keys = draw_keys([request.seed] * len(tokens), list(positions))
+        keys = noise_keys([request.seed] * len(tokens), list(positions))
         scores = scores + np.stack([gumbel(key, scores.shape[1]) for key in keys])
     return float((scores.max(axis=1) - scores[range(len(tokens)), tokens]).max())

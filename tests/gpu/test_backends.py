@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common.kernels.cpu import CpuAttention, CpuKernels
-from common.kernels.interface import FP8, KVCache, Latent, Linear, Norm, View
+from common.kernels.interface import FP8, KVCache, Linear, MLAWeights, Norm, View
 from tests.gpu.test_kernels import (
     DECODES,
     DEVICE,
@@ -58,9 +58,9 @@ def caches(step, heads, parts, kv_heads, dim, rotated):
 
 def upload(cache, step, tokens, chunk_items, array=None):
     """Returns the inputs and the counters."""
-    from common.kernels.cuda.inputs import Shape, carve, fill
+    from common.kernels.cuda.inputs import InputShape, carve, fill
 
-    shape = Shape(tokens, len(DECODES) + SPARE, 60 if chunk_items else 0)
+    shape = InputShape(tokens, len(DECODES) + SPARE, 60 if chunk_items else 0)
     host = torch.zeros(4096, dtype=torch.int32)
     fill(carve(host.numpy(), shape), step, cache, SPARE)
     array = host.to(DEVICE) if array is None else array.copy_(host)
@@ -117,14 +117,14 @@ def latent_layer(heads, tokens):
     """The queries and the compressed vectors as columns of one tensor, and the weights."""
     both = noise(tokens, heads * (PLAIN + ROTATED) + RANK + ROTATED)
     keys, values = (noise(heads, 2 * PLAIN, RANK) / RANK**0.5).chunk(2, dim=1)
-    latent = Latent(Norm(1 + noise(RANK) / 4, 1e-6), keys, values, 0.08)
+    latent = MLAWeights(Norm(1 + noise(RANK) / 4, 1e-6), keys, values, 0.08)
     return *both.split([heads * (PLAIN + ROTATED), RANK + ROTATED], dim=1), latent
 
 
 def expect_latent(exact, step, queries, compressed, latent):
     gain, keys, values = (t.float().cpu() for t in (latent.norm.weight, latent.keys, latent.values))
     tokens = (t[: len(step.tokens)].float().cpu() for t in (queries, compressed))
-    weights = Latent(Norm(gain, latent.norm.eps), keys, values, latent.scale)
+    weights = MLAWeights(Norm(gain, latent.norm.eps), keys, values, latent.scale)
     return CpuAttention(exact, step).latent(LAYER, *tokens, weights)
 
 

@@ -20,8 +20,8 @@ def test_logprobs_match_transformers_while_pages_are_reused(name, transport):
     with Cluster(tiny_model(name), device="cuda", transport=transport, **flags) as cluster:
         cluster.add_decode(reserved_decode_tokens=0)
         cluster.start()
-        draw = random.Random(0)
-        lengths = [1, 63, 64, 65, 1024, 1025, 2500, *(draw.randrange(2, 600) for _ in range(120))]
+        sample = random.Random(0)
+        lengths = [1, 63, 64, 65, 1024, 1025, 2500, *(sample.randrange(2, 600) for _ in range(120))]
         prompts = [cluster.reference.random_prompt(n, seed) for seed, n in enumerate(lengths)]
         outputs = cluster.client.complete_all(prompts[:4], 100, at_once=1, logprobs=0)
         outputs += cluster.client.complete_all(prompts[4:], 100, at_once=96, logprobs=0)

@@ -12,16 +12,16 @@ from tests.gpu.test_kernels import DEVICE, DTYPE, PROCESSORS, assert_close, quan
 pytestmark = pytest.mark.gpu
 
 LAYERS = {
-    "softmax": (1536, 384, 32, None, {"chosen": 4}),
+    "softmax": (1536, 384, 32, None, {"top_k": 4}),
     "grouped-fp8-blocks": (
         *(256, 384, 48, "fp8-blocks"),
-        {"chosen": 6, "scoring": "sigmoid", "groups": 4, "chosen_groups": 2, "scale": 2.5},
+        {"top_k": 6, "scoring": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5},
     ),
-    "shared-fp8-blocks": (1152, 256, 16, "fp8-blocks", {"chosen": 4, "shared": 1, "scale": 2.5}),
-    "shared-fp8-groups": (256, 256, 8, "fp8-groups", {"chosen": 2, "shared": 2}),
+    "shared-fp8-blocks": (1152, 256, 16, "fp8-blocks", {"top_k": 4, "shared": 1, "scale": 2.5}),
+    "shared-fp8-groups": (256, 256, 8, "fp8-groups", {"top_k": 2, "shared": 2}),
     "uneven-fp8": (
         *(1168, 80, 30, "fp8"),
-        {"chosen": 3, "groups": 3, "chosen_groups": 2, "renormalize": False},
+        {"top_k": 3, "groups": 3, "top_groups": 2, "renormalize": False},
     ),
 }
 """Hidden size, inner size, experts, the format, and the gating."""

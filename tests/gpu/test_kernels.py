@@ -10,7 +10,7 @@ import torch
 
 from common.kernels import cpu
 from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm, scales_by_row
-from common.kernels.noise import draw_keys
+from common.kernels.noise import noise_keys
 from common.kernels.scales import SCALE_GROUP
 from common.scheduler.batch import BAD_TOKEN, Step
 from common.wire.messages import Sampling
@@ -216,9 +216,9 @@ def test_attention(cuda, heads, kv_heads, dim, page_size, normed, fp8, rows, by_
     assert not counters.any()
 
 
-def draw(cuda, logits, samplings):
-    keys = draw_keys([sampling.seed for sampling in samplings], [7] * len(samplings))
-    described = cuda.sampling.describe_draws(samplings, keys, logits.shape[1])
+def sample(cuda, logits, samplings):
+    keys = noise_keys([sampling.seed for sampling in samplings], [7] * len(samplings))
+    described = cuda.sampling.describe_samples(samplings, keys, logits.shape[1])
     out = torch.full((len(samplings),), -7, dtype=torch.int32, device=DEVICE)
     cuda.sampling.sample(logits, samplings, torch.from_numpy(described).to(DEVICE), out)
     return out.tolist(), cpu.sample(logits.float().cpu(), samplings, keys)
@@ -237,7 +237,7 @@ def test_the_gpu_draws_what_the_cpu_draws(cuda, filters, masked):
         Sampling(temperature=[0, 0.7, 1.5][row % 3], seed=row, **(filters if row % 4 else {}))
         for row in range(len(logits))
     ]
-    got, expected = draw(cuda, logits, samplings)
+    got, expected = sample(cuda, logits, samplings)
     assert got == expected
 
 
@@ -246,5 +246,5 @@ def test_logits_that_are_not_numbers_draw_the_bad_token(cuda, filters):
     logits = noise(8, 9001)
     logits[0:2, 5000], logits[2:4, 9000], logits[4:6] = torch.nan, torch.inf, torch.nan
     samplings = [Sampling(temperature=row % 2, **filters) for row in range(8)]
-    got, _ = draw(cuda, logits, samplings)
+    got, _ = sample(cuda, logits, samplings)
     assert [token == BAD_TOKEN for token in got] == [True] * 6 + [False] * 2

@@ -36,8 +36,8 @@ def test_logprobs_match_transformers(name, backend, tmp_path):
     flags = {"kv_tokens": 32768, "chunk_tokens": 2200, "max_running_requests": 64}
     flags |= {"device": "cuda", "transport": "ipc", "attention_backend": backend}
     with Cluster(folder, **flags).start() as cluster:
-        draw = random.Random(0)
-        lengths = [1, 64, 1025, 2500, *(draw.randrange(2, 600) for _ in range(48))]
+        sample = random.Random(0)
+        lengths = [1, 64, 1025, 2500, *(sample.randrange(2, 600) for _ in range(48))]
         reference = Reference(meant)
         prompts = [reference.random_prompt(n, seed) for seed, n in enumerate(lengths)]
         outputs = cluster.client.complete_all(prompts[:4], 50, at_once=1, logprobs=0)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from common.runner.load import load
-from common.sampling.state import Guide
-from common.scheduler.batch import Guess, Scored, Step
+from common.sampling.state import LogitsState
+from common.scheduler.batch import Draft, ScoredChunk, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 from tests.gpu.accuracy import in_fp8_blocks
@@ -28,46 +28,50 @@ SAMPLINGS = [
 ]
 
 
-def random_step(draw, page_size):
-    decodes = draw.choice([0, 1, 2, 17, 40, 100, 200])
-    chunks = [draw.randrange(1, draw.choice([5, 300, 2500])) for _ in range(draw.randrange(4))]
-    step, sampling = Step(decodes=decodes), draw.choice(SAMPLINGS)
+def random_step(sample, page_size):
+    decodes = sample.choice([0, 1, 2, 17, 40, 100, 200])
+    chunks = [
+        sample.randrange(1, sample.choice([5, 300, 2500])) for _ in range(sample.randrange(4))
+    ]
+    step, sampling = Step(decodes=decodes), sample.choice(SAMPLINGS)
     for row, count in enumerate([1] * decodes + chunks or [1]):
-        start = draw.choice([0, draw.randrange(3000)])
+        start = sample.choice([0, sample.randrange(3000)])
         step.tokens += [5] * count
         step.starts.append(start)
         step.counts.append(count)
         step.page_starts.append(len(step.pages))
-        step.pages += [draw.randrange(64) for _ in range(-(-(start + count) // page_size))]
-        if row < decodes or draw.random() < 0.7:
-            step.draws.append(row)
+        step.pages += [sample.randrange(64) for _ in range(-(-(start + count) // page_size))]
+        if row < decodes or sample.random() < 0.7:
+            step.samples.append(row)
             step.samplings.append(sampling)
-            if sampling.steers:
-                step.guides[len(step.draws) - 1] = Guide(sampling, [5] * (start + count), [])
-        if row >= decodes and draw.random() < 0.2:
-            step.scored[row] = Scored([5] * count, 2)
-    step.copies = [(1, 2)] * draw.randrange(2)
+            if sampling.processes_logits:
+                step.logits_states[len(step.samples) - 1] = LogitsState(
+                    sampling, [5] * (start + count), []
+                )
+        if row >= decodes and sample.random() < 0.2:
+            step.scored[row] = ScoredChunk([5] * count, 2)
+    step.copies = [(1, 2)] * sample.randrange(2)
     return step
 
 
 def launch_random_steps(monkeypatch, folder):
     import triton
 
-    draw, compiled = random.Random(0), []
+    sample, compiled = random.Random(0), []
     settings = WorkerSettings(str(folder), kv_tokens=4096)
     runner = load(settings, folder, torch.device("cuda", 0)).runner
     runner.cache.pool.zero_()
     hook = lambda **call: compiled.append(call["repr"])  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
     for _ in range(150):
-        step, outcomes = random_step(draw, runner.cache.page_size), []
+        step, outcomes = random_step(sample, runner.cache.page_size), []
         torch.cuda.set_sync_debug_mode("error")
         try:
             runner.launch(step, outcomes.append)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         tokens = outcomes[-1]().tokens
-        assert len(tokens) == len(step.draws) and all(token >= 0 for token in tokens)
+        assert len(tokens) == len(step.samples) and all(token >= 0 for token in tokens)
     return compiled
 
 
@@ -86,7 +90,7 @@ def guessing_step(depths, page_size):
     places = [(row, 0) for row in range(len(depths))]
     step = Step()
     for row, depth in enumerate(depths):
-        step.guesses.append(Guess(row, len(places), depth, after_draw=len(depths) - 1 - row))
+        step.drafts.append(Draft(row, len(places), depth, after_sample=len(depths) - 1 - row))
         places += [(row, ahead + 1) for ahead in range(depth)]
     for row, ahead in places:
         step.tokens.append(row + 1)
@@ -94,7 +98,7 @@ def guessing_step(depths, page_size):
         step.page_starts.append(len(step.pages))
         step.pages += range(4 * row, 4 * row + step.starts[-1] // page_size + 1)
     step.decodes = rows = len(places)
-    step.counts, step.draws, step.samplings = [1] * rows, [*range(rows)], [Sampling()] * rows
+    step.counts, step.samples, step.samplings = [1] * rows, [*range(rows)], [Sampling()] * rows
     return step
 
 
@@ -102,20 +106,20 @@ def guess_both_ways(draft):
     settings = WorkerSettings(str(draft.model), kv_tokens=4096, max_running_requests=64)
     flags = {name: str(value) for name, value in draft.flags.items() if name != "draft_tokens"}
     runner = load(replace(settings, **flags), draft.model, torch.device("cuda", 0)).runner
-    size, graphs, guessed = runner.cache.page_size, runner._draft_graphs, []
+    size, graphs, drafted = runner.cache.page_size, runner._draft_graphs, []
     assert graphs
     for runner._draft_graphs in graphs, []:
         runner.cache.pool.normal_(generator=torch.Generator("cuda").manual_seed(0))
-        guessed.append([])
+        drafted.append([])
         for depths in [4], [1, 3, 2], [2, 5, 1, 1, 4, 3, 5, 2, 2, 1, 3]:
             plain = guessing_step([0] * len(depths), size)
-            plain.guesses = []
+            plain.drafts = []
             for step in plain, guessing_step(depths, size):
                 outcomes = []
                 runner.launch(step, outcomes.append)
                 outcomes[-1]()
-            guessed[-1] += step.tokens[len(depths) :]
-    return guessed
+            drafted[-1] += step.tokens[len(depths) :]
+    return drafted
 
 
 @pytest.mark.parametrize("head", [drafts.Eagle, drafts.Mtp])

@@ -38,7 +38,7 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
         assert cluster.total("decode", "accepted_draft_tokens") > 50
         if method != "ngram":
             pairs = [
-                (tokens, draft.guesses((prompts[seed - 1] + output.tokens)[:position], len(tokens)))
+                (tokens, draft.drafts((prompts[seed - 1] + output.tokens)[:position], len(tokens)))
                 for seed, output in enumerate(outputs[len(prompts) :][:5], 1)
                 for position, tokens in oracle.guesses_in(cluster.decodes[0].log, seed)[:6]
             ]

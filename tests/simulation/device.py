@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from common.scheduler.batch import BAD_TOKEN, Progress, Result
+from common.scheduler.batch import BAD_TOKEN, LayersDone, StepResult
 from tests.simulation.model import LAYERS, candidates, cell, logprobs_of, origin
 from tests.simulation.timeline import Violation
 
@@ -13,7 +13,7 @@ class Device:
         self.step_seconds = worker.spec.step_seconds
         self.nan = self.hung = False
         self._steps = deque()
-        self._drawn = []
+        self._sampled = []
 
     def launch(self, step):
         limits = self._worker.engine.limits
@@ -22,7 +22,7 @@ class Device:
             or sum(step.counts[step.decodes :]) > limits.chunk_tokens
         ):
             raise Violation(f"a step is beyond the worker's limits: {step}")
-        writers = self._worker.engine.running[-1].holds
+        writers = self._worker.engine.running[-1].block_tables
         self._steps.append((step, writers))
         if len(self._steps) == 1:
             self._compute(0)
@@ -30,7 +30,11 @@ class Device:
     def _compute(self, done):
         """Go on with the oldest step, up to its next band."""
         step = self._steps[0][0]
-        until = next((band for band in step.bands if band > done), LAYERS) if step.bands else LAYERS
+        until = (
+            next((group for group in step.layer_groups if group > done), LAYERS)
+            if step.layer_groups
+            else LAYERS
+        )
         seconds = self.step_seconds * (0.5 + self._cluster.random.random())
         self._worker.post(seconds * (until - done) / LAYERS, self._computed, done, until)
 
@@ -45,8 +49,8 @@ class Device:
         self._write(step, writers, range(done, until))
         if until < LAYERS:
             self._compute(until)
-            return worker.engine.report(Progress(until), worker.timeline.now)
-        result = self._draw(step)
+            return worker.engine.report(LayersDone(until), worker.timeline.now)
+        result = self._sample(step)
         self._steps.popleft()
         if self._steps:
             self._compute(0)
@@ -55,7 +59,7 @@ class Device:
     def _copy(self, step, writers):
         memory, size = self._memory, self._memory.page_cells
         for source, destination in step.copies:
-            if not memory.holds[source] or memory.writer_of(destination) not in writers:
+            if not memory.ref_counts[source] or memory.writer_of(destination) not in writers:
                 raise Violation(f"a step copied page {source} to {destination} without owning both")
             cells = memory.cells[source * size : (source + 1) * size]
             memory.cells[destination * size : (destination + 1) * size] = cells
@@ -67,7 +71,7 @@ class Device:
             for position in range(start, start + step.counts[row]):
                 token = step.tokens[index]
                 if token < 0:
-                    token = self._drawn[~token]
+                    token = self._sampled[~token]
                 index += 1
                 page = step.pages[step.page_starts[row] + position // size]
                 earlier = step.pages[step.page_starts[row] + max(0, position - 1) // size]
@@ -81,10 +85,10 @@ class Device:
                     )
                     memory.cells[at] = cell(token, position, layer, before)
 
-    def _draw(self, step):
+    def _sample(self, step):
         cells, size, cluster = self._memory.cells, self._memory.page_size, self._cluster
         tokens, logprobs = [], {}
-        for row, sampling in zip(step.draws, step.samplings, strict=True):
+        for row, sampling in zip(step.samples, step.samplings, strict=True):
             length, first = step.starts[row] + step.counts[row], step.page_starts[row]
             pages, cache = step.pages[first : first - (-length // size)], []
             for layer in range(LAYERS):
@@ -97,12 +101,12 @@ class Device:
             if sampling.logprobs is not None:
                 logprobs[len(tokens)] = logprobs_of(token)
             tokens.append(BAD_TOKEN if self.nan else token)
-        self._drawn = tokens
-        return Result(tokens, logprobs)
+        self._sampled = tokens
+        return StepResult(tokens, logprobs)
 
     def _meet_poison(self, step):
         sequences = self._worker.engine.running[0].sequences
-        for row, sampling in zip(step.draws, step.samplings, strict=True):
+        for row, sampling in zip(step.samples, step.samplings, strict=True):
             poison = self._cluster.poisons.get(sampling.seed)
             if not poison or self.nan:
                 continue

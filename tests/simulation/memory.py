@@ -24,28 +24,28 @@ class Memory(PagePool):
     def take(self, count, found=(), transferred=False):
         return self._born(super().take(count, found, transferred), found)
 
-    def branch(self, hold, shared):
-        return self._born(super().branch(hold, shared), hold.pages[:shared])
+    def branch(self, table, shared):
+        return self._born(super().branch(table, shared), table.pages[:shared])
 
-    def grow(self, hold):
-        super().grow(hold)
-        self._own(hold.pages[-1], hold)
+    def grow(self, table):
+        super().grow(table)
+        self._own(table.pages[-1], table)
 
-    def end(self, hold):
-        self._saved.add(hold)
-        super().end(hold)
+    def end(self, table):
+        self._saved.add(table)
+        super().end(table)
 
-    def give_back(self, hold):
-        if hold not in self._saved:
-            raise Violation(f"pages {hold.pages} were given back by someone who did not hold them")
-        self._live.remove(hold)
-        self._saved.remove(hold)
+    def give_back(self, table):
+        if table not in self._saved:
+            raise Violation(f"pages {table.pages} were given back by someone who did not hold them")
+        self._live.remove(table)
+        self._saved.remove(table)
         self._moved = True
-        super().give_back(hold)
+        super().give_back(table)
 
     def writer_of(self, page):
         """None for a blank page."""
-        return self._writers[page] if self.holds[page] or self._is_cached(page) else None
+        return self._writers[page] if self.ref_counts[page] or self._is_cached(page) else None
 
     def write(self, start, values, writer):
         """`writer` is the hold that the write was begun for."""
@@ -58,12 +58,12 @@ class Memory(PagePool):
     def audit(self, users):
         """`users` names a hold once for each sequence, step, lease, read and restore using it."""
         counted = 0
-        for hold in self._live:
-            counted += hold.users
-            if hold.users != users.count(hold) or (not hold.users) != (hold in self._saved):
+        for table in self._live:
+            counted += table.users
+            if table.users != users.count(table) or (not table.users) != (table in self._saved):
                 raise Violation(
-                    f"the counts do not add up: pages {hold.pages} count {hold.users} users "
-                    f"and have {users.count(hold)}"
+                    f"the counts do not add up: pages {table.pages} count {table.users} users "
+                    f"and have {users.count(table)}"
                 )
         if counted != len(users):
             raise Violation("the counts do not add up: free pages are in use")
@@ -72,12 +72,12 @@ class Memory(PagePool):
             self._audit_pages()
 
     def _audit_pages(self):
-        held = Counter(page for hold in self._live for page in (*hold.pages, hold.original))
+        held = Counter(page for table in self._live for page in (*table.pages, table.original))
         blank = [page for start, end in self.blank.runs for page in range(start, end)]
         idle = list(self.cache.idle) if self.cache else []
         free = [page for page in range(self.total) if not held[page]]
         if (
-            self.holds != [held[page] for page in range(self.total)]
+            self.ref_counts != [held[page] for page in range(self.total)]
             or sorted(blank + idle) != free
             or (self.free, self.blank.count) != (len(free), len(blank))
             or [page for page in free if self._is_cached(page)] != sorted(idle)
@@ -87,16 +87,16 @@ class Memory(PagePool):
     def _is_cached(self, page):
         return self.cache is not None and page in self.cache.keys
 
-    def _born(self, hold, found):
-        self._live.add(hold)
+    def _born(self, table, found):
+        self._live.add(table)
         self._moved = True
-        for page in hold.pages:
+        for page in table.pages:
             if page not in found:
-                self._own(page, hold)
-        return hold
+                self._own(page, table)
+        return table
 
-    def _own(self, page, hold):
+    def _own(self, page, table):
         self._moved = True
-        if self.holds[page] != 1 or self._is_cached(page):
+        if self.ref_counts[page] != 1 or self._is_cached(page):
             raise Violation(f"page {page} was given out twice")
-        self._writers[page] = hold
+        self._writers[page] = table

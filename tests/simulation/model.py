@@ -4,7 +4,7 @@ A pool is a list of numbers, page-major like the real one, with one cell for a t
 """
 
 from common.wire.messages import Logprobs
-from decode_node.speculation import HeadGuesser
+from decode_node.speculation import HeadProposer
 
 LAYERS = 3
 VOCABULARY = 1 << 20
@@ -48,7 +48,7 @@ def logprobs_of(token):
     return Logprobs(-float(token), [token], [-float(token)])
 
 
-class Guesser(HeadGuesser):
+class Guesser(HeadProposer):
     """Mostly right."""
 
     cost, memory = 0.0, 4
@@ -56,7 +56,7 @@ class Guesser(HeadGuesser):
     def __init__(self, random, worker):
         self._random, self._worker = random, worker
 
-    def guess(self, sequence, most):
+    def draft(self, sequence, most):
         tokens = list(sequence.tokens)
         for _ in range(self._random.randint(0, most)):
             after = continuations(

@@ -2,8 +2,8 @@
 
 from common.scheduler import reuse
 from common.wire.messages import Confirm
-from kvtransfer.receiver import Puller
-from kvtransfer.sender import Lessor
+from kvtransfer.receiver import KVReceiver
+from kvtransfer.sender import KVSender
 from router.core.dispatcher import Dispatcher
 from router.core.sequence import Sequence
 
@@ -12,15 +12,15 @@ def no_quarantine(monkeypatch):
     """A read is no user of its destination, so a cancelled one's pages are reused at once."""
 
     class Uncounted:
-        def __init__(self, hold):
-            self.pages = hold.pages
+        def __init__(self, block_table):
+            self.pages = block_table.pages
             self.retain = self.release = lambda: None
 
     def begin(self, attempt, source, destination, cached, now):
         real_begin(self, attempt, source, Uncounted(destination), cached, now)
 
-    real_begin = Puller.begin
-    monkeypatch.setattr(Puller, "begin", begin)
+    real_begin = KVReceiver.begin
+    monkeypatch.setattr(KVReceiver, "begin", begin)
 
 
 def no_confirmation(monkeypatch):
@@ -37,9 +37,9 @@ def no_confirmation(monkeypatch):
             lease = pull.lease.id
             self.receive(Confirm(pull.attempt, lease, *first_tokens[lease]), now)
 
-    real_offer, real_release = Lessor.offer, Puller._release_if_read
-    monkeypatch.setattr(Lessor, "offer", offer)
-    monkeypatch.setattr(Puller, "_release_if_read", release_if_read)
+    real_offer, real_release = KVSender.offer, KVReceiver._release_if_read
+    monkeypatch.setattr(KVSender, "offer", offer)
+    monkeypatch.setattr(KVReceiver, "_release_if_read", release_if_read)
 
 
 def no_wait_before_caching(monkeypatch):
@@ -51,8 +51,8 @@ def no_wait_before_caching(monkeypatch):
         reuse.publish(policy._pool, sequence, len(sequence.tokens))
         real_begin(self, attempt, source, destination, cached, now)
 
-    real_begin = Puller.begin
-    monkeypatch.setattr(Puller, "begin", begin)
+    real_begin = KVReceiver.begin
+    monkeypatch.setattr(KVReceiver, "begin", begin)
 
 
 def no_attempt_check(monkeypatch):

@@ -20,7 +20,7 @@ class WorkerSpec:
     chunk_tokens: int = 16
     clip: int = 8
     reserve: int = 4
-    bands: tuple[int, ...] = ()
+    layer_groups: tuple[int, ...] = ()
     step_seconds: float = 0.01
     step_timeout: float = 5.0
     yield_seconds: float = 0.0
@@ -29,7 +29,7 @@ class WorkerSpec:
     host_pages: int = 0
     past_outputs: tuple[int, ...] = ()
     """If there are any, admission is learned, and has seen outputs of these lengths."""
-    guesses: int = 0
+    drafts: int = 0
 
     @property
     def tokens(self):
@@ -165,13 +165,13 @@ def _draw_workers(random, step_seconds):
             chunk_tokens=random.choice([3, 8, 16, 64]),
             clip=random.choice([1, 2, 6, 4096]),
             reserve=random.choice([0, 1, 4, 512]),
-            bands=random.choice([(), (1,), (1, 2)]),
+            layer_groups=random.choice([(), (1,), (1, 2)]),
             step_seconds=step_seconds,
             yield_seconds=random.choice([0, 0, 0, 0.02]),
             cache=random.random() < 0.85,
             host_pages=random.choice([0, 0, 0, 2, pages, 4 * pages]),
             past_outputs=random.choice([(), (), (), (1,), (2, 5, 12)]),
-            guesses=random.choice([0, 0, 1, 5]),
+            drafts=random.choice([0, 0, 1, 5]),
             yield_always=random.random() < 0.5,
         )
 

@@ -27,7 +27,7 @@ def ask(cluster, tokens=8, count=1, **settings):
 
 def busiest(cluster, role):
     workers = [worker for worker in cluster.workers.values() if worker.spec.role == role]
-    return max(workers, key=lambda worker: len(worker.engine.roster.sequences))
+    return max(workers, key=lambda worker: len(worker.engine.requests.sequences))
 
 
 def spy(cluster, lose=lambda message: False):

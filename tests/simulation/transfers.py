@@ -53,4 +53,4 @@ class Transfers:
         if ok and blocks[count:] and not read.cancelled:
             return self._begin(read, blocks[count:])
         del self.open[read]
-        worker.policies["decode"].puller.read_ended(read, ok and not blocks[count:], now)
+        worker.policies["decode"].receiver.read_ended(read, ok and not blocks[count:], now)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import Limits
-from common.scheduler.requests import Roster
+from common.scheduler.batch import BatchLimits
+from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
 from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
@@ -15,12 +15,12 @@ from common.wire.updates import weights_id
 from common.worker.lifecycle import Conflict, Drain, Update
 from decode_node.admission import Estimates
 from decode_node.learned import ENOUGH, LearnedEstimates
-from decode_node.scheduler import DecodePolicy
+from decode_node.scheduler import DecodeScheduler
 from decode_node.speculation import Speculator
 from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import PullSetup
-from kvtransfer.sender import LeaseSetup
-from prefill_node.scheduler import PrefillPolicy
+from kvtransfer.receiver import ReceiverSetup
+from kvtransfer.sender import SenderSetup
+from prefill_node.scheduler import PrefillScheduler
 from tests.simulation.device import Device
 from tests.simulation.host import Host
 from tests.simulation.memory import Memory
@@ -50,22 +50,22 @@ class Worker(Process):
         if spec.cache and spec.host_pages:
             self.memory.cache.add_host_tier(spec.host_pages, self.host.start)
         self.device, self.transfers = Device(self, cluster), Transfers(self, cluster)
-        limits = Limits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
+        limits = BatchLimits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
         self._info = describe(name, spec, cluster.random.getrandbits(63))
         self._identity = self._info.instance.to_bytes(8)
         cluster.peers[self._identity] = self, self.receive, b""
-        roster = Roster(self._reply)
-        self.policies = {role: self._make_policy(role, roster, limits) for role in OTHER}
+        requests = RequestTable(self._reply)
+        self.policies = {role: self._make_policy(role, requests, limits) for role in OTHER}
         self.engine = Engine(
             self._info.instance,
             limits,
             self.memory,
-            roster,
+            requests,
             self.policies[spec.role],
             spec.step_timeout,
         )
         self.engine.weights_id, self.weights = weights_id("hash", "0"), 0
-        self._handoffs = self.policies["prefill"].lessor.handoffs
+        self._handoffs = self.policies["prefill"].sender.handoffs
         self._probed = self._ticking = False
         self._wake_at = 0.0
         self.ordered_lengths = {}
@@ -73,7 +73,7 @@ class Worker(Process):
     @property
     def clean(self):
         stats = self.engine.stats()
-        pulls = len(self.policies["decode"].puller)
+        pulls = len(self.policies["decode"].receiver)
         held = stats["kv_tokens_used"], stats["requests_active"], stats["requests_waiting"]
         return not (any(held) or pulls or self._handoffs)
 
@@ -119,8 +119,8 @@ class Worker(Process):
         checkpoint, version = order.checkpoint, order.weight_version
         weights = replace(self._info.compatibility, checkpoint=checkpoint, weight_version=version)
         self._info = replace(self._info, compatibility=weights, last_update=order.update)
-        self.policies["prefill"].lessor.expect(weights.digest())
-        self.policies["decode"].puller.expect(weights.digest())
+        self.policies["prefill"].sender.expect(weights.digest())
+        self.policies["decode"].receiver.expect(weights.digest())
         instance = self._cluster.random.getrandbits(63)
         self.engine.renew(instance, weights_id(checkpoint, version), version)
 
@@ -152,7 +152,7 @@ class Worker(Process):
     def react(self):
         engine = self.engine
         if (
-            not (engine.roster.sequences or self._ticking or engine.update)
+            not (engine.requests.sequences or self._ticking or engine.update)
             and engine.state == "ready"
         ):
             return self._audit()
@@ -175,7 +175,7 @@ class Worker(Process):
         """An idle worker is not ticked, which keeps a schedule cheap."""
         self.engine.tick(self.timeline.now)
         self._ticking = bool(
-            self.engine.roster.sequences or self.memory.tokens_used or self.engine.update
+            self.engine.requests.sequences or self.memory.tokens_used or self.engine.update
         )
         if self._ticking:
             self.post(TICK_SECONDS, self._tick)
@@ -193,14 +193,14 @@ class Worker(Process):
     def _audit(self):
         if not self._cluster.count_users:
             return
-        users = [s.hold for s in self.engine.roster.sequences.values() if s.hold]
+        users = [s.block_table for s in self.engine.requests.sequences.values() if s.block_table]
         for batch in self.engine.running:
-            users += batch.holds
+            users += batch.block_tables
         if self._handoffs:
             users += [h.source for h in self._handoffs.values() if h.lease_id is not None]
         users += self.transfers.open.values()
-        if self.engine.pause and self.engine.pause.hold:
-            users.append(self.engine.pause.hold)
+        if self.engine.pause and self.engine.pause.block_table:
+            users.append(self.engine.pause.block_table)
         self.memory.audit(users + self.host.restoring)
 
     def _reply(self, peer, message):
@@ -211,20 +211,22 @@ class Worker(Process):
         peer = self._cluster.workers[address]
         self._cluster.network.send(self, peer, peer.receive, self._identity, message)
 
-    def _make_policy(self, role, roster, limits):
+    def _make_policy(self, role, requests, limits):
         spec, digest = self.spec, self._info.compatibility.digest()
         if role == "prefill":
-            leases = LeaseSetup(self.name, 0, spec.pages, digest, self._reply, self._cluster.random)
-            return PrefillPolicy(self.memory, roster, leases, spec.bands)
+            leases = SenderSetup(
+                self.name, 0, spec.pages, digest, self._reply, self._cluster.random
+            )
+            return PrefillScheduler(self.memory, requests, leases, spec.layer_groups)
         layout = PageLayout(LAYERS, spec.page_size)
-        pulls = PullSetup(layout, digest, TRANSFER_TIMEOUT, self._send, self.transfers.start)
+        pulls = ReceiverSetup(layout, digest, TRANSFER_TIMEOUT, self._send, self.transfers.start)
         estimates = (LearnedEstimates if spec.past_outputs else Estimates)(spec.clip, spec.reserve)
         for length in spec.past_outputs * ENOUGH:
             estimates.ended(SimpleNamespace(generated=length))
-        guesser = Guesser(self._cluster.random, self)
-        speculator = Speculator(guesser, spec.guesses, self.memory, spec.max_rows)
-        more = spec.yield_seconds, speculator if spec.guesses else None, spec.yield_always
-        return DecodePolicy(self.memory, roster, limits, estimates, pulls, *more)
+        proposer = Guesser(self._cluster.random, self)
+        speculator = Speculator(proposer, spec.drafts, self.memory, spec.max_rows)
+        more = spec.yield_seconds, speculator if spec.drafts else None, spec.yield_always
+        return DecodeScheduler(self.memory, requests, limits, estimates, pulls, *more)
 
 
 def describe(name, spec, instance):

@@ -57,7 +57,7 @@ def start(folder, ranks=ALONE, **flags):
 
 def step_of(prompts, samplings=None, skip=0):
     """Each prompt from position `skip`, in pages of its own. With `samplings`, each draws."""
-    step = Step(draws=list(range(len(samplings or ()))), samplings=samplings or [])
+    step = Step(samples=list(range(len(samplings or ()))), samplings=samplings or [])
     for row, prompt in enumerate(prompts):
         step.tokens += prompt[skip:]
         step.starts.append(skip)
@@ -87,9 +87,9 @@ def assert_equals_transformers(ours, folder, prompt):
 class Threads(Ranks):
     """One of several ranks that are threads."""
 
-    def __init__(self, rank, barrier, board, expert_groups, own_tokens):
+    def __init__(self, rank, barrier, board, expert_groups, dp_attention):
         self.rank, self.size, self._barrier, self._board = rank, len(board), barrier, board
-        self.expert_groups, self.own_tokens = expert_groups, own_tokens
+        self.expert_groups, self.dp_attention = expert_groups, dp_attention
 
     def sum(self, x):
         x.copy_(sum(self._exchange(x)))
@@ -99,7 +99,7 @@ class Threads(Ranks):
         self._counts = [len(part) for part in parts]
         return torch.cat(parts)
 
-    def scatter_sum(self, x):
+    def reduce_scatter(self, x):
         return sum(self._exchange(x)).split(self._counts)[self.rank]
 
     def _exchange(self, x):
@@ -110,8 +110,8 @@ class Threads(Ranks):
         return parts
 
 
-def start_ranks(folder, size, expert_groups=1, own_tokens=False, **flags):
-    shared = Barrier(size, timeout=60), [None] * size, expert_groups, own_tokens
+def start_ranks(folder, size, expert_groups=1, dp_attention=False, **flags):
+    shared = Barrier(size, timeout=60), [None] * size, expert_groups, dp_attention
     return [start(folder, Threads(rank, *shared), **flags) for rank in range(size)]
 
 

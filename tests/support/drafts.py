@@ -19,7 +19,7 @@ class Draft(nn.Module):
     """`flags` start a worker with it."""
 
     @torch.inference_mode()
-    def guesses(self, tokens, count):
+    def drafts(self, tokens, count):
         """Without any cache: each pass reads the whole text again."""
         target = self.target[0]
         states = self.begin(target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True))

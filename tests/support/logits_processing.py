@@ -4,7 +4,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 
-def steered(logits, prompt, output, fields, stops=()):
+def processed(logits, prompt, output, fields, stops=()):
     """The logits [vocabulary] after `prompt` and `output`, under a request's `fields`."""
     scores = logits.clone()
     for token, bias in fields.get("logit_bias", {}).items():
@@ -24,5 +24,5 @@ def shortfalls(model, prompt, output, fields, stops=()):
     with torch.inference_mode():
         tokens = torch.tensor([prompt + output[:-1]], device=model.device)
         logits = model(tokens, logits_to_keep=len(output)).logits[0].float().cpu()
-    rows = [steered(row, prompt, output[:at], fields, stops) for at, row in enumerate(logits)]
+    rows = [processed(row, prompt, output[:at], fields, stops) for at, row in enumerate(logits)]
     return torch.stack([row.max() - row[token] for row, token in zip(rows, output, strict=True)])

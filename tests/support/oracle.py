@@ -19,22 +19,22 @@ def dictated(seed, position, count):
 
 def install():
     from common.spec_decode.drafter import Drafter
-    from decode_node.ngram import Lookup
+    from decode_node.ngram import NgramProposer
 
     def look_up(self, sequence, most):
         told = dictated(sequence.sampling.seed, len(sequence.tokens), most)
         return real_look_up(self, sequence, most) if told is None else told
 
-    def draft(self, step, *ways):
+    def draft_by_head(self, step, *ways):
         real_draft(self, step, *ways)
-        for guess in step.guesses:
-            seed, position = step.samplings[guess.row].seed, step.starts[guess.first_row]
-            places = slice(guess.first_row, guess.first_row + guess.tokens)
+        for draft in step.drafts:
+            seed, position = step.samplings[draft.row].seed, step.starts[draft.first_row]
+            places = slice(draft.first_row, draft.first_row + draft.tokens)
             print("guessed", json.dumps([seed, position, step.tokens[places]]), flush=True)
-            step.tokens[places] = dictated(seed, position, guess.tokens) or step.tokens[places]
+            step.tokens[places] = dictated(seed, position, draft.tokens) or step.tokens[places]
 
-    real_look_up, real_draft = Lookup.guess, Drafter.guess
-    Lookup.guess, Drafter.guess = look_up, draft
+    real_look_up, real_draft = NgramProposer.draft, Drafter.draft
+    NgramProposer.draft, Drafter.draft = look_up, draft_by_head
 
 
 def guesses_in(log, seed):

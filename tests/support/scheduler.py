@@ -5,17 +5,17 @@ from random import Random
 
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import Limits, Result
-from common.scheduler.requests import Roster
+from common.scheduler.batch import BatchLimits, StepResult
+from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
 from common.wire.messages import Generate, Job, Lease, Offer, Prefill, Sampling, Tokens
 from decode_node.admission import Estimates
-from decode_node.scheduler import DecodePolicy
+from decode_node.scheduler import DecodeScheduler
 from decode_node.speculation import Speculator
 from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import PullSetup
-from kvtransfer.sender import LeaseSetup
-from prefill_node.scheduler import PrefillPolicy
+from kvtransfer.receiver import ReceiverSetup
+from kvtransfer.sender import SenderSetup
+from prefill_node.scheduler import PrefillScheduler
 
 PAGE = 4
 LAYOUT = PageLayout(layers=2, layer_bytes=100)
@@ -31,22 +31,25 @@ class Rig:
         cache = PrefixCache() if more.get("cache") or "host" in more else None
         if "host" in more:
             cache.add_host_tier(more["host"], self.copies.append)
-        self.pool, roster = PagePool(pages, PAGE, cache), Roster(self._send, more.get("watcher"))
-        limits = Limits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
+        self.pool, requests = (
+            PagePool(pages, PAGE, cache),
+            RequestTable(self._send, more.get("watcher")),
+        )
+        limits = BatchLimits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
         if role == "decode":
-            pulls = PullSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
+            pulls = ReceiverSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
             estimates = more.get("estimates") or Estimates(clip, reserve)
             pause = more.get("yield_seconds", 0.0)
-            guesser = more.get("guesser")
-            speculator = Speculator(guesser, 4, self.pool, rows) if guesser else None
+            proposer = more.get("proposer")
+            speculator = Speculator(proposer, 4, self.pool, rows) if proposer else None
             always = more.get("yield_always", False)
-            self.policy = DecodePolicy(
-                self.pool, roster, limits, estimates, pulls, pause, speculator, always
+            self.policy = DecodeScheduler(
+                self.pool, requests, limits, estimates, pulls, pause, speculator, always
             )
         else:
-            leases = LeaseSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
-            self.policy = PrefillPolicy(self.pool, roster, leases, ())
-        self.engine = Engine(1, limits, self.pool, roster, self.policy, 60.0, more.get("equip"))
+            leases = SenderSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
+            self.policy = PrefillScheduler(self.pool, requests, leases, ())
+        self.engine = Engine(1, limits, self.pool, requests, self.policy, 60.0, more.get("equip"))
 
     def receive(self, message, peer=ROUTER):
         self.engine.receive(peer, message, self.now)
@@ -70,8 +73,8 @@ class Rig:
     def settle(self):
         """End the oldest step. Each token drawn is its own position."""
         step = self.launched.popleft()
-        tokens = [step.starts[row] + step.counts[row] for row in step.draws]
-        self.engine.report(Result(tokens, {}), self.now)
+        tokens = [step.starts[row] + step.counts[row] for row in step.samples]
+        self.engine.report(StepResult(tokens, {}), self.now)
         return step
 
     def run(self, until=lambda: False):
@@ -87,7 +90,7 @@ class Rig:
 
     @property
     def with_pages(self):
-        return {attempt for attempt, s in self.engine.roster.sequences.items() if s.hold}
+        return {attempt for attempt, s in self.engine.requests.sequences.items() if s.block_table}
 
     def seen(self, kind):
         return [message for _, message in self.sent if isinstance(message, kind)]

@@ -40,7 +40,7 @@ class _Chunk(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Answer:
+class TimedAnswer:
     prompt_tokens: int
     arrivals: list[float]
     """For each token, the seconds from the request until the client had it."""
@@ -70,7 +70,7 @@ class Answer:
         return (self.arrivals[-1] - self.arrivals[0]) / max(len(self.arrivals) - 1, 1)
 
 
-def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | None) -> Answer:
+def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | None) -> TimedAnswer:
     """Raises `BadAnswer` unless the exchange brought exactly `output_tokens` tokens."""
     if exchange.error:
         raise BadAnswer(exchange.error)
@@ -97,7 +97,7 @@ def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | N
     arrivals = [at for at, count in zip(times, counts, strict=True) for _ in range(count)]
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     seconds = exchange.ended - exchange.started
-    return Answer(usage.prompt_tokens, arrivals, seconds, cached, "".join(texts), ids)
+    return TimedAnswer(usage.prompt_tokens, arrivals, seconds, cached, "".join(texts), ids)
 
 
 def _chunks(exchange: Exchange) -> Iterator[tuple[float, _Chunk]]:

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable
 
-from baton.tools.bench.answers import Answer
+from baton.tools.bench.answers import TimedAnswer
 from baton.tools.bench.figures import Figures, cached_share, percentiles
 from baton.tools.bench.output import note
 from baton.tools.bench.prompts import Prompt
-from baton.tools.bench.runs import Run, Target
+from baton.tools.bench.runs import Endpoint, Run
 from baton.tools.bench.workloads import Workload
 
 
 class Conversations(Run):
     """Each has a prefix of its own, so that its first turn finds nothing cached."""
 
-    def __init__(self, target: Target, workload: Workload) -> None:
+    def __init__(self, target: Endpoint, workload: Workload) -> None:
         super().__init__(target, workload)
         self._opening_tokens = workload.input_tokens + workload.turn_tokens
         self._openings = [
             target.prompts.make(self._opening_tokens) for _ in range(workload.requests)
         ]
-        self._later: list[Answer] = []
+        self._later: list[TimedAnswer] = []
 
     async def send(self, index: int, due: float | None, on_done: Callable[[], None]) -> None:
         workload, prompt = self.workload, self._openings[index]
@@ -59,7 +59,7 @@ class Conversations(Run):
             self.errors[f"not sent: {cause}"] += 1
             on_done()
 
-    def _next_prompt(self, prompt: Prompt, answer: Answer) -> Prompt:
+    def _next_prompt(self, prompt: Prompt, answer: TimedAnswer) -> Prompt:
         message = self.target.prompts.draw(self.workload.turn_tokens)
         if isinstance(prompt, list):
             return [*prompt, *answer.token_ids, *map(int, message)]

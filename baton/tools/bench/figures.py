@@ -4,8 +4,8 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
-from baton.tools.bench.answers import Answer
-from baton.tools.bench.workloads import Targets, Workload
+from baton.tools.bench.answers import TimedAnswer
+from baton.tools.bench.workloads import LatencyTargets, Workload
 
 GOOD_SHARE = 0.9
 
@@ -28,7 +28,7 @@ class Result:
         return {name: statistics.median(c) if c else None for name, c in columns.items()}
 
 
-def is_good(answer: Answer, targets: Targets) -> bool:
+def is_good(answer: TimedAnswer, targets: LatencyTargets) -> bool:
     first_token_ms = targets.first_token_ms + targets.ms_per_prompt_token * answer.prompt_tokens
     limits = (
         (answer.arrivals[0], first_token_ms),
@@ -38,7 +38,9 @@ def is_good(answer: Answer, targets: Targets) -> bool:
     return all(most_ms is None or seconds * 1000 <= most_ms for seconds, most_ms in limits)
 
 
-def summarize(answers: list[Answer], sent: int, seconds: float, targets: Targets) -> Figures:
+def summarize(
+    answers: list[TimedAnswer], sent: int, seconds: float, targets: LatencyTargets
+) -> Figures:
     """Only whole answers count as work done, while the time and `sent` include failed ones."""
     good = sum(is_good(answer, targets) for answer in answers)
     longer = [answer for answer in answers if len(answer.arrivals) > 1]
@@ -58,7 +60,7 @@ def summarize(answers: list[Answer], sent: int, seconds: float, targets: Targets
     }
 
 
-def cached_share(answers: list[Answer]) -> float | None:
+def cached_share(answers: list[TimedAnswer]) -> float | None:
     """Of the prompts' tokens. Some servers leave the count out when it is 0."""
     if all(answer.cached_tokens is None for answer in answers):
         return None

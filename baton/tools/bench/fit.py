@@ -13,7 +13,7 @@ from baton.tools.bench.client import Client
 from baton.tools.bench.output import check_writable, note, print_table
 from baton.tools.bench.processes import allow_many_sockets
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts
-from baton.tools.bench.runs import Target
+from baton.tools.bench.runs import Endpoint
 from baton.tools.bench.settings import FitSettings, positive_numbers
 from baton.tools.bench.steps import Stepper
 from baton.tools.bench.workers import Workers, listed_workers
@@ -81,7 +81,7 @@ async def _measure(
         info, shape = _describe(worker)
         lengths, points = _fitting(info, lengths, batches, contexts, settings.steps)
         prompts = IdPrompts(min(DEFAULT_MAX_TOKEN_ID, info.vocab_size - 1))
-        stepper = Stepper(Target(client, model, prompts, None, None), worker)
+        stepper = Stepper(Endpoint(client, model, prompts, None, None), worker)
         for tokens in lengths:
             await stepper.prompts(tokens, 1, 1)  # A warm-up.
             for count, at_once in PROMPT_LOADS:

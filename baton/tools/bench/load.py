@@ -17,7 +17,7 @@ from baton.tools.bench.processes import allow_many_sockets
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
 from baton.tools.bench.replay import Replay, Selection, plan_replays, select
 from baton.tools.bench.report import as_json, print_results
-from baton.tools.bench.runs import Run, Target, Unrelated
+from baton.tools.bench.runs import Endpoint, Run, Unrelated
 from baton.tools.bench.settings import LoadSettings
 from baton.tools.bench.workers import Workers, listed_workers, parse_workers
 from baton.tools.bench.workloads import Workload, flag_targets, plan
@@ -29,7 +29,7 @@ BUSY_CLIENT = 0.9
 @dataclass(frozen=True)
 class Generator:
     settings: LoadSettings
-    target: Target
+    target: Endpoint
     trace: list[TraceRequest]
     workers: Workers | None
 
@@ -135,7 +135,7 @@ async def _measure_all(
         if conversations := [workload for workload in workloads if workload.turn_tokens]:
             _check_length(conversations[0], await client.context(model))
         workers = await _decode_workers(settings, client, wanted=bool(trace or conversations))
-        target = Target(client, model, prompts, tokenizer, schema)
+        target = Endpoint(client, model, prompts, tokenizer, schema)
         generator = Generator(settings, target, trace, workers)
         for workload in workloads:
             results.append(await generator.measure(workload))

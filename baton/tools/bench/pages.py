@@ -18,7 +18,7 @@ from kvtransfer.mooncake import Mooncake, choose_transport
 from kvtransfer.ranges import PageLayout
 
 
-class Source(msgspec.Struct, frozen=True):
+class PageSource(msgspec.Struct, frozen=True):
     """The first line that a source sends. It then answers each byte with all its pages."""
 
     shape: str
@@ -32,7 +32,7 @@ Array = Any
 """NumPy's in host memory and torch's on a GPU. Only what both can do is asked of it."""
 
 
-class Pool:
+class BenchPool:
     """Pages registered with Mooncake, and as much host memory for a plain socket."""
 
     def __init__(self, settings: TransferSettings, access: Access) -> None:
@@ -73,7 +73,7 @@ def _torch_with_gpu() -> ModuleType | None:
     return torch if torch.cuda.is_available() else None
 
 
-def page_contents(seed: int, pool: Pool) -> list[Array]:
+def page_contents(seed: int, pool: BenchPool) -> list[Array]:
     """What a source's pages hold: random bytes, shifted by the page's number.
 
     Both sides can compute it, and a misplaced byte or page shows.
@@ -91,11 +91,11 @@ def bench_proof(secret: Secret | None) -> Proof:
 def serve_pages(settings: TransferSettings, listener: socket.socket, secret: Secret | None) -> None:
     """Hold pages for one puller after another, for ever."""
     host = listener.getsockname()[0]
-    pool, seed = Pool(settings, Access(host, host, secret)), random.getrandbits(63)
+    pool, seed = BenchPool(settings, Access(host, host, secret)), random.getrandbits(63)
     for number, contents in enumerate(page_contents(seed, pool)):
         pool.pages[number] = contents
     pool.wait()
-    source = Source(pool.shape, pool.mooncake.segment, pool.mooncake.base, seed)
+    source = PageSource(pool.shape, pool.mooncake.segment, pool.mooncake.base, seed)
     pullers = ProvenListener(listener, bench_proof(secret))
     while True:
         if not (connection := pullers.accept(timeout=60)):

@@ -12,7 +12,7 @@ from baton.tools.bench import BenchError
 from baton.tools.bench.figures import Figures
 from baton.tools.bench.output import note
 from baton.tools.bench.prompts import Prompt, Prompts
-from baton.tools.bench.runs import Run, Target
+from baton.tools.bench.runs import Endpoint, Run
 from baton.tools.bench.settings import LoadSettings, positive_numbers
 from baton.tools.bench.workloads import Workload
 from baton.tools.traces import TraceRequest
@@ -130,7 +130,7 @@ class TracePrompts:
 class Replay(Run):
     """Every run has new prompts, so it gains nothing from the one before."""
 
-    def __init__(self, target: Target, workload: Workload, trace: list[TraceRequest]) -> None:
+    def __init__(self, target: Endpoint, workload: Workload, trace: list[TraceRequest]) -> None:
         super().__init__(target, workload)
         self._trace, self._prompts = trace, TracePrompts(trace, target.prompts)
 

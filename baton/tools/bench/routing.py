@@ -107,7 +107,7 @@ class Simulation:
         """Of CPU, spent in the core."""
         self._random, self._time = Random(1), Timeline()
         self._system = [self._tokens(SYSTEM_TOKENS) for _ in range(SYSTEM_PROMPTS)]
-        self._turns: dict[Sequence, int] = {}
+        self._round_robin: dict[Sequence, int] = {}
         self._prefilled_at: dict[int, float] = {}
         self._workers: dict[str, _Worker] = {}
         for number in range(size):
@@ -167,7 +167,7 @@ class Simulation:
         self._call(self._submit, prompt, turn)
 
     def _continue(self, sequence: Sequence) -> None:
-        turn = self._turns.pop(sequence) + 1
+        turn = self._round_robin.pop(sequence) + 1
         if turn == TURNS:
             return self._begin()
         self._call(self._submit, sequence.prompt + OUTPUT + self._tokens(TURN_TOKENS), turn)
@@ -180,7 +180,7 @@ class Simulation:
         sequence = Sequence(model, prompt, len(OUTPUT), wire.Sampling())
         self.core.queue.key_spaces(sequence)
         self.core.submit(sequence)
-        self._turns[sequence] = turn
+        self._round_robin[sequence] = turn
         self.tally["requests"] += 1
 
     # Workers

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from baton.tools.bench.answers import Answer, BadAnswer, read_answer
+from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
 from baton.tools.bench.figures import Figures
 from baton.tools.bench.prompts import IdPrompts, Prompt, TextPrompts
@@ -21,7 +21,7 @@ SCHEDULE_SEED = 0
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     """A server, and how it is asked."""
 
     client: Client
@@ -37,11 +37,11 @@ class Target:
 
 
 class Run(ABC):
-    def __init__(self, target: Target, workload: Workload) -> None:
+    def __init__(self, target: Endpoint, workload: Workload) -> None:
         self.target, self.workload = target, workload
-        self.answers: list[Answer] = []
+        self.answers: list[TimedAnswer] = []
         self.errors = Counter[str]()
-        self.unshared: list[Answer] = []
+        self.unshared: list[TimedAnswer] = []
         """The answers to prompts that no cache can know."""
         self.miscounted: list[tuple[int, int]] = []
         """Prompts' lengths as the server counted them, and as they were meant."""
@@ -79,7 +79,9 @@ class Run(ABC):
     def finish(self) -> Figures:
         """Called once the clock has stopped. Returns the figures of this kind of run alone."""
 
-    def read(self, exchange: Exchange, prompt_tokens: int, output_tokens: int) -> Answer | None:
+    def read(
+        self, exchange: Exchange, prompt_tokens: int, output_tokens: int
+    ) -> TimedAnswer | None:
         try:
             answer = read_answer(exchange, output_tokens, self.target.tokenizer)
         except BadAnswer as error:
@@ -94,7 +96,7 @@ class Run(ABC):
 class Unrelated(Run):
     """Prompts that share nothing. They are built before the clock starts, and read after it."""
 
-    def __init__(self, target: Target, workload: Workload) -> None:
+    def __init__(self, target: Endpoint, workload: Workload) -> None:
         super().__init__(target, workload)
         self._lengths = workload.prompt_lengths()
         random.Random(SCHEDULE_SEED).shuffle(self._lengths)

@@ -12,14 +12,14 @@ import msgspec
 
 from baton.tools.bench.output import print_table
 from common.kvcache.pages import PagePool
-from common.scheduler.batch import Limits, Result, Step
-from common.scheduler.requests import Roster
+from common.scheduler.batch import BatchLimits, Step, StepResult
+from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
 from common.wire.messages import Generate, Job, Message, Sampling
 from decode_node.admission import Estimates
-from decode_node.scheduler import DecodePolicy
+from decode_node.scheduler import DecodeScheduler
 from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import PullSetup
+from kvtransfer.receiver import ReceiverSetup
 
 BATCHES = (128, 1280)
 PAGE_SIZE = 64
@@ -42,8 +42,8 @@ def step_seconds(running: int, waiting: int, steps: int = STEPS) -> float:
     launched: deque[Step] = deque()
     seconds = []
     for _ in range(WARMUP_STEPS + steps):
-        draws = launched.popleft().draws if launched else None
-        result = draws and Result([1000 + next(numbers) % 30_000 for _ in draws], {})
+        samples = launched.popleft().samples if launched else None
+        result = samples and StepResult([1000 + next(numbers) % 30_000 for _ in samples], {})
         began = time.perf_counter()
         if result:
             engine.report(result, 0.0)
@@ -72,12 +72,14 @@ def _engine(running: int) -> Engine:
         encode(message)
 
     longest = PROMPT_TOKENS + RESERVE
-    pool, roster = PagePool(running * longest // PAGE_SIZE, PAGE_SIZE), Roster(send)
-    limits = Limits(32_000, longest, max_rows=2 * running, chunk_tokens=running * PROMPT_TOKENS)
+    pool, requests = PagePool(running * longest // PAGE_SIZE, PAGE_SIZE), RequestTable(send)
+    limits = BatchLimits(
+        32_000, longest, max_rows=2 * running, chunk_tokens=running * PROMPT_TOKENS
+    )
     # Every request is prefilled in place, so nothing is ever read.
-    pulls = PullSetup(PageLayout(1, 1), "", 1.0, send, lambda read: None)
-    policy = DecodePolicy(pool, roster, limits, Estimates(RESERVE, RESERVE), pulls)
-    return Engine(0, limits, pool, roster, policy, step_timeout=1.0)
+    pulls = ReceiverSetup(PageLayout(1, 1), "", 1.0, send, lambda read: None)
+    policy = DecodeScheduler(pool, requests, limits, Estimates(RESERVE, RESERVE), pulls)
+    return Engine(0, limits, pool, requests, policy, step_timeout=1.0)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from baton.tools.bench import BenchError
 from baton.tools.bench.answers import BadAnswer, read_answer
 from baton.tools.bench.client import Exchange
-from baton.tools.bench.runs import Target, Unrelated
+from baton.tools.bench.runs import Endpoint, Unrelated
 from baton.tools.bench.workers import Workers
 from baton.tools.bench.workloads import Workload
 from baton.tools.plan.costs import Observation
@@ -20,7 +20,7 @@ NOT_ALONE = "it must be the cluster's only worker, and have no other clients"
 
 
 class Stepper:
-    def __init__(self, target: Target, worker: Workers) -> None:
+    def __init__(self, target: Endpoint, worker: Workers) -> None:
         self._target, self._worker = target, worker
 
     async def prompts(self, tokens: int, count: int, at_once: int) -> Observation:

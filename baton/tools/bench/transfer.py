@@ -12,7 +12,7 @@ import msgspec
 
 from baton.tools.bench import BenchError
 from baton.tools.bench.output import check_writable, note, print_table, write_json
-from baton.tools.bench.pages import Pool, Source, bench_proof, page_contents, serve_pages
+from baton.tools.bench.pages import BenchPool, PageSource, bench_proof, page_contents, serve_pages
 from baton.tools.bench.processes import child
 from baton.tools.bench.settings import TransferSettings, positive_numbers
 from common.wire.address import Address, family_of, resolve
@@ -20,7 +20,7 @@ from common.wire.proof import WrongKey
 from common.wire.secret import SECRET_VARIABLE, Secret
 from kvtransfer.gate import Access
 from kvtransfer.ranges import page_blocks
-from kvtransfer.reader import Reader
+from kvtransfer.reader import PageReader
 from kvtransfer.receiver import Read
 
 TIMEOUT_SECONDS = 120
@@ -33,11 +33,11 @@ class _Destination:
         self, settings: TransferSettings, connection: socket.socket, secret: Secret | None
     ) -> None:
         host = connection.getsockname()[0]
-        self.pool = Pool(settings, Access(host, host, secret))
+        self.pool = BenchPool(settings, Access(host, host, secret))
         self._connection = connection
         try:
             with connection.makefile("rb") as stream:
-                self._source = msgspec.json.decode(stream.readline(4096), type=Source)
+                self._source = msgspec.json.decode(stream.readline(4096), type=PageSource)
         except (msgspec.DecodeError, OSError):
             raise BenchError("the other side is no running `bench transfer --serve`") from None
         if self._source.shape != self.pool.shape:
@@ -49,7 +49,7 @@ class _Destination:
         self._theirs = range(len(self.pool.pages))
         self._ours = self._theirs[::-1] if settings.scattered else self._theirs
         self._ended: SimpleQueue[bool] = SimpleQueue()
-        self._reader = Reader(
+        self._reader = PageReader(
             self.pool.mooncake,
             lambda _, ok: self._ended.put(ok),
             enter=self.pool.wait,  # Gives the reader's thread its CUDA context.

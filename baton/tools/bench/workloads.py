@@ -7,7 +7,7 @@ from baton.tools.bench.settings import LoadSettings, positive_numbers, refuse_fl
 
 
 @dataclass(frozen=True)
-class Targets:
+class LatencyTargets:
     """What makes a request good. None sets no limit."""
 
     first_token_ms: float
@@ -45,7 +45,7 @@ class Workload:
     """For a trace, how much faster than recorded. Its lengths and rate are means."""
     mix: tuple[tuple[int, int], ...] = ()
     """Prompt lengths and how often each comes, where they differ. `input_tokens` is their mean."""
-    targets: Targets | None = None
+    targets: LatencyTargets | None = None
     """Its own, which replace those of the flags."""
 
     @property
@@ -86,7 +86,7 @@ OTHERS = (
         requests=120,
         rate=8,
         mix=((512, 84), (4096, 30), (16_384, 6)),
-        targets=Targets(250, ms_per_prompt_token=1000 / 16_384, longest_pause_ms=50),
+        targets=LatencyTargets(250, ms_per_prompt_token=1000 / 16_384, longest_pause_ms=50),
     ),
     Workload("conversation", 8000, 128, 1, requests=3, turns=10, turn_tokens=128),
 )
@@ -119,8 +119,8 @@ def plan(settings: LoadSettings) -> list[Workload]:
     return [workload for shape in shapes for workload in _sweep(shape, settings)]
 
 
-def flag_targets(settings: LoadSettings) -> Targets:
-    return Targets(settings.ttft_target_ms, mean_gap_ms=settings.gap_target_ms)
+def flag_targets(settings: LoadSettings) -> LatencyTargets:
+    return LatencyTargets(settings.ttft_target_ms, mean_gap_ms=settings.gap_target_ms)
 
 
 def _chosen(lists: list[str] | None) -> list[Workload]:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from baton.tools.doctor.finding import Finding, Findings
-from baton.tools.doctor.host import Failed, Host
+from baton.tools.doctor.host import Host, ProbeFailed
 from baton.tools.doctor.pins import CUDA_MAJOR, numbers
 from baton.tools.doctor.settings import Extra
 
@@ -46,7 +46,7 @@ def check_gpus(host: Host, extra: Extra) -> Findings:
         yield Finding("driver", "ok", driver)
         fields = (field.replace("memory_", "memory.") for field in _Gpu._fields)
         gpus = [_Gpu(*row) for row in _query(host, *fields)]
-    except Failed as why:
+    except ProbeFailed as why:
         yield Finding("driver", "fail", f"nvidia-smi {why}", _DRIVER_REMEDY)
         return
     for index, gpu in enumerate(gpus):
@@ -56,7 +56,7 @@ def check_gpus(host: Host, extra: Extra) -> Findings:
 def _unused(host: Host) -> Finding:
     try:
         name = _query(host, "name")[0][0]
-    except Failed:
+    except ProbeFailed:
         return Finding("gpu", "skip", "none found: workers will run on the CPU")
     remedy = "to use it, install the extra cuda in a new environment"
     return Finding("gpu", "warn", f"workers will run on the CPU, beside an idle {name}", remedy)
@@ -86,5 +86,5 @@ def _query(host: Host, *fields: str) -> list[list[str]]:
     lines = [line for line in text.splitlines() if line and not line.startswith("WARNING")]
     rows = [re.split(r",\s*", line.strip()) for line in lines]
     if not rows or any(len(row) != len(fields) for row in rows):
-        raise Failed(f"lists no GPU: it printed {text[:200]!r}")
+        raise ProbeFailed(f"lists no GPU: it printed {text[:200]!r}")
     return rows

@@ -19,7 +19,7 @@ _PROBES = Path(__file__).with_name("probes.py")
 _LONGEST_REASON = 300
 
 
-class Failed(Exception):
+class ProbeFailed(Exception):
     """A program gave no answer. The text says why, and can follow the program's name."""
 
 
@@ -54,18 +54,18 @@ class Host:
                     stderr=output,
                 )
             except OSError as error:
-                raise Failed(f"cannot be run: {error.strerror}") from None
+                raise ProbeFailed(f"cannot be run: {error.strerror}") from None
             try:
                 code = child.wait(self.timeout)
             except subprocess.TimeoutExpired:
                 child.kill()  # Without waiting: one that is stuck in a driver may never end.
-                raise Failed(f"did not end within --timeout {self.timeout:g}") from None
+                raise ProbeFailed(f"did not end within --timeout {self.timeout:g}") from None
             output.seek(0)
             text = output.read().strip()
         if code < 0:
-            raise Failed(f"crashed: {signal.strsignal(-code)}")
+            raise ProbeFailed(f"crashed: {signal.strsignal(-code)}")
         if code:
-            raise Failed(f"failed: {_reason(text) or f'exit status {code}'}")
+            raise ProbeFailed(f"failed: {_reason(text) or f'exit status {code}'}")
         return text
 
     def probe(self, name: str, *arguments: str) -> Any:
@@ -74,7 +74,7 @@ class Host:
             # Without -P, the script's neighbour mooncake.py would hide the real package.
             said = self.run(sys.executable, "-P", str(_PROBES), answer.name, name, *arguments)
             if not (text := answer.read()):
-                raise Failed(f"ended the process: {_reason(said) or 'it gave no reason'}")
+                raise ProbeFailed(f"ended the process: {_reason(said) or 'it gave no reason'}")
         return json.loads(text)
 
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from baton.tools.doctor.finding import Finding, Findings
-from baton.tools.doctor.host import Failed, Host
+from baton.tools.doctor.host import Host, ProbeFailed
 from baton.tools.doctor.pins import CUDA_MAJOR, PINS, install_command, is_pinned, numbers
 from baton.tools.doctor.settings import Extra
 
@@ -28,7 +28,7 @@ def check_kernels(host: Host, extra: Extra) -> Findings:
         try:
             _import(host, package, "modules", "torch", module)
             yield _version(host, extra, package)
-        except Failed as why:
+        except ProbeFailed as why:
             yield Finding(package, "fail", str(why), install_command(extra))
     yield _nvcc(host)
     yield from _build_tools(host)
@@ -37,17 +37,17 @@ def check_kernels(host: Host, extra: Extra) -> Findings:
 def _import(host: Host, package: str, *probe: str) -> dict[str, str]:
     """The probe's answer. Raises Failed, with a text that stands alone."""
     if package not in host.packages:
-        raise Failed("not installed")
+        raise ProbeFailed("not installed")
     try:
         return host.probe(*probe)
-    except Failed as why:
-        raise Failed(f"{host.packages[package]}, whose import {why}") from None
+    except ProbeFailed as why:
+        raise ProbeFailed(f"{host.packages[package]}, whose import {why}") from None
 
 
 def _torch(host: Host, extra: Extra) -> Finding:
     try:
         facts = _import(host, "torch", "torch", extra)
-    except Failed as why:
+    except ProbeFailed as why:
         return Finding("torch", "fail", str(why), install_command(extra))
     if extra == "cpu":
         return _version(host, extra, "torch")
@@ -78,7 +78,7 @@ def _nvcc(host: Host) -> Finding:
     remedy = f"install the CUDA {CUDA_MAJOR} toolkit, or point CUDA_HOME at it"
     try:
         release = re.search(r"release (\d+)\.\d+", host.run(nvcc, "--version"))
-    except Failed as why:
+    except ProbeFailed as why:
         return Finding("nvcc", "fail", f"{nvcc}, which FlashInfer compiles with, {why}", remedy)
     detail = f"{release[0] if release else 'an unknown release'} at {nvcc}"
     if release and int(release[1]) == CUDA_MAJOR:

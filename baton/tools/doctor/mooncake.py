@@ -1,7 +1,7 @@
 """Mooncake's wheel, the system libraries that it links to, and the variables that steer it."""
 
 from baton.tools.doctor.finding import Finding, Findings, Status
-from baton.tools.doctor.host import Failed, Host
+from baton.tools.doctor.host import Host, ProbeFailed
 from baton.tools.doctor.pins import (
     PINS,
     WHEELS,
@@ -83,7 +83,7 @@ def _libraries(host: Host, with_providers: bool) -> Finding:
     try:
         missing = host.probe("libraries", *wanted)
         detail = f"cannot load {', '.join(missing)}"
-    except Failed as why:
+    except ProbeFailed as why:
         missing, detail = list(wanted), f"loading them {why}"
     if not missing:
         return Finding(check, "ok", ", ".join(wanted))
@@ -97,7 +97,7 @@ def _import(host: Host, extra: Extra) -> Finding:
     first = [] if mooncake_wheels(host) == [WHEELS["cpu"]] else ["torch"]
     try:
         has_cuda = host.probe("mooncake", *first)
-    except Failed as why:
+    except ProbeFailed as why:
         if "libcuda.so" in str(why):
             remedy = "install NVIDIA's driver, or the extra cpu in a new environment"
         return Finding(check, "fail", f"the import {why}", remedy)

@@ -1,7 +1,7 @@
 """What a worker of several ranks needs: torch's collectives, and a GPU for each rank here."""
 
 from baton.tools.doctor.finding import Finding, Findings
-from baton.tools.doctor.host import Failed, Host
+from baton.tools.doctor.host import Host, ProbeFailed
 from baton.tools.doctor.pins import install_command
 from baton.tools.doctor.settings import DoctorSettings, Extra
 
@@ -13,7 +13,7 @@ def check_ranks(host: Host, extra: Extra, settings: DoctorSettings) -> Findings:
     remedy = f"pip uninstall torch && {install_command(extra)}"
     try:
         facts = host.probe("collectives", backend)
-    except Failed as why:
+    except ProbeFailed as why:
         yield Finding(backend, "fail", f"the import of torch.distributed {why}", remedy)
         return
     if facts["built"]:

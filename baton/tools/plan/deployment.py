@@ -31,7 +31,7 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FleetLayout:
     """One GPU a worker. Without prefill workers, the others are colocated."""
 
     prefill: int

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 
 from baton.tools.bench.output import print_table, write_json
-from baton.tools.plan.deployment import Layout
+from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.scenario import Scenario
 from baton.tools.plan.search import Goodput
 from baton.tools.plan.settings import PlanSettings
@@ -28,7 +28,7 @@ REMEDIES: dict[Miss, str] = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class FleetPlan:
     found: list[Goodput]
     window: int
     precision: float
@@ -64,7 +64,7 @@ class Plan:
         return text
 
 
-def report_goodput(settings: PlanSettings, scenario: Scenario, plan: Plan) -> None:
+def report_goodput(settings: PlanSettings, scenario: Scenario, plan: FleetPlan) -> None:
     caveats, best = _caveats(settings, scenario, judged_range(plan.window).stop), plan.recommended
     if best and best.figures and plan.window * WARM_UP_SHARE / best.rate < best.figures.request_s:
         caveats.append(
@@ -98,7 +98,10 @@ def report_goodput(settings: PlanSettings, scenario: Scenario, plan: Plan) -> No
 
 
 def report_throughput(
-    settings: PlanSettings, scenario: Scenario, requests: int, rates: dict[Layout, dict[str, float]]
+    settings: PlanSettings,
+    scenario: Scenario,
+    requests: int,
+    rates: dict[FleetLayout, dict[str, float]],
 ) -> None:
     caveats = _caveats(settings, scenario, requests)
     print_table(

@@ -6,9 +6,9 @@ from multiprocessing import get_context
 
 from baton.tools.bench.output import note
 from baton.tools.bench.processes import follow_parent
-from baton.tools.plan.deployment import Layout
+from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.estimate import Demand, check_reachable, demand
-from baton.tools.plan.report import Plan, report_goodput, report_throughput
+from baton.tools.plan.report import FleetPlan, report_goodput, report_throughput
 from baton.tools.plan.scenario import Scenario, read_scenario
 from baton.tools.plan.search import Goodput, Search
 from baton.tools.plan.settings import PlanSettings
@@ -22,7 +22,7 @@ CLOSED_LOOP_ROUNDS = 3
 class _Family:
     """Layouts in order, and where a search of them starts; None to try them all."""
 
-    layouts: list[Layout]
+    layouts: list[FleetLayout]
     start: int | None
 
 
@@ -41,7 +41,7 @@ class _Job:
             search.climb(family.layouts, family.start)
         return list(search.found.values())
 
-    def _attempt(self, layout: Layout, rate: float) -> Figures | Miss:
+    def _attempt(self, layout: FleetLayout, rate: float) -> Figures | Miss:
         each = self.scenario
         # A step makes many short-lived lists, and each collection would walk every open prompt.
         gc.disable()
@@ -66,7 +66,7 @@ def run_plan(settings: PlanSettings) -> None:
         report_goodput(settings, scenario, find_plan(settings, scenario))
 
 
-def find_plan(settings: PlanSettings, scenario: Scenario) -> Plan:
+def find_plan(settings: PlanSettings, scenario: Scenario) -> FleetPlan:
     needs = demand(scenario.deployment, scenario.traffic, scenario.targets)
     window = settings.requests or needs.window(settings.gpus)
     check_reachable(scenario.deployment, scenario.traffic, window, scenario.targets)
@@ -79,13 +79,13 @@ def find_plan(settings: PlanSettings, scenario: Scenario) -> Plan:
         results = [job.search(family) for family in families]
     found = [goodput for result in results for goodput in result]
     found.sort(key=lambda goodput: (goodput.layout.prefill, goodput.layout.chunk_tokens))
-    return Plan(found, window, job.precision)
+    return FleetPlan(found, window, job.precision)
 
 
 def _families(settings: PlanSettings, scenario: Scenario, needs: Demand) -> list[_Family]:
     gpus, counts, families = settings.gpus, settings.prefill_counts, []
     if counts is None or 0 in counts:
-        layouts = [Layout(0, gpus, chunk) for chunk in settings.chunk_sizes or CHUNKS]
+        layouts = [FleetLayout(0, gpus, chunk) for chunk in settings.chunk_sizes or CHUNKS]
         # The largest chunk that keeps to the gap; beside a batch, if single gaps are judged.
         step, targets = scenario.deployment.step, scenario.targets
         gap = targets.gap * (0.75 if targets.gap_percentile else 1)
@@ -96,16 +96,16 @@ def _families(settings: PlanSettings, scenario: Scenario, needs: Demand) -> list
     return families
 
 
-def _splits(settings: PlanSettings) -> list[Layout]:
+def _splits(settings: PlanSettings) -> list[FleetLayout]:
     counts = settings.prefill_counts or range(settings.gpus)
-    return [Layout(n, settings.gpus - n, settings.chunk_tokens) for n in counts if n]
+    return [FleetLayout(n, settings.gpus - n, settings.chunk_tokens) for n in counts if n]
 
 
 def _predict_throughput(settings: PlanSettings, scenario: Scenario, concurrency: int) -> None:
     layouts = _splits(settings)
     if 0 in (settings.prefill_counts or [0]):
         chunks = settings.chunk_sizes or [PlanSettings.chunk_tokens]
-        layouts[:0] = [Layout(0, settings.gpus, chunk) for chunk in chunks]
+        layouts[:0] = [FleetLayout(0, settings.gpus, chunk) for chunk in chunks]
     usual = scenario.workload.requests if scenario.workload else CLOSED_LOOP_ROUNDS * concurrency
     requests, rates = settings.requests or max(usual, concurrency), {}
     for layout in layouts:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf, log
 
-from baton.tools.plan.deployment import Layout
+from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.trial import Figures, Miss
 
 FIRST_STRIDE = 1.06
@@ -13,12 +13,12 @@ HOPELESS = 16
 FAR_BEHIND = 2
 """Nor one that is this many times below another layout's goodput."""
 
-Attempt = Callable[[Layout, float], Figures | Miss]
+Attempt = Callable[[FleetLayout, float], Figures | Miss]
 
 
 @dataclass(frozen=True)
 class Goodput:
-    layout: Layout
+    layout: FleetLayout
     rate: float
     """The highest that met the targets, or 0 if none that was tried did."""
     figures: Figures | None
@@ -33,13 +33,13 @@ class Search:
 
     def __init__(self, attempt: Attempt, estimate: float, precision: float) -> None:
         self._attempt, self._estimate, self._base = attempt, estimate, 1 + precision
-        self.found: dict[Layout, Goodput] = {}
+        self.found: dict[FleetLayout, Goodput] = {}
 
-    def each(self, layouts: Sequence[Layout]) -> None:
+    def each(self, layouts: Sequence[FleetLayout]) -> None:
         for layout in layouts:
             self._goodput(layout, exact=True)
 
-    def climb(self, layouts: Sequence[Layout], start: int) -> None:
+    def climb(self, layouts: Sequence[FleetLayout], start: int) -> None:
         """Walk along `layouts`, whose goodput has one peak, until both neighbours are no better."""
 
         def height(index: int) -> float:
@@ -57,7 +57,7 @@ class Search:
             else:
                 start, direction = better, 1 if better > start else -1
 
-    def _goodput(self, layout: Layout, exact: bool) -> Goodput:
+    def _goodput(self, layout: FleetLayout, exact: bool) -> Goodput:
         """Unless `exact`, a layout that cannot beat the best so far is only bracketed."""
         if layout not in self.found:
             best = max((found.rate for found in self.found.values()), default=0)
@@ -70,7 +70,7 @@ class Search:
     def _level(self, rate: float) -> int:
         return round(log(rate, self._base))
 
-    def _bisect(self, layout: Layout, level: int, lowest: int, exact_from: float) -> Goodput:
+    def _bisect(self, layout: FleetLayout, level: int, lowest: int, exact_from: float) -> Goodput:
         """Take ever longer strides until the verdict changes, and then halve the interval."""
         met: tuple[int, Figures] | None = None
         missed: tuple[int, Miss] | None = None

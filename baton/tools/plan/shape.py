@@ -28,7 +28,7 @@ GEMMA_DEFAULTS = {
 """Transformers', which the published checkpoints with an image encoder leave out."""
 
 
-class Experts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class ExpertShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     layers: Count
     """Those that have experts in place of a dense MLP."""
     routed: Size
@@ -38,7 +38,7 @@ class Experts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     intermediate_size: Size
 
 
-class Latent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class MLAShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     query_rank: Count
     """0 if queries are not compressed."""
     kv_rank: Size
@@ -65,8 +65,8 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Of one weight of a layer: 1 in FP8, 4 in float32."""
     kv_bytes: Size = 2
     """Of one value of the KV cache."""
-    experts: Experts | None = None
-    latent: Latent | None = None
+    experts: ExpertShape | None = None
+    latent: MLAShape | None = None
     window: Window | None = None
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from baton.sim.cluster import Cluster, Stream
-from baton.tools.plan.deployment import Deployment, Layout
+from baton.tools.plan.deployment import Deployment, FleetLayout
 from baton.tools.plan.traffic import Request, Traffic
 
 GOOD_PERCENT = 90
@@ -63,7 +63,7 @@ class Trial:
     def __init__(
         self,
         deployment: Deployment,
-        layout: Layout,
+        layout: FleetLayout,
         traffic: Traffic,
         targets: Targets,
         window: int,
@@ -165,7 +165,7 @@ class Trial:
 
 
 def closed_loop(
-    deployment: Deployment, layout: Layout, traffic: Traffic, requests: int, concurrency: int
+    deployment: Deployment, layout: FleetLayout, traffic: Traffic, requests: int, concurrency: int
 ) -> dict[str, float]:
     """Keep so many requests open until all have ended, and count as `baton bench` does."""
 

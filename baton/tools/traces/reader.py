@@ -37,17 +37,17 @@ class TraceRequest:
     block_tokens: int = 512
 
 
-class Format(NamedTuple):
+class TraceFormat(NamedTuple):
     columns: set[str]
     """The plain names that tell it from the formats after it."""
     unit: TimeUnit
     block_tokens: int = 512
 
 
-BURSTGPT = Format({"requesttokens", "responsetokens"}, "s")
-BAILIAN = Format({"inputlength", "chatid", "turn"}, "s", block_tokens=16)
-MOONCAKE = Format({"inputlength", "outputlength"}, "ms")
-AZURE = Format(set(), "s")
+BURSTGPT = TraceFormat({"requesttokens", "responsetokens"}, "s")
+BAILIAN = TraceFormat({"inputlength", "chatid", "turn"}, "s", block_tokens=16)
+MOONCAKE = TraceFormat({"inputlength", "outputlength"}, "ms")
+AZURE = TraceFormat(set(), "s")
 
 
 def read_trace(
@@ -104,7 +104,7 @@ def _requests(text: str, unit: TimeUnit | None, block_tokens: int | None) -> lis
     ]
 
 
-def _unit(format: Format, names: set[str], block_tokens: int, times: list[Number]) -> TimeUnit:
+def _unit(format: TraceFormat, names: set[str], block_tokens: int, times: list[Number]) -> TimeUnit:
     """The format's, unless the file departs from it. Many traces borrow Mooncake's names."""
     mooncake, start, span = format == MOONCAKE, min(times), max(times) - min(times)
     unix_time = 10**9 <= start / _PER_SECOND[format.unit] < 10**10

@@ -22,11 +22,11 @@ from baton.worker.ranks.orders import (
 )
 from baton.worker.ranks.rank import Rank
 from baton.worker.updates import rank_jobs
-from common.distributed.group import BEAT_SECONDS, Team
+from common.distributed.group import BEAT_SECONDS, RankGroup
 from common.kvcache.host import Copy
 from common.runner.runner import Outcome
 from common.wire.address import Address
-from common.wire.messages import Pool
+from common.wire.messages import RankPool
 from common.worker.http import WorkerHttp
 from common.worker.settings import WorkerSettings
 from kvtransfer.receiver import Read
@@ -47,29 +47,29 @@ class Probes(WorkerHttp):
 
 
 class Follower:
-    def __init__(self, settings: WorkerSettings, team: Team, rank: Rank) -> None:
-        team.exchange(rank.pool, Pool)
-        self._team, self._rank, self._jobs = team, rank, rank_jobs(settings, rank.loaded)
-        self._link, self._runner = team.links[0].steps, rank.loaded.runner
+    def __init__(self, settings: WorkerSettings, group: RankGroup, rank: Rank) -> None:
+        group.exchange(rank.pool, RankPool)
+        self._group, self._rank, self._jobs = group, rank, rank_jobs(settings, rank.loaded)
+        self._link, self._runner = group.links[0].steps, rank.loaded.runner
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._reads: dict[int, Read] = {}
-        team.on(ReadPages, self._read)
-        team.on(CancelRead, self._cancel)
-        team.on_beat(self._report_progress)
+        group.on(ReadPages, self._read)
+        group.on(CancelRead, self._cancel)
+        group.on_beat(self._report_progress)
         if settings.host_cache_gb:
             self._memory = rank.host_memory(settings.host_cache_gb, self._copied)
-            team.on(CopyPages, self._copy)
+            group.on(CopyPages, self._copy)
 
     def serve(self) -> NoReturn:
         """The team ends the process."""
         for work in self._obey, self._report_steps:
-            self._team.run_beside(work)
+            self._group.run_beside(work)
         while True:  # Signal handlers run on this thread, so it must not wait in a collective.
             time.sleep(BEAT_SECONDS)
 
     def drain(self) -> None:
         """The whole worker. Safe in a signal handler."""
-        self._team.run_beside(self._team.tell, Leave())
+        self._group.run_beside(self._group.tell, Leave())
 
     def _obey(self) -> None:
         decode = msgpack.Decoder(Launch | RunJob).decode
@@ -79,7 +79,7 @@ class Follower:
                 case Launch(step):
                     self._runner.launch(step, self._outcomes.put)
                 case RunJob(task, name):
-                    self._team.tell(Ended(task, self._run_job(name, self._link.receive())))
+                    self._group.tell(Ended(task, self._run_job(name, self._link.receive())))
 
     def _report_steps(self) -> None:
         self._runner.enter_thread()
@@ -96,7 +96,7 @@ class Follower:
     def _read(self, first: int, order: ReadPages) -> None:
         def ended(read: Read, ok: bool) -> None:
             del self._reads[order.task]
-            self._team.tell(Ended(order.task, None if ok else "failed"))
+            self._group.tell(Ended(order.task, None if ok else "failed"))
 
         read = Read(order.segment, order.base, order.blocks, pools=order.pools)
         self._reads[order.task] = read
@@ -111,13 +111,13 @@ class Follower:
         for read in moving.values():
             read.bytes_arrived = False
         if moving:
-            self._team.tell(Arriving(list(moving)))
+            self._group.tell(Arriving(list(moving)))
 
     def _copy(self, first: int, order: CopyPages) -> None:
-        done = partial(self._team.tell, Ended(order.task, None))
+        done = partial(self._group.tell, Ended(order.task, None))
         self._memory.start(Copy(order.pages, order.slots, order.to_host, done))
 
     def _copied(self, copy: Copy, error: BaseException | None) -> None:
         if error:
-            self._team.fail("a copy of KV pages failed")
+            self._group.fail("a copy of KV pages failed")
         copy.done()

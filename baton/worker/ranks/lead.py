@@ -25,11 +25,11 @@ from baton.worker.ranks.orders import (
     reach,
 )
 from baton.worker.ranks.rank import Rank
-from common.distributed.group import Team
+from common.distributed.group import RankGroup
 from common.kvcache.host import Copy
 from common.runner.runner import Outcome
-from common.scheduler.batch import Progress, Result, Step
-from common.wire.messages import Pool
+from common.scheduler.batch import LayersDone, Step, StepResult
+from common.wire.messages import RankPool
 from kvtransfer.receiver import Read
 
 Jobs = Mapping[str, Callable[[bytes], None]]
@@ -47,20 +47,20 @@ class _Task:
 class Lead:
     """With a team of one, it adds nothing to what the rank does itself."""
 
-    def __init__(self, team: Team, rank: Rank) -> None:
-        self._team, self._rank = team, rank
-        self.pools = tuple(team.exchange(rank.pool, Pool)) if team.links else ()
+    def __init__(self, group: RankGroup, rank: Rank) -> None:
+        self._group, self._rank = group, rank
+        self.pools = tuple(group.exchange(rank.pool, RankPool)) if group.links else ()
         """By rank, if several divide each page."""
-        self._links = [links.steps for links in team.links.values()]
+        self._links = [links.steps for links in group.links.values()]
         self._reached = [0] * len(self._links)
         """By link, in the oldest running step."""
         self._tasks: dict[int, _Task] = {}
         self._reads: dict[int, Read] = {}
         self._numbers, self._lock = count(), threading.Lock()
         self._encode = msgpack.Encoder().encode
-        team.on(Ended, self._ended_on)
-        team.on(Arriving, self._arriving)
-        team.on_beat(self._pass_on_cancels)
+        group.on(Ended, self._ended_on)
+        group.on(Arriving, self._arriving)
+        group.on_beat(self._pass_on_cancels)
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
         runner = self._rank.loaded.runner
@@ -78,7 +78,7 @@ class Lead:
             ended(read, problem is None)
 
         task = self._open(finish)
-        self._team.tell(ReadPages(task, read.segment, read.base, read.blocks, read.pools))
+        self._group.tell(ReadPages(task, read.segment, read.base, read.blocks, read.pools))
         self._reads[task] = read
         self._rank.gatherer.start(read, lambda _, ok: self._end(task, None if ok else "failed"))
 
@@ -93,7 +93,7 @@ class Lead:
 
         def start(copy: Copy) -> None:
             task = tasks[id(copy)] = self._open(lambda problem: ended(copy, problem is None))
-            self._team.tell(CopyPages(task, copy.pages, copy.slots, copy.to_host))
+            self._group.tell(CopyPages(task, copy.pages, copy.slots, copy.to_host))
             memory.start(copy)
 
         memory = self._rank.host_memory(gigabytes, copied)
@@ -117,7 +117,7 @@ class Lead:
         for link in self._links:
             link.send(frame)
 
-    def _await_all(self, outcome: Outcome) -> Progress | Result:
+    def _await_all(self, outcome: Outcome) -> LayersDone | StepResult:
         event = outcome()
         for at, link in enumerate(self._links):
             while self._reached[at] < reach(event):
@@ -128,7 +128,7 @@ class Lead:
 
     def _open(self, ended: Callable[[str | None], None]) -> int:
         with self._lock:
-            self._tasks[number := next(self._numbers)] = _Task(self._team.size, ended)
+            self._tasks[number := next(self._numbers)] = _Task(self._group.size, ended)
         return number
 
     def _end(self, number: int, problem: str | None) -> None:
@@ -151,4 +151,4 @@ class Lead:
     def _pass_on_cancels(self) -> None:
         for task, read in list(self._reads.items()):
             if read.cancelled:
-                self._team.tell(CancelRead(task))
+                self._group.tell(CancelRead(task))

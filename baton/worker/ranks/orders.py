@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from common.distributed.group import Signal
-from common.scheduler.batch import Progress, Result, Step
-from common.wire.messages import Pool
-from kvtransfer.ranges import Block
+from common.scheduler.batch import LayersDone, Step, StepResult
+from common.wire.messages import RankPool
+from kvtransfer.ranges import ByteRange
 
 # In order, on the link for steps. Each band of a step and its end are answered there, by `reach`.
 
@@ -23,7 +23,7 @@ class Launch(msgspec.Struct, tag=True):
     def of(cls, step: Step) -> "Launch":
         """Without what steers the draws: every rank goes on from the first one's tokens."""
         samplings = [replace(s, grammar="") if s.grammar else s for s in step.samplings]
-        return cls(dataclasses.replace(step, guides={}, samplings=samplings))
+        return cls(dataclasses.replace(step, logits_states={}, samplings=samplings))
 
 
 class RunJob(msgspec.Struct, tag=True):
@@ -33,8 +33,8 @@ class RunJob(msgspec.Struct, tag=True):
     name: str
 
 
-def reach(event: Progress | Result) -> int:
-    return event.layers if isinstance(event, Progress) else STEP_END
+def reach(event: LayersDone | StepResult) -> int:
+    return event.layers if isinstance(event, LayersDone) else STEP_END
 
 
 # Signals. Each task is answered by one `Ended`.
@@ -44,8 +44,8 @@ class ReadPages(Signal, frozen=True):
     task: int
     segment: str
     base: int
-    blocks: list[Block]
-    pools: tuple[Pool, ...]
+    blocks: list[ByteRange]
+    pools: tuple[RankPool, ...]
 
 
 class CancelRead(Signal, frozen=True):

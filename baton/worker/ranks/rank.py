@@ -11,20 +11,20 @@ import torch
 from baton.tools.doctor.host import Host
 from baton.tools.doctor.shm import check_shm
 from common.distributed.collectives import Collectives
-from common.distributed.group import Team
+from common.distributed.group import RankGroup
 from common.distributed.ranks import ALONE, Ranks
 from common.kvcache.host import Copy
 from common.loader.fingerprint import config_digest
 from common.models.config import read_spec
 from common.runner.host_memory import HostMemory
 from common.runner.load import Loaded, choose_device, load
-from common.wire.messages import Pool
+from common.wire.messages import RankPool
 from common.worker.settings import WorkerSettings
 from kvtransfer.gate import Access
 from kvtransfer.mooncake import Mooncake, Transport
 from kvtransfer.ranges import PageLayout
-from kvtransfer.reshard import Gatherer, Holder
-from kvtransfer.staging import Staging, allocate_staging
+from kvtransfer.reshard import Holder, Resharder
+from kvtransfer.staging import StagingBuffer, allocate_staging
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,15 @@ class Rank:
     loaded: Loaded
     transport: Transport
     mooncake: Mooncake
-    gatherer: Gatherer
+    gatherer: Resharder
     layout: PageLayout
     """Of a whole page, with the heads of all ranks."""
 
     @property
-    def pool(self) -> Pool:
-        return Pool(self.mooncake.segment, self.mooncake.base, len(self.loaded.runner.cache.pool))
+    def pool(self) -> RankPool:
+        return RankPool(
+            self.mooncake.segment, self.mooncake.base, len(self.loaded.runner.cache.pool)
+        )
 
     def host_memory(
         self, gigabytes: float, ended: Callable[[Copy, BaseException | None], None]
@@ -67,24 +69,24 @@ def choose_own_device(settings: WorkerSettings, rank: int) -> torch.device:
 
 def load_rank(
     settings: WorkerSettings,
-    team: Team,
+    group: RankGroup,
     folder: Path,
     device: torch.device,
     transport: Transport,
     access: Access,
 ) -> Rank:
     ranks = ALONE
-    if team.size > 1:
+    if group.size > 1:
         found = {"the device": device.type, "the transport": transport}
-        team.agree(found | {"config.json": config_digest(folder)})
+        group.agree(found | {"config.json": config_digest(folder)})
         spec = read_spec(folder, settings.model_impl)
-        spec.check_split(team.size, settings.ep_size, settings.dp_attention)
-        ranks = _connect(settings, team, device, access.advertised)
+        spec.check_split(group.size, settings.ep_size, settings.dp_attention)
+        ranks = _connect(settings, group, device, access.advertised)
     if device.type != "cuda" or settings.ranks_share_gpu:
         share = settings.memory_fraction / settings.local_ranks
         settings = replace(settings, memory_fraction=share)
     slots = allocate_staging(device)
-    loaded = _agree_on_weights(team, load(settings, folder, device, ranks), settings.local_ranks)
+    loaded = _agree_on_weights(group, load(settings, folder, device, ranks), settings.local_ranks)
     runner, pool = loaded.runner, loaded.runner.cache.pool
     also = [(slots.data_ptr(), slots.nbytes)]
     mooncake = Mooncake(transport, access, pool.data_ptr(), pool.nbytes, settings.ib_device, also)
@@ -95,33 +97,33 @@ def load_rank(
             torch.cuda.default_stream(pool.device).synchronize()
 
     heads = runner.model.spec.cached_heads
-    holder = Holder(heads) if ranks.own_tokens else Holder(heads, ranks.rank, ranks.size)
-    gatherer = Gatherer(mooncake, Staging(pool, slots), holder, runner.enter_thread, fence)
+    holder = Holder(heads) if ranks.dp_attention else Holder(heads, ranks.rank, ranks.size)
+    gatherer = Resharder(mooncake, StagingBuffer(pool, slots), holder, runner.enter_thread, fence)
     layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)
     return Rank(loaded, transport, mooncake, gatherer, layout)
 
 
-def _agree_on_weights(team: Team, loaded: Loaded, local_ranks: int) -> Loaded:
+def _agree_on_weights(group: RankGroup, loaded: Loaded, local_ranks: int) -> Loaded:
     """Each host's first rank has hashed the files, and its others must have read the same ones."""
-    found = team.exchange([loaded.checkpoint, loaded.draft, *loaded.stamps], list[str])
-    checkpoint, draft, *stamps = found[team.rank - team.rank % local_ranks]
+    found = group.exchange([loaded.checkpoint, loaded.draft, *loaded.stamps], list[str])
+    checkpoint, draft, *stamps = found[group.rank - group.rank % local_ranks]
     if stamps != loaded.stamps:
         raise ValueError("the checkpoint's files changed while the ranks opened them: start again")
-    team.agree({"the checkpoint": checkpoint, "--draft-model": draft})
+    group.agree({"the checkpoint": checkpoint, "--draft-model": draft})
     return replace(loaded, checkpoint=checkpoint, draft=draft)
 
 
-def _connect(settings: WorkerSettings, team: Team, device: torch.device, host: str) -> Ranks:
+def _connect(settings: WorkerSettings, group: RankGroup, device: torch.device, host: str) -> Ranks:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // settings.local_ranks))
     gpu = device if device.type == "cuda" and not settings.ranks_share_gpu else None
     log.info(
-        "rank %d of %d, on %s, over %s", team.rank, team.size, device, "NCCL" if gpu else "gloo"
+        "rank %d of %d, on %s, over %s", group.rank, group.size, device, "NCCL" if gpu else "gloo"
     )
     if gpu:
         _check_shared_memory()
     reached_at = host if settings.nnodes > 1 else "127.0.0.1"
-    return Collectives(team, reached_at, gpu, settings.ep_size, settings.dp_attention)
+    return Collectives(group, reached_at, gpu, settings.ep_size, settings.dp_attention)
 
 
 def _check_shared_memory() -> None:

@@ -18,7 +18,7 @@ import msgspec
 import psutil
 
 from baton.up.process import module_command
-from common.distributed.group import Team
+from common.distributed.group import RankGroup
 from common.distributed.rendezvous import Terms, admit, join
 from common.wire.address import Address, family_of, resolve
 from common.wire.info import Role
@@ -87,25 +87,27 @@ def check_host(settings: WorkerSettings, host: str) -> None:
             )
 
 
-def form_team(assignment: Assignment) -> Team:
+def form_group(assignment: Assignment) -> RankGroup:
     """A process that was started by its command line starts its host's other ranks."""
     settings, rank, size = assignment.settings, assignment.rank, assignment.settings.tp_size
     if size == 1:
-        return Team()
+        return RankGroup()
     if assignment.first:
-        return Team(rank, size, {0: join(assignment.first, assignment.key, rank, assignment.terms)})
+        return RankGroup(
+            rank, size, {0: join(assignment.first, assignment.key, rank, assignment.terms)}
+        )
     key = _key(settings)
     if rank:
         assignment = replace(
             assignment, first=Address.parse(settings.dist_init_addr or ""), key=key
         )
         _start_others(assignment)
-        return form_team(assignment)
+        return form_group(assignment)
     with _listen(settings) as listener:
         host, port = listener.getsockname()[:2]
         first = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
         _start_others(replace(assignment, first=first, key=key))
-        return Team(0, size, admit(listener, key, size, assignment.terms))
+        return RankGroup(0, size, admit(listener, key, size, assignment.terms))
 
 
 def read_assignment() -> Assignment:

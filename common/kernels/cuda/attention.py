@@ -9,7 +9,7 @@ from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.kv_write import rotate_and_cache
 from common.kernels.cuda.paged import attend
 from common.kernels.cuda.tiles import chunk_tile, decode_tile
-from common.kernels.interface import FULL, KVCache, Latent, Norm, View
+from common.kernels.interface import FULL, KVCache, MLAWeights, Norm, View
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,5 @@ class CudaAttention:
             raise ValueError("a layer with a window needs items for the step's chunks")
         return out.flatten(1)
 
-    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: MLAWeights) -> Tensor:
         raise ValueError("this cache holds keys and values, not latents")

@@ -11,7 +11,7 @@ from common.kernels.cpu import CpuAttention
 from common.kernels.cuda.attention import CudaAttention
 from common.kernels.cuda.flash import HEAD_DIMS, Flash
 from common.kernels.cuda.inputs import Inputs
-from common.kernels.cuda.mla import LatentAttention, LatentPlanner, latent_obstacle
+from common.kernels.cuda.mla import MLAAttention, MLAPlanner, latent_obstacle
 from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
@@ -116,7 +116,7 @@ class _Latent:
     name, graphs = "flashinfer", True
 
     def __init__(self, cache: KVCache, needs: Needs) -> None:
-        self._planner = LatentPlanner(cache)
+        self._planner = MLAPlanner(cache)
         expands = HOPPER and needs.latent_head == (PLAIN, PLAIN)
         self._expansions = ExpansionPlanner(cache, needs.plans_in_flight) if expands else None
 
@@ -129,12 +129,12 @@ class _Latent:
         expanded = self._expansions.plan(step) if self._expansions else None
         if rows := step.decodes if expanded else len(step.counts):
             self._planner.plan(step, inputs.pages, graphed=False, rows=rows)
-        return LatentAttention(cache, inputs, self._planner, expanded, step.decodes)
+        return MLAAttention(cache, inputs, self._planner, expanded, step.decodes)
 
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         one_token = Step(tokens=[0], starts=[0], counts=[1], page_starts=[0])
         self._planner.plan(one_token, inputs.pages, graphed=True)
-        return LatentAttention(cache, inputs, self._planner)
+        return MLAAttention(cache, inputs, self._planner)
 
     def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
         self._planner.plan(step, inputs.pages, graphed=True)

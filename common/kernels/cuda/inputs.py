@@ -20,7 +20,7 @@ from common.scheduler.batch import Step
 Array = TypeVar("Array", Tensor, Ints)
 
 
-class Shape(NamedTuple):
+class InputShape(NamedTuple):
     """Room in each section. What a step leaves unused is padding, so steps can share a graph."""
 
     tokens: int
@@ -39,7 +39,7 @@ class Inputs(NamedTuple, Generic[Array]):
     """The rest of the array, beginning with `Step.pages`."""
 
 
-def carve(array: Array, shape: Shape) -> Inputs[Array]:
+def carve(array: Array, shape: InputShape) -> Inputs[Array]:
     tokens, decodes, chunks = shape
     starts = _starts(shape)
     return Inputs(
@@ -52,7 +52,7 @@ def carve(array: Array, shape: Shape) -> Inputs[Array]:
     )
 
 
-def length(shape: Shape, pages: int) -> int:
+def length(shape: InputShape, pages: int) -> int:
     return _starts(shape)[-1] + aligned(pages)
 
 
@@ -61,7 +61,7 @@ def aligned(count: int) -> int:
     return -(-count // 4) * 4
 
 
-def _starts(shape: Shape) -> list[int]:
+def _starts(shape: InputShape) -> list[int]:
     items = shape.decode_items * ITEM_FIELDS, shape.chunk_items * ITEM_FIELDS
     return [0, *accumulate([aligned(shape.tokens)] * 3 + [*items])]
 

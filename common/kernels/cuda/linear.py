@@ -21,10 +21,10 @@ Output = TypeVar("Output", bound=Tensor | Quantized)
 
 
 class CudaKernels:
-    def __init__(self, device: torch.device, processors: int) -> None:
-        self.processors = processors
+    def __init__(self, device: torch.device, num_sms: int) -> None:
+        self.num_sms = num_sms
         # Inputs are split only while there are fewer tiles than this.
-        self._counters = torch.zeros(8 * processors, dtype=torch.int32, device=device)
+        self._counters = torch.zeros(8 * num_sms, dtype=torch.int32, device=device)
         self._expert_counts = new_counts(device)
         # One of each shape of layer that has been run.
         self._linears: dict[object, tuple[Linear, bool]] = {}
@@ -35,11 +35,9 @@ class CudaKernels:
         smallest: dict[object, int] = {}
         for size in *range(1, min(most, 256)), *range(256, most, 16), most:
             for shape, (linear, gated) in self._linears.items():
-                smallest.setdefault(
-                    (shape, linear_tile(size, linear, self.processors, gated)), size
-                )
+                smallest.setdefault((shape, linear_tile(size, linear, self.num_sms, gated)), size)
             for shape, (gating, experts) in self._experts.items():
-                tiles = expert_tiles(size, gating, experts, self.processors)
+                tiles = expert_tiles(size, gating, experts, self.num_sms)
                 smallest.setdefault((shape, router_tile(size, gating.weight.shape[1]), tiles), size)
         return sorted(set(smallest.values()))
 
@@ -90,7 +88,7 @@ class CudaKernels:
         self._experts[experts.gate_up.weight.shape, experts.gate_up.groups] = gating, experts
         x = x.contiguous()
         layer = x, self.router_logits(x, gating), gating, experts, residual
-        match tiles or expert_tiles(len(x), gating, experts, self.processors):
+        match tiles or expert_tiles(len(x), gating, experts, self.num_sms):
             case GemvTile() as up, GemvTile() as down:
                 add_streamed(*layer, up, down)
             case ExpertTile() as up, ExpertTile() as down:
@@ -105,7 +103,7 @@ class CudaKernels:
 
     def _tile(self, tokens: int, linear: Linear, gated: bool = False) -> LinearTile | None:
         self._linears[linear.weight.shape, linear.groups, linear.block_rows, gated] = linear, gated
-        return linear_tile(tokens, linear, self.processors, gated)
+        return linear_tile(tokens, linear, self.num_sms, gated)
 
     def fused(
         self,

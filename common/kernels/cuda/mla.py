@@ -16,7 +16,7 @@ from torch import Tensor
 from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.mla_prefill import RANK, ROTATED, ExpandedAttention
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
-from common.kernels.interface import FULL, KVCache, Latent, Norm, View
+from common.kernels.interface import FULL, KVCache, MLAWeights, Norm, View
 from common.scheduler.batch import Step
 
 TILE_QUERIES = 64
@@ -40,7 +40,7 @@ def latent_obstacle(cache: KVCache, dtype: torch.dtype) -> str | None:
     return None
 
 
-class LatentPlanner:
+class MLAPlanner:
     """One plan at a time, which lies in device memory at a fixed place, where graphs read it."""
 
     def __init__(self, cache: KVCache) -> None:
@@ -86,12 +86,12 @@ class LatentPlanner:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class MLAAttention:
     """For the step that `planner` has planned last."""
 
     cache: KVCache
     inputs: Inputs[Tensor]
-    planner: LatentPlanner
+    planner: MLAPlanner
     expanded: ExpandedAttention | None = None
     """For the chunks. The planner then has only the `decodes` tokens that come before them."""
     decodes: int = 0
@@ -105,7 +105,7 @@ class LatentAttention:
     ) -> Tensor:
         raise ValueError("this cache holds latents, not keys and values")
 
-    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: Latent) -> Tensor:
+    def latent(self, layer: int, queries: Tensor, compressed: Tensor, latent: MLAWeights) -> Tensor:
         cache, tokens, (heads, plain, _) = self.cache, len(queries), latent.keys.shape
         by_head, pool = queries.unflatten(1, (heads, -1)), cache.pool[:, layer, 0, :, 0]
         count = self.decodes if self.expanded else tokens

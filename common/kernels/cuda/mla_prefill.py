@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.kernels.interface import KVCache, Latent
+from common.kernels.interface import KVCache, MLAWeights
 from common.scheduler.batch import Step
 
 RANK, ROTATED = 512, 64
@@ -36,7 +36,7 @@ class ExpandedAttention:
     heads: int
     scratch: int
 
-    def __call__(self, pool: Tensor, queries: Tensor, latent: Latent, out: Tensor) -> None:
+    def __call__(self, pool: Tensor, queries: Tensor, latent: MLAWeights, out: Tensor) -> None:
         """`pool` is the layer's. The queries' last part must be rotated and scaled already."""
         seen, heads = self.slots.shape[1], self.heads
         sizes = [seen * size for size in (RANK + ROTATED, heads * (PLAIN + ROTATED), heads * PLAIN)]

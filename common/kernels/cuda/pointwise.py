@@ -11,11 +11,11 @@ from common.kernels.interface import Activation, Norm, Quantized
 GATE_BLOCK = 2048
 
 
-def embed(tokens: Tensor, drawn: Tensor, table: Tensor, out: Tensor) -> None:
+def embed(tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor) -> None:
     """A token `~i` stands for `drawn[i]`."""
     size = table.shape[1]
     _embed[(len(out),)](
-        tokens, drawn, table, out, size, triton.next_power_of_2(size), launch_pdl=SUPPORTED
+        tokens, sampled, table, out, size, triton.next_power_of_2(size), launch_pdl=SUPPORTED
     )
 
 
@@ -72,7 +72,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, COARSE: tl.constexpr = Fals
 @triton.jit
 def _embed(
     tokens: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     SIZE: tl.constexpr,
@@ -85,7 +85,7 @@ def _embed(
     token = tl.load(tokens + row)
     if token < 0:
         # A bad draw is negative, and its step is discarded.
-        token = tl.maximum(tl.load(drawn + (-1 - token)), 0)
+        token = tl.maximum(tl.load(sampled + (-1 - token)), 0)
     values = tl.load(table + token.to(tl.int64) * SIZE + columns, columns < SIZE)
     tl.store(out + row * SIZE + columns, values, columns < SIZE)
 

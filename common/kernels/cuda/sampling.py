@@ -13,54 +13,54 @@ from common.kernels.noise import MIX_A, MIX_B
 from common.scheduler.batch import BAD_TOKEN
 from common.wire.messages import Sampling
 
-DRAW_FIELDS = 6
+SAMPLE_FIELDS = 6
 """Temperature (0 is greedy), top-p, top-k, the two words of the key, and min-p."""
 BLOCK = 4096
 
-_FIELDS, _BAD_TOKEN = tl.constexpr(DRAW_FIELDS), tl.constexpr(BAD_TOKEN)
+_FIELDS, _BAD_TOKEN = tl.constexpr(SAMPLE_FIELDS), tl.constexpr(BAD_TOKEN)
 _MIX_A, _MIX_B = tl.constexpr(MIX_A), tl.constexpr(MIX_B)
 
 
-def describe_draws(
+def describe_samples(
     samplings: list[Sampling], keys: NDArray[np.uint32], vocab_size: int
 ) -> NDArray[np.int32]:
-    draws = np.empty((len(samplings), DRAW_FIELDS), np.int32)
-    draws.view(np.float32)[:, 0] = [0 if s.greedy else s.temperature for s in samplings]
-    draws.view(np.float32)[:, 1] = [s.top_p for s in samplings]
-    draws[:, 2] = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in samplings]
-    draws[:, 3:5] = keys.view(np.int32)
-    draws.view(np.float32)[:, 5] = [s.min_p for s in samplings]
-    return draws
+    samples = np.empty((len(samplings), SAMPLE_FIELDS), np.int32)
+    samples.view(np.float32)[:, 0] = [0 if s.greedy else s.temperature for s in samplings]
+    samples.view(np.float32)[:, 1] = [s.top_p for s in samplings]
+    samples[:, 2] = [s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in samplings]
+    samples[:, 3:5] = keys.view(np.int32)
+    samples.view(np.float32)[:, 5] = [s.min_p for s in samplings]
+    return samples
 
 
-def sample(logits: Tensor, samplings: list[Sampling], draws: Tensor, out: Tensor) -> None:
-    """`draws` is what `describe_draws` made of `samplings`, on the device."""
+def sample(logits: Tensor, samplings: list[Sampling], samples: Tensor, out: Tensor) -> None:
+    """`samples` is what `describe_samples` made of `samplings`, on the device."""
     if random := [sampling for sampling in samplings if not sampling.greedy]:
         top_k, top_p = any(s.top_k > 0 for s in random), any(s.top_p < 1 for s in random)
         min_p = any(s.min_p for s in random)
         if top_k or top_p or min_p:
-            logits = _filter(logits, draws, top_k, top_p, min_p)
+            logits = _filter(logits, samples, top_k, top_p, min_p)
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, BLOCK)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
     tokens = logits.new_empty(rows, blocks, dtype=torch.int32)
     _best_of_block[(rows, blocks)](
-        logits, draws, scores, tokens, vocab_size, BLOCK, launch_pdl=SUPPORTED
+        logits, samples, scores, tokens, vocab_size, BLOCK, launch_pdl=SUPPORTED
     )
     _best_of_row[(rows,)](
         scores, tokens, out, blocks, triton.next_power_of_2(blocks), launch_pdl=SUPPORTED
     )
 
 
-def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool, min_p: bool) -> Tensor:
+def _filter(logits: Tensor, samples: Tensor, top_k: bool, top_p: bool, min_p: bool) -> Tensor:
     """Lower what is filtered out to minus infinity. A NaN stays, so that it is noticed."""
-    temperatures, shares = draws.view(torch.float32)[:, :2].unbind(1)
+    temperatures, shares = samples.view(torch.float32)[:, :2].unbind(1)
     # FlashInfer searches for its thresholds in loops that expect numbers.
     scores = logits.to(torch.float32, copy=True).nan_to_num_(0, 1e30, -1e30)
     scores /= temperatures.where(temperatures > 0, 1)[:, None]
     scores.sub_(scores.amax(1, keepdim=True)).clamp_(min=-1e4)
     if top_k:
-        scores = flashinfer.top_k_mask_logits(scores, draws[:, 2].contiguous())
+        scores = flashinfer.top_k_mask_logits(scores, samples[:, 2].contiguous())
     dropped = scores == -torch.inf
     if top_p:
         kept = flashinfer.top_p_renorm_probs(
@@ -68,14 +68,14 @@ def _filter(logits: Tensor, draws: Tensor, top_k: bool, top_p: bool, min_p: bool
         )
         dropped |= (kept == 0) & (shares < 1)[:, None]
     if min_p:
-        dropped |= scores < draws.view(torch.float32)[:, 5:].log()
+        dropped |= scores < samples.view(torch.float32)[:, 5:].log()
     return torch.where(dropped, logits - torch.inf, logits)
 
 
 @triton.jit
 def _best_of_block(
     logits: tl.tensor,
-    draws: tl.tensor,
+    samples: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -87,11 +87,11 @@ def _best_of_block(
     places = logits + row.to(tl.int64) * VOCABULARY + tokens
     scores = tl.load(places, tokens < VOCABULARY, float("-inf")).to(tl.float32)
     scores = tl.where(scores == scores, scores, float("inf"))
-    draw = draws + row * _FIELDS
-    temperature = tl.load(draw).to(tl.float32, bitcast=True)
+    sample = samples + row * _FIELDS
+    temperature = tl.load(sample).to(tl.float32, bitcast=True)
     if temperature > 0:
-        low = tl.load(draw + 3).to(tl.uint32, bitcast=True)
-        high = tl.load(draw + 4).to(tl.uint32, bitcast=True)
+        low = tl.load(sample + 3).to(tl.uint32, bitcast=True)
+        high = tl.load(sample + 4).to(tl.uint32, bitcast=True)
         bits = _mix(_mix(tokens.to(tl.uint32) ^ low) + high)
         u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         # The winners have u near 0, where 1 - u would lose its digits.

@@ -27,16 +27,16 @@ HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 
 
 
 def linear_tile(
-    tokens: int, linear: Linear, processors: int, gated: bool = False
+    tokens: int, linear: Linear, num_sms: int, gated: bool = False
 ) -> LinearTile | None:
     """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights with one scale a row."""
     rows, inputs = linear.weight.shape
     if tokens == 1:
-        return (_fp8_gemv_tile if linear.groups else _gemv_tile)(rows, inputs, processors)
+        return (_fp8_gemv_tile if linear.groups else _gemv_tile)(rows, inputs, num_sms)
     if linear.groups > 1:
-        return _fp8_tile(tokens, linear, processors, gated)
+        return _fp8_tile(tokens, linear, num_sms, gated)
     tiles = triton.cdiv(rows, 64)
-    plenty = tiles > 2 * processors
+    plenty = tiles > 2 * num_sms
     if tokens > 64:
         worthwhile = tokens <= 128 and plenty and linear.scale is None
         return GemmTile(128, 64, 64, 1, 4, 3, 256) if worthwhile else None
@@ -44,7 +44,7 @@ def linear_tile(
     if plenty:
         return GemmTile(size, 64, 128, 1, 4, *((4, 0) if size == 64 else (3, 256)))
     splits = 1
-    while tiles * splits * 2 <= processors and inputs % (splits * 2 * 512) == 0:
+    while tiles * splits * 2 <= num_sms and inputs % (splits * 2 * 512) == 0:
         splits *= 2
     if size < 64 and ROOMY:
         return GemmTile(size, 64, 256, splits, 4, 3, 1024)
@@ -62,45 +62,45 @@ def suits_block_gemm(linear: Linear) -> bool:
     return HOPPER and linear.block_rows == SCALE_GROUP
 
 
-def _fp8_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> GemmTile | BlockTile:
+def _fp8_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> GemmTile | BlockTile:
     """For weights with groups of scales."""
     rows, inputs = linear.weight.shape
     if suits_block_gemm(linear) and tokens > (32 if gated else 64):
-        return _block_tile(tokens, linear, processors, gated)
+        return _block_tile(tokens, linear, num_sms, gated)
     size = min(64, max(16, triton.next_power_of_2(tokens)))
-    if gated and ROOMY and size < 64 and rows % (2 * SCALE_GROUP) == 0 and rows >= 128 * processors:
+    if gated and ROOMY and size < 64 and rows % (2 * SCALE_GROUP) == 0 and rows >= 128 * num_sms:
         return GemmTile(size, 2 * SCALE_GROUP, 128, 1, 8, 5, 512)
     tiles, splits = triton.cdiv(rows, 64) * triton.cdiv(tokens, size), 1
-    most = processors if size == 64 else 3 * processors
+    most = num_sms if size == 64 else 3 * num_sms
     while tiles * splits * 2 <= most and inputs % (splits * 2 * 512) == 0:
         splits *= 2
-    deep = size == 16 or (size == 64 and ROOMY and tiles * splits <= processors)
+    deep = size == 16 or (size == 64 and ROOMY and tiles * splits <= num_sms)
     return GemmTile(size, 64, 128, splits, 4, 7 if deep else 5, 512)
 
 
-def _block_tile(tokens: int, linear: Linear, processors: int, gated: bool) -> BlockTile:
+def _block_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> BlockTile:
     down, blocks = triton.cdiv(tokens, 128), triton.cdiv(len(linear.weight), SCALE_GROUP)
-    narrow, wide = (triton.cdiv(down * triton.cdiv(blocks, n), processors) for n in (1, 2))
+    narrow, wide = (triton.cdiv(down * triton.cdiv(blocks, n), num_sms) for n in (1, 2))
     # A tile of two blocks takes 1.8 times as long as a tile of one.
     if gated or 1.8 * wide < narrow:
-        return BlockTile(2, processors)
-    return BlockTile(1, processors, max(1, min(processors // (down * blocks), linear.groups // 32)))
+        return BlockTile(2, num_sms)
+    return BlockTile(1, num_sms, max(1, min(num_sms // (down * blocks), linear.groups // 32)))
 
 
-def _gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
+def _gemv_tile(rows: int, inputs: int, num_sms: int) -> GemvTile:
     if inputs > 8192:
         return GemvTile(4, 4096, 8)
     width = min(2048, triton.next_power_of_2(inputs))
     # Four programs of eight rows fit a processor, and a second wave should not be half empty.
-    waves = rows / (32 * processors)
+    waves = rows / (32 * num_sms)
     if waves >= 2 and inputs % 4096 == 0:
         return GemvTile(4, 4096, 8)
     return GemvTile(4, width, 4) if 1 < waves < 2 or width < 2048 else GemvTile(8, width, 8)
 
 
-def _fp8_gemv_tile(rows: int, inputs: int, processors: int) -> GemvTile:
+def _fp8_gemv_tile(rows: int, inputs: int, num_sms: int) -> GemvTile:
     """A small layer should be one wave of programs, so its tiles shrink as it grows."""
-    waves, most = rows / (32 * processors), triton.next_power_of_2(inputs)
+    waves, most = rows / (32 * num_sms), triton.next_power_of_2(inputs)
     if waves <= 0.5 and most >= 4096:
         return GemvTile(8, 4096, 8)
     if waves <= 1.5:
@@ -128,6 +128,6 @@ def item_tokens(cache: KVCache) -> int:
     return chunk_tile(cache).queries // cache.group
 
 
-def spare_items(kv_heads: int, tokens: int, processors: int) -> int:
+def spare_items(kv_heads: int, tokens: int, num_sms: int) -> int:
     """How many more items than rows a decode step may be split into."""
-    return max(1, (2 if tokens == 1 else 1) * processors // kv_heads)
+    return max(1, (2 if tokens == 1 else 1) * num_sms // kv_heads)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from baton.tools.bench.answers import Answer, BadAnswer, read_answer
+from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
 from baton.tools.bench.client import Exchange
 from baton.tools.bench.figures import is_good, summarize
 from baton.tools.bench.settings import LoadSettings
@@ -78,13 +78,13 @@ def test_a_broken_stream_is_no_answer(data, reason):
 )
 def test_mixed_allows_longer_prompts_more_time_and_nobody_a_pause(prompt_tokens, arrivals, good):
     (mixed,) = plan(LoadSettings(workload=["mixed"]))
-    assert is_good(Answer(prompt_tokens, arrivals, arrivals[-1]), mixed.targets) == good
+    assert is_good(TimedAnswer(prompt_tokens, arrivals, arrivals[-1]), mixed.targets) == good
 
 
 def test_goodput_needs_both_targets():
-    good = Answer(10, [0.1, 0.11, 0.12], 0.12)
-    late = Answer(10, [0.3, 0.31, 0.32], 0.32)
-    slow = Answer(10, [0.1, 0.2, 0.3], 0.3)
+    good = TimedAnswer(10, [0.1, 0.11, 0.12], 0.12)
+    late = TimedAnswer(10, [0.3, 0.31, 0.32], 0.32)
+    slow = TimedAnswer(10, [0.1, 0.2, 0.3], 0.3)
     settings = LoadSettings(ttft_target_ms=200, gap_target_ms=20)
     figures = summarize([good, late, slow], sent=4, seconds=2, targets=flag_targets(settings))
     assert (figures["goodput_per_s"], figures["good_fraction"]) == (0.5, 0.25)

@@ -9,7 +9,7 @@ import pytest
 from baton.tools.bench import BenchError
 from baton.tools.bench.prompts import IdPrompts, Prompts
 from baton.tools.bench.replay import Replay, TracePrompts, plan_replays, select
-from baton.tools.bench.runs import Target
+from baton.tools.bench.runs import Endpoint
 from baton.tools.bench.settings import LoadSettings
 from baton.tools.traces import TraceRequest
 
@@ -57,7 +57,7 @@ def test_requests_are_due_at_the_traces_times_over_the_speed():
     by_speed = plan_replays(TRACE, LoadSettings(speed="1,4"))
     assert [(w.speed, w.rate) for w in by_speed] == [(1, 2), (4, 8)]
     assert plan_replays(TRACE, LoadSettings(rate="2,8")) == by_speed
-    run = Replay(Target(None, "m", IdPrompts(99), None, None), by_speed[1], TRACE)
+    run = Replay(Endpoint(None, "m", IdPrompts(99), None, None), by_speed[1], TRACE)
     assert list(run.arrivals()) == [0, 0.125, 0.25, 0.25, 0.5]
     with pytest.raises(BenchError, match="arrive at once"):
         plan_replays(TRACE[:1], LoadSettings(rate="2"))

@@ -10,7 +10,7 @@ import torch
 from tests.support import processors
 from tests.support.client import MODEL_NAME
 from tests.support.fleet import Fleet
-from tests.support.logits_processing import shortfalls, steered
+from tests.support.logits_processing import processed, shortfalls
 from tests.support.models import END_TOKEN
 from tests.support.reference import TIE
 from tests.unit.common.sampling.test_sampling import SIGNIFICANCE, p_value
@@ -102,7 +102,7 @@ def test_the_first_tokens_of_choices_follow_the_reference_distribution(cluster):
     ]
     with torch.inference_mode():
         logits = cluster.reference.model(torch.tensor([prompt])).logits[0, -1]
-    expected = (steered(logits, prompt, [], fields) / 1.2).double().softmax(0)
+    expected = (processed(logits, prompt, [], fields) / 1.2).double().softmax(0)
     assert p_value(torch.tensor(tokens), expected) > SIGNIFICANCE
     assert p_value(torch.tensor(tokens), (logits / 0.8).double().softmax(0)) < SIGNIFICANCE
 

@@ -79,11 +79,11 @@ def test_right_wrong_and_real_guesses_give_the_same_tokens(rig, sampling):
         assert (output.tokens, output.text) == (expected.tokens, expected.text)
         assert output.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
         assert output.usage.completion_tokens == 40
-        guessed, accepted = (rig.counts() - before).tolist()
+        drafted, accepted = (rig.counts() - before).tolist()
         if wrong and wrong(1):
-            assert guessed > accepted == 0
+            assert drafted > accepted == 0
         elif wrong:
-            assert accepted > 15 and (guessed > accepted) == wrong(0)
+            assert accepted > 15 and (drafted > accepted) == wrong(0)
 
 
 @pytest.mark.parametrize("rig", HEADS, indirect=True)
@@ -102,10 +102,10 @@ def guess_mostly_right(rig, client, decode):
 
 
 def assert_guesses_as_reference(rig, case, seed, decode):
-    guesses = oracle.guesses_in(decode.log, seed)
-    assert len(guesses) > 4 and max(len(tokens) for _, tokens in guesses) == 3
-    for position, tokens in guesses:
-        assert tokens == rig.draft.guesses((case.prompt + case.expected)[:position], len(tokens))
+    proposed = oracle.guesses_in(decode.log, seed)
+    assert len(proposed) > 4 and max(len(tokens) for _, tokens in proposed) == 3
+    for position, tokens in proposed:
+        assert tokens == rig.draft.drafts((case.prompt + case.expected)[:position], len(tokens))
 
 
 def test_two_ranks_go_on_from_the_pages_of_one(rig):

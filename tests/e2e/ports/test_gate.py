@@ -108,7 +108,7 @@ def source():
 
 
 @pytest.fixture
-def puller(monkeypatch):
+def receiver(monkeypatch):
     monkeypatch.setattr(gate, "_is_here", lambda name: False)
     return Gate(Access(secret=SECRET), Address("127.8.8.8", 1), {1})
 
@@ -121,28 +121,28 @@ def handshake(route, connection=None):
 
 
 def test_a_peer_on_this_machine_is_read_directly(source):
-    puller = Gate(Access(secret=SECRET), Address("127.8.8.8", 1), {1})
+    receiver = Gate(Access(secret=SECRET), Address("127.8.8.8", 1), {1})
 
-    assert puller.route(str(source)) == str(source.name)
+    assert receiver.route(str(source)) == str(source.name)
 
 
-def test_a_peer_elsewhere_is_known_by_its_entrance(source, puller):
-    route = puller.route(str(source))
+def test_a_peer_elsewhere_is_known_by_its_entrance(source, receiver):
+    route = receiver.route(str(source))
 
     assert route != str(source.name)
     assert handshake(route) == f'{{"name":"{route}"}}'
 
 
-def test_a_worker_that_has_inherited_an_address_is_not_taken_for_the_old_one(source, puller):
+def test_a_worker_that_has_inherited_an_address_is_not_taken_for_the_old_one(source, receiver):
     dead = Segment(Address("127.7.7.7", source.name.port), source.gate)
 
     with pytest.raises(ConnectionError):
-        handshake(puller.route(str(dead)))
+        handshake(receiver.route(str(dead)))
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-def test_another_user_cannot_use_an_entrance(source, puller):
-    route = puller.route(str(source))
+def test_another_user_cannot_use_an_entrance(source, receiver):
+    route = receiver.route(str(source))
     os.seteuid(65534)
     try:
         theirs = socket.socket()
@@ -153,8 +153,8 @@ def test_another_user_cannot_use_an_entrance(source, puller):
         handshake(route, theirs)
 
 
-def test_the_entrance_of_a_silent_peer_is_closed(source, puller, monkeypatch):
-    dead = Address.parse(puller.route(str(source._replace(name=Address("127.7.7.7", 1)))))
+def test_the_entrance_of_a_silent_peer_is_closed(source, receiver, monkeypatch):
+    dead = Address.parse(receiver.route(str(source._replace(name=Address("127.7.7.7", 1)))))
     monkeypatch.setattr(gate, "FORGET_SECONDS", 0.01)
 
     def closed():

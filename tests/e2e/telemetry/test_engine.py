@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from common.scheduler.observer import Watcher
+from common.scheduler.observer import Observer
 from common.wire.messages import Cancel, Claim
 from common.worker.metrics import pages_by_state
 from common.worker.stages import Tally
 from tests.support.scheduler import DIGEST, PEER, SOURCE, Rig
 
 
-class Diary(Watcher):
+class Diary(Observer):
     def __init__(self):
         self.stages = defaultdict(list)
 
@@ -64,14 +64,14 @@ def test_a_cancelled_read_shows_as_quarantine_and_overlapping_reads_are_timed_on
     assert pages(rig) == {"quarantined": 2, "receiving": 2, "blank": 12}
     for read in rig.reads:
         rig.now += 1
-        rig.policy.puller.read_ended(read, True, rig.now)
+        rig.policy.receiver.read_ended(read, True, rig.now)
     assert pages(rig) == {"receiving": 2, "blank": 14}
     assert rig.engine.stats()["transfer_seconds"] == 3
 
 
 def test_a_retracted_request_goes_through_its_stages_again():
     diary = Diary()
-    rig = Rig(pages=6, clip=1, reserve=0, watcher=diary)
+    rig = Rig(pages=6, clip=1, reserve=0, observer=diary)
     for attempt in 1, 2:
         rig.generate(attempt, 4, 12)
     rig.run()

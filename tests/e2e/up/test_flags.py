@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from baton.cli import app
 from baton.flags import command, to_arguments
 from baton.up.process import reserve_port
-from baton.up.settings import Shape, UpSettings, all_flags
+from baton.up.settings import ClusterShape, UpSettings, all_flags
 from common.worker.settings import WorkerSettings
 from router.settings import RouterSettings
 from tests.support.cluster import environment
@@ -27,7 +27,7 @@ def test_each_flag_goes_to_the_processes_that_have_it():
     given = {"model": "m", "decode": 2, "host": "0.0.0.0", "port": 9, "log_level": "debug"}
 
     assert UpSettings.split(given) == UpSettings(
-        Shape(decode=2),
+        ClusterShape(decode=2),
         worker={"model": "m", "log_level": "debug"},
         router={"host": "0.0.0.0", "port": 9, "log_level": "debug"},
     )
@@ -49,9 +49,9 @@ def test_settings_survive_the_command_line(kind, values):
 
 
 def test_the_shape_gives_the_roles():
-    assert Shape().roles() == ["prefill", "decode"]
-    assert Shape(prefill=2).roles() == ["prefill", "prefill", "decode"]
-    assert Shape(colocated=True).roles() == ["decode"]
+    assert ClusterShape().roles() == ["prefill", "decode"]
+    assert ClusterShape(prefill=2).roles() == ["prefill", "prefill", "decode"]
+    assert ClusterShape(colocated=True).roles() == ["decode"]
 
 
 def test_a_bad_setting_is_one_line():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from baton.up.process import Process, reserve_port
-from baton.up.supervisor import Service, Supervisor, Timing
+from baton.up.supervisor import ServiceSpec, Supervisor, Timing
 from tests.support.cluster import assert_all_end, environment, running, wait_until
 
 QUICK = Timing(poll=0.01, probe=0.5, sick=0.2, silent=2, first_pause=0.05, longest_pause=0.4)
@@ -20,7 +20,7 @@ def service(tmp_path):
         port = reservation.getsockname()[1]
         script = Path(__file__).with_name("service.py")
         command = [sys.executable, str(script), str(port), str(tmp_path)]
-        yield Service("worker", command, os.environ, f"http://127.0.0.1:{port}")
+        yield ServiceSpec("worker", command, os.environ, f"http://127.0.0.1:{port}")
 
 
 @pytest.fixture

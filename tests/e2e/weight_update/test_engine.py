@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from common.scheduler.batch import BAD_TOKEN, Result
+from common.scheduler.batch import BAD_TOKEN, StepResult
 from common.wire.messages import Cause, Failed, Generate, Ping
 from common.worker.lifecycle import Pause, Update
 from tests.support.scheduler import ROUTER, Rig, job
@@ -46,7 +46,7 @@ def test_a_pause_takes_only_free_pages_and_streams_go_on_after_it():
     step = rig.engine.schedule(0)
     rig.engine.set_pause(Pause(2, begun.append))
     assert not rig.engine.schedule(0) and not begun
-    rig.engine.report(Result([7], {}), 0)
+    rig.engine.report(StepResult([7], {}), 0)
     rig.run()
     [pages] = begun
     assert len(pages) == 2 and not set(pages) & set(step.pages) and len(rig.output(2)) == 1
@@ -60,7 +60,7 @@ def test_new_weights_cure_only_logits_that_are_not_numbers():
     for then_the_device_fails in False, True:
         rig.generate(int(then_the_device_fails), 9, 6)
         rig.engine.schedule(0)
-        rig.engine.report(Result([BAD_TOKEN], {}), 0)
+        rig.engine.report(StepResult([BAD_TOKEN], {}), 0)
         assert rig.engine.state == "sick"
         if then_the_device_fails:
             rig.engine.break_down("the device failed")

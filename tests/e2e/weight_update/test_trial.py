@@ -9,7 +9,7 @@ from msgspec import json
 
 from common.loader.fingerprint import Checkpoint, fingerprint
 from common.weight_update import trial
-from common.weight_update.rank import PENDING, Rank
+from common.weight_update.rank import PENDING, RankUpdate
 from common.worker.settings import WorkerSettings
 from tests.e2e.weight_update.trainer import copy_with
 from tests.support import drafts
@@ -30,7 +30,7 @@ def settle(jobs):
 
 
 def stage(loaded, folder):
-    jobs, checkpoint = Rank(loaded, WorkerSettings(str(folder))).jobs, Checkpoint.find(folder)
+    jobs, checkpoint = RankUpdate(loaded, WorkerSettings(str(folder))).jobs, Checkpoint.find(folder)
     jobs["open_folder"](json.encode([str(folder), checkpoint.stamp, fingerprint(checkpoint)]))
     settle(jobs)
     jobs["back_up"](b"")

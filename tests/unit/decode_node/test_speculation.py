@@ -4,18 +4,18 @@ import pytest
 
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Cancel, Generate, Job, Sampling, Tokens
-from decode_node.ngram import WINDOW, Lookup
-from decode_node.speculation import STEP_ROWS, HeadGuesser
+from decode_node.ngram import WINDOW, NgramProposer
+from decode_node.speculation import STEP_ROWS, HeadProposer
 from tests.support.scheduler import Rig
 
 
-class Guesser(HeadGuesser):
+class Guesser(HeadProposer):
     """The first `right` tokens of each guess are right."""
 
-    def __init__(self, right, like=Lookup):
+    def __init__(self, right, like=NgramProposer):
         self.right, self.cost, self.memory = right, like.cost, like.memory
 
-    def guess(self, sequence, most):
+    def draft(self, sequence, most):
         return [len(sequence.tokens) + at + (at >= self.right) for at in range(most)]
 
 
@@ -26,7 +26,7 @@ def finishes(rig):
 @pytest.mark.parametrize("right", [0, 1, 2, 9])
 @pytest.mark.parametrize("new", [1, 2, 3, 7, 30])
 def test_the_output_does_not_depend_on_the_guesses(right, new):
-    rig = Rig(guesser=Guesser(right), rows=16, pages=32, cache=True)
+    rig = Rig(proposer=Guesser(right), rows=16, pages=32, cache=True)
     rig.generate(1, 5, new)
     rig.generate(2, 8, new)
     rig.run()
@@ -39,7 +39,7 @@ def test_the_output_does_not_depend_on_the_guesses(right, new):
 
 
 def test_right_guesses_save_steps_and_share_a_message():
-    rig = Rig(guesser=Guesser(9))
+    rig = Rig(proposer=Guesser(9))
     rig.generate(1, 5, 41)
 
     assert len(rig.run()) == len(rig.seen(Tokens)) == 1 + 8
@@ -49,7 +49,7 @@ def test_right_guesses_save_steps_and_share_a_message():
 
 
 def test_nothing_follows_a_stop_token_that_was_guessed():
-    rig = Rig(guesser=Guesser(9))
+    rig = Rig(proposer=Guesser(9))
     rig.receive(Generate(Job(1, [0, 1, 2], [], 30, Sampling(stop_token_ids=(6,))), None))
     rig.run()
 
@@ -57,39 +57,39 @@ def test_nothing_follows_a_stop_token_that_was_guessed():
 
 
 def test_wrong_guesses_become_rare_and_right_ones_come_back():
-    rig = Rig(guesser=(guesser := Guesser(0)), pages=512)
+    rig = Rig(proposer=(proposer := Guesser(0)), pages=512)
     rig.generate(1, 5, 1500)
     steps = rig.run(until=lambda: len(rig.output(1)) >= 600)
-    assert 0 < sum(bool(step.guesses) for step in steps[100:]) < 0.05 * len(steps)
+    assert 0 < sum(bool(step.drafts) for step in steps[100:]) < 0.05 * len(steps)
 
-    guesser.right = 9
+    proposer.right = 9
     assert len(rig.run()) < 900 / 3
 
 
 @pytest.mark.parametrize(
     ("like", "right", "worthwhile"),
-    [(Lookup, 1, True), (HeadGuesser, 1, False), (HeadGuesser, 2, True)],
+    [(NgramProposer, 1, True), (HeadProposer, 1, False), (HeadProposer, 2, True)],
 )
 def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
     class ForOneOfTwo(Guesser):
-        def guess(self, sequence, most):
-            return super().guess(sequence, most) if sequence.attempt == 1 else []
+        def draft(self, sequence, most):
+            return super().draft(sequence, most) if sequence.attempt == 1 else []
 
-    rig = Rig(guesser=ForOneOfTwo(right, like), pages=512)
+    rig = Rig(proposer=ForOneOfTwo(right, like), pages=512)
     rig.generate(1, 5, 900)
     rig.generate(2, 5, 900)
     steps = rig.run(until=lambda: len(rig.output(1)) > 850)
-    guessing = [bool(step.guesses) for step in steps[100:]]
+    guessing = [bool(step.drafts) for step in steps[100:]]
     assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
 
 
 def test_a_large_batch_guesses_less_and_a_full_one_overlaps_as_usual():
     for count, most in (STEP_ROWS // 4, 3), (STEP_ROWS // 2 + 1, 0):
-        rig = Rig(guesser=Guesser(9), rows=256, pages=512, chunk=256)
+        rig = Rig(proposer=Guesser(9), rows=256, pages=512, chunk=256)
         for attempt in range(count):
             rig.generate(attempt, 3, 20)
         assert len(rig.schedule()) == (1 if most else 2)
-        assert max((g.tokens for step in rig.run() for g in step.guesses), default=0) == most
+        assert max((g.tokens for step in rig.run() for g in step.drafts), default=0) == most
 
 
 def test_guesses_never_cause_a_retraction():
@@ -101,13 +101,13 @@ def test_guesses_never_cause_a_retraction():
         assert [rig.output(attempt) for attempt in range(3)] == [list(range(3, 16))] * 3
         return rig.engine.stats()["retractions"]
 
-    assert retractions(guesser=Guesser(1)) == retractions() == 0
+    assert retractions(proposer=Guesser(1)) == retractions() == 0
 
 
 def test_a_cancel_during_verification_frees_the_pages_after_the_step():
-    rig = Rig(guesser=Guesser(9))
+    rig = Rig(proposer=Guesser(9))
     rig.generate(1, 5, 30)
-    rig.run(until=lambda: rig.launched[0].guesses)
+    rig.run(until=lambda: rig.launched[0].drafts)
     rig.receive(Cancel(1))
     assert rig.pool.tokens_used
 
@@ -118,7 +118,7 @@ def test_a_cancel_during_verification_frees_the_pages_after_the_step():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "guess"),
+    ("tokens", "draft"),
     [
         ([1], []),
         ([1, 2, 3], []),
@@ -131,8 +131,8 @@ def test_a_cancel_during_verification_frees_the_pages_after_the_step():
         ([1, 2, 3, *range(10, 10 + WINDOW), 1, 2, 3], []),
     ],
 )
-def test_lookup_continues_the_longest_match(tokens, guess):
-    lookup, sequence = Lookup(), Sequence(Job(1, tokens[:1], [], 99, Sampling()), b"", 0.0)
-    lookup.guess(sequence, 4)
+def test_lookup_continues_the_longest_match(tokens, draft):
+    lookup, sequence = NgramProposer(), Sequence(Job(1, tokens[:1], [], 99, Sampling()), b"", 0.0)
+    lookup.draft(sequence, 4)
     sequence.tokens = tokens
-    assert lookup.guess(sequence, 4) == guess
+    assert lookup.draft(sequence, 4) == draft

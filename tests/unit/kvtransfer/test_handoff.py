@@ -1,7 +1,7 @@
 import pytest
 
 from common.wire.messages import Cancel, Cause, Claim, Confirm, Failed, Offer, Refuse, Release
-from kvtransfer.ranges import Block
+from kvtransfer.ranges import ByteRange
 from kvtransfer.receiver import QUARANTINE_SECONDS
 from tests.support.scheduler import DIGEST, PAGE, PEER, SOURCE, VOCABULARY, Rig
 
@@ -18,7 +18,7 @@ def decode():
 
 def end_reads(rig, ok=True):
     while rig.reads:
-        rig.policy.puller.read_ended(rig.reads.pop(), ok, rig.now)
+        rig.policy.receiver.read_ended(rig.reads.pop(), ok, rig.now)
 
 
 def causes(rig):
@@ -29,9 +29,9 @@ def test_each_byte_is_read_once_as_chunks_and_bands_are_offered(decode):
     for ready, layers in [(1, 0), (1, 1), (1, 0), (3, 1), (3, 1)]:
         decode.offer(1, [5, 6, 7], ready, layers)
     assert [read.blocks for read in decode.reads] == [
-        [Block(1000, 0, 200)],
-        [Block(1200, 200, 100), Block(1400, 400, 100)],
-        [Block(1300, 300, 100), Block(1500, 500, 100)],
+        [ByteRange(1000, 0, 200)],
+        [ByteRange(1200, 200, 100), ByteRange(1400, 400, 100)],
+        [ByteRange(1300, 300, 100), ByteRange(1500, 500, 100)],
     ]
 
 

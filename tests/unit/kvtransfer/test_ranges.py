@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from kvtransfer.ranges import Block, PageLayout, page_blocks, split_blocks
+from kvtransfer.ranges import ByteRange, PageLayout, page_blocks, split_blocks
 
 LAYOUT = PageLayout(layers=4, layer_bytes=10)
 
@@ -13,7 +13,7 @@ def copies(blocks):
 
 def test_pages_merge_only_where_both_sides_are_neighbours():
     blocks = page_blocks(LAYOUT, [3, 4, 5, 9, 10], [0, 1, 7, 8, 9], range(4))
-    assert blocks == [Block(120, 0, 80), Block(200, 280, 40), Block(360, 320, 80)]
+    assert blocks == [ByteRange(120, 0, 80), ByteRange(200, 280, 40), ByteRange(360, 320, 80)]
 
 
 def test_no_layers_or_no_pages_give_no_blocks():

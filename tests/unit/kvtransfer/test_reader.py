@@ -2,8 +2,8 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 from kvtransfer.mooncake import PACING
-from kvtransfer.ranges import Block
-from kvtransfer.reader import Reader
+from kvtransfer.ranges import ByteRange
+from kvtransfer.reader import PageReader
 from kvtransfer.receiver import Read
 
 
@@ -13,7 +13,7 @@ def test_reads_fail_at_once_while_no_engine_can_be_made_for_their_peer():
 
     ended = SimpleQueue()
     mooncake = SimpleNamespace(pacing=PACING["ipc"], for_one_peer=refuse)
-    reader = Reader(mooncake, lambda *outcome: ended.put(outcome))
+    reader = PageReader(mooncake, lambda *outcome: ended.put(outcome))
     for _ in range(3):
-        reader.start(read := Read("peer:1", 0, [Block(0, 0, 8)]))
+        reader.start(read := Read("peer:1", 0, [ByteRange(0, 0, 8)]))
         assert ended.get(timeout=30) == (read, False)

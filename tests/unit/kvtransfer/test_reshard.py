@@ -9,13 +9,13 @@ import msgspec
 import pytest
 import torch
 
-from common.wire.messages import Lease, Pool
+from common.wire.messages import Lease, RankPool
 from kvtransfer.heads import held_heads
-from kvtransfer.mooncake import PACING, Status
+from kvtransfer.mooncake import PACING, ReadStatus
 from kvtransfer.ranges import PageLayout, page_blocks
 from kvtransfer.receiver import Read
-from kvtransfer.reshard import SLOTS_PER_PEER, Gatherer, Holder
-from kvtransfer.staging import Staging
+from kvtransfer.reshard import SLOTS_PER_PEER, Holder, Resharder
+from kvtransfer.staging import StagingBuffer
 from tests.support.cluster import wait_until
 
 PAGES, LAYERS, TOKENS, DIM = 6, 3, 4, 8
@@ -44,9 +44,9 @@ class Copier:
     def status(self, ticket):
         segment, *copy = self._open[ticket]
         if segment in self.frozen:
-            return Status.PENDING
+            return ReadStatus.PENDING
         ctypes.memmove(*copy)
-        return Status.DONE
+        return ReadStatus.DONE
 
 
 class Source:
@@ -54,7 +54,8 @@ class Source:
         self.whole = torch.randn(PAGES, LAYERS, 2, TOKENS, heads, DIM)
         self._parts = [self.part(rank, size).clone() for rank in range(size)]
         self.pools = tuple(
-            Pool(f"{name}-{rank}", part.data_ptr(), PAGES) for rank, part in enumerate(self._parts)
+            RankPool(f"{name}-{rank}", part.data_ptr(), PAGES)
+            for rank, part in enumerate(self._parts)
         )
 
     def part(self, rank, size):
@@ -70,8 +71,8 @@ class Destination:
     def __init__(self, heads, rank=0, size=1):
         self.pool = torch.zeros(PAGES, LAYERS, 2, TOKENS, len(held_heads(heads, rank, size)), DIM)
         self.copier, self.ended = Copier(self.pool), SimpleQueue()
-        staging = Staging(self.pool, torch.zeros(SLOTS, SLOT_BYTES, dtype=torch.uint8))
-        self._gatherer = Gatherer(self.copier, staging, Holder(heads, rank, size))
+        staging = StagingBuffer(self.pool, torch.zeros(SLOTS, SLOT_BYTES, dtype=torch.uint8))
+        self._gatherer = Resharder(self.copier, staging, Holder(heads, rank, size))
 
     def start(self, read):
         self._gatherer.start(read, lambda *outcome: self.ended.put(outcome))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from common.kernels.cuda.block_gemm import TILE_TOKENS, BlockTile, block_gemm
 from common.kernels.cuda.gemv import GemvTile
-from common.kernels.cuda.moe.gating import COUNT_STRIDE, Members, choose
+from common.kernels.cuda.moe.gating import COUNT_STRIDE, ExpertTokens, choose
 from common.kernels.cuda.moe.gemm import (
     ExpertTile,
     add_shares,
@@ -86,11 +86,13 @@ def add_sorted(
     add_shares(outputs, choices, members, residual)
 
 
-def _prepare(x: Tensor, gating: Gating, experts: Experts, counts: Tensor) -> tuple[Members, Tensor]:
+def _prepare(
+    x: Tensor, gating: Gating, experts: Experts, counts: Tensor
+) -> tuple[ExpertTokens, Tensor]:
     """Room for the experts' members, and for each pair's outputs."""
     if experts.count > MOST_EXPERTS:
         raise ValueError(
             f"a GPU takes {MOST_EXPERTS} experts a layer, not {experts.count}: use more ranks"
         )
-    outputs = x.new_empty(len(x) * (gating.chosen + gating.shared), x.shape[1])
-    return Members(counts, counts.new_empty(experts.count, len(x))), outputs
+    outputs = x.new_empty(len(x) * (gating.top_k + gating.shared), x.shape[1])
+    return ExpertTokens(counts, counts.new_empty(experts.count, len(x))), outputs

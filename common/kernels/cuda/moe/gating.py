@@ -26,7 +26,7 @@ class Choices(NamedTuple):
     """float32 [tokens, choices]"""
 
 
-class Members(NamedTuple):
+class ExpertTokens(NamedTuple):
     """The pairs by expert. Their order varies from run to run, and no result depends on it."""
 
     counts: Tensor
@@ -35,16 +35,18 @@ class Members(NamedTuple):
     """[experts, tokens]"""
 
 
-def choose(logits: Tensor, gating: Gating, experts: Experts, members: Members | None) -> Choices:
+def choose(
+    logits: Tensor, gating: Gating, experts: Experts, members: ExpertTokens | None
+) -> Choices:
     tokens, size = len(logits), logits.shape[1] // gating.groups
-    each = gating.chosen + gating.shared
+    each = gating.top_k + gating.shared
     choices = Choices(
         logits.new_empty(tokens, each, dtype=torch.int32), logits.new_empty(tokens, each)
     )
     _choose[(tokens,)](
         *(logits, gating.bias, *choices, *(members or (None, None))),
-        *(experts.first, experts.count, gating.chosen, each, triton.next_power_of_2(each)),
-        *(gating.groups, triton.next_power_of_2(gating.groups), gating.chosen_groups),
+        *(experts.first, experts.count, gating.top_k, each, triton.next_power_of_2(each)),
+        *(gating.groups, triton.next_power_of_2(gating.groups), gating.top_groups),
         *(size, triton.next_power_of_2(size), gating.scoring, gating.renormalize, gating.scale),
         num_warps=1,
         launch_pdl=SUPPORTED,
@@ -62,12 +64,12 @@ def _choose(
     members: tl.tensor,
     FIRST: tl.constexpr,
     OURS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     EACH: tl.constexpr,
-    CHOSEN_BLOCK: tl.constexpr,
+    TOP_K_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
-    CHOSEN_GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
     SCORING: tl.constexpr,
@@ -89,15 +91,15 @@ def _choose(
         scores = tl.sigmoid(scores)
     merits = tl.where(real, scores + biases, float("-inf"))
     keys = _ordered(merits)
-    if CHOSEN_GROUPS < GROUPS:
+    if TOP_GROUPS < GROUPS:
         by_group = tl.reshape(merits, [GROUPS_BLOCK, SIZE_BLOCK])
-        allowed = _best_groups(by_group, GROUPS, CHOSEN_GROUPS, bias is not None)
+        allowed = _best_groups(by_group, GROUPS, TOP_GROUPS, bias is not None)
         keys = tl.where(tl.reshape(allowed, [GROUPS_BLOCK * SIZE_BLOCK]), keys, _TAKEN + 1)
     keys = tl.where(real, keys, _TAKEN)
 
-    slots = tl.arange(0, CHOSEN_BLOCK)
-    picks, weights = tl.zeros([CHOSEN_BLOCK], tl.int32), tl.zeros([CHOSEN_BLOCK], tl.float32)
-    for slot in tl.static_range(CHOSEN):
+    slots = tl.arange(0, TOP_K_BLOCK)
+    picks, weights = tl.zeros([TOP_K_BLOCK], tl.int32), tl.zeros([TOP_K_BLOCK], tl.float32)
+    for slot in tl.static_range(TOP_K):
         best = tl.min(tl.where(real & (keys == tl.max(keys)), experts, GROUPS * SIZE))
         hit = real & (experts == best)
         keys = tl.where(hit, _TAKEN, keys)
@@ -106,10 +108,10 @@ def _choose(
     if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
 
-    picks = tl.where(slots < CHOSEN, picks, GROUPS * SIZE - FIRST + slots - CHOSEN)
+    picks = tl.where(slots < TOP_K, picks, GROUPS * SIZE - FIRST + slots - TOP_K)
     pairs, ours = token * EACH + slots, (slots < EACH) & (picks >= 0) & (picks < OURS)
     tl.store(chosen + pairs, tl.where(ours, picks, -1), slots < EACH)
-    tl.store(shares + pairs, tl.where(slots < CHOSEN, weights * SCALE, 1.0), slots < EACH)
+    tl.store(shares + pairs, tl.where(slots < TOP_K, weights * SCALE, 1.0), slots < EACH)
     if counts is not None:
         places = tl.atomic_add(counts + picks * COUNT_STRIDE, 1, ours, sem="relaxed")
         tl.store(members + picks * tl.num_programs(0) + places, pairs, ours)
@@ -124,7 +126,7 @@ def _ordered(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _best_groups(
-    merits: tl.tensor, GROUPS: tl.constexpr, CHOSEN: tl.constexpr, BY_TWO: tl.constexpr
+    merits: tl.tensor, GROUPS: tl.constexpr, TOP_K: tl.constexpr, BY_TWO: tl.constexpr
 ) -> tl.tensor:
     """For each expert of [group, expert], whether its group is among the best."""
     groups, lanes = tl.arange(0, merits.shape[0]), tl.arange(0, merits.shape[1])[None, :]
@@ -134,4 +136,4 @@ def _best_groups(
     keys = tl.where(groups < GROUPS, _ordered(worth), _TAKEN)
     mine, other = keys[:, None], keys[None, :]
     ahead = (other > mine) | ((other == mine) & (groups[None, :] < groups[:, None]))
-    return tl.broadcast_to((tl.sum(ahead.to(tl.int32), 1) < CHOSEN)[:, None], merits.shape)
+    return tl.broadcast_to((tl.sum(ahead.to(tl.int32), 1) < TOP_K)[:, None], merits.shape)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.cuda.block_gemm import Sorted
-from common.kernels.cuda.moe.gating import COUNT_STRIDE, Choices, Members
+from common.kernels.cuda.moe.gating import COUNT_STRIDE, Choices, ExpertTokens
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP, scaled_products, to_fp8, unpack
@@ -31,7 +31,7 @@ class ExpertTile(NamedTuple):
 
 def grouped_gemm(
     x: Tensor | Quantized,
-    members: Members,
+    members: ExpertTokens,
     linear: Linear,
     out: Tensor | Quantized,
     tile: ExpertTile,
@@ -53,13 +53,13 @@ def grouped_gemm(
     )
 
 
-def new_sorted(pairs: int, members: Members, tile_rows: int) -> Sorted:
+def new_sorted(pairs: int, members: ExpertTokens, tile_rows: int) -> Sorted:
     tiles, new = _most_tiles(pairs, len(members.pairs), tile_rows), members.counts.new_empty
     return Sorted(len(members.pairs), new(1 + tiles), new(tiles * tile_rows))
 
 
 def sort_by_expert(
-    x: Quantized, members: Members, choices: int, order: Sorted, out: Quantized
+    x: Quantized, members: ExpertTokens, choices: int, order: Sorted, out: Quantized
 ) -> None:
     """Fill `order`, and copy each token to the rows that it gives its pairs."""
     tiles, groups = len(order.tiles) - 1, len(x.scales)
@@ -75,7 +75,7 @@ def _most_tiles(pairs: int, experts: int, size: int) -> int:
     return (pairs + min(experts, pairs) * (size - 1)) // size
 
 
-def add_shares(outputs: Tensor, choices: Choices, members: Members, residual: Tensor) -> None:
+def add_shares(outputs: Tensor, choices: Choices, members: ExpertTokens, residual: Tensor) -> None:
     """Add each token's weighted `outputs`, which are by pair, and set the counts back to zero."""
     (tokens, size), experts = residual.shape, len(members.pairs)
     _add_shares[(tokens * triton.cdiv(size, SUM_BLOCK),)](
@@ -240,7 +240,7 @@ def _add_shares(
     counts: tl.tensor,
     residual: tl.tensor,
     SIZE: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -252,8 +252,8 @@ def _add_shares(
     places, inside = residual + token * SIZE + columns, columns < SIZE
     await_previous()
     total = tl.load(places, inside).to(tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + choice
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
         ours = tl.load(chosen + pair) >= 0
         output = tl.load(outputs + pair * SIZE + columns, inside & ours, 0.0).to(tl.float32)
         total += output * tl.load(shares + pair)

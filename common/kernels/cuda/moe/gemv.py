@@ -48,7 +48,7 @@ def _stream_up(
     INPUTS: gl.constexpr,
     GROUPS: gl.constexpr,
     BLOCK_ROWS: gl.constexpr,
-    CHOSEN: gl.constexpr,
+    TOP_K: gl.constexpr,
     HERE: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> None:
@@ -62,7 +62,7 @@ def _stream_up(
     outputs, parts, columns = indices(weight, HERE, 2, WIDTH)
     outputs += gl.program_id(1) * HERE
     rows = (expert * 2 + parts) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
-    x += pair // CHOSEN * INPUTS
+    x += pair // TOP_K * INPUTS
     total = products(x, None, 0.0, weight, scale, rows, columns, None, INPUTS, GROUPS, BLOCK_ROWS)
     gl.store(out + pair * OUTPUTS + outputs, gated(total, parts, "silu"), outputs < OUTPUTS)
 
@@ -79,7 +79,7 @@ def _stream_down(
     INPUTS: gl.constexpr,
     GROUPS: gl.constexpr,
     BLOCK_ROWS: gl.constexpr,
-    CHOSEN: gl.constexpr,
+    TOP_K: gl.constexpr,
     HERE: gl.constexpr,
     PARTS: gl.constexpr,
     WIDTH: gl.constexpr,
@@ -87,9 +87,9 @@ def _stream_down(
     start_next()
     outputs, parts, columns = indices(weight, HERE, PARTS, WIDTH)
     outputs += gl.program_id(1) * HERE
-    pairs = gl.program_id(0) * CHOSEN + gl.minimum(parts, CHOSEN - 1)
+    pairs = gl.program_id(0) * TOP_K + gl.minimum(parts, TOP_K - 1)
     experts = gl.load(chosen + pairs, cache_modifier=".cg")
-    ours = (parts < CHOSEN) & (experts >= 0)
+    ours = (parts < TOP_K) & (experts >= 0)
     rows = gl.maximum(experts, 0) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
     x = inner + pairs * INPUTS
     total = products(x, None, 0.0, weight, scale, rows, columns, ours, INPUTS, GROUPS, BLOCK_ROWS)

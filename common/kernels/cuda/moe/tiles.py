@@ -24,18 +24,18 @@ def router_tile(tokens: int, hidden: int) -> GemvTile | GemmTile:
     return GemmTile(64, 64, 128, 1, 4, 3, 0)
 
 
-def expert_tiles(tokens: int, gating: Gating, experts: Experts, processors: int) -> ExpertTiles:
+def expert_tiles(tokens: int, gating: Gating, experts: Experts, num_sms: int) -> ExpertTiles:
     """For the first and the second layer. Their kind says how tokens get to their experts."""
     up, down, routed = experts.gate_up, experts.down, len(gating.weight)
-    load = tokens * gating.chosen / routed
+    load = tokens * gating.top_k / routed
     # Tokens that so seldom share an expert are not worth grouping.
     if tokens == 1 or (tokens <= 4 and load <= 1 / 4):
-        choices = gating.chosen + gating.shared
+        choices = gating.top_k + gating.shared
         if up.groups:
             return _fp8_stream_tiles(up, choices)
         return _stream_tile(up, 2), _stream_tile(down, choices)
     if load > 20 and suits_block_gemm(up) and suits_block_gemm(down):
-        return BlockTile(2, processors), BlockTile(2, processors)
+        return BlockTile(2, num_sms), BlockTile(2, num_sms)
     if up.groups > 1 and down.groups > 1:
         pairs = 16 if load <= 10 else 32 if load <= 20 else 64
         second = ExpertTile(pairs, 64 if pairs == 16 else 128, 128, 4, 3)

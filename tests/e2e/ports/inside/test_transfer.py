@@ -79,14 +79,14 @@ def test_a_half_open_connection_cannot_be_completed_later(here, stranger):
 
 @pytest.mark.parametrize("family", ["host", "host6"])
 def test_the_benchmark_between_machines(new_machine, stranger, family, tmp_path):
-    source, puller = new_machine(), new_machine()
+    source, receiver = new_machine(), new_machine()
     address = Address(getattr(source, family), 8300)
     serve = [*source.as_user, *BENCH, f"--serve={address}"]
     env = environment(**{SECRET_VARIABLE: SECRET.text})
 
     def pull(secret):
         flags = [f"--peer={address}", "--runs=1", f"--json={tmp_path / 'report'}"]
-        command, variables = [*puller.as_user, *BENCH, *flags], env | {SECRET_VARIABLE: secret}
+        command, variables = [*receiver.as_user, *BENCH, *flags], env | {SECRET_VARIABLE: secret}
         return subprocess.run(command, env=variables, capture_output=True, text=True)
 
     with subprocess.Popen(serve, env=env, stderr=subprocess.PIPE, text=True) as server:

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.cli import app
+from tests.support import ROOT
 
 SMALL = "--input-tokens 256 --output-tokens 3"
 ENDLESS_SEARCHES = """
@@ -17,7 +18,6 @@ import os, signal
 from baton.cli import app
 from baton.tools.plan.trial import Trial
 
-from tests.support import ROOT
 Trial.run = lambda _: (os.write(1, b"%d\\n" % os.getpid()), signal.pause())
 if __name__ == "__main__":
     app()

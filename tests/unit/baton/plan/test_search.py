@@ -2,13 +2,13 @@
 
 import pytest
 
-from baton.tools.plan.deployment import Layout
-from baton.tools.plan.report import Plan
+from baton.tools.plan.deployment import FleetLayout
+from baton.tools.plan.report import FleetPlan
 from baton.tools.plan.search import Goodput, Search
 from baton.tools.plan.trial import Figures
 
 MET = Figures(1, 1, 1, 0, 0, 0)
-SPLITS = [Layout(prefill, 64 - prefill, 8192) for prefill in range(1, 64)]
+SPLITS = [FleetLayout(prefill, 64 - prefill, 8192) for prefill in range(1, 64)]
 
 
 def searching(capacity, estimate):
@@ -61,6 +61,6 @@ def test_the_climb_looks_beyond_a_start_that_never_meets_the_targets():
     ],
 )
 def test_the_advice(colocated, split, advice):
-    rates = {Layout(0, 64, 512): colocated, SPLITS[0]: split}
+    rates = {FleetLayout(0, 64, 512): colocated, SPLITS[0]: split}
     found = [Goodput(k, rate, MET if rate else None, rate + 1, "gap") for k, rate in rates.items()]
-    assert advice in Plan(found, 1000, 0.03).advice()
+    assert advice in FleetPlan(found, 1000, 0.03).advice()

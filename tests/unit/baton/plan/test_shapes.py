@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.tools.plan.costs import SHIPPED, StepCost, fit, load, save
-from baton.tools.plan.shape import Experts, Latent, Window, read_context, read_shape
+from baton.tools.plan.shape import ExpertShape, MLAShape, Window, read_context, read_shape
 from tests.unit.baton.plan.conftest import QWEN3_8B
 from tests.unit.baton.plan.test_command import SMALL, plan
 from tests.unit.baton.plan.test_costs import LABELS, observed, terms
 
-MIXTURE = replace(QWEN3_8B, experts=Experts(36, 64, 4, 0, 768))
+MIXTURE = replace(QWEN3_8B, experts=ExpertShape(36, 64, 4, 0, 768))
 CONFIGS = {
     "qwen3_moe": {"mlp_only_layers": [1], "decoder_sparse_step": 2},
     "mixtral": {},
@@ -106,7 +106,7 @@ def test_a_window_shortens_the_simulated_steps_of_long_requests(model):
 
 def test_what_cannot_be_modelled_is_refused(model):
     with pytest.raises(ValueError, match="latent attention runs other kernels"):
-        load(SHIPPED).step_for(replace(QWEN3_8B, latent=Latent(0, 512, 64, 128)))
+        load(SHIPPED).step_for(replace(QWEN3_8B, latent=MLAShape(0, 512, 64, 128)))
     change(model, architectures=["OlmoeForCausalLM"], num_experts=64)
     assert "OlmoeForCausalLM cannot be modelled" in plan(model, SMALL).stderr
 

@@ -7,14 +7,14 @@ import pytest
 
 from baton.sim.cluster import Cluster
 from baton.tools.bench.workloads import NAMED
-from baton.tools.plan.deployment import Layout
+from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.scenario import read_scenario
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.traffic import Traffic
 from baton.tools.plan.trial import Figures, Targets, Trial, closed_loop
 from baton.tools.traces import TraceRequest
 
-COLOCATED, SPLIT = Layout(0, 1, 8192), Layout(1, 1, 8192)
+COLOCATED, SPLIT = FleetLayout(0, 1, 8192), FleetLayout(1, 1, 8192)
 HELD_OUT = {"batch": 11_782, "chat": 4_281}
 """Output tokens a second, measured on the worker that the shipped costs were fitted on."""
 
@@ -105,7 +105,7 @@ def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
         (Targets(0.04, 0.03), COLOCATED, "first token"),
         (Targets(1, 0.006), COLOCATED, "gap"),
         (Targets(1, 0.03, gap_percentile=100), COLOCATED, "gap"),
-        (Targets(1, 0.03, gap_percentile=100), Layout(0, 1, 512), None),
+        (Targets(1, 0.03, gap_percentile=100), FleetLayout(0, 1, 512), None),
         (Targets(1, 0.03, gap_percentile=100), SPLIT, None),
     ],
 )

@@ -100,7 +100,7 @@ def test_decode_pulls_only_what_it_lacks_and_caches_it_once_confirmed():
     (read,) = rig.reads
     assert read.blocks[0].source == 12 * LAYOUT.page_bytes
     assert sum(block.length for block in read.blocks) == 3 * LAYOUT.page_bytes
-    rig.policy.puller.read_ended(read, True, rig.now)
+    rig.policy.receiver.read_ended(read, True, rig.now)
     assert len(rig.pool.cache.pages) == 2
     rig.receive(Confirm(2, 7, 19, None, cached=4))
     assert len(rig.pool.cache.pages) == 4
@@ -182,7 +182,7 @@ def test_a_retracted_request_comes_back_from_the_host_without_computing_again():
     rig = Rig(pages=10, clip=1, reserve=0, host=30)
     for attempt in 1, 2:
         rig.generate(attempt, 10, 30, salt=str(attempt))
-    while rig.engine.roster.sequences:
+    while rig.engine.requests.sequences:
         assert rig.run() or rig.copies
         rig.end_copies()
     stats = rig.engine.stats()

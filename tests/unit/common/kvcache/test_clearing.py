@@ -19,10 +19,10 @@ def runs_in(pages):
 
 def fill(pool, oldest_first):
     """Cache every page under a key of its own."""
-    holds = [pool.take(1) for _ in range(pool.total)]
+    tables = [pool.take(1) for _ in range(pool.total)]
     for page in oldest_first:
-        pool.publish(holds[page], [next(KEYS)])
-        holds[page].release()
+        pool.publish(tables[page], [next(KEYS)])
+        tables[page].release()
     return pool
 
 
@@ -39,12 +39,12 @@ def test_a_long_prompt_lies_in_few_runs_after_much_traffic(seed):
     random, pool, live = Random(seed), PagePool(1875, PAGE, PrefixCache()), []
     for _ in range(1500):
         live.append(pool.take(random.randint(2, 30), transferred=True))
-        for hold in random.choices(live, k=4):
-            pool.grow(hold)
+        for table in random.choices(live, k=4):
+            pool.grow(table)
         if len(live) > 40:
-            hold = live.pop(random.randrange(10))
-            pool.publish(hold, [next(KEYS) for _ in hold.pages])
-            hold.release()
+            table = live.pop(random.randrange(10))
+            pool.publish(table, [next(KEYS) for _ in table.pages])
+            table.release()
     assert runs_in(pool.take(128, transferred=True).pages) <= 16
 
 

@@ -8,9 +8,9 @@ from common.kvcache.pages import PagePool, release_all, retain_all
 
 def pool_with_free(total, free):
     pool = PagePool(total, 4)
-    holds = [pool.take(1) for _ in range(total)]
+    tables = [pool.take(1) for _ in range(total)]
     for page in free:
-        holds[page].release()
+        tables[page].release()
     return pool
 
 
@@ -27,19 +27,19 @@ def test_without_such_a_run_it_takes_the_longest():
 
 def test_growth_leaves_the_low_runs_whole():
     pool = PagePool(8, 4)
-    hold = pool.take(2)
-    pool.grow(hold)
-    assert (hold.pages, pool.blank.runs) == ([0, 1, 7], [(2, 7)])
+    table = pool.take(2)
+    pool.grow(table)
+    assert (table.pages, pool.blank.runs) == ([0, 1, 7], [(2, 7)])
 
 
 def test_pages_return_when_their_last_user_lets_go():
     pool = PagePool(4, 4)
-    hold = pool.take(3)
-    retain_all([hold, hold])
-    hold.release()
-    release_all([hold])
+    table = pool.take(3)
+    retain_all([table, table])
+    table.release()
+    release_all([table])
     assert pool.tokens_used == 12
-    release_all([hold])
+    release_all([table])
     assert (pool.tokens_used, pool.blank.runs) == (0, [(0, 4)])
 
 
@@ -52,19 +52,19 @@ def test_taking_more_than_is_free_raises_and_changes_nothing():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_each_page_is_free_or_held_once_and_runs_are_merged(seed):
-    random, pool, holds = Random(seed), PagePool(64, 4), []
+    random, pool, tables = Random(seed), PagePool(64, 4), []
     for _ in range(500):
         move = random.random()
         if move < 0.4 and pool.free:
             count = random.randint(1, min(pool.free, 12))
-            holds.append(pool.take(count))
-            assert len(holds[-1].pages) == count
-        elif move < 0.65 and pool.free and holds:
-            pool.grow(random.choice(holds))
-        elif holds:
-            holds.pop(random.randrange(len(holds))).release()
+            tables.append(pool.take(count))
+            assert len(tables[-1].pages) == count
+        elif move < 0.65 and pool.free and tables:
+            pool.grow(random.choice(tables))
+        elif tables:
+            tables.pop(random.randrange(len(tables))).release()
         free = [page for start, end in pool.blank.runs for page in range(start, end)]
         assert len(free) == pool.free
-        assert sorted(free + [page for hold in holds for page in hold.pages]) == list(range(64))
+        assert sorted(free + [page for table in tables for page in table.pages]) == list(range(64))
         assert all(start < end for start, end in pool.blank.runs)
         assert all(before[1] < after[0] for before, after in pairwise(pool.blank.runs))

@@ -14,7 +14,8 @@ from common.loader.checkpoint import fetch, weight_files
 from common.loader.loader import Loader, Shard
 from common.loader.weights import RandomWeights, StoredWeights
 from common.models.config import read_spec
-from common.models.llama import EMBEDDING, HEAD, DenseModel
+from common.models.llama import EMBEDDING, HEAD, Llama
+from tests.support import ROOT
 from tests.support.checkpoints import (
     CPU,
     assert_equals_transformers,
@@ -34,7 +35,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 def rank_of(folder, rank=0, size=1):
     load = Loader(StoredWeights(weight_files(folder)), CPU, torch.float32, shard=Shard(rank, size))
-    return DenseModel(read_spec(folder), load, CpuKernels())
+    return Llama(read_spec(folder), load, CpuKernels())
 
 
 def run_ranks(folder, size):
@@ -190,7 +191,6 @@ def test_dummy_weights_are_the_same_in_another_process_and_differ_between_layers
     program = f"""
 import hashlib, torch
 from common.loader.weights import RandomWeights
-from tests.support import ROOT
 torch.manual_seed(1)
 torch.set_num_threads(3)
 weight = RandomWeights(torch.device("cpu")).read({DOWN!r}, (512, 384), (slice(None),))

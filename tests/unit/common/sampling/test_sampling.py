@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from common.kernels.cpu import sample
-from common.kernels.noise import draw_keys, gumbel
+from common.kernels.noise import gumbel, noise_keys
 from common.scheduler.batch import BAD_TOKEN
 from common.wire.messages import Sampling
 from tests.support.checkpoints import run, start, step_of
@@ -33,8 +33,8 @@ def distribution(logits, sampling):
     return MinPLogitsWarper(sampling.min_p)(None, scores)[0].double().softmax(0)
 
 
-def draw(sampling, seeds, positions, logits=LOGITS):
-    keys = draw_keys(list(seeds), list(positions))
+def sample_at(sampling, seeds, positions, logits=LOGITS):
+    keys = noise_keys(list(seeds), list(positions))
     return torch.tensor(sample(logits.expand(len(keys), -1), [sampling] * len(keys), keys))
 
 
@@ -69,20 +69,20 @@ def p_value(tokens, probabilities):
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_frequencies_follow_transformers_distribution(sampling, varying):
     many, one = range(DRAWS), [7] * DRAWS
-    tokens = draw(sampling, *((many, one) if varying == "seed" else (one, many)))
+    tokens = sample_at(sampling, *((many, one) if varying == "seed" else (one, many)))
     assert p_value(tokens, distribution(LOGITS, sampling)) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(
-    ("drawn", "claimed"),
+    ("sampled", "claimed"),
     [
         (Sampling(temperature=1.1), Sampling(temperature=1.0)),
         (Sampling(temperature=1.0, top_k=5), Sampling(temperature=1.0, top_k=6)),
         (Sampling(temperature=1.0, top_p=0.8), Sampling(temperature=1.0, top_p=0.85)),
     ],
 )
-def test_the_frequencies_would_show_a_slightly_wrong_setting(drawn, claimed):
-    tokens = draw(drawn, range(DRAWS), [7] * DRAWS)
+def test_the_frequencies_would_show_a_slightly_wrong_setting(sampled, claimed):
+    tokens = sample_at(sampled, range(DRAWS), [7] * DRAWS)
     assert p_value(tokens, distribution(LOGITS, claimed)) < SIGNIFICANCE
 
 
@@ -90,14 +90,14 @@ def test_the_frequencies_would_show_a_slightly_wrong_setting(drawn, claimed):
 def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position_step):
     sampling, logits = Sampling(temperature=2.0), LOGITS[:6]
     seeds, positions = 2 * np.arange(DRAWS), np.full(DRAWS, 7)
-    first = draw(sampling, seeds, positions, logits)
-    second = draw(sampling, seeds + seed_step, positions + position_step, logits)
+    first = sample_at(sampling, seeds, positions, logits)
+    second = sample_at(sampling, seeds + seed_step, positions + position_step, logits)
     alone = distribution(logits, sampling)
     assert p_value(6 * first + second, alone.outer(alone).flatten()) > SIGNIFICANCE
 
 
 def test_noise_favours_no_part_of_a_large_vocabulary():
-    noise = (gumbel(key, 2**17) for key in draw_keys(list(range(400)), [0] * 400))
+    noise = (gumbel(key, 2**17) for key in noise_keys(list(range(400)), [0] * 400))
     winners = torch.tensor([int(row.argmax()) for row in noise])
     even = torch.full((16,), 1 / 16, dtype=torch.float64)
     assert p_value(winners >> 13, even) > SIGNIFICANCE
@@ -115,15 +115,15 @@ def test_noise_favours_no_part_of_a_large_vocabulary():
     ],
 )
 def test_the_narrowest_settings_give_the_likeliest_token(sampling):
-    assert set(draw(sampling, range(50), range(50)).tolist()) == {int(LOGITS.argmax())}
+    assert set(sample_at(sampling, range(50), range(50)).tolist()) == {int(LOGITS.argmax())}
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_k=3, top_p=0.9)])
 def test_logits_that_are_not_numbers_spoil_only_their_row(sampling):
     logits = LOGITS.repeat(4, 1)
     logits[0, 5], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
-    tokens = sample(logits, [sampling] * 4, draw_keys([3] * 4, [9] * 4))
-    assert tokens == [BAD_TOKEN] * 3 + draw(sampling, [3], [9]).tolist()
+    tokens = sample(logits, [sampling] * 4, noise_keys([3] * 4, [9] * 4))
+    assert tokens == [BAD_TOKEN] * 3 + sample_at(sampling, [3], [9]).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -133,22 +133,22 @@ def runner():
 
 def test_a_draw_is_the_same_alone_in_a_batch_and_after_cached_tokens(runner):
     others = [PROMPT[:5], PROMPT[::-1]], [Sampling(), Sampling(temperature=1.0, seed=1)]
-    drawn = set()
+    sampled = set()
     for seed in [*range(11), 2**63 - 1]:
         sampling = Sampling(temperature=3.0, top_p=0.95, seed=seed)
         batched = run(runner, step_of([*others[0], PROMPT], [*others[1], sampling])).tokens[-1]
         [alone] = run(runner, step_of([PROMPT], [sampling])).tokens
         [decoded] = run(runner, step_of([PROMPT], [sampling], skip=len(PROMPT) - 1)).tokens
         assert alone == batched == decoded
-        drawn.add(alone)
-    assert len(drawn) > 6, "the seed should matter"
+        sampled.add(alone)
+    assert len(sampled) > 6, "the seed should matter"
 
 
 def test_the_runner_draws_with_the_noise_of_the_new_tokens_position(runner):
     sampling = Sampling(temperature=3.0, seed=5)
     prompts = [PROMPT[:length] for length in range(1, 9)]
     logprobs = Reference(tiny_model()).logprobs(PROMPT[:1], PROMPT[1:9])
-    expected = sample(logprobs, [sampling] * 8, draw_keys([5] * 8, list(range(1, 9))))
+    expected = sample(logprobs, [sampling] * 8, noise_keys([5] * 8, list(range(1, 9))))
     assert run(runner, step_of(prompts, [sampling] * 8)).tokens == expected
 
 

@@ -6,10 +6,8 @@ from threading import Event
 
 import pytest
 
-from common.sampling import grammar_worker as workshop
-from common.sampling import masks
-from common.sampling import slow_masks as aside
-from common.sampling.grammar_worker import Workshop
+from common.sampling import grammar_worker, masks, slow_masks
+from common.sampling.grammar_worker import GrammarWorker
 from common.sampling.grammars import Grammars
 from common.sampling.processors import Processors
 from common.scheduler.sequence import Sequence
@@ -30,8 +28,8 @@ class Worker(Rig):
     def __init__(self, role="decode"):
         self.posted = SimpleQueue()
         tokenizer = tiny_model() / "tokenizer.json"
-        self.workshop = Workshop(tokenizer, VOCAB_SIZE, Processors([]), self.posted.put)
-        super().__init__(role, pages=64, equip=self.workshop.equip)
+        self.grammar_worker = GrammarWorker(tokenizer, VOCAB_SIZE, Processors([]), self.posted.put)
+        super().__init__(role, pages=64, equip=self.grammar_worker.equip)
         self.runner = start(tiny_model(), page_size=PAGE).runner
 
     def settle(self):
@@ -44,7 +42,7 @@ class Worker(Rig):
 
     def finish(self):
         self.run()
-        while self.engine.roster.sequences:
+        while self.engine.requests.sequences:
             self.take_post()
             self.run()
 
@@ -55,22 +53,26 @@ def bound_output(worker):
     return worker.output(1)
 
 
-@pytest.mark.parametrize("slow", [(aside, "SLOW_MASK_SECONDS"), (masks, "SLOW_STEP_SECONDS")])
+@pytest.mark.parametrize("slow", [(slow_masks, "SLOW_MASK_SECONDS"), (masks, "SLOW_STEP_SECONDS")])
 def test_masks_computed_aside_give_the_same_tokens(monkeypatch, slow):
     expected = bound_output(Worker())
     assert re.fullmatch(PATTERN, Reference(tiny_model()).text(expected))
 
-    prepared, prepare = [], aside.Aside.prepare
+    prepared, prepare = [], slow_masks.SlowMasks.prepare
     monkeypatch.setattr(*slow, -1)
-    monkeypatch.setattr(aside.Aside, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k)))
+    monkeypatch.setattr(
+        slow_masks.SlowMasks, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k))
+    )
     assert bound_output(Worker()) == expected
     assert len(prepared) > len(expected) / 2
 
 
 def test_others_go_on_while_a_mask_is_being_computed(monkeypatch):
-    monkeypatch.setattr(aside, "SLOW_MASK_SECONDS", -1)
-    worker, let_go, compute = Worker(), Event(), aside.compute_mask
-    monkeypatch.setattr(aside, "compute_mask", lambda guide: let_go.wait(30) and compute(guide))
+    monkeypatch.setattr(slow_masks, "SLOW_MASK_SECONDS", -1)
+    worker, let_go, compute = Worker(), Event(), slow_masks.compute_mask
+    monkeypatch.setattr(
+        slow_masks, "compute_mask", lambda logits_state: let_go.wait(30) and compute(logits_state)
+    )
     worker.receive(Generate(Job(1, [30, 31], [], 60, BOUND), None))
     worker.take_post()
     worker.generate(2, prompt=5, new=40)
@@ -92,7 +94,7 @@ def test_a_claim_is_answered_while_the_grammar_compiles():
 def test_an_output_that_breaks_its_grammar_is_refused():
     worker, problems = Worker(), []
     sequence = Sequence(Job(1, [30], [END_TOKEN], 60, BOUND), b"", 0.0)
-    worker.workshop.equip([sequence], lambda problem, now: problems.append(problem))
+    worker.grammar_worker.equip([sequence], lambda problem, now: problems.append(problem))
     worker.take_post()
     assert problems[0].startswith("the grammar cannot be followed")
 
@@ -101,10 +103,10 @@ def test_an_output_that_breaks_its_grammar_is_refused():
 def test_choices_share_a_lexer_only_if_compiling_takes_long(monkeypatch, seconds, compilations):
     compiled, compile = [], Grammars.matcher
     monkeypatch.setattr(Grammars, "matcher", lambda *a: compiled.append(a) or compile(*a))
-    monkeypatch.setattr(workshop, "COMPILING_SECONDS", seconds)
+    monkeypatch.setattr(grammar_worker, "COMPILING_SECONDS", seconds)
     worker = Worker()
     sequences = [Sequence(Job(number, [30], [], 60, BOUND), b"", 0.0) for number in range(3)]
-    worker.workshop.equip(sequences, lambda problem, now: None)
+    worker.grammar_worker.equip(sequences, lambda problem, now: None)
     worker.take_post()
-    assert len({id(sequence.guide.matcher) for sequence in sequences}) == 3
+    assert len({id(sequence.logits_state.matcher) for sequence in sequences}) == 3
     assert len(compiled) == compilations

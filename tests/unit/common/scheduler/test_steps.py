@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from common.scheduler.batch import BAD_TOKEN, Result
+from common.scheduler.batch import BAD_TOKEN, StepResult
 from common.scheduler.requests import REMEMBER_SECONDS
 from common.wire.messages import Cancel, Cause, Failed, Logprobs, Ping, Pong, Tokens
 from tests.support.scheduler import PAGE, SOURCE, VOCABULARY, Rig
@@ -20,7 +20,7 @@ def test_chunks_fill_each_step_and_cover_each_prompt_once(seed):
         token for prompt in prompts for token in range(prompt)
     ]
     assert all(len(step.tokens) == chunk for step in steps[:-1])
-    assert sum(len(step.draws) for step in steps) == 5
+    assert sum(len(step.samples) for step in steps) == 5
     for step in steps:
         ends = [*step.page_starts[1:], len(step.pages)]
         for row, start in enumerate(step.starts):
@@ -61,7 +61,7 @@ def test_each_router_gets_one_message_a_step_with_its_own_rows():
     rig.schedule()
     rig.receive(Cancel(0))
     scored = Logprobs(-1.0, [], [])
-    rig.engine.report(Result([10, 11, 12, 13], {2: scored}), 0.0)
+    rig.engine.report(StepResult([10, 11, 12, 13], {2: scored}), 0.0)
     assert sorted(rig.sent) == [
         (b"a", Tokens([2], [0], [12], {}, {0: scored})),
         (b"b", Tokens([1, 3], [0, 0], [11, 13], {1: "length"})),
@@ -74,7 +74,7 @@ def test_no_token_of_a_step_with_bad_logits_is_sent():
     rig.generate(1, 2, 5)
     rig.schedule()
     rig.launched.popleft()
-    rig.engine.report(Result([3, BAD_TOKEN], {}), 0.0)
+    rig.engine.report(StepResult([3, BAD_TOKEN], {}), 0.0)
     rig.settle()
     assert not rig.seen(Tokens)
     assert [failed.cause for failed in rig.seen(Failed)] == [Cause.SICK] * 2
@@ -103,7 +103,7 @@ def test_an_order_is_ignored_when_repeated_or_overtaken_by_its_cancel():
         rig.engine.tick(rig.now)
         rig.now += REMEMBER_SECONDS
     assert (rig.output(0), rig.output(1)) == ([], [2, 3])
-    assert not rig.engine.roster.knows(1)
+    assert not rig.engine.requests.knows(1)
 
 
 def test_a_worker_tries_the_suspects_of_one_router_at_a_time():

@@ -93,7 +93,7 @@ def test_an_engine_survives_corrupted_messages_and_ends_up_clean(role):
             rig.receive(message, PEER)
             rig.run()
             while rig.reads:
-                rig.policy.puller.read_ended(rig.reads.pop(), True, 0.0)
+                rig.policy.receiver.read_ended(rig.reads.pop(), True, 0.0)
         rig.engine.tick(wire.SILENCE_SECONDS + 1)
         stats = rig.engine.stats()
         assert (rig.engine.state, stats["requests_active"], stats["kv_tokens_used"]) == (
