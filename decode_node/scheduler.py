@@ -11,12 +11,13 @@ from functools import partial
 from itertools import islice
 
 from common.kvcache.pages import PagePool
-from common.scheduler.batch import Batch, BatchLimits, Samples
+from common.scheduler.batch import Batch, Samples
 from common.scheduler.policy import Rejected
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place, publish, publish_output
 from common.scheduler.round_robin import RoundRobin
 from common.scheduler.sequence import Sequence
+from common.step import BatchLimits
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.messages import Cause, Confirm, Generate, Message, Prefill, ToDecode

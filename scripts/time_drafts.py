@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from common.runner.load import load
-from common.scheduler.batch import Draft, Step
+from common.step import Draft, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton.sim.timeline import Timeline
 from baton.tools.plan.deployment import Deployment
-from common.scheduler.batch import LayersDone, Step, StepResult
+from common.step import LayersDone, Step, StepResult
 from common.wire.messages import Sampling
 
 END_TOKEN, OUTPUT_TOKEN, FIRST_PROMPT_TOKEN = range(3)

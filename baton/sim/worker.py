@@ -11,10 +11,10 @@ from baton.sim.timeline import Timeline
 from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import BatchLimits, LayersDone, StepResult
 from common.scheduler.policy import RoleScheduler
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
+from common.step import BatchLimits, LayersDone, StepResult
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Message, ToDecode, ToWorker
 from common.worker.loop import TICK_SECONDS

@@ -8,8 +8,8 @@ from functools import partial
 
 from common.distributed.group import RankGroup, Signal
 from common.runner.runner import Outcome, Runner
-from common.scheduler.batch import Step
 from common.scheduler.scheduler import Engine
+from common.step import Step
 from common.wire.messages import Sampling
 from common.worker.device import Device
 from common.worker.loop import Loop

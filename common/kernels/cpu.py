@@ -26,7 +26,7 @@ from common.kernels.interface import (
     View,
 )
 from common.kernels.noise import gumbel
-from common.scheduler.batch import BAD_TOKEN, Step
+from common.step import BAD_TOKEN, Step
 from common.wire.messages import Sampling
 
 GROUP_TOKENS = 16_384
@@ -54,7 +54,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor | Quantized, linear: Linear) -> Tensor:
         assert isinstance(x, Tensor), "these kernels never quantize activations"
-        return F.linear(x, linear.dense(x.dtype), linear.bias)
+        return F.linear(linear.in_order(x), linear.dense(x.dtype), linear.bias)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)

@@ -20,7 +20,7 @@ from common.loader.parameters import Parameters, Slot, TensorPlace, TensorSource
 from common.loader.weights import RandomWeights
 from common.models.config import ModelSpec
 from common.models.registry import refusal
-from common.scheduler.batch import Step
+from common.step import Step
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from common.models.model import Model
 from common.runner.runner import Outcome, PoolPlan, copy_pages, keys_of
 from common.runner.scores import collect_prompts, collect_samples, score_prompts, score_samples
 from common.sampling.logits import process_logits
-from common.scheduler.batch import BatchLimits, LayersDone, Step, StepResult
 from common.spec_decode.drafter import Drafter
+from common.step import BatchLimits, LayersDone, Step, StepResult
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 DEFAULT_POOL_SHARE = 0.25

@@ -27,10 +27,10 @@ from common.runner.scores import (
     score_samples,
 )
 from common.sampling.logits import process_logits
-from common.scheduler.batch import BatchLimits, LayersDone, Step, StepResult
 from common.scheduler.scheduler import STEPS_IN_FLIGHT
 from common.spec_decode.drafter import Drafter
 from common.spec_decode.head import Head
+from common.step import BatchLimits, LayersDone, Step, StepResult
 
 Value = TypeVar("Value")
 

@@ -17,8 +17,8 @@ from common.models.model import build_model
 from common.runner.cuda import GRAPH_TOKENS, CudaRunner
 from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
-from common.scheduler.batch import BatchLimits
 from common.spec_decode.load import MakeHead, no_head
+from common.step import BatchLimits
 
 log = logging.getLogger(__name__)
 

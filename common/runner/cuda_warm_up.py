@@ -10,7 +10,7 @@ from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.runner.cuda import GRAPH_TOKENS, CudaRunner
 from common.runner.runner import Outcome
 from common.sampling.state import LogitsState
-from common.scheduler.batch import BatchLimits, Draft, Step
+from common.step import BatchLimits, Draft, Step
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
 
 COSTLIEST = Sampling(

@@ -18,8 +18,8 @@ from common.models.config import ModelSpec, read_spec
 from common.models.model import build_model
 from common.runner.cpu import CpuRunner
 from common.runner.runner import PoolPlan, Runner
-from common.scheduler.batch import BatchLimits
 from common.spec_decode.load import choose_head
+from common.step import BatchLimits
 from common.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from common.kernels.interface import KVCache
 from common.kernels.noise import noise_keys
 from common.models.model import Model
-from common.scheduler.batch import BatchLimits, LayersDone, Step, StepResult
 from common.spec_decode.head import Head
+from common.step import BatchLimits, LayersDone, Step, StepResult
 
 Outcome = Callable[[], LayersDone | StepResult]
 """Blocks until the device has got that far."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.sampling.logits import upload
-from common.scheduler.batch import Step
+from common.step import Step
 from common.wire.messages import MAX_TOP_LOGPROBS, Logprobs
 
 Scores = tuple[Tensor, ...]

@@ -16,7 +16,7 @@ from torch import Tensor
 from common.sampling.masks import Masks, allowed_tokens
 from common.sampling.processors import describe_failure
 from common.sampling.state import LogitsState
-from common.scheduler.batch import Step
+from common.step import Step
 
 EDITS_AT_ONCE = 1 << 20
 """Bounds the device memory that penalties take."""

@@ -1,9 +1,9 @@
 """From a router's order to its sequences, and what makes one impossible on this worker."""
 
-from common.scheduler.batch import BatchLimits
 from common.scheduler.policy import Rejected
 from common.scheduler.requests import RequestTable
 from common.scheduler.sequence import Sequence
+from common.step import BatchLimits
 from common.wire.messages import Generate, Prefill
 
 

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from functools import partial
 
 from common.kvcache.pages import PagePool, release_all
-from common.scheduler.batch import BAD_TOKEN, Batch, BatchLimits, LayersDone, Step, StepResult
+from common.scheduler.batch import Batch
 from common.scheduler.orders import check, enroll
 from common.scheduler.policy import Rejected, RoleScheduler
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import publish
 from common.scheduler.sequence import Sequence
+from common.step import BAD_TOKEN, BatchLimits, LayersDone, Step, StepResult
 from common.wire.messages import (
     SILENCE_SECONDS,
     CacheChanges,

@@ -15,8 +15,8 @@ from torch import Tensor
 from common.kernels.interface import Attention
 from common.models.model import Model
 from common.sampling.logits import upload
-from common.scheduler.batch import BatchLimits, Step
 from common.spec_decode.head import Head
+from common.step import BatchLimits, Step
 
 
 class Drafter:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.kvcache.pages import PagePool
 from common.runner.runner import Outcome, Runner
-from common.scheduler.batch import BatchLimits, ScoredChunk, Step, StepResult
+from common.step import BatchLimits, ScoredChunk, Step, StepResult
 
 TRIAL_TOKENS = 128
 BLOCK_BYTES = 32 << 20

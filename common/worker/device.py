@@ -12,8 +12,8 @@ from queue import SimpleQueue
 import torch
 
 from common.runner.runner import Outcome, Runner
-from common.scheduler.batch import Step
 from common.scheduler.scheduler import Engine
+from common.step import Step
 from common.worker.loop import Loop
 
 log = logging.getLogger(__name__)

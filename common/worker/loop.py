@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from common.scheduler.batch import Step
 from common.scheduler.scheduler import Engine
+from common.step import Step
 from common.wire.messages import SILENCE_SECONDS
 from common.worker.messenger import Messenger
 

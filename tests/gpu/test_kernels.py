@@ -12,7 +12,7 @@ from common.kernels import cpu
 from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm, scales_by_row
 from common.kernels.noise import noise_keys
 from common.kernels.scales import SCALE_GROUP
-from common.scheduler.batch import BAD_TOKEN, Step
+from common.step import BAD_TOKEN, Step
 from common.wire.messages import Sampling
 
 pytestmark = pytest.mark.gpu

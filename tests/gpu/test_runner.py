@@ -9,7 +9,7 @@ import torch
 
 from common.runner.load import load
 from common.sampling.state import LogitsState
-from common.scheduler.batch import Draft, ScoredChunk, Step
+from common.step import Draft, ScoredChunk, Step
 from common.wire.messages import Sampling
 from common.worker.settings import WorkerSettings
 from tests.gpu.accuracy import in_fp8_blocks

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from common.scheduler.batch import BAD_TOKEN, LayersDone, StepResult
+from common.step import BAD_TOKEN, LayersDone, StepResult
 from tests.simulation.model import LAYERS, candidates, cell, logprobs_of, origin
 from tests.simulation.timeline import Violation
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import BatchLimits
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
+from common.step import BatchLimits
 from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.updates import weights_id

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from common.distributed.ranks import ALONE, Ranks
 from common.kernels.cpu import CpuAttention
 from common.runner.load import load
-from common.scheduler.batch import Step
+from common.step import Step
 from common.worker.settings import WorkerSettings
 from tests.support.reference import Reference
 

@@ -5,9 +5,9 @@ from random import Random
 
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.batch import BatchLimits, StepResult
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
+from common.step import BatchLimits, StepResult
 from common.wire.messages import Generate, Job, Lease, Offer, Prefill, Sampling, Tokens
 from decode_node.admission import Estimates
 from decode_node.scheduler import DecodeScheduler

@@ -12,9 +12,9 @@ import msgspec
 
 from baton.tools.bench.output import print_table
 from common.kvcache.pages import PagePool
-from common.scheduler.batch import BatchLimits, Step, StepResult
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
+from common.step import BatchLimits, Step, StepResult
 from common.wire.messages import Generate, Job, Message, Sampling
 from decode_node.admission import Estimates
 from decode_node.scheduler import DecodeScheduler

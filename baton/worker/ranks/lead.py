@@ -28,7 +28,7 @@ from baton.worker.ranks.rank import Rank
 from common.distributed.group import RankGroup
 from common.kvcache.host import Copy
 from common.runner.runner import Outcome
-from common.scheduler.batch import LayersDone, Step, StepResult
+from common.step import LayersDone, Step, StepResult
 from common.wire.messages import RankPool
 from kvtransfer.receiver import Read
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from common.distributed.group import Signal
-from common.scheduler.batch import LayersDone, Step, StepResult
+from common.step import LayersDone, Step, StepResult
 from common.wire.messages import RankPool
 from kvtransfer.ranges import ByteRange
 

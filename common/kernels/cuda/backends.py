@@ -15,7 +15,7 @@ from common.kernels.cuda.mla import MLAAttention, MLAPlanner, latent_obstacle
 from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.scheduler.batch import Step
+from common.step import Step
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import KVCache
-from common.scheduler.batch import Step
+from common.step import Step
 
 HEAD_DIMS = (64, 128, 256)
 WORKSPACE_BYTES = 128 << 20

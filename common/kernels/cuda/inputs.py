@@ -15,7 +15,7 @@ from common.kernels.cuda.paged import (
 )
 from common.kernels.cuda.tiles import item_tokens
 from common.kernels.interface import KVCache
-from common.scheduler.batch import Step
+from common.step import Step
 
 Array = TypeVar("Array", Tensor, Ints)
 

@@ -17,7 +17,7 @@ from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.mla_prefill import RANK, ROTATED, ExpandedAttention
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.interface import FULL, KVCache, MLAWeights, Norm, View
-from common.scheduler.batch import Step
+from common.step import Step
 
 TILE_QUERIES = 64
 """FlashInfer's tile of tokens times heads. It takes two at once if the average row has more."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import KVCache, MLAWeights
-from common.scheduler.batch import Step
+from common.step import Step
 
 RANK, ROTATED = 512, 64
 PLAIN = 128

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.noise import MIX_A, MIX_B
-from common.scheduler.batch import BAD_TOKEN
+from common.step import BAD_TOKEN
 from common.wire.messages import Sampling
 
 SAMPLE_FIELDS = 6

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from common.scheduler.batch import BAD_TOKEN, StepResult
+from common.step import BAD_TOKEN, StepResult
 from common.wire.messages import Cause, Failed, Generate, Ping
 from common.worker.lifecycle import Pause, Update
 from tests.support.scheduler import ROUTER, Rig, job

@@ -13,7 +13,7 @@ from transformers import (
 
 from common.kernels.cpu import sample
 from common.kernels.noise import gumbel, noise_keys
-from common.scheduler.batch import BAD_TOKEN
+from common.step import BAD_TOKEN
 from common.wire.messages import Sampling
 from tests.support.checkpoints import run, start, step_of
 from tests.support.models import tiny_model

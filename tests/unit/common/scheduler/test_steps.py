@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
-from common.scheduler.batch import BAD_TOKEN, StepResult
 from common.scheduler.requests import REMEMBER_SECONDS
+from common.step import BAD_TOKEN, StepResult
 from common.wire.messages import Cancel, Cause, Failed, Logprobs, Ping, Pong, Tokens
 from tests.support.scheduler import PAGE, SOURCE, VOCABULARY, Rig
 
