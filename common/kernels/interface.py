@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from common.kernels.packing import Packing
 from common.kernels.scales import SCALE_GROUP
 
 FP8 = torch.float8_e4m3fn
@@ -17,11 +18,21 @@ Activation = Literal["silu", "gelu_tanh"]
 @dataclass(frozen=True)
 class Linear:
     weight: Tensor
-    """[outputs, inputs]"""
+    """[outputs, inputs], or with `packing` [outputs, words]"""
     bias: Tensor | None = None
     scale: Tensor | None = None
     """For FP8 weights, in float32: [outputs, 1], [outputs, inputs / SCALE_GROUP], or with block
     scales one row of the latter for every SCALE_GROUP outputs."""
+    packing: Packing | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.packing.inputs if self.packing else self.weight.shape[1]
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """The features as the weights have them."""
+        order = self.packing.order if self.packing else None
+        return x if order is None else x.index_select(1, order)
 
     @property
     def groups(self) -> int:
@@ -34,6 +45,8 @@ class Linear:
         return 1 if self.scale is None or len(self.scale) == len(self.weight) else SCALE_GROUP
 
     def dense(self, dtype: torch.dtype) -> Tensor:
+        if self.packing:
+            return self.packing.dense(self.weight, dtype)
         if self.scale is None:
             return self.weight
         scale = scales_by_row(self.scale, len(self.weight))
@@ -110,7 +123,11 @@ class Experts:
             return stack.unflatten(0, (self.count, -1))[expert]
 
         return [
-            Linear(rows(each.weight), scale=None if each.scale is None else rows(each.scale))
+            Linear(
+                rows(each.weight),
+                scale=None if each.scale is None else rows(each.scale),
+                packing=each.packing and each.packing.select(rows),
+            )
             for each in (self.gate_up, self.down)
         ]
 
