@@ -22,7 +22,7 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
 from router.api.admin.workers import Admin
-from router.api.generation import Service
+from router.api.generation import GenerationHandler
 from router.api.http.app import build_app
 from router.api.http.connection import Connection
 from router.api.http.headers import with_cors
@@ -31,7 +31,7 @@ from router.cluster.balancing import keep_balanced
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.cluster.edits import Edits
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 from router.metrics import Metrics
 from router.settings import RouterSettings
 from router.text.model import TextOptions
@@ -63,7 +63,7 @@ class RouterProcess:
         metrics = Metrics(self.shared_folder)
         tracer = open_tracer(settings.otlp_endpoint, "baton-router")
         prefill_wait = settings.prefill_wait if settings.prefill else 0
-        policy = Policy(
+        policy = DispatchSettings(
             settings.worker_wait,
             prefill_wait,
             settings.max_worker_deaths,
@@ -74,7 +74,7 @@ class RouterProcess:
         driver = Driver(policy, self.secret, metrics, tracer)
         edits = Edits(self.shared_folder)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
-        service = Service(settings, driver, discovery, metrics, tracer)
+        service = GenerationHandler(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(driver.fleet)
         admin = Admin(service.keys, driver.fleet, discovery, settings.host)
         weights = WeightRoutes(settings, self.secret, service, driver.fleet, discovery)
@@ -97,7 +97,7 @@ class RouterProcess:
         if tracer:  # While the loop still takes signals, or one would end the process here.
             tracer.close()
 
-    async def _until_drained(self, service: Service, catalog: Catalog) -> None:
+    async def _until_drained(self, service: GenerationHandler, catalog: Catalog) -> None:
         """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""
         deadline = float("inf")
 

@@ -14,7 +14,7 @@ from common.wire.messages import Message, ToRouter
 from router.cluster.driver import TICK_SECONDS
 from router.core.actions import Abort, Emit, Send
 from router.core.dispatcher import Dispatcher
-from router.core.sequence import ModelKey, Sequence
+from router.core.sequence import ModelKey, RoutedSequence
 
 
 class Stream:
@@ -45,7 +45,7 @@ class Cluster:
         self.timeline = timeline = Timeline()
         self._on_end, self._slow_gap = on_end, slow_gap
         self._core = Dispatcher(deployment.policy, Random(0), timeline.now)
-        self.open: dict[Sequence, Stream] = {}
+        self.open: dict[RoutedSequence, Stream] = {}
         self._workers: dict[str, SimWorker] = {}
         for number in range(layout.prefill + layout.decode):
             role: Role = "prefill" if number < layout.prefill else "decode"
@@ -61,7 +61,9 @@ class Cluster:
 
     def submit(self, request: Request) -> Stream:
         sampling = ending_at(request.prompt_tokens + request.output_tokens)
-        sequence = Sequence(ModelKey(MODEL, MODEL), request.prompt(), request.max_tokens, sampling)
+        sequence = RoutedSequence(
+            ModelKey(MODEL, MODEL), request.prompt(), request.max_tokens, sampling
+        )
         stream = self.open[sequence] = Stream(request, self.timeline.now)
         self._core.submit(sequence)
         self._act()

@@ -22,7 +22,7 @@ from router.api.http.errors import ApiError
 from router.api.limits import Room
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 from router.text.grammar.checker import CompilerLost
 from router.text.grammar.compiler import CutOutput
 from router.text.stops import StopMatcher
@@ -48,7 +48,9 @@ class Scored(NamedTuple):
 class Choice:
     """Listens to one sequence, and gives the answer its text up to any stop string."""
 
-    def __init__(self, answer: "Answer", index: int, prompt: Prompt, sequence: Sequence) -> None:
+    def __init__(
+        self, answer: "Answer", index: int, prompt: Prompt, sequence: RoutedSequence
+    ) -> None:
         self.index, self.prompt, self.sequence = index, prompt, sequence
         self.tokens = 0
         self.reasoning_tokens = 0

@@ -38,7 +38,7 @@ class Query(Protocol):
         """The answer's JSON. May run on any thread."""
 
 
-class Service:
+class GenerationHandler:
     def __init__(
         self,
         settings: RouterSettings,

@@ -13,8 +13,8 @@ from router.api.openai.constraints import constraint_of
 from router.api.openai.conversation import chat_of
 from router.api.openai.schema import AnyRequest, CompletionRequest
 from router.api.sampling import check_ids, draw_seed, make_sampling
-from router.core.fleet import Limits
-from router.core.sequence import ModelKey, Sequence
+from router.core.fleet import ModelLimits
+from router.core.sequence import ModelKey, RoutedSequence
 from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.encoder import Encoder
@@ -30,7 +30,7 @@ MAX_BATCH_TOKENS = 1 << 20
 class ServedModel:
     key: ModelKey
     text: TextModel
-    limits: Limits
+    limits: ModelLimits
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +38,7 @@ class Prompt:
     """One prompt of a request."""
 
     request: AnyRequest
-    sequence: Sequence
+    sequence: RoutedSequence
     """That of its first choice."""
     text: str | None
     """A completion's prompt, unless the client sent ids."""
@@ -125,7 +125,7 @@ def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iter
             limit = _max_new_tokens(request, len(tokens), limits)
             seeded = replace(sampling, seed=draw_seed(request))
             # Scores come with the first token, so that one is drawn even if it is not wanted.
-            sequence = Sequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
+            sequence = RoutedSequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
             yield Prompt(request, sequence, text, grammar, plan)
     except PromptTooLong as error:
         raise _too_long(
@@ -148,7 +148,7 @@ def _tokenize(
             yield None, source
 
 
-def _check_tokens(tokens: list[int], field: str, limits: Limits) -> None:
+def _check_tokens(tokens: list[int], field: str, limits: ModelLimits) -> None:
     if not tokens:
         raise ApiError(400, f"{field} must have at least one token", field)
     if len(tokens) >= limits.max_model_len:
@@ -162,7 +162,7 @@ def _check_tokens(tokens: list[int], field: str, limits: Limits) -> None:
     check_ids(tokens, field, limits)
 
 
-def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: Limits) -> int:
+def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: ModelLimits) -> int:
     room = limits.max_model_len - prompt_tokens
     wanted = room if request.token_limit is None else request.token_limit
     if wanted > room:
@@ -193,7 +193,7 @@ def _check_scores(prompts: list[Prompt]) -> None:
         raise ApiError(400, message, "echo")
 
 
-def _too_long(count: str, field: str, limits: Limits) -> ApiError:
+def _too_long(count: str, field: str, limits: ModelLimits) -> ApiError:
     message = (
         f"the prompt has {count} tokens, which leaves no room for output in the model's maximum "
         f"context length of {limits.max_model_len}"

@@ -9,14 +9,14 @@ import msgspec
 from common.wire.messages import Processor, Sampling
 from router.api.http.errors import ApiError
 from router.api.openai.schema import GenerationRequest, ProcessorCall
-from router.core.fleet import Limits
+from router.core.fleet import ModelLimits
 
 MAX_PROCESSOR_BYTES = 16 << 10
 
 Value = TypeVar("Value")
 
 
-def make_sampling(request: GenerationRequest, defaults: Sampling, limits: Limits) -> Sampling:
+def make_sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimits) -> Sampling:
     """All but the seed and the grammar. A worker drops a job that is outside the wire's ranges."""
     stops, biases = request.stop_token_ids or [], request.logit_bias or {}
     check_ids(stops, "stop_token_ids", limits)
@@ -43,13 +43,13 @@ def draw_seed(request: GenerationRequest) -> int:
     return secrets.randbits(63) if request.seed is None else request.seed % 2**63
 
 
-def check_ids(tokens: Iterable[int], field: str, limits: Limits) -> None:
+def check_ids(tokens: Iterable[int], field: str, limits: ModelLimits) -> None:
     if (largest := max(tokens, default=0)) >= limits.vocab_size:
         message = f"{field} has token id {largest}, but the vocabulary has {limits.vocab_size} ids"
         raise ApiError(400, message, field)
 
 
-def _processor(call: str | ProcessorCall, limits: Limits) -> Processor:
+def _processor(call: str | ProcessorCall, limits: ModelLimits) -> Processor:
     call = ProcessorCall(call) if isinstance(call, str) else call
     if call.name not in limits.logits_processors:
         known = ", ".join(sorted(limits.logits_processors)) or "none"

@@ -17,7 +17,7 @@ from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
-from router.cluster.journeys import Journeys
+from router.cluster.journeys import AttemptTracer
 from router.cluster.link import Link
 from router.core.actions import (
     Abort,
@@ -30,9 +30,9 @@ from router.core.actions import (
     Replanned,
     Send,
 )
-from router.core.dispatcher import Dispatcher, Policy
+from router.core.dispatcher import Dispatcher, DispatchSettings
 from router.core.keys import SLICE_TOKENS
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 from router.metrics import Metrics
 
 TICK_SECONDS = 0.1
@@ -51,17 +51,21 @@ class Listener(Protocol):
 
 class Driver:
     def __init__(
-        self, policy: Policy, secret: Secret | None, metrics: Metrics, tracer: Tracer | None
+        self,
+        policy: DispatchSettings,
+        secret: Secret | None,
+        metrics: Metrics,
+        tracer: Tracer | None,
     ) -> None:
         self._core = Dispatcher(policy, Random(), time.monotonic())
         self.fleet = self._core.fleet
         self._secret = secret
         self._metrics = metrics
-        self._journeys = Journeys(metrics, tracer)
+        self._journeys = AttemptTracer(metrics, tracer)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16_384)  # A link takes three.
         self._links: dict[str, Link] = {}
-        self._listeners: dict[Sequence, Listener] = {}
+        self._listeners: dict[RoutedSequence, Listener] = {}
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToRouter).decode
         self._garbled: set[str] = set()
@@ -85,7 +89,7 @@ class Driver:
             self._links.popitem()[1].close()
         self._context.term()
 
-    async def hash_prompts(self, sequences: Iterable[Sequence]) -> None:
+    async def hash_prompts(self, sequences: Iterable[RoutedSequence]) -> None:
         """Compute the keys that routing will want, and let other streams run in between.
 
         A thread would not help, since hashing page by page holds the interpreter's lock.
@@ -99,7 +103,9 @@ class Driver:
                         hashed = 0
                         await asyncio.sleep(0)
 
-    def submit_all(self, listeners: Mapping[Sequence, Listener], parent: Parent | None) -> None:
+    def submit_all(
+        self, listeners: Mapping[RoutedSequence, Listener], parent: Parent | None
+    ) -> None:
         """Choices that are submitted together share one prefill."""
         self._listeners.update(listeners)
         batch = list(listeners) if len(listeners) > 1 else []
@@ -109,7 +115,7 @@ class Driver:
             self._core.submit(sequence)
         self._act()
 
-    def cancel(self, sequence: Sequence) -> None:
+    def cancel(self, sequence: RoutedSequence) -> None:
         if self._listeners.pop(sequence, None):
             self._journeys.end(sequence)
             self._core.cancel(sequence)

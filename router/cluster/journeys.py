@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
 from router.core.actions import ReplanCause, Route
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt
 from router.metrics import Metrics
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Journey:
+class _Spans:
     parent: Parent | None
     since: float
     plan: tuple[Attempt, Route] | None = None
@@ -23,13 +23,13 @@ class _Journey:
     attempts: int = 0
 
 
-class Journeys:
+class AttemptTracer:
     def __init__(self, metrics: Metrics, tracer: Tracer | None) -> None:
         self._metrics, self._tracer = metrics, tracer
-        self._open: dict[Sequence, _Journey] = {}
+        self._open: dict[RoutedSequence, _Spans] = {}
 
-    def begin(self, sequence: Sequence, parent: Parent | None) -> None:
-        self._open[sequence] = _Journey(parent, time.monotonic())
+    def begin(self, sequence: RoutedSequence, parent: Parent | None) -> None:
+        self._open[sequence] = _Spans(parent, time.monotonic())
 
     def planned(self, attempt: Attempt, route: Route) -> None:
         if journey := self._open.get(attempt.sequence):
@@ -47,11 +47,11 @@ class Journeys:
         if journey := self._open.get(attempt.sequence):
             self._leave(journey, cause)
 
-    def end(self, sequence: Sequence, error: str | None = None) -> None:
+    def end(self, sequence: RoutedSequence, error: str | None = None) -> None:
         if journey := self._open.pop(sequence, None):
             self._leave(journey, error)
 
-    def _leave(self, journey: _Journey, error: str | None = None) -> None:
+    def _leave(self, journey: _Spans, error: str | None = None) -> None:
         """Its attempt is over, or its wait in the queue."""
         now, plan = time.monotonic(), journey.plan
         seconds, journey.since, journey.plan = now - journey.since, now, None

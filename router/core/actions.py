@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from common.wire.messages import FinishReason, Logprobs, ToWorker
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt
 
 AbortReason = Literal["rejected", "unavailable", "poison", "weights_replaced"]
@@ -52,7 +52,7 @@ class Disconnect(msgspec.Struct):
 class Emit(msgspec.Struct, gc=False):
     """The sequence's next token. It is None only when a sequence ends on the token before."""
 
-    sequence: Sequence
+    sequence: RoutedSequence
     token: int | None
     logprobs: Logprobs | None
     finish: FinishReason | None
@@ -61,7 +61,7 @@ class Emit(msgspec.Struct, gc=False):
 class Abort(msgspec.Struct):
     """The sequence has ended with an error."""
 
-    sequence: Sequence
+    sequence: RoutedSequence
     reason: AbortReason
     detail: str
 
@@ -83,7 +83,7 @@ class Incident(msgspec.Struct):
 
     kind: IncidentKind
     detail: str
-    sequence: Sequence | None = None
+    sequence: RoutedSequence | None = None
     """If it is about one."""
 
 

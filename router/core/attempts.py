@@ -5,9 +5,9 @@ from random import Random
 from common.wire.messages import Cancel, Fork, Generate, Prefill
 from router.core.actions import Action, Planned, Send
 from router.core.poison import is_suspect
-from router.core.policy import Plan
-from router.core.sequence import Sequence
-from router.core.worker import Attempt, Share, Worker
+from router.core.policy import Placement
+from router.core.sequence import RoutedSequence
+from router.core.worker import Attempt, AttemptLoad, Worker
 
 
 class Attempts:
@@ -17,7 +17,9 @@ class Attempts:
         self._random = random
         self._actions = actions
 
-    def start(self, sequence: Sequence, forks: list[Sequence], plan: Plan, now: float) -> None:
+    def start(
+        self, sequence: RoutedSequence, forks: list[RoutedSequence], plan: Placement, now: float
+    ) -> None:
         """`forks` are the other choices that share its prefill."""
         prefill, decode = plan.prefill, plan.decode
         attempt = self._open(sequence, plan, now)
@@ -28,17 +30,17 @@ class Attempts:
         if prefill:
             self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
         if decode:
-            beside = Plan(None, decode, plan.tail, {decode: Share()})
+            beside = Placement(None, decode, plan.tail, {decode: AttemptLoad()})
             others = [self._open(fork, beside, now) for fork in forks]
-            family = [attempt, *others] if others else []
-            for member in family:
-                member.family = family
+            together = [attempt, *others] if others else []
+            for member in together:
+                member.forks = together
             seeds = [Fork(other.id, other.sequence.sampling.seed) for other in others]
             source = prefill.message_address if prefill else None
             self._actions.append(Send(decode.address, Generate(job, source, seeds, plan.tail)))
-        self._actions.append(Planned(plan.route, list(attempt.family or [attempt])))
+        self._actions.append(Planned(plan.route, list(attempt.forks or [attempt])))
 
-    def withdraw(self, sequence: Sequence) -> None:
+    def withdraw(self, sequence: RoutedSequence) -> None:
         """Take the current attempt back from its workers."""
         assert sequence.current is not None
         attempt = self.by_id[sequence.current]
@@ -47,14 +49,14 @@ class Attempts:
             if worker.release(attempt):
                 self._actions.append(Send(worker.address, Cancel(attempt.id)))
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget(self, sequence: RoutedSequence) -> None:
         while sequence.attempts:
             del self.by_id[sequence.attempts.pop()]
 
     def held_by(self, worker: Worker) -> list[Attempt]:
         return [self.by_id[attempt_id] for attempt_id in worker.attempts]
 
-    def _open(self, sequence: Sequence, plan: Plan, now: float) -> Attempt:
+    def _open(self, sequence: RoutedSequence, plan: Placement, now: float) -> Attempt:
         limit = sequence.max_new_tokens
         if plan.decode:
             limit = min(limit, plan.decode.info.kv_tokens_total - len(sequence.prompt))

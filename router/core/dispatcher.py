@@ -1,6 +1,6 @@
 """Takes the core's events, and checks each token and failure that a worker reports.
 
-`Placement` starts, moves and ends the sequences, and `Health` watches the workers.
+`Placer` starts, moves and ends the sequences, and `Health` watches the workers.
 """
 
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ from router.core.attempts import Attempts
 from router.core.fleet import AVOID_PAIR_SECONDS, Fleet
 from router.core.health import Health
 from router.core.index import CacheIndex
-from router.core.placement import Placement
-from router.core.policy import Chooser, Routing
-from router.core.queue import Pairing
-from router.core.sequence import Sequence
+from router.core.placement import Placer
+from router.core.policy import Routing, RoutingPolicy
+from router.core.queue import RequestQueue
+from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt, Worker
 
 MAX_TICK_SECONDS = 1.0
@@ -37,7 +37,7 @@ BUSY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Policy:
+class DispatchSettings:
     worker_wait: float = 60.0
     prefill_wait: float = 30.0
     max_worker_deaths: int = 3
@@ -52,15 +52,17 @@ class Dispatcher:
     Workers are named by their HTTP address. Call `tick` several times a heartbeat.
     """
 
-    def __init__(self, policy: Policy, random: Random, now: float) -> None:
+    def __init__(self, policy: DispatchSettings, random: Random, now: float) -> None:
         self.index = CacheIndex(policy.cache_index_pages)
         self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait), self.index)
-        self._chooser = Chooser(self.fleet, policy.routing, policy.local_prefill_tokens, random)
-        self.queue = Pairing(self.fleet, self._chooser)
+        self._policy = RoutingPolicy(
+            self.fleet, policy.routing, policy.local_prefill_tokens, random
+        )
+        self.queue = RequestQueue(self.fleet, self._policy)
         self._random = random
         self._actions: list[Action] = []
         self._attempts = Attempts(random, self._actions)
-        self._placement = Placement(
+        self._placement = Placer(
             self.queue, self._attempts, self._actions, policy.worker_wait, policy.max_worker_deaths
         )
         self._health = Health(
@@ -78,11 +80,11 @@ class Dispatcher:
         self._actions.clear()
         return actions
 
-    def submit(self, sequence: Sequence) -> None:
+    def submit(self, sequence: RoutedSequence) -> None:
         sequence.arrive(self._clock)
         self._placement.submit(sequence)
 
-    def cancel(self, sequence: Sequence) -> None:
+    def cancel(self, sequence: RoutedSequence) -> None:
         """Nobody wants more of this sequence. It may have ended already."""
         self._placement.end(sequence)
 
@@ -111,7 +113,7 @@ class Dispatcher:
             self._on_pong(worker, message)
         elif isinstance(message, Failed):
             self._on_failed(worker, message)
-        elif isinstance(message, CacheChanges) and self._chooser.follows(worker):
+        elif isinstance(message, CacheChanges) and self._policy.follows(worker):
             self.index.apply(worker.cache, message)
             self._repair_index(worker)
 
@@ -146,7 +148,7 @@ class Dispatcher:
                 continue
             if attempt_id in worker.unproven:
                 self._on_early_token(worker, attempt, position)
-            if attempt.family and worker is attempt.prefill:
+            if attempt.forks and worker is attempt.prefill:
                 continue  # This token must not end a hand-off that other choices wait for.
             # A prefill worker that hands off has no say in where the sequence ends.
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
@@ -198,17 +200,17 @@ class Dispatcher:
         if finish:
             self._placement.end(sequence)
 
-    def _fits_elsewhere(self, sequence: Sequence, attempt: Attempt) -> bool:
+    def _fits_elsewhere(self, sequence: RoutedSequence, attempt: Attempt) -> bool:
         """Whether it has filled its worker's pool, and another worker's is larger."""
         return attempt.limit <= len(sequence.output) < sequence.max_new_tokens and any(
             worker.fits(sequence)
-            for worker in self.fleet.finishers.serving("decode", sequence.model)
+            for worker in self.fleet.finishing_snapshot.serving("decode", sequence.model)
         )
 
     def _on_pong(self, worker: Worker, pong: Pong) -> None:
         if pong.instance != worker.info.instance:
             return self._health.lose(worker, "worker_restarted", "was restarted")
-        if self._chooser.follows(worker):
+        if self._policy.follows(worker):
             self.index.hear_of(worker.cache, pong.cache_serial)
             self._repair_index(worker)
         self._health.on_pong(worker, pong, self._clock)
@@ -222,7 +224,7 @@ class Dispatcher:
         if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
             return
         if failed.cause is Cause.LOST and any(
-            other.transfer_failed and not other.over for other in attempt.family
+            other.transfer_failed and not other.over for other in attempt.forks
         ):
             return  # It moves with that one.
         if failed.cause is Cause.SICK:
@@ -239,7 +241,7 @@ class Dispatcher:
         elif failed.cause is Cause.PREEMPTED:
             self._placement.replan(attempt, "preempted")
         elif failed.cause is Cause.UNCACHED and attempt.local_tail:
-            for member in attempt.family or [attempt]:
+            for member in attempt.forks or [attempt]:
                 member.sequence.tail_refused = True
             self._placement.replan(attempt, "uncached")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:

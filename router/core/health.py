@@ -1,27 +1,83 @@
 """Judges workers by their heartbeats, and takes the work from those that are lost, sick or slow."""
 
+from statistics import median
+from typing import NamedTuple
+
 from common.wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ping, Pong
 from router.core import poison as blame
 from router.core.actions import Action, Disconnect, Incident, IncidentKind, Send
 from router.core.attempts import Attempts
 from router.core.fleet import SLOW_WORKER_SECONDS, Fleet
-from router.core.placement import Placement
-from router.core.queue import Pairing
+from router.core.placement import Placer
+from router.core.queue import RequestQueue
 from router.core.worker import Worker
+
+WINDOW_SECONDS = 5.0
+SLOW_FACTOR = 5.0
+SLOW_WINDOWS = 3
+
+
+class Rates(NamedTuple):
+    seconds_per_step: float
+    seconds_per_token: float
+    seconds_per_context: float
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.rates: Rates | None = None
+        """Over the last window in which the worker finished a step."""
+        self._first: Pong | None = None
+        self._opened_at = 0.0
+        self._slow_windows = 0
+
+    def measure(self, pong: Pong, now: float) -> bool:
+        """Whether this Pong closed a window and gave new rates."""
+        first = self._first
+        if first and now - self._opened_at < WINDOW_SECONDS:
+            return False
+        self._first, self._opened_at = pong, now
+        if not first:
+            return False
+        steps, tokens = pong.steps - first.steps, pong.step_tokens - first.step_tokens
+        seconds = pong.step_seconds - first.step_seconds
+        if not (steps > 0 and tokens > 0 and seconds > 0):
+            return False
+        context = max(pong.step_context - first.step_context, tokens)
+        self.rates = Rates(seconds / steps, seconds / tokens, seconds / context)
+        return True
+
+    def stays_behind(self, peers: list[Rates]) -> bool:
+        """Judge the latest window, and tell whether enough in a row were slow.
+
+        A large batch makes steps long, a small one makes tokens dear, and a long context does
+        both. Only a fault also makes each attended token dear.
+        """
+        slow = (
+            self.rates is not None
+            and bool(peers)
+            and all(
+                mine > SLOW_FACTOR * median(theirs)
+                for mine, *theirs in zip(self.rates, *peers, strict=True)
+            )
+        )
+        self._slow_windows = self._slow_windows + 1 if slow else 0
+        return self._slow_windows >= SLOW_WINDOWS
 
 
 class Health:
     def __init__(
         self,
         fleet: Fleet,
-        queue: Pairing,
+        queue: RequestQueue,
         attempts: Attempts,
-        placement: Placement,
+        placement: Placer,
         actions: list[Action],
     ) -> None:
         self._fleet, self._queue, self._attempts = fleet, queue, attempts
         self._placement, self._actions = placement, actions
         self._next_ping = 0.0
+        self._paces: dict[Worker, Pace] = {}
 
     def tick(self, now: float) -> None:
         for worker in list(self._fleet.workers.values()):
@@ -56,7 +112,8 @@ class Health:
             self._fleet.update(now)
             self._placement.review_stranded(now)
         self._review_attempts(worker, worker.attempts.keys() & pong.attempts, now)
-        if worker.pace.measure(pong, now) and self._fleet.take_out_if_slow(worker, now):
+        if self._is_slow(worker, pong, now):
+            self._fleet.leave_out_as_slow(worker, now)
             detail = f"is far slower than its peers, and is left out for {SLOW_WORKER_SECONDS:g} s"
             self.report("worker_slow", worker, detail)
             self._placement.evacuate(worker, "slow")
@@ -79,6 +136,14 @@ class Health:
     def report(self, kind: IncidentKind, worker: Worker, detail: str) -> None:
         self._actions.append(Incident(kind, f"{worker.info.role} worker {worker.address} {detail}"))
 
+    def _is_slow(self, worker: Worker, pong: Pong, now: float) -> bool:
+        pace = self._paces.setdefault(worker, Pace())
+        if not pace.measure(pong, now):
+            return False
+        peers = [self._paces.get(peer) for peer in self._fleet.peers(worker)]
+        rates = [peer.rates for peer in peers if peer and peer.rates]
+        return pace.stays_behind(rates) and worker.slow_until is None
+
     def _review_attempts(self, worker: Worker, listed: set[int], now: float) -> None:
         for attempt_id in listed:
             worker.attempts[attempt_id] = now
@@ -97,4 +162,5 @@ class Health:
 
     def _remove(self, worker: Worker) -> None:
         self._fleet.remove(worker)
+        self._paces.pop(worker, None)
         self._actions.append(Disconnect(worker.address))

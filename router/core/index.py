@@ -48,7 +48,7 @@ class _Table:
                 part[key] = left
 
 
-class Holdings:
+class WorkerPages:
     """One worker's part of the index."""
 
     def __init__(self, table: _Table, slot: int) -> None:
@@ -92,54 +92,54 @@ class CacheIndex:
         self.pages = 0
         """A page counts once for each worker that holds it."""
         self._table = _Table()
-        self._holdings: dict[int, Holdings] = {}
-        self._partial: set[Holdings] = set()
+        self._workers: dict[int, WorkerPages] = {}
+        self._partial: set[WorkerPages] = set()
         """Those that may list a page without the pages before it."""
         self._repairs = 0
         self._count_repairs_until = 0.0
 
-    def add_worker(self) -> Holdings:
-        slot = next(slot for slot in count() if slot not in self._holdings)
-        holdings = self._holdings[slot] = Holdings(self._table, slot)
-        return holdings
+    def add_worker(self) -> WorkerPages:
+        slot = next(slot for slot in count() if slot not in self._workers)
+        worker = self._workers[slot] = WorkerPages(self._table, slot)
+        return worker
 
-    def remove_worker(self, holdings: Holdings) -> None:
-        self._drop(holdings, list(holdings.keys))
-        holdings.settle_all()
-        self._partial.discard(holdings)
-        del self._holdings[holdings.slot]
+    def remove_worker(self, worker: WorkerPages) -> None:
+        self._drop(worker, list(worker.keys))
+        worker.settle_all()
+        self._partial.discard(worker)
+        del self._workers[worker.slot]
 
-    def apply(self, holdings: Holdings, changes: CacheChanges) -> None:
+    def apply(self, worker: WorkerPages, changes: CacheChanges) -> None:
         """Changes after a gap are applied too: until the repair, most of the index is right."""
-        if changes.serial < holdings.serial + (not changes.whole):
+        if changes.serial < worker.serial + (not changes.whole):
             return
         if changes.whole:
-            self._drop(holdings, list(holdings.keys))
-            if changes.serial >= holdings.missed:
-                holdings.missed = 0
-                self._partial.discard(holdings)
+            self._drop(worker, list(worker.keys))
+            if changes.serial >= worker.missed:
+                worker.missed = 0
+                self._partial.discard(worker)
         else:
-            self.hear_of(holdings, changes.serial - 1)
-            self._drop(holdings, changes.removed)
-        holdings.serial = changes.serial
-        self._add(holdings, changes.added)
+            self.hear_of(worker, changes.serial - 1)
+            self._drop(worker, changes.removed)
+        worker.serial = changes.serial
+        self._add(worker, changes.added)
 
-    def hear_of(self, holdings: Holdings, serial: int) -> None:
+    def hear_of(self, worker: WorkerPages, serial: int) -> None:
         """The worker has sent every change up to this one."""
-        if serial > holdings.serial:
-            holdings.missed = max(holdings.missed, serial)
-            self._partial.add(holdings)
+        if serial > worker.serial:
+            worker.missed = max(worker.missed, serial)
+            self._partial.add(worker)
 
-    def take_repair(self, holdings: Holdings, now: float) -> bool:
+    def take_repair(self, worker: WorkerPages, now: float) -> bool:
         """Whether to ask the worker for its whole list now."""
-        if not holdings.missed or now < holdings.repair_at:
+        if not worker.missed or now < worker.repair_at:
             return False
         if now >= self._count_repairs_until:
             self._repairs, self._count_repairs_until = 0, now + HEARTBEAT_SECONDS
         if self._repairs >= REPAIRS_PER_HEARTBEAT:
             return False
         self._repairs += 1
-        holdings.repair_at = now + REPAIR_SECONDS
+        worker.repair_at = now + REPAIR_SECONDS
         return True
 
     def may_find(self, first: Key) -> bool:
@@ -160,32 +160,32 @@ class CacheIndex:
             pages -= 1
         return levels
 
-    def _add(self, holdings: Holdings, keys: list[Key]) -> None:
+    def _add(self, worker: WorkerPages, keys: list[Key]) -> None:
         if len(keys) > self.max_pages:
             keys = keys[len(keys) - self.max_pages :]
-            self._partial.add(holdings)
-        before = len(holdings.keys)
-        holdings.keys.update(dict.fromkeys(keys))
-        self._table.mark(keys, holdings.held_bit)
-        self.pages += len(holdings.keys) - before
+            self._partial.add(worker)
+        before = len(worker.keys)
+        worker.keys.update(dict.fromkeys(keys))
+        self._table.mark(keys, worker.held_bit)
+        self.pages += len(worker.keys) - before
         if self.pages > self.max_pages:
             self._shrink()
 
     def _shrink(self) -> None:
         """Cut the largest parts to one size. It makes room to spare, so as to be needed seldom."""
-        everyone = sorted(self._holdings.values(), key=lambda each: len(each.keys))
+        everyone = sorted(self._workers.values(), key=lambda each: len(each.keys))
         spare = min(max(8 * len(everyone), self.max_pages // 1024), self.max_pages // 8)
         room = self.max_pages - spare
-        for done, holdings in enumerate(everyone):
-            excess = len(holdings.keys) - room // (len(everyone) - done)
+        for done, worker in enumerate(everyone):
+            excess = len(worker.keys) - room // (len(everyone) - done)
             if excess > 0:
-                self._drop(holdings, list(islice(holdings.keys, excess)))
-                self._partial.add(holdings)
-            room -= len(holdings.keys)
+                self._drop(worker, list(islice(worker.keys, excess)))
+                self._partial.add(worker)
+            room -= len(worker.keys)
 
-    def _drop(self, holdings: Holdings, keys: Collection[Key]) -> None:
-        held, before = holdings.keys, len(holdings.keys)
+    def _drop(self, worker: WorkerPages, keys: Collection[Key]) -> None:
+        held, before = worker.keys, len(worker.keys)
         for key in keys:
             held.pop(key, None)
-        self._table.unmark(keys, holdings.held_bit)
+        self._table.unmark(keys, worker.held_bit)
         self.pages -= before - len(held)

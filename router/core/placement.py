@@ -3,15 +3,15 @@
 from router.core import poison as blame
 from router.core.actions import Abort, AbortReason, Action, Incident, ReplanCause, Replanned
 from router.core.attempts import Attempts
-from router.core.queue import Pairing
-from router.core.sequence import Sequence
+from router.core.queue import RequestQueue
+from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt, Worker
 
 
-class Placement:
+class Placer:
     def __init__(
         self,
-        queue: Pairing,
+        queue: RequestQueue,
         attempts: Attempts,
         actions: list[Action],
         worker_wait: float,
@@ -22,7 +22,7 @@ class Placement:
         self.may_start = False
         """Whether something has happened that could let a queued sequence start."""
 
-    def submit(self, sequence: Sequence) -> None:
+    def submit(self, sequence: RoutedSequence) -> None:
         self._queue.add(sequence)
         self.may_start = True
 
@@ -34,7 +34,7 @@ class Placement:
 
     def replan(self, attempt: Attempt, cause: ReplanCause) -> None:
         """Choices that have not started move together, so that they share a prefill again."""
-        together = [] if attempt.on_decode else [a for a in attempt.family if not a.on_decode]
+        together = [] if attempt.on_decode else [a for a in attempt.forks if not a.on_decode]
         for member in reversed(together or [attempt]):
             if not member.over:
                 self._requeue(member, cause)
@@ -56,12 +56,12 @@ class Placement:
             self.abort(sequence, "weights_replaced", detail)
         self.may_start = True
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: RoutedSequence) -> None:
         self._withdraw(sequence)
-        sequence.siblings, sequence.batch = [], []
+        sequence.forks, sequence.batch = [], []
         self._attempts.forget(sequence)
 
-    def abort(self, sequence: Sequence, reason: AbortReason, detail: str) -> None:
+    def abort(self, sequence: RoutedSequence, reason: AbortReason, detail: str) -> None:
         self.end(sequence)
         self._actions.append(Abort(sequence, reason, detail))
 
@@ -76,7 +76,7 @@ class Placement:
         self._actions.append(Replanned(cause, attempt))
         self.submit(sequence)
 
-    def _withdraw(self, sequence: Sequence) -> None:
+    def _withdraw(self, sequence: RoutedSequence) -> None:
         if sequence.current is None:
             return self._queue.remove(sequence)
         self._attempts.withdraw(sequence)

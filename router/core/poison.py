@@ -8,7 +8,7 @@ Routers do not talk to each other, so it is the worker that keeps their suspects
 those of one router at a time.
 """
 
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt, Worker
 
 SUSPECT_AFTER_DEATHS = 2
@@ -16,17 +16,17 @@ ARRIVAL_SECONDS = 1.0
 """How soon after an attempt reached it a worker must die for the arrival to be a likely cause."""
 
 
-def is_suspect(sequence: Sequence) -> bool:
+def is_suspect(sequence: RoutedSequence) -> bool:
     return sequence.deaths >= SUSPECT_AFTER_DEATHS
 
 
-def lone_deaths(sequence: Sequence) -> int:
+def lone_deaths(sequence: RoutedSequence) -> int:
     """Of all the choices for its prompt, or each would get its own share of workers to kill.
 
     Outside a trial, another router's request may have arrived unseen and been the cause. So those
     deaths count no higher for many choices than they can for one.
     """
-    choices = sequence.siblings or [sequence]
+    choices = sequence.forks or [sequence]
     on_trial = sum(choice.trial_deaths for choice in choices)
     return min(sum(choice.lone_deaths for choice in choices), SUSPECT_AFTER_DEATHS + on_trial)
 
@@ -41,7 +41,7 @@ def record_death(worker: Worker, attempts: list[Attempt], silent: bool) -> None:
             attempt.sequence.trial_deaths += attempt.id == worker.trial
 
 
-def clear(sequence: Sequence) -> None:
+def clear(sequence: RoutedSequence) -> None:
     sequence.deaths = sequence.lone_deaths = sequence.trial_deaths = sequence.failed_handoffs = 0
 
 

@@ -11,14 +11,13 @@ from common.wire.prefix import Key
 from router.core import delay
 from router.core.actions import Route
 from router.core.delay import Hit
-from router.core.fleet import Fleet
+from router.core.fleet import Candidates, Fleet
 from router.core.index import Level
 from router.core.keys import KeySpace
-from router.core.lineup import Group
 from router.core.poison import is_suspect
 from router.core.ranking import Ranking
-from router.core.sequence import Sequence
-from router.core.worker import Share, Worker
+from router.core.sequence import RoutedSequence
+from router.core.worker import AttemptLoad, Worker
 
 Routing = Literal["cache-aware", "least-load", "round-robin", "power-of-two"]
 Free = Callable[[Worker], bool]
@@ -30,12 +29,12 @@ TAILS_AT_ONCE = 4
 
 
 @dataclass(slots=True)
-class Plan:
+class Placement:
     prefill: Worker | None
     decode: Worker | None
     tail: int | None = None
     """The most tokens that the decode worker may compute, if it is counted on for the rest."""
-    shares: dict[Worker, Share] = field(default_factory=dict)
+    shares: dict[Worker, AttemptLoad] = field(default_factory=dict)
 
     @property
     def workers(self) -> list[Worker]:
@@ -52,9 +51,9 @@ class Plan:
 class Options:
     """The workers to choose from. A role that the sequence does not need has none."""
 
-    prefillers: Group
-    decoders: Group
-    stand_ins: Group
+    prefillers: Candidates
+    decoders: Candidates
+    stand_ins: Candidates
     """Decode workers that may do without the prefill worker, if they cache enough."""
     with_full: bool = False
     """Whether workers with full queues count too, which the ranking leaves out."""
@@ -65,14 +64,14 @@ class Options:
 
 @dataclass(slots=True)
 class _Search:
-    sequence: Sequence
+    sequence: RoutedSequence
     options: Options
     free: Free
     keys: dict[KeySpace, list[Key]]
     levels: list[Level]
 
 
-class Chooser:
+class RoutingPolicy:
     def __init__(self, fleet: Fleet, routing: Routing, tail_tokens: int, random: Random) -> None:
         if routing not in get_args(Routing):
             raise ValueError(f"the policy is one of {', '.join(get_args(Routing))}: {routing!r}")
@@ -89,7 +88,7 @@ class Chooser:
         wanted = self._aware or (self._tail_tokens > 0 and worker.info.role == "decode")
         return wanted and self._fleet.index.max_pages > 0
 
-    def key_spaces(self, sequence: Sequence, options: Options) -> list[KeySpace]:
+    def key_spaces(self, sequence: RoutedSequence, options: Options) -> list[KeySpace]:
         """Those in which the sequence's keys could change the choice."""
         index = self._fleet.index
         if sequence.sampling.score_prompt or not index.max_pages:
@@ -104,7 +103,7 @@ class Chooser:
                     spaces.add(space)
         return sorted(spaces)
 
-    def choose(self, sequence: Sequence, options: Options, free: Free) -> Plan | None:
+    def choose(self, sequence: RoutedSequence, options: Options, free: Free) -> Placement | None:
         """None while the workers that it needs are all busy."""
         if is_suspect(sequence):
             return self._for_suspect(_Search(sequence, options, free, {}, []))
@@ -125,7 +124,7 @@ class Chooser:
 
     # Shortlists
 
-    def _look_up(self, sequence: Sequence, options: Options, free: Free) -> _Search:
+    def _look_up(self, sequence: RoutedSequence, options: Options, free: Free) -> _Search:
         search = _Search(sequence, options, free, {}, [])
         for space in self.key_spaces(sequence, options):
             keys = search.keys[space] = sequence.keys.reusable(space, sequence.output)
@@ -133,7 +132,7 @@ class Chooser:
         search.levels.sort(reverse=True)
         return search
 
-    def _lightest(self, group: Group, free: Free, with_full: bool = False) -> list[Worker]:
+    def _lightest(self, group: Candidates, free: Free, with_full: bool = False) -> list[Worker]:
         if with_full:
             return nsmallest(SHORTLIST, filter(free, group.workers), key=self._load)
         if len(group) <= SHORTLIST or not group.ranked:
@@ -143,7 +142,7 @@ class Chooser:
             islice((w for w in ranked if w.cache.slot in group.by_slot and free(w)), SHORTLIST)
         )
 
-    def _holders(self, group: Group, levels: list[Level], free: Free) -> list[Worker]:
+    def _holders(self, group: Candidates, levels: list[Level], free: Free) -> list[Worker]:
         """Those of a large group with the longest prefixes. Equals take turns at random."""
         slots: list[int] = []
         for level in levels if len(group) > SHORTLIST else ():
@@ -175,7 +174,7 @@ class Chooser:
 
     # The policies
 
-    def _least_delay(self, search: _Search, lightest: list[Worker]) -> Plan | None:
+    def _least_delay(self, search: _Search, lightest: list[Worker]) -> Placement | None:
         options, free = search.options, search.free
         prefill = self._best_prefill(search, free)
         if not options.decoders:
@@ -213,7 +212,7 @@ class Chooser:
             warm = min(warm, delay.computing(length - hit.held))
         return load - delay.shared_saving(worker, hit, computed + delay.moving(length) - warm)
 
-    def _for_last_token(self, search: _Search, prefill: Worker) -> Plan:
+    def _for_last_token(self, search: _Search, prefill: Worker) -> Placement:
         """No hand-off is saved here, so streams are disturbed only for a clear gain."""
         group, length = search.options.stand_ins, search.sequence.length
         workers = self._holders(group, search.levels, search.free)
@@ -232,7 +231,7 @@ class Chooser:
         return self._plan(search, prefill, None)
 
     def _by_turn_or_load(
-        self, group: Group, search: _Search, free: Free, lightest: list[Worker]
+        self, group: Candidates, search: _Search, free: Free, lightest: list[Worker]
     ) -> Worker:
         workers = group.workers
         if self._routing == "round-robin":
@@ -245,10 +244,10 @@ class Chooser:
             lightest = list(filter(free, self._random.sample(workers, 2))) or lightest
         return self._least(lightest, lambda worker: _work(worker, search.sequence))
 
-    def _for_suspect(self, search: _Search) -> Plan | None:
+    def _for_suspect(self, search: _Search) -> Placement | None:
         """Under every policy it wants a short queue most, since it waits for that to empty."""
 
-        def pick(group: Group, free: Free) -> Worker | None:
+        def pick(group: Candidates, free: Free) -> Worker | None:
             workers = list(filter(free, group.workers))
             shortest = min((len(worker.unproven) for worker in workers), default=0)
             workers = [worker for worker in workers if len(worker.unproven) == shortest]
@@ -279,14 +278,14 @@ class Chooser:
         prefill: Worker | None,
         decode: Worker | None,
         tail: int | None = None,
-    ) -> Plan:
-        plan, length = Plan(prefill, decode, tail), search.sequence.length
+    ) -> Placement:
+        plan, length = Placement(prefill, decode, tail), search.sequence.length
         for worker in plan.workers:
             hit = Hit.of(worker, search.levels)
             work = length - (hit.expected if tail is None else hit.held)
             if worker is prefill:
                 self._typical_prompt += (work - self._typical_prompt) / 16
-            share = Share(
+            share = AttemptLoad(
                 work=int(delay.MOVE * work) if prefill and worker is decode else work,
                 tail=0 if tail is None else work,
                 memory=delay.memory_needed(worker, length, hit),
@@ -306,7 +305,7 @@ class Chooser:
         return plan
 
 
-def _work(worker: Worker, sequence: Sequence) -> int:
+def _work(worker: Worker, sequence: RoutedSequence) -> int:
     """Requests on a decode worker, tokens on a prefill worker."""
     if worker.info.role == "decode":
         return worker.requests

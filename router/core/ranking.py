@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 
 from common.wire.info import Role
-from router.core.fleet import Fleet
-from router.core.lineup import Lineup
+from router.core.fleet import Fleet, FleetSnapshot
 from router.core.sequence import ModelKey
 from router.core.worker import Worker
 
@@ -17,7 +16,7 @@ _Entry = tuple[float, float, str]
 class Ranking:
     def __init__(self, fleet: Fleet, load: Callable[[Worker], float], random: Random) -> None:
         self._fleet, self._load, self._random = fleet, load, random
-        self._lineup: Lineup | None = None
+        self._snapshot: FleetSnapshot | None = None
         self._orders: dict[tuple[Role, ModelKey], list[_Entry]] = {}
         self._entries: dict[Worker, _Entry | None] = {}
         """For each worker of a role and model that has an order. None while it has no room."""
@@ -25,8 +24,8 @@ class Ranking:
     def lightest(self, role: Role, model: ModelKey) -> Iterator[Worker]:
         """The serving workers that have room, from the least loaded."""
         fleet = self._fleet
-        if self._lineup is not fleet.lineup:
-            self._lineup, self._orders, self._entries = fleet.lineup, {}, {}
+        if self._snapshot is not fleet.snapshot:
+            self._snapshot, self._orders, self._entries = fleet.snapshot, {}, {}
         for worker in fleet.reloaded:
             if worker in self._entries:
                 self._place(worker)

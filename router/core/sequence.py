@@ -29,7 +29,7 @@ class ModelKey(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
+class RoutedSequence:
     """One choice of one request."""
 
     model: ModelKey
@@ -37,7 +37,7 @@ class Sequence:
     max_new_tokens: int
     sampling: Sampling
     output: list[int] = field(default_factory=list)
-    siblings: "list[Sequence]" = field(default_factory=list, repr=False)
+    forks: "list[RoutedSequence]" = field(default_factory=list, repr=False)
     """All the choices for its prompt, if there are several and it has not ended."""
     cache_salt: str = ""
     origin: Origin = _NO_ORIGIN
@@ -46,7 +46,7 @@ class Sequence:
     """Of the prompt, as reported with the first token."""
     tail_refused: bool = False
     """A decode worker lacked pages that the index listed. The router does not try that twice."""
-    batch: "list[Sequence]" = field(default_factory=list, repr=False, kw_only=True)
+    batch: "list[RoutedSequence]" = field(default_factory=list, repr=False, kw_only=True)
     """The choices for all the prompts of its request, if there are several and it has not ended."""
     has_stop_strings: bool = field(default=False, kw_only=True)
     request_class: RequestClass = field(default=_NO_CLASS, kw_only=True)
@@ -73,33 +73,33 @@ class Sequence:
         return len(self.prompt) + len(self.output)
 
     @property
-    def kin(self) -> "list[Sequence]":
+    def all_choices(self) -> "list[RoutedSequence]":
         """The sequences of its answer, which all have the same weights."""
-        return self.batch or self.siblings or [self]
+        return self.batch or self.forks or [self]
 
     @property
     def begun(self) -> bool:
         """Whether its answer is bound to those weights."""
-        return any(each.output or each.current is not None for each in self.kin)
+        return any(each.output or each.current is not None for each in self.all_choices)
 
-    def choices(self, count: int) -> "list[Sequence]":
+    def choices(self, count: int) -> "list[RoutedSequence]":
         """This sequence, and others that differ in their seeds. Only this one scores the prompt."""
         choices = [self]
         for index in range(1, count):
             digest = hashlib.blake2b(f"{self.sampling.seed}/{index}".encode(), digest_size=8)
             seed = int.from_bytes(digest.digest()) >> 1
             sampling = replace(self.sampling, seed=seed, score_prompt=False)
-            choice = Sequence(self.model, self.prompt, self.max_new_tokens, sampling)
+            choice = RoutedSequence(self.model, self.prompt, self.max_new_tokens, sampling)
             choice.cache_salt, choice.keys = self.cache_salt, self.keys
             choices.append(choice)
         for choice in choices if count > 1 else ():
-            choice.siblings = choices
+            choice.forks = choices
         return choices
 
     def arrive(self, now: float) -> None:
         """Once all the choices of its request are known."""
         may_stop = self.has_stop_strings or bool(self.sampling.stop_token_ids)
-        sizes = len(self.kin), len(self.prompt), self.max_new_tokens
+        sizes = len(self.all_choices), len(self.prompt), self.max_new_tokens
         self.request_class, self.arrived_at = RequestClass.of(*sizes, may_stop), now
 
     def job(self, attempt: int, suspect: bool, now: float) -> Job:

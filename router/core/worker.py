@@ -10,9 +10,8 @@ from common.wire.info import WorkerInfo
 from common.wire.messages import Pong, State
 from common.wire.prefix import Key
 from common.wire.request_class import RequestClass
-from router.core.index import Holdings
-from router.core.pace import Pace
-from router.core.sequence import ModelKey, Sequence
+from router.core.index import WorkerPages
+from router.core.sequence import ModelKey, RoutedSequence
 
 MIN_WORKER_QUEUE = 32
 CLASS_QUEUE = 16
@@ -21,7 +20,7 @@ LOAD_PONGS = 10
 
 
 @dataclass(slots=True)
-class Share:
+class AttemptLoad:
     """What an attempt adds to one worker's load, in tokens."""
 
     work: int = 0
@@ -40,7 +39,7 @@ class Share:
 @dataclass(eq=False, slots=True)
 class Attempt:
     id: int
-    sequence: Sequence
+    sequence: RoutedSequence
     prefill: "Worker | None"
     decode: "Worker | None"
     start: int
@@ -49,7 +48,7 @@ class Attempt:
     """The length of output at which it ends."""
     moved_at: float
     """When it was sent, or when its first token came."""
-    family: "Collection[Attempt]" = field(default=(), repr=False)
+    forks: "Collection[Attempt]" = field(default=(), repr=False)
     """It and the attempts that share its prefill, if any do."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
@@ -75,7 +74,7 @@ class Worker:
         address: str,
         info: WorkerInfo,
         now: float,
-        cache: Holdings,
+        cache: WorkerPages,
         reloaded: "dict[Worker, None]",
     ) -> None:
         self.address = address
@@ -95,7 +94,6 @@ class Worker:
         self.let_go = False
         self.outdated = False
         """An update has passed it by."""
-        self.pace = Pace()
         self.heard_at = now
 
         self.attempts: dict[int, float] = {}
@@ -116,7 +114,7 @@ class Worker:
         self.load = 0.0
         """Smoothed over about `LOAD_PONGS` Pongs."""
 
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int, AttemptLoad] = {}
         self.queued = 0
         """The work of its unproven attempts."""
         self.tail_tokens = 0
@@ -164,7 +162,7 @@ class Worker:
     def matches(self, other: "Worker") -> bool:
         return self.kind == other.kind
 
-    def fits(self, sequence: Sequence) -> bool:
+    def fits(self, sequence: RoutedSequence) -> bool:
         return (
             sequence.length < self.info.kv_tokens_total
             and len(sequence.prompt) + sequence.max_new_tokens <= self.info.max_model_len
@@ -184,7 +182,7 @@ class Worker:
         self.kv_tokens = max(0, pong.kv_tokens_used)
         self._reloaded[self] = None
 
-    def hold(self, attempt: Attempt, share: Share, now: float) -> None:
+    def hold(self, attempt: Attempt, share: AttemptLoad, now: float) -> None:
         self.attempts[attempt.id] = now
         self.unproven.add(attempt.id)
         self.unanswered.add(attempt.id)

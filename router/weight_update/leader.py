@@ -18,7 +18,13 @@ from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, S
 from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS
 from router.cluster.http import explain
 from router.core.fleet import Fleet
-from router.weight_update.rollout import Candidate, Waves, Wish, plan_catch_up, plan_waves
+from router.weight_update.rollout import (
+    Rollout,
+    RolloutOptions,
+    StagedWorker,
+    plan_catch_up,
+    plan_rollout,
+)
 
 RENEW_SECONDS = 2.0
 REJOIN_SECONDS = 30.0
@@ -106,21 +112,27 @@ class FleetUpdate:
             raise Refusal.of(failures, "No weights were changed")
         return answers
 
-    async def roll(self, step: str, body: object, wish: Wish) -> tuple[Waves, list[str]]:
+    async def roll(
+        self, step: str, body: object, options: RolloutOptions
+    ) -> tuple[Rollout, list[str]]:
         """Stage weights with this step, and have the fleet take them. Also returns the text files
         that came with them, and were not taken."""
         workers = {
-            address: Candidate(self.workers[address].info, msgspec.json.decode(answer, type=Staged))
+            address: StagedWorker(
+                self.workers[address].info, msgspec.json.decode(answer, type=Staged)
+            )
             for address, answer in (await self.tell_all(step, body)).items()
         }
         try:
-            waves = plan_waves(workers, self._fleet.versions, wish, self._serial)
+            rollout = plan_rollout(workers, self._fleet.versions, options, self._serial)
         except ValueError as error:
             raise Refusal(400, str(error)) from None
-        await self.tell("try", dict.fromkeys(waves.trials, b""))
-        await self._commit(waves)
-        log.info("the weights are version %r (%s)", waves.target.version, waves.target.checkpoint)
-        return waves, sorted({name for w in workers.values() for name in w.staged.unapplied})
+        await self.tell("try", dict.fromkeys(rollout.trials, b""))
+        await self._commit(rollout)
+        log.info(
+            "the weights are version %r (%s)", rollout.target.version, rollout.target.checkpoint
+        )
+        return rollout, sorted({name for w in workers.values() for name in w.staged.unapplied})
 
     async def catch_up(self) -> None:
         """Take the one worker a step towards the last update, which has had its trial."""
@@ -138,14 +150,14 @@ class FleetUpdate:
         if isinstance(outcome := await self._step(address, step, body), Refusal):
             raise outcome
 
-    async def _commit(self, waves: Waves) -> None:
+    async def _commit(self, rollout: Rollout) -> None:
         failures: dict[str, Refusal] = {}
-        for wave in waves.commits:
+        for wave in rollout.commits:
             done, failed = await self._gather("commit", wave)
             failures |= failed
             if not done:  # The same might befall the others.
                 break
-            self._fleet.versions.note_update(waves.target.name, waves.update)
+            self._fleet.versions.note_update(rollout.target.name, rollout.update)
             for address, answer in done.items():
                 if fault := msgspec.json.decode(answer, type=str | None):
                     self.left_out[address] = f"it is still sick: {fault}"

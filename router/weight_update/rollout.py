@@ -11,7 +11,7 @@ from router.core.sequence import ModelKey
 from router.core.versions import Remedy, Versions
 
 
-class Candidate(NamedTuple):
+class StagedWorker(NamedTuple):
     info: WorkerInfo
     staged: Staged
 
@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
         return self.staged.checkpoint == self.model.checkpoint
 
 
-class Wish(NamedTuple):
+class RolloutOptions(NamedTuple):
     """What a client has asked for."""
 
     version: str | None = None
@@ -33,7 +33,7 @@ class Wish(NamedTuple):
     """The `model_path`, for an update from disk."""
 
 
-class Waves(NamedTuple):
+class Rollout(NamedTuple):
     target: ModelKey
     update: LastUpdate
     trials: list[str]
@@ -44,13 +44,13 @@ class Waves(NamedTuple):
     """Outdated workers that this update is not enough for."""
 
 
-def plan_waves(
-    workers: Mapping[str, Candidate], versions: Versions, wish: Wish, serial: int
-) -> Waves:
+def plan_rollout(
+    workers: Mapping[str, StagedWorker], versions: Versions, options: RolloutOptions, serial: int
+) -> Rollout:
     """For the workers of one model. Raises ValueError if they would not end up alike."""
     name = next(iter(workers.values())).model.name
     outdated = {address for address, w in workers.items() if versions.is_outdated(w.info)}
-    update = _choose_update(workers, outdated, versions, wish, serial)
+    update = _choose_update(workers, outdated, versions, options, serial)
     target = ModelKey(name, update.checkpoint, update.weight_version)
     reaching = {a: w for a, w in workers.items() if w.staged.checkpoint == target.checkpoint}
     behind = {a: w for a, w in workers.items() if a not in reaching}
@@ -58,16 +58,16 @@ def plan_waves(
         raise ValueError("no worker has the weights of the last update: repeat that one first")
     commits = [
         {a: Commit(target.checkpoint, target.version, update, turn) for a, turn in wave.items()}
-        for wave in _turns(reaching, outdated, target, wish.abort)
+        for wave in _turns(reaching, outdated, target, options.abort)
     ]
     # Last, so that they do not spread word of an update that no worker has taken.
-    turn: Turn = "abort" if wish.abort else "finish"
+    turn: Turn = "abort" if options.abort else "finish"
     changing = {address: worker for address, worker in behind.items() if not worker.unchanged}
     commits.append(
         {a: Commit(w.staged.checkpoint, w.model.version, update, turn) for a, w in changing.items()}
     )
     trials = _choose_trials(reaching, outdated)
-    return Waves(target, update, trials, [wave for wave in commits if wave], [*behind])
+    return Rollout(target, update, trials, [wave for wave in commits if wave], [*behind])
 
 
 def plan_catch_up(info: WorkerInfo, remedy: Remedy, update: LastUpdate) -> Commit:
@@ -80,10 +80,10 @@ def plan_catch_up(info: WorkerInfo, remedy: Remedy, update: LastUpdate) -> Commi
 
 
 def _choose_update(
-    workers: Mapping[str, Candidate],
+    workers: Mapping[str, StagedWorker],
     outdated: set[str],
     versions: Versions,
-    wish: Wish,
+    options: RolloutOptions,
     serial: int,
 ) -> LastUpdate:
     everyone = list(workers.values())
@@ -102,10 +102,10 @@ def _choose_update(
             "path, or have different checkpoints now and were not sent every tensor"
         )
     version = latest.weight_version if latest and not current else current[0].model.version
-    source = wish.source or (latest.source if latest and latest.checkpoint == checkpoint else "")
+    source = options.source or (latest.source if latest and latest.checkpoint == checkpoint else "")
     replaces = versions.replaced_by_next(name, {worker.model.checkpoint for worker in everyone})
     extent = deciding[0].staged.extent
-    return LastUpdate(serial, checkpoint, wish.version or version, source, extent, replaces)
+    return LastUpdate(serial, checkpoint, options.version or version, source, extent, replaces)
 
 
 def _lacks_nothing(staged: Staged, latest: LastUpdate) -> bool:
@@ -114,7 +114,7 @@ def _lacks_nothing(staged: Staged, latest: LastUpdate) -> bool:
     return staged.whole or repeated or staged.checkpoint == latest.checkpoint
 
 
-def _choose_trials(workers: Mapping[str, Candidate], outdated: set[str]) -> list[str]:
+def _choose_trials(workers: Mapping[str, StagedWorker], outdated: set[str]) -> list[str]:
     """For each set of number types, the worker whose pause costs least.
 
     A sick one comes last, since it might fail with any weights.
@@ -133,7 +133,7 @@ def _choose_trials(workers: Mapping[str, Candidate], outdated: set[str]) -> list
 
 
 def _turns(
-    workers: Mapping[str, Candidate], outdated: set[str], target: ModelKey, abort: bool
+    workers: Mapping[str, StagedWorker], outdated: set[str], target: ModelKey, abort: bool
 ) -> list[dict[str, Turn]]:
     """Half of each role goes first. The half with the larger pools takes over its streams."""
     first: dict[str, Turn] = {}

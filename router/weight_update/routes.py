@@ -15,7 +15,7 @@ from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.secret import Secret
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
-from router.api.generation import CLIENT_LEFT, Service
+from router.api.generation import CLIENT_LEFT, GenerationHandler
 from router.api.http.body import Place
 from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
 from router.api.openai.formats import Json
@@ -26,7 +26,7 @@ from router.core.fleet import Fleet
 from router.settings import RouterSettings
 from router.weight_update import schema
 from router.weight_update.leader import FleetUpdate, Refusal, choose_name
-from router.weight_update.rollout import Wish
+from router.weight_update.rollout import RolloutOptions
 from router.weight_update.schema import Body, Change
 from router.weight_update.tensors import encoded_parts, streamed_parts
 
@@ -38,7 +38,7 @@ class WeightRoutes:
         self,
         settings: RouterSettings,
         secret: Secret | None,
-        service: Service,
+        service: GenerationHandler,
         fleet: Fleet,
         discovery: Discovery,
     ) -> None:
@@ -174,18 +174,18 @@ class WeightRoutes:
 
 async def _roll(update: FleetUpdate, step: str, body: object, change: Change) -> Json:
     source = body.path if isinstance(body, FromDisk) else ""
-    wish = Wish(change.weight_version, change.abort_all_requests, source)
-    waves, unapplied = await update.roll(step, body, wish)
+    options = RolloutOptions(change.weight_version, change.abort_all_requests, source)
+    rollout, unapplied = await update.roll(step, body, options)
     lacking = "it is outdated, and lacks more than this update has"
-    left_out = update.left_out | dict.fromkeys(waves.behind, lacking)
-    notes = [f"the fleet's weight version is {waves.target.version!r}"]
+    left_out = update.left_out | dict.fromkeys(rollout.behind, lacking)
+    notes = [f"the fleet's weight version is {rollout.target.version!r}"]
     if left_out:
         notes.append("the workers in left_out do not serve it")
     if unapplied:
         notes.append(f"changes in {', '.join(unapplied)} take effect only after a restart")
     return {
         "message": "; ".join(notes),
-        "weight_version": waves.target.version,
+        "weight_version": rollout.target.version,
         "left_out": left_out,
     }
 

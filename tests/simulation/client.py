@@ -1,7 +1,7 @@
 """Checks what one request is sent."""
 
 from common.wire.messages import Sampling
-from router.core.sequence import ModelKey, Sequence
+from router.core.sequence import ModelKey, RoutedSequence
 from tests.simulation.model import END_TOKEN, continuations, logprobs_of
 from tests.simulation.timeline import Violation
 
@@ -16,7 +16,7 @@ class Client:
         )
         model = ModelKey("hash", "hash")
         wanted = list(spec.prompt), spec.max_new_tokens, sampling
-        self.sequence = Sequence(model, *wanted, cache_salt=spec.salt)
+        self.sequence = RoutedSequence(model, *wanted, cache_salt=spec.salt)
         self.choices = [self]
         """The clients of all the request's choices."""
         self.tokens = []

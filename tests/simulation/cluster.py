@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 from router.core.poison import SUSPECT_AFTER_DEATHS
 from tests.simulation.client import Client
 from tests.simulation.faults import DEADLY, Faults
@@ -36,8 +36,8 @@ class Cluster:
         self.network = Network(self.timeline, self.random, trace)
         # A request that is alone at death after death cannot be told from the one that kills.
         accidents = sum(fault.kind in DEADLY for fault in scenario.faults)
-        deaths = Policy.max_worker_deaths + accidents
-        self.policy = Policy(max_worker_deaths=deaths, **scenario.routing)
+        deaths = DispatchSettings.max_worker_deaths + accidents
+        self.policy = DispatchSettings(max_worker_deaths=deaths, **scenario.routing)
         self.peers = {}
         """By connection identity: the process at its far end, its handler and its name for it."""
         self.workers = {}
@@ -56,7 +56,7 @@ class Cluster:
         choices = [Client(count + index, spec, self.scenario) for index in range(spec.choices)]
         for client in choices:
             client.choices = choices
-            client.sequence.siblings = [c.sequence for c in choices] if spec.choices > 1 else []
+            client.sequence.forks = [c.sequence for c in choices] if spec.choices > 1 else []
         self.clients += choices
         client = choices[0]
         if spec.poison:

@@ -5,7 +5,7 @@ from common.wire.messages import Confirm
 from kvtransfer.receiver import KVReceiver
 from kvtransfer.sender import KVSender
 from router.core.dispatcher import Dispatcher
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 
 
 def no_quarantine(monkeypatch):
@@ -62,4 +62,4 @@ def no_attempt_check(monkeypatch):
 
 def no_binding_to_weights(monkeypatch):
     """An answer that has begun moves on to new weights like one that has not."""
-    monkeypatch.setattr(Sequence, "begun", False)
+    monkeypatch.setattr(RoutedSequence, "begun", False)

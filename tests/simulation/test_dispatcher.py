@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from common.wire.messages import Cause, Failed, Generate, Logprobs, Pong, Sampling, Tokens
 from router.core.actions import Abort, Emit, Incident, Replanned, Send
-from router.core.dispatcher import Dispatcher, Policy
-from router.core.pace import SLOW_WINDOWS, WINDOW_SECONDS, Pace
-from router.core.sequence import ModelKey, Sequence
+from router.core.dispatcher import Dispatcher, DispatchSettings
+from router.core.health import SLOW_WINDOWS, WINDOW_SECONDS, Pace
+from router.core.sequence import ModelKey, RoutedSequence
 from tests.simulation.model import VOCABULARY
 from tests.simulation.scenario import WorkerSpec
 from tests.simulation.worker import describe
@@ -21,11 +21,13 @@ class Rig:
     """A router with workers `p:1` and `d:1`, and one sequence that has been sent to both."""
 
     def __init__(self):
-        self.core = Dispatcher(Policy(), Random(0), 0.0)
+        self.core = Dispatcher(DispatchSettings(), Random(0), 0.0)
         for instance, (name, role) in enumerate([("p:1", "prefill"), ("d:1", "decode")]):
             self.core.join(name, describe(name, WorkerSpec(role), instance))
             self.core.receive(name, Pong(instance, "ready", []))
-        self.sequence = Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(stop_token_ids=(STOP,)))
+        self.sequence = RoutedSequence(
+            ModelKey("hash", "hash"), [1], 8, Sampling(stop_token_ids=(STOP,))
+        )
         self.core.submit(self.sequence)
         self.actions = []
         self._act()
@@ -141,7 +143,7 @@ def test_a_worker_with_no_partner_is_named_and_given_nothing(rig, change, named)
     info = describe("p:2", WorkerSpec("prefill", **change), 2)
     rig.core.join("p:2", info if change else replace(info, served_model_name="other"))
     rig.receive("p:2", Pong(2, "ready", []))
-    rig.core.submit(Sequence(rig.sequence.model, [1], 1, Sampling()))
+    rig.core.submit(RoutedSequence(rig.sequence.model, [1], 1, Sampling()))
     rig.core.take_actions()
 
     [concern] = rig.core.fleet.concerns()
@@ -175,9 +177,9 @@ def test_an_unstarted_request_follows_a_roll_to_weights_that_read_it_alike(new_t
         core.join(name, replace(info, compatibility=weights, text_digest=text))
         core.receive(name, Pong(instance, "ready", []))
 
-    core = Dispatcher(Policy(), Random(0), 0.0)
+    core = Dispatcher(DispatchSettings(), Random(0), 0.0)
     join("old:1", 1, "hash", "same")
-    core.submit(Sequence(ModelKey("hash", "hash"), [1], 8, Sampling(), output))
+    core.submit(RoutedSequence(ModelKey("hash", "hash"), [1], 8, Sampling(), output))
     core.take_actions()
     join("new:1", 2, "new", new_text)
     core.disconnected("old:1")

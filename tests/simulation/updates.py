@@ -2,7 +2,7 @@
 
 from common.wire.updates import Staged
 from common.worker.lifecycle import Pause
-from router.weight_update.rollout import Candidate, Wish, plan_catch_up, plan_waves
+from router.weight_update.rollout import RolloutOptions, StagedWorker, plan_catch_up, plan_rollout
 from tests.simulation.scenario import UpdateSpec
 from tests.simulation.timeline import Violation
 
@@ -68,13 +68,13 @@ class Updates:
         for worker in workers.values():
             versions.note(worker.info)
             worker.stage(serial)
-        candidates = {name: Candidate(worker.info, staged) for name, worker in workers.items()}
+        candidates = {name: StagedWorker(worker.info, staged) for name, worker in workers.items()}
         yield
-        wish = Wish(str(serial), spec.abort, cluster.random.choice(["", "folder"]))
-        waves = plan_waves(candidates, versions, wish, serial)
-        for name in waves.trials:
+        options = RolloutOptions(str(serial), spec.abort, cluster.random.choice(["", "folder"]))
+        rollout = plan_rollout(candidates, versions, options, serial)
+        for name in rollout.trials:
             yield from self._try(workers[name])
-        for wave in waves.commits:
+        for wave in rollout.commits:
             for name, commit in wave.items():
                 workers[name].commit(commit, serial, spec.drain_seconds)
             changed = [workers[name] for name in wave]

@@ -21,9 +21,9 @@ from common.wire import messages as wire
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.prefix import KEY_BYTES, Key, page_keys, reusable_pages, root_key
 from router.core.actions import Emit, Planned, Replanned, Send
-from router.core.dispatcher import Dispatcher, Policy
+from router.core.dispatcher import Dispatcher, DispatchSettings
 from router.core.policy import Routing
-from router.core.sequence import Sequence
+from router.core.sequence import RoutedSequence
 
 PAGE_SIZE = 64
 VOCABULARY = 100_000
@@ -43,9 +43,9 @@ class RoutingSettings:
         Option(min=2, help="A fleet's size. It may be repeated. Default: 16, 64 and 256."),
     ] = None
     requests: Annotated[int, Option(min=1, help="Requests to measure for each size.")] = 10_000
-    policy: Annotated[Routing, Option(help="The router's flag.")] = Policy.routing
+    policy: Annotated[Routing, Option(help="The router's flag.")] = DispatchSettings.routing
     cache_index_pages: Annotated[int, Option(min=0, help="The router's flag.")] = (
-        Policy.cache_index_pages
+        DispatchSettings.cache_index_pages
     )
     pool_pages: Annotated[
         int, Option(min=64, help=f"Each worker's cache, in pages of {PAGE_SIZE} tokens.")
@@ -100,14 +100,14 @@ class _Worker:
 class Simulation:
     """Conversations over a few system prompts. A quarter of the workers prefill."""
 
-    def __init__(self, size: int, policy: Policy, pool_pages: int) -> None:
+    def __init__(self, size: int, policy: DispatchSettings, pool_pages: int) -> None:
         self.core = Dispatcher(policy, Random(0), 0.0)
         self.tally: Counter[str] = Counter()
         self.seconds = 0.0
         """Of CPU, spent in the core."""
         self._random, self._time = Random(1), Timeline()
         self._system = [self._tokens(SYSTEM_TOKENS) for _ in range(SYSTEM_PROMPTS)]
-        self._round_robin: dict[Sequence, int] = {}
+        self._round_robin: dict[RoutedSequence, int] = {}
         self._prefilled_at: dict[int, float] = {}
         self._workers: dict[str, _Worker] = {}
         for number in range(size):
@@ -166,7 +166,7 @@ class Simulation:
         prompt = self._random.choice(self._system) + self._tokens(FIRST_TURN_TOKENS)
         self._call(self._submit, prompt, turn)
 
-    def _continue(self, sequence: Sequence) -> None:
+    def _continue(self, sequence: RoutedSequence) -> None:
         turn = self._round_robin.pop(sequence) + 1
         if turn == TURNS:
             return self._begin()
@@ -177,7 +177,7 @@ class Simulation:
         fleet = self.core.fleet
         model = None if fleet.not_ready() else fleet.choose_model(None)
         assert model and len(prompt) < fleet.limits(model).pool_tokens
-        sequence = Sequence(model, prompt, len(OUTPUT), wire.Sampling())
+        sequence = RoutedSequence(model, prompt, len(OUTPUT), wire.Sampling())
         self.core.queue.key_spaces(sequence)
         self.core.submit(sequence)
         self._round_robin[sequence] = turn
@@ -231,7 +231,7 @@ class Simulation:
 
 
 def run_routing_bench(settings: RoutingSettings) -> None:
-    policy = Policy(routing=settings.policy, cache_index_pages=settings.cache_index_pages)
+    policy = DispatchSettings(routing=settings.policy, cache_index_pages=settings.cache_index_pages)
     rows = []
     for size in settings.workers or (16, 64, 256):
         note(f"simulating {size} workers")

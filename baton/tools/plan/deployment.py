@@ -5,7 +5,7 @@ from typing import Literal
 
 from baton.tools.plan.costs import StepCost
 from baton.tools.plan.shape import Shape
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 
 MESSAGE_SECONDS = 0.0005
 """For an order or a message between workers, with the thread that it wakes."""
@@ -27,7 +27,7 @@ class Deployment:
     admission: Admission
     clip_max_new_tokens: int
     reserved_decode_tokens: int
-    policy: Policy
+    policy: DispatchSettings
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from baton.tools.plan.traffic import Traffic, poisson
 from baton.tools.plan.trial import Targets
 from baton.tools.traces import read_trace
 from common.loader.checkpoint import fetch, read_json
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 
 MAX_PAGES = 1 << 30
 """In the whole fleet. Each takes 8 bytes of this machine's memory from the start."""
@@ -88,7 +88,9 @@ def _deployment(
         admission=settings.admission,
         clip_max_new_tokens=settings.clip_max_new_tokens,
         reserved_decode_tokens=settings.reserved_decode_tokens,
-        policy=Policy(routing=settings.policy, local_prefill_tokens=settings.local_prefill_tokens),
+        policy=DispatchSettings(
+            routing=settings.policy, local_prefill_tokens=settings.local_prefill_tokens
+        ),
     )
 
 

@@ -19,7 +19,7 @@ from baton.tools.bench.settings import (
 )
 from baton.tools.plan.deployment import Admission
 from common.worker.settings import WorkerSettings
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
 
 MAX_GPUS = 1024
@@ -90,9 +90,9 @@ class PlanSettings:
     link_gb_per_s: Annotated[
         float, Option(min=0.01, help="Gigabytes of KV cache a second, to or from one worker.")
     ] = 40.0
-    policy: Annotated[Routing, Option(help="As the router's.")] = Policy.routing
+    policy: Annotated[Routing, Option(help="As the router's.")] = DispatchSettings.routing
     local_prefill_tokens: Annotated[int, Option(min=0, help="As the router's.")] = (
-        Policy.local_prefill_tokens
+        DispatchSettings.local_prefill_tokens
     )
     kv_tokens: Annotated[
         int | None, Option(min=1, help="Each worker's KV pool. Default: what memory allows.")

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from router.api.admin.flush import flush_fleet
 from router.api.admin.workers import Admin
 from router.api.answers import json_response
-from router.api.generation import Service
+from router.api.generation import GenerationHandler
 from router.api.http import openapi
 from router.api.http.errors import ApiError
 from router.api.http.headers import with_request_ids
@@ -36,7 +36,7 @@ class _Endpoint:
 
 
 def build_app(
-    service: Service,
+    service: GenerationHandler,
     catalog: Catalog,
     admin: Admin,
     discovery: Discovery,
@@ -87,7 +87,7 @@ def build_app(
     return with_request_ids(route)
 
 
-def _add_models(app: FastAPI, service: Service, catalog: Catalog) -> None:
+def _add_models(app: FastAPI, service: GenerationHandler, catalog: Catalog) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.keys.check_client(request.scope)

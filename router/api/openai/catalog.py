@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from common.wire.info import WorkerInfo
 from router.api.http.errors import ApiError
-from router.core.fleet import Fleet, Limits
+from router.core.fleet import Fleet, ModelLimits
 
 
 class ModelCard(Struct):
@@ -52,7 +52,7 @@ class ServerInfo(Struct):
 
 
 class _Entry(NamedTuple):
-    limits: Limits
+    limits: ModelLimits
     decoders: list[WorkerInfo]
 
 

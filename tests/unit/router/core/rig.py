@@ -6,8 +6,8 @@ from common.wire.info import Compatibility, WorkerInfo
 from common.wire.messages import CacheChanges, Generate, Pong, Prefill, Sampling, Tokens
 from common.wire.prefix import page_keys, root_key
 from router.core.actions import Planned, Send
-from router.core.dispatcher import Dispatcher, Policy
-from router.core.sequence import ModelKey, Sequence
+from router.core.dispatcher import Dispatcher, DispatchSettings
+from router.core.sequence import ModelKey, RoutedSequence
 
 PAGE = 16
 
@@ -24,7 +24,7 @@ class Rig:
     """Prefill workers are `p0`, `p1`, ... and decode workers `d0`, `d1`, ..."""
 
     def __init__(self, prefill=1, decode=1, info=None, **policy):
-        self.core = Dispatcher(Policy(prefill_wait=0, **policy), Random(0), 0.0)
+        self.core = Dispatcher(DispatchSettings(prefill_wait=0, **policy), Random(0), 0.0)
         self.workers = self.core.fleet.workers
         self.actions, self.serials, self.now = [], {}, 0.0
         self._joined = 0
@@ -62,7 +62,7 @@ class Rig:
 
     def submit(self, prompt, max_tokens=1000, n=1, salt="", version="0", **sampling):
         model = ModelKey("m", "m", version)
-        sequence = Sequence(model, prompt, max_tokens, Sampling(**sampling), cache_salt=salt)
+        sequence = RoutedSequence(model, prompt, max_tokens, Sampling(**sampling), cache_salt=salt)
         for choice in sequence.choices(n):
             self.core.submit(choice)
         self.act()

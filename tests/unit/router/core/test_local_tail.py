@@ -71,7 +71,7 @@ def test_a_salt_finds_its_own_pages_and_reaches_the_worker_with_every_choice():
     rig.cache("d0", PREFIX, salt="tenant")
     sequence = rig.submit(PREFIX, salt="tenant", n=2)
     assert rig.routes == ["local_tail"]
-    assert {choice.job(1, False, 0.0).cache_salt for choice in sequence.siblings} == {"tenant"}
+    assert {choice.job(1, False, 0.0).cache_salt for choice in sequence.forks} == {"tenant"}
 
 
 def test_tails_beyond_the_budget_go_to_prefill_until_one_is_computed():

@@ -9,7 +9,7 @@ import pytest
 
 from baton.tools.bench.routing import Simulation
 from common.wire.messages import Cause, Failed
-from router.core.dispatcher import Policy
+from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
 from router.core.worker import MIN_WORKER_QUEUE
 from tests.unit.router.core.rig import Rig, text
@@ -181,7 +181,7 @@ def test_an_unknown_policy_is_refused():
 def test_the_work_for_a_request_and_the_index_do_not_grow_with_the_fleet():
     def calls_per_request(size):
         simulation, profile = (
-            Simulation(size, Policy(cache_index_pages=3000), 64),
+            Simulation(size, DispatchSettings(cache_index_pages=3000), 64),
             cProfile.Profile(),
         )
         profile.runcall(simulation.run, 300)

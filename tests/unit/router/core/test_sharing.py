@@ -71,7 +71,7 @@ def test_a_prompt_that_gave_way_is_planned_again_without_blame():
     rig = Rig()
     sequence = rig.submit(text(100), n=3)
     for _ in range(10):
-        rig.receive("d0", Failed(sequence.siblings[-1].current, Cause.PREEMPTED, ""))
+        rig.receive("d0", Failed(sequence.forks[-1].current, Cause.PREEMPTED, ""))
     assert rig.routes == ["handoff"] * 11
     assert rig.streams == [3]
 

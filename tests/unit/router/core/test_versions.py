@@ -7,9 +7,9 @@ from common.wire.info import LastUpdate
 from common.wire.messages import Cause, Failed, Ping, Sampling, Tokens
 from common.wire.updates import Staged
 from router.core.actions import Abort, Incident
-from router.core.sequence import ModelKey, Sequence
+from router.core.sequence import ModelKey, RoutedSequence
 from router.core.versions import MOST_REPLACED, Versions
-from router.weight_update.rollout import Candidate, Wish, plan_waves
+from router.weight_update.rollout import RolloutOptions, StagedWorker, plan_rollout
 from tests.unit.router.core.rig import Rig, text
 
 SERIAL = 7
@@ -63,7 +63,7 @@ def test_a_closing_decode_worker_stays_for_an_answer_that_only_prefill_holds():
 
 def test_the_prompts_of_one_request_keep_one_version():
     rig = Rig(0, 1, TEXT)
-    first, second = batch = [Sequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
+    first, second = batch = [RoutedSequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
     for sequence in batch:
         sequence.batch = batch
         rig.core.submit(sequence)
@@ -77,7 +77,7 @@ def test_the_prompts_of_one_request_keep_one_version():
 
 def test_an_abort_spares_an_answer_without_a_token():
     rig = Rig(0, 1, TEXT)
-    batch = [Sequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
+    batch = [RoutedSequence(ModelKey("m", "m"), [n], 9, Sampling()) for n in (1, 2)]
     for sequence in batch:
         sequence.batch = batch
         rig.core.submit(sequence)
@@ -140,9 +140,9 @@ def updated(source="", **staged):
     """Versions after a worker has gone from the checkpoint `a` to `b`, and what it then says."""
     versions, before = Versions(), info_of("a", origins=("a", "flags"))
     versions.note(before)
-    workers = {"d0": Candidate(before, Staged("b", bool(source), **staged))}
-    waves = plan_waves(workers, versions, Wish(source=source), SERIAL)
-    versions.note(after := info_of("b", origins=before.origins, last_update=waves.update))
+    workers = {"d0": StagedWorker(before, Staged("b", bool(source), **staged))}
+    rollout = plan_rollout(workers, versions, RolloutOptions(source=source), SERIAL)
+    versions.note(after := info_of("b", origins=before.origins, last_update=rollout.update))
     return versions, after
 
 
@@ -183,8 +183,8 @@ def test_a_restart_is_told_from_a_rollout(checkpoint, version, flags, outdated, 
 def test_the_first_checkpoint_is_remembered_through_any_number_of_updates():
     versions, info = updated("folder")
     for serial in range(SERIAL + 1, SERIAL + 2 * MOST_REPLACED):
-        workers = {"d0": Candidate(info, Staged(str(serial), whole=True))}
-        update = plan_waves(workers, versions, Wish(), serial).update
+        workers = {"d0": StagedWorker(info, Staged(str(serial), whole=True))}
+        update = plan_rollout(workers, versions, RolloutOptions(), serial).update
         info = replace(info, compatibility=replace(info.compatibility, checkpoint=str(serial)))
         versions.note(info := replace(info, last_update=update))
     assert len(update.replaces) == MOST_REPLACED and versions.is_outdated(info_of("a"))
@@ -201,11 +201,13 @@ def test_the_first_checkpoint_is_remembered_through_any_number_of_updates():
 )
 def test_a_worker_with_a_part_of_an_update_never_serves(staged, serves):
     versions, _ = updated(extent="the norm")
-    waves = plan_waves({"d0": Candidate(info_of("a"), staged)}, versions, Wish("2"), SERIAL + 1)
-    [wave] = waves.commits
+    rollout = plan_rollout(
+        {"d0": StagedWorker(info_of("a"), staged)}, versions, RolloutOptions("2"), SERIAL + 1
+    )
+    [wave] = rollout.commits
     commit = wave["d0"]
     versions.note(info := info_of("c", commit.weight_version, last_update=commit.update))
-    assert versions.is_outdated(info) != serves and bool(waves.trials) == serves
+    assert versions.is_outdated(info) != serves and bool(rollout.trials) == serves
 
 
 def test_weights_are_tried_once_for_each_type_where_that_costs_least():
@@ -215,11 +217,11 @@ def test_weights_are_tried_once_for_each_type_where_that_costs_least():
         "prefill": info_of("a", role="prefill"),
         "half": info_of("a", dtype="float16"),
     }
-    workers = {name: Candidate(info, Staged("b", whole=True)) for name, info in infos.items()}
-    assert plan_waves(workers, Versions(), Wish(), SERIAL).trials == ["prefill", "half"]
+    workers = {name: StagedWorker(info, Staged("b", whole=True)) for name, info in infos.items()}
+    assert plan_rollout(workers, Versions(), RolloutOptions(), SERIAL).trials == ["prefill", "half"]
 
 
 def test_workers_that_see_different_files_are_not_updated():
-    workers = {name: Candidate(info_of("a"), Staged(name, whole=True)) for name in "bc"}
+    workers = {name: StagedWorker(info_of("a"), Staged(name, whole=True)) for name in "bc"}
     with pytest.raises(ValueError, match="different files"):
-        plan_waves(workers, Versions(), Wish(), SERIAL)
+        plan_rollout(workers, Versions(), RolloutOptions(), SERIAL)
