@@ -12,8 +12,8 @@ import typer
 from typer.core import TyperGroup
 
 from baton.flags import command
+from common.settings import WorkerSettings
 from common.wire.info import Role
-from common.worker.settings import WorkerSettings
 from router.environment import refuse_unread_guards
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from common.runner.load import load
+from common.settings import WorkerSettings
 from common.step import Draft, Step
 from common.wire.messages import Sampling
-from common.worker.settings import WorkerSettings
 
 CONTEXT, PAGE, STEPS = 1000, 64, 60
 

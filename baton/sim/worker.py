@@ -6,9 +6,9 @@ from random import Random
 
 import msgspec
 
-from baton.sim.hardware import Port, SimDevice
 from baton.sim.timeline import Timeline
 from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment
+from baton.tools.plan.hardware import Port, SimDevice
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
 from common.scheduler.policy import RoleScheduler
@@ -17,7 +17,7 @@ from common.scheduler.scheduler import Engine
 from common.step import BatchLimits, LayersDone, StepResult
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Message, ToDecode, ToWorker
-from common.worker.loop import TICK_SECONDS
+from common.worker.engine import TICK_SECONDS
 from decode_node.learned import ESTIMATES
 from decode_node.scheduler import DecodeScheduler
 from kvtransfer.ranges import PageLayout

@@ -19,12 +19,12 @@ from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
 from baton.up.supervisor import ServiceSpec, Supervisor, Timing
 from common.loader.checkpoint import fetch
+from common.settings import WorkerSettings, check_ranks
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
-from common.worker.settings import WorkerSettings, check_ranks
 from router.environment import API_KEY_VARIABLES
 from router.settings import RouterSettings
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from baton.flags import flags_of
+from common.settings import WorkerSettings
 from common.wire.info import Role
-from common.worker.settings import WorkerSettings
 from router.settings import RouterSettings
 
 # `baton up` keeps its workers on loopback, and tells the router where they are.

@@ -18,12 +18,12 @@ from baton.worker.server import FAREWELL_SECONDS as FAREWELL_SECONDS
 from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
 from common.loader.checkpoint import fetch
+from common.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from common.telemetry.logs import configure_logging
 from common.wire import ports
 from common.wire.address import Address, resolve
 from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
-from common.worker.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from kvtransfer.mooncake import choose_transport
 from router.environment import warn_of_unread_variables
 

@@ -10,11 +10,11 @@ from baton.worker.ranks.rank import Rank
 from common.kvcache.pages import PagePool
 from common.scheduler.policy import RoleScheduler
 from common.scheduler.requests import RequestTable
+from common.settings import WorkerSettings
 from common.wire.info import Compatibility, Role
 from common.wire.messages import PROTOCOL_VERSION
-from common.worker.loop import Loop
+from common.worker.engine import Loop
 from common.worker.messenger import Messenger
-from common.worker.settings import WorkerSettings
 from decode_node.learned import ESTIMATES
 from decode_node.scheduler import DecodeScheduler
 from decode_node.speculation import make_speculator

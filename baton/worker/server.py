@@ -21,27 +21,27 @@ from baton.worker.ranks.rank import Rank
 from baton.worker.ranks.start import Assignment
 from baton.worker.roles import Parts, make_roles
 from baton.worker.updates import attach_updates, origins_of, rank_jobs
-from common.distributed.dp_attention import DpAttention
 from common.distributed.group import RankGroup
 from common.kvcache.host import Copy
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
 from common.loader.checkpoint import text_files
 from common.models.config import read_spec
-from common.sampling.grammar_worker import GrammarWorker
 from common.sampling.processors import Processors
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine
+from common.settings import DEFAULT_PORTS
 from common.telemetry.traces import open_tracer
 from common.wire.address import Address, resolve
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret
 from common.worker.device import Device
+from common.worker.dp_attention import DpAttention
+from common.worker.engine import Loop
+from common.worker.grammar_worker import GrammarWorker
 from common.worker.http import Serving, WorkerHttp
-from common.worker.loop import Loop
 from common.worker.messenger import Messenger
 from common.worker.metrics import WorkerMetrics
-from common.worker.settings import DEFAULT_PORTS
 from common.worker.stages import StageTimer
 
 log = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from common.runner.load import Loaded
 from common.scheduler.policy import RoleScheduler
+from common.settings import WorkerSettings
 from common.weight_update.lineage import Lineage
 from common.weight_update.rank import RankUpdate
 from common.weight_update.routes import update_routes
@@ -13,7 +14,6 @@ from common.weight_update.updater import Updater
 from common.wire.info import Compatibility, Role
 from common.wire.updates import weights_id
 from common.worker.http import Serving, WorkerHttp
-from common.worker.settings import WorkerSettings
 
 
 def rank_jobs(settings: WorkerSettings, loaded: Loaded) -> Mapping[str, Callable[[bytes], None]]:

@@ -18,9 +18,9 @@ from common.models.config import ModelSpec, read_spec
 from common.models.model import build_model
 from common.runner.cpu import CpuRunner
 from common.runner.runner import PoolPlan, Runner
+from common.settings import WorkerSettings
 from common.spec_decode.load import choose_head
 from common.step import BatchLimits
-from common.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from functools import partial
 from common.loader.loader import Loader
 from common.models.config import ModelSpec
 from common.models.model import Model
+from common.settings import WorkerSettings
 from common.spec_decode.eagle import Eagle, find_eagle
 from common.spec_decode.head import Head
 from common.spec_decode.mtp import Mtp, check_mtp
-from common.worker.settings import WorkerSettings
 
 MakeHead = Callable[[Model, Loader], Head | None]
 

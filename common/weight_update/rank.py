@@ -19,11 +19,11 @@ from common.loader.checkpoint import fetch
 from common.loader.fingerprint import Checkpoint, fingerprint
 from common.loader.weights import HeldWeights, StoredWeights, Weights
 from common.runner.load import Loaded
+from common.settings import WorkerSettings
 from common.weight_update.folder import UnmappedTensors
 from common.weight_update.group import TrainerGroup
 from common.weight_update.trial import Backup, run_trial
 from common.wire.updates import FromGroup, JoinGroup
-from common.worker.settings import WorkerSettings
 
 PENDING = "the update's work has not ended yet"
 

@@ -14,7 +14,7 @@ import torch
 from common.runner.runner import Outcome, Runner
 from common.scheduler.scheduler import Engine
 from common.step import Step
-from common.worker.loop import Loop
+from common.worker.engine import Loop
 
 log = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from common.wire.browsers import by_foreign_name, from_page
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
+from common.worker.engine import Loop
 from common.worker.lifecycle import Conflict, Drain
-from common.worker.loop import Loop
 from common.worker.metrics import WorkerMetrics
 
 MAX_CONNECTIONS = 512

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from common.scheduler.scheduler import Engine
 from common.wire.info import Role
 from common.wire.messages import State
-from common.worker.loop import Loop
+from common.worker.engine import Loop
 from common.worker.stages import StageTimer
 
 GAUGES = {

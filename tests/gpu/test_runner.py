@@ -9,9 +9,9 @@ import torch
 
 from common.runner.load import load
 from common.sampling.state import LogitsState
+from common.settings import WorkerSettings
 from common.step import Draft, ScoredChunk, Step
 from common.wire.messages import Sampling
-from common.worker.settings import WorkerSettings
 from tests.gpu.accuracy import in_fp8_blocks
 from tests.support import drafts
 from tests.support.models import tiny_model

@@ -10,7 +10,7 @@ import typer
 import yaml
 
 from baton.cli import COMMANDS
-from common.worker.settings import WorkerSettings, check_ranks
+from common.settings import WorkerSettings, check_ranks
 from tests.helm.helm import CHART, EXAMPLES, NAMESPACE, REPOSITORY, ROOT, render, replica, selects
 
 ROLES = "router", "prefill", "decode"

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from common.distributed.ranks import ALONE, Ranks
 from common.kernels.cpu import CpuAttention
 from common.runner.load import load
+from common.settings import WorkerSettings
 from common.step import Step
-from common.worker.settings import WorkerSettings
 from tests.support.reference import Reference
 
 CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ from baton.tools.bench.settings import (
     refuse_flags,
 )
 from baton.tools.plan.deployment import Admission
-from common.worker.settings import WorkerSettings
+from common.settings import WorkerSettings
 from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
 

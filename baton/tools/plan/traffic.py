@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from random import Random
 
-from baton.sim.hardware import FIRST_PROMPT_TOKEN
+from baton.tools.plan.hardware import FIRST_PROMPT_TOKEN
 from baton.tools.traces import TraceRequest
 
 POISSON_REQUESTS = 20_000

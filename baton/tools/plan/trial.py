@@ -6,8 +6,8 @@ from math import ceil, inf
 from statistics import fmean
 from typing import Literal
 
-from baton.sim.cluster import Cluster, Stream
 from baton.tools.plan.deployment import Deployment, FleetLayout
+from baton.tools.plan.fleet import Cluster, Stream
 from baton.tools.plan.traffic import Request, Traffic
 
 GOOD_PERCENT = 90

@@ -25,10 +25,10 @@ from baton.worker.updates import rank_jobs
 from common.distributed.group import BEAT_SECONDS, RankGroup
 from common.kvcache.host import Copy
 from common.runner.runner import Outcome
+from common.settings import WorkerSettings
 from common.wire.address import Address
 from common.wire.messages import RankPool
 from common.worker.http import WorkerHttp
-from common.worker.settings import WorkerSettings
 from kvtransfer.receiver import Read
 
 

@@ -18,8 +18,8 @@ from common.loader.fingerprint import config_digest
 from common.models.config import read_spec
 from common.runner.host_memory import HostMemory
 from common.runner.load import Loaded, choose_device, load
+from common.settings import WorkerSettings
 from common.wire.messages import RankPool
-from common.worker.settings import WorkerSettings
 from kvtransfer.gate import Access
 from kvtransfer.mooncake import Mooncake, Transport
 from kvtransfer.ranges import PageLayout

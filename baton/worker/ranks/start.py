@@ -20,11 +20,11 @@ import psutil
 from baton.up.process import module_command
 from common.distributed.group import RankGroup
 from common.distributed.rendezvous import Terms, admit, join
+from common.settings import DEFAULT_PORTS, HOST_FLAGS, WorkerSettings
 from common.wire.address import Address, family_of, resolve
 from common.wire.info import Role
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret, proof_key
-from common.worker.settings import DEFAULT_PORTS, HOST_FLAGS, WorkerSettings
 from kvtransfer.gate import Access
 
 LAST_WORDS_SECONDS = 1.0

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from common.runner.load import load
-from common.worker.settings import WorkerSettings
+from common.settings import WorkerSettings
 from tests.support import drafts, oracle
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet

@@ -3,8 +3,8 @@
 import pytest
 
 from baton.worker.ranks.start import check_host
+from common.settings import WorkerSettings, check_ranks
 from common.wire.secret import SECRET_VARIABLE
-from common.worker.settings import WorkerSettings, check_ranks
 from tests.support.cluster import Cluster, wait_until
 from tests.support.models import tiny_model
 

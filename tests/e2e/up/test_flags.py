@@ -9,7 +9,7 @@ from baton.cli import app
 from baton.flags import command, to_arguments
 from baton.up.process import reserve_port
 from baton.up.settings import ClusterShape, UpSettings, all_flags
-from common.worker.settings import WorkerSettings
+from common.settings import WorkerSettings
 from router.settings import RouterSettings
 from tests.support.cluster import environment
 

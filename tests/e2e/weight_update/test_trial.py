@@ -8,9 +8,9 @@ import torch
 from msgspec import json
 
 from common.loader.fingerprint import Checkpoint, fingerprint
+from common.settings import WorkerSettings
 from common.weight_update import trial
 from common.weight_update.rank import PENDING, RankUpdate
-from common.worker.settings import WorkerSettings
 from tests.e2e.weight_update.trainer import copy_with
 from tests.support import drafts
 from tests.support.checkpoints import logprobs, start, tensors_of

@@ -5,9 +5,9 @@ from itertools import islice
 
 import pytest
 
-from baton.sim.cluster import Cluster
 from baton.tools.bench.workloads import NAMED
 from baton.tools.plan.deployment import FleetLayout
+from baton.tools.plan.fleet import Cluster
 from baton.tools.plan.scenario import read_scenario
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.traffic import Traffic

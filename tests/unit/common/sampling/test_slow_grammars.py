@@ -6,13 +6,14 @@ from threading import Event
 
 import pytest
 
-from common.sampling import grammar_worker, masks, slow_masks
-from common.sampling.grammar_worker import GrammarWorker
+from common.sampling import masks, slow_masks
 from common.sampling.grammars import Grammars
 from common.sampling.processors import Processors
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Claim, Generate, Job, Offer, Prefill, Sampling
 from common.wire.vocabulary import NO_FORCING
+from common.worker import grammar_worker
+from common.worker.grammar_worker import GrammarWorker
 from tests.support.checkpoints import run, start
 from tests.support.models import END_TOKEN, VOCAB_SIZE, tiny_model
 from tests.support.reference import Reference

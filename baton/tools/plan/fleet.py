@@ -4,10 +4,10 @@ from collections.abc import Callable
 from random import Random
 from typing import cast
 
-from baton.sim.hardware import ending_at
 from baton.sim.timeline import Timeline
 from baton.sim.worker import MODEL, ROUTER, SimWorker
 from baton.tools.plan.deployment import MESSAGE_SECONDS, Deployment, FleetLayout
+from baton.tools.plan.hardware import ending_at
 from baton.tools.plan.traffic import Request
 from common.wire.info import Role
 from common.wire.messages import Message, ToRouter

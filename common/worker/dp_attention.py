@@ -12,7 +12,7 @@ from common.scheduler.scheduler import Engine
 from common.step import Step
 from common.wire.messages import Sampling
 from common.worker.device import Device
-from common.worker.loop import Loop
+from common.worker.engine import Loop
 
 
 class Begun(Signal, frozen=True):
