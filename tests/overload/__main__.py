@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 
 import uvloop
 
-from baton.tools.bench.output import print_table
-from baton.tools.bench.processes import allow_many_sockets
+from baton.tools.output import print_table
+from baton.tools.processes import allow_many_sockets
 from tests.overload.run import run
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model

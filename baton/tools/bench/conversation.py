@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from baton.tools.bench.answers import TimedAnswer
 from baton.tools.bench.figures import Figures, cached_share, percentiles
-from baton.tools.bench.output import note
 from baton.tools.bench.prompts import Prompt
 from baton.tools.bench.runs import Endpoint, Run
-from baton.tools.bench.workloads import Workload
+from baton.tools.output import note
+from baton.tools.workloads import Workload
 
 
 class Conversations(Run):

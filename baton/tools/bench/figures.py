@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from baton.tools.bench.answers import TimedAnswer
-from baton.tools.bench.workloads import LatencyTargets, Workload
+from baton.tools.workloads import LatencyTargets, Workload
 
 GOOD_SHARE = 0.9
 

@@ -10,15 +10,15 @@ import uvloop
 
 from baton.tools.bench import BenchError
 from baton.tools.bench.client import Client
-from baton.tools.bench.output import check_writable, note, print_table
-from baton.tools.bench.processes import allow_many_sockets
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts
 from baton.tools.bench.runs import Endpoint
 from baton.tools.bench.settings import FitSettings, positive_numbers
 from baton.tools.bench.steps import Stepper
 from baton.tools.bench.workers import Workers, listed_workers
+from baton.tools.output import check_writable, note, print_table
 from baton.tools.plan.costs import Costs, Observation, fit, save
 from baton.tools.plan.shape import Shape, read_shape
+from baton.tools.processes import allow_many_sockets
 from common.wire.address import Address
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret

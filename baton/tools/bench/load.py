@@ -12,16 +12,16 @@ from baton.tools.bench import BenchError
 from baton.tools.bench.client import Client
 from baton.tools.bench.conversation import Conversations
 from baton.tools.bench.figures import Figures, Result, summarize
-from baton.tools.bench.output import Progress, note, write_json
-from baton.tools.bench.processes import allow_many_sockets
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
 from baton.tools.bench.replay import Replay, Selection, plan_replays, select
 from baton.tools.bench.report import as_json, print_results
 from baton.tools.bench.runs import Endpoint, Run, Unrelated
 from baton.tools.bench.settings import LoadSettings
 from baton.tools.bench.workers import Workers, listed_workers, parse_workers
-from baton.tools.bench.workloads import Workload, flag_targets, plan
+from baton.tools.output import Progress, note, write_json
+from baton.tools.processes import allow_many_sockets
 from baton.tools.traces import TraceRequest, read_trace
+from baton.tools.workloads import Workload, flag_targets, plan
 
 BUSY_CLIENT = 0.9
 

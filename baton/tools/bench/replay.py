@@ -10,12 +10,12 @@ from typing import Any
 
 from baton.tools.bench import BenchError
 from baton.tools.bench.figures import Figures
-from baton.tools.bench.output import note
 from baton.tools.bench.prompts import Prompt, Prompts
 from baton.tools.bench.runs import Endpoint, Run
 from baton.tools.bench.settings import LoadSettings, positive_numbers
-from baton.tools.bench.workloads import Workload
+from baton.tools.output import note
 from baton.tools.traces import TraceRequest
+from baton.tools.workloads import Workload
 
 LEAST_FILLER = 1 << 16
 

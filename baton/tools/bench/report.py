@@ -3,10 +3,10 @@
 from dataclasses import asdict
 
 from baton.tools.bench.figures import GOOD_SHARE, Result, highest_good_rates
-from baton.tools.bench.output import print_table
 from baton.tools.bench.replay import Selection
 from baton.tools.bench.settings import LoadSettings
-from baton.tools.bench.workloads import flag_targets
+from baton.tools.output import print_table
+from baton.tools.workloads import flag_targets
 
 ROWS = (
     ("requests/s", "requests_per_s"),

@@ -17,8 +17,6 @@ from baton.tools.bench import BenchError
 from baton.tools.bench.answers import BadAnswer, read_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
 from baton.tools.bench.counting import count_streams
-from baton.tools.bench.output import check_writable, note, print_table, write_json
-from baton.tools.bench.processes import allow_many_sockets, child
 from baton.tools.bench.prompts import TextPrompts, load_tokenizer
 from baton.tools.bench.settings import (
     MAX_STREAMS,
@@ -35,6 +33,8 @@ from baton.tools.bench.simulated import (
     simulated_workers,
     tiny_tokenizer,
 )
+from baton.tools.output import check_writable, note, print_table, write_json
+from baton.tools.processes import allow_many_sockets, child
 from baton.up.process import baton_command, reserve_port
 from common.wire.address import Address
 from common.wire.info import Role

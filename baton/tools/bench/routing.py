@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from baton.sim.timeline import Timeline
-from baton.tools.bench.output import note, print_table
+from baton.tools.output import note, print_table
 from common.wire import messages as wire
 from common.wire.info import Compatibility, Role, WorkerInfo
 from common.wire.prefix import KEY_BYTES, Key, page_keys, reusable_pages, root_key

@@ -14,7 +14,7 @@ from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
 from baton.tools.bench.figures import Figures
 from baton.tools.bench.prompts import IdPrompts, Prompt, TextPrompts
-from baton.tools.bench.workloads import Workload
+from baton.tools.workloads import Workload
 
 SCHEDULE_SEED = 0
 """Every run has the same lengths at the same times, so that two servers get the same load."""

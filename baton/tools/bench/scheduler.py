@@ -10,7 +10,7 @@ from statistics import median
 
 import msgspec
 
-from baton.tools.bench.output import print_table
+from baton.tools.output import print_table
 from common.kvcache.pages import PagePool
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine

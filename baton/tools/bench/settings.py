@@ -10,7 +10,7 @@ from typer import Option
 
 from baton.flags import flag_name
 from baton.tools.bench import BenchError
-from baton.tools.bench.output import check_plot, check_writable
+from baton.tools.output import check_plot, check_writable
 from baton.tools.traces import TimeUnit
 
 MAX_STREAMS = 20_000

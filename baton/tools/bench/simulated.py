@@ -19,7 +19,7 @@ import zmq
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.tools.bench import BenchError
-from baton.tools.bench.processes import child
+from baton.tools.processes import child
 from common.wire import sockets
 from common.wire.address import Address
 from common.wire.info import Compatibility, ModelFiles, Role, WorkerInfo

@@ -9,8 +9,8 @@ from baton.tools.bench.answers import BadAnswer, read_answer
 from baton.tools.bench.client import Exchange
 from baton.tools.bench.runs import Endpoint, Unrelated
 from baton.tools.bench.workers import Workers
-from baton.tools.bench.workloads import Workload
 from baton.tools.plan.costs import Observation
+from baton.tools.workloads import Workload
 
 COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens")
 SETTLING_STEPS = 4

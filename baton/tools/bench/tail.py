@@ -7,10 +7,10 @@ import uvloop
 from baton.tools.bench import BenchError
 from baton.tools.bench.answers import BadAnswer, read_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
-from baton.tools.bench.output import Progress, check_writable, print_table, write_json
 from baton.tools.bench.prompts import IdPrompts
 from baton.tools.bench.settings import TransferSettings
 from baton.tools.bench.workers import Workers, parse_workers
+from baton.tools.output import Progress, check_writable, print_table, write_json
 from common.wire.secret import Secret
 
 OUTPUT_TOKENS = 2

@@ -11,10 +11,10 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from baton.tools.bench import BenchError
-from baton.tools.bench.output import check_writable, note, print_table, write_json
 from baton.tools.bench.pages import BenchPool, PageSource, bench_proof, page_contents, serve_pages
-from baton.tools.bench.processes import child
 from baton.tools.bench.settings import TransferSettings, positive_numbers
+from baton.tools.output import check_writable, note, print_table, write_json
+from baton.tools.processes import child
 from common.wire.address import Address, family_of, resolve
 from common.wire.proof import WrongKey
 from common.wire.secret import SECRET_VARIABLE, Secret

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict, dataclass
 
-from baton.tools.bench.output import print_table, write_json
+from baton.tools.output import print_table, write_json
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.scenario import Scenario
 from baton.tools.plan.search import Goodput

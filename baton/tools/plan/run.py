@@ -4,8 +4,7 @@ import gc
 from dataclasses import dataclass
 from multiprocessing import get_context
 
-from baton.tools.bench.output import note
-from baton.tools.bench.processes import follow_parent
+from baton.tools.output import note
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.estimate import Demand, check_reachable, demand
 from baton.tools.plan.report import FleetPlan, report_goodput, report_throughput
@@ -13,6 +12,7 @@ from baton.tools.plan.scenario import Scenario, read_scenario
 from baton.tools.plan.search import Goodput, Search
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.trial import Figures, Miss, Trial, closed_loop
+from baton.tools.processes import follow_parent
 
 CHUNKS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384)
 CLOSED_LOOP_ROUNDS = 3

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.tools.bench.workloads import NAMED, Workload
 from baton.tools.plan import costs as cost_files
 from baton.tools.plan.costs import Costs
 from baton.tools.plan.deployment import Deployment
@@ -12,6 +11,7 @@ from baton.tools.plan.shape import Shape, read_context, read_shape
 from baton.tools.plan.traffic import Traffic, poisson
 from baton.tools.plan.trial import Targets
 from baton.tools.traces import read_trace
+from baton.tools.workloads import NAMED, Workload
 from common.loader.checkpoint import fetch, read_json
 from router.core.dispatcher import DispatchSettings
 

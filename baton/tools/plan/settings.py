@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Option
 
 from baton.flags import flag_name
-from baton.tools.bench.output import check_plot, check_writable
 from baton.tools.bench.settings import (
     TRACE_UNITS,
     JsonFile,
@@ -17,6 +16,7 @@ from baton.tools.bench.settings import (
     TraceTimeUnit,
     refuse_flags,
 )
+from baton.tools.output import check_plot, check_writable
 from baton.tools.plan.deployment import Admission
 from common.settings import WorkerSettings
 from router.core.dispatcher import DispatchSettings

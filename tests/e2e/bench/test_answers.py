@@ -7,7 +7,7 @@ from baton.tools.bench.client import Exchange
 from baton.tools.bench.figures import is_good, summarize
 from baton.tools.bench.settings import LoadSettings
 from baton.tools.bench.simulated import tiny_tokenizer
-from baton.tools.bench.workloads import flag_targets, plan
+from baton.tools.workloads import flag_targets, plan
 
 
 def event(**chunk):

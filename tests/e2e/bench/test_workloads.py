@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from baton.tools.bench import BenchError
 from baton.tools.bench.prompts import IdPrompts, TextPrompts, load_tokenizer
 from baton.tools.bench.settings import LoadSettings
-from baton.tools.bench.workloads import plan
+from baton.tools.workloads import plan
 
 
 def test_flags_override_a_named_workload_and_sweep_it():

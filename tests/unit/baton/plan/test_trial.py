@@ -5,7 +5,6 @@ from itertools import islice
 
 import pytest
 
-from baton.tools.bench.workloads import NAMED
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.fleet import Cluster
 from baton.tools.plan.scenario import read_scenario
@@ -13,6 +12,7 @@ from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.traffic import Traffic
 from baton.tools.plan.trial import Figures, Targets, Trial, closed_loop
 from baton.tools.traces import TraceRequest
+from baton.tools.workloads import NAMED
 
 COLOCATED, SPLIT = FleetLayout(0, 1, 8192), FleetLayout(1, 1, 8192)
 HELD_OUT = {"batch": 11_782, "chat": 4_281}
