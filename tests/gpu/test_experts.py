@@ -7,7 +7,16 @@ import torch
 
 from common.kernels.cpu import CpuKernels
 from common.kernels.interface import Experts, Gating, Linear
-from tests.gpu.test_kernels import DEVICE, DTYPE, PROCESSORS, assert_close, quantized, rounded
+from tests.gpu.test_kernels import (
+    DEVICE,
+    DTYPE,
+    PACKINGS,
+    PROCESSORS,
+    assert_close,
+    quantized,
+    random_packed,
+    rounded,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -19,6 +28,8 @@ LAYERS = {
     ),
     "shared-fp8-blocks": (1152, 256, 16, "fp8-blocks", {"top_k": 4, "shared": 1, "scale": 2.5}),
     "shared-fp8-groups": (256, 256, 8, "fp8-groups", {"top_k": 2, "shared": 2}),
+    "int4": (1152, 384, 16, "int4-zeros", {"top_k": 4, "shared": 1}),
+    "nvfp4": (320, 192, 16, "nvfp4", {"top_k": 4}),
     "uneven-fp8": (
         *(1168, 80, 30, "fp8"),
         {"top_k": 3, "groups": 3, "top_groups": 2, "renormalize": False},
@@ -41,6 +52,8 @@ def noise(*shape, scale=1.0):
 
 
 def random_weights(experts, rows, inputs, kind):
+    if kind in PACKINGS:
+        return random_packed(experts * rows, inputs, kind, "cpu")
     weight = noise(experts * rows, inputs, scale=inputs**-0.5)
     return quantized(weight, kind) if kind else Linear(weight)
 

@@ -11,6 +11,7 @@ import torch
 from common.kernels import cpu
 from common.kernels.interface import FP8, FP8_MAX, KVCache, Linear, Norm, scales_by_row
 from common.kernels.noise import noise_keys
+from common.kernels.packing import Packing, code_bits, pack
 from common.kernels.scales import SCALE_GROUP
 from common.step import BAD_TOKEN, Step
 from common.wire.messages import Sampling
@@ -55,6 +56,31 @@ def quantized(weight, kind):
     spread = scales_by_row(largest / FP8_MAX, outputs).repeat_interleave(width, 1)
     scale = largest / FP8_MAX * (0.5 + torch.rand_like(largest))
     return Linear((weight / spread).clamp(-FP8_MAX, FP8_MAX).to(FP8), None, scale)
+
+
+PACKINGS = {
+    "int4": ("int4", 128, torch.bfloat16),
+    "int4-zeros": ("int4", 128, torch.float16),
+    "int4-small-groups-zeros": ("int4", 32, torch.float32),
+    "int4-reordered": ("int4", 64, torch.float16),
+    "int8-zeros": ("int8", None, torch.bfloat16),
+    "mxfp4": ("e2m1", 32, torch.bfloat16),
+    "nvfp4": ("e2m1", 16, torch.bfloat16),
+}
+"""The codes, the group, which is a whole row if None, and the scales' type."""
+
+
+def random_packed(rows, inputs, kind, device=DEVICE):
+    codes, group, dtype = PACKINGS[kind]
+    group, levels = group or inputs, 1 << code_bits(codes)
+    shape = rows, -(-inputs // group)
+    scale = (0.5 + torch.rand(shape, device=device)) * 3 / levels / inputs**0.5
+    zeros = torch.randint(levels, shape, device=device).byte() if "zeros" in kind else None
+    row_scale = 0.5 + torch.rand(rows, 1, device=device) if kind == "nvfp4" else None
+    order = torch.randperm(inputs, device=device).int() if "reordered" in kind else None
+    words = pack(torch.randint(levels, (rows, inputs), device=device).byte(), code_bits(codes))
+    packing = Packing(codes, inputs, group, scale.to(dtype), zeros, row_scale, order)
+    return Linear(words, packing=packing)
 
 
 def random_linear(rows, inputs, kind):
@@ -114,6 +140,35 @@ def test_linear_layers(cuda, tokens, rows, inputs, kind):
     kernels.linear_add(x, linear, residual)
     plain.linear_add(x.float(), exact, expected)
     assert_close(residual, expected, tolerance)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 100, 700])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "kind", "dtype"),
+    [
+        (1040, 6144, "int4", torch.bfloat16),
+        (1040, 1152, "int4-zeros", torch.float16),
+        (512, 576, "int4-small-groups-zeros", torch.bfloat16),
+        (512, 2048, "int4-reordered", torch.bfloat16),
+        (512, 576, "int8-zeros", torch.bfloat16),
+        (512, 2880, "mxfp4", torch.bfloat16),
+        (512, 1024, "nvfp4", torch.float16),
+    ],
+)
+def test_packed_layers(cuda, poisoned, monkeypatch, tokens, rows, inputs, kind, dtype):
+    monkeypatch.setattr("common.kernels.cuda.packed.SLAB_VALUES", 384 * inputs)
+    kernels, plain = cuda.linear.CudaKernels(DEVICE, PROCESSORS), cpu.CpuKernels()
+    x, gain, bias = noise(tokens, inputs).to(dtype), 1 + noise(inputs).to(dtype) / 4, noise(rows)
+    linear = replace(random_packed(rows, inputs, kind), bias=bias.to(dtype))
+    exact = replace(linear, bias=bias.float())
+    ours, theirs = (x, Norm(gain, 1e-5), linear), (x.float(), Norm(gain.float(), 1e-5), exact)
+
+    assert_close(kernels.norm_gated_linear(*ours), plain.norm_gated_linear(*theirs), 1e-2)
+    residual = noise(tokens, rows).to(dtype)
+    expected = residual.float()
+    kernels.linear_add(x, linear, residual)
+    plain.linear_add(x.float(), exact, expected)
+    assert_close(residual, expected, 1e-2)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 50, 128, 300, 2500])

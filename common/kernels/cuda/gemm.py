@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from common.kernels.cuda.packed import packed_products, scale_arguments
 from common.kernels.cuda.pdl import (
     SUPPORTED,
     arrives_last,
     await_previous,
     prefetch,
+    prefetch_line,
     start_next,
 )
 from common.kernels.cuda.pointwise import activate
@@ -48,16 +50,17 @@ def gemm(
     `counters` are zeros, one for each tile, and are zeros again afterwards. `x` is quantized if
     the weights have groups of scales, and `out` may be if a tile has one group of outputs.
     """
-    rows, inputs = linear.weight.shape
+    (rows, words), inputs = linear.weight.shape, linear.inputs
     grid = triton.cdiv(len(x), tile.tokens), triton.cdiv(rows, tile.rows), tile.splits
     partial = None
     if tile.splits > 1:
         partial = counters.new_empty(*grid, tile.rows, tile.tokens, dtype=torch.float32)
     outputs = unpack(out)[0].shape[1]
     _gemm[grid](
-        *(*unpack(x), linear.weight, linear.scale, linear.bias, *unpack(out), partial, counters),
-        *(len(x), outputs, inputs, tile.tokens, tile.rows, tile.width, tile.splits, tile.stages),
-        min(tile.ahead, inputs // tile.splits * linear.weight.itemsize // 16 * 16),
+        *(*unpack(x), linear.weight, *scale_arguments(linear), linear.bias, *unpack(out)),
+        *(partial, counters, len(x), outputs, inputs, words),
+        *(tile.tokens, tile.rows, tile.width, tile.splits, tile.stages),
+        min(tile.ahead, words // tile.splits * linear.weight.itemsize // 16 * 16),
         *(linear.block_rows, rows != outputs, add, activation),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -72,6 +75,10 @@ def _gemm(
     x_stride: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    group_scales: tl.tensor,
+    zeros: tl.tensor,
+    CODES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -81,6 +88,7 @@ def _gemm(
     count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    WORDS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -101,11 +109,13 @@ def _gemm(
     rows = tl.minimum(first + lanes % HERE, OUTPUTS - 1) + lanes // HERE * OUTPUTS
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     columns = tl.arange(0, WIDTH)
-    row_starts = weight + rows.to(tl.int64) * INPUTS + begin
+    row_starts = weight + rows.to(tl.int64) * WORDS + tl.program_id(2) * (WORDS // SPLITS)
     weights = row_starts[:, None] + columns[None, :]
     values = x + tl.minimum(tokens, count - 1)[None, :] * INPUTS + begin + columns[:, None]
     if AHEAD > 0:
         prefetch(row_starts, AHEAD)
+    if CODES is not None:
+        prefetch_line(group_scales + rows * tl.cdiv(INPUTS, GROUP_SIZE) + begin // GROUP_SIZE)
     await_previous()
 
     if x_scales is not None:
@@ -113,6 +123,11 @@ def _gemm(
         by_token, wanted = x_scales + begin // GROUP * x_stride + tokens, tokens < count
         GROUPS: tl.constexpr = SPAN // GROUP
         total = scaled_products(weights, by_row, values, by_token, x_stride, wanted, GROUPS, STAGES)
+    elif CODES is not None:
+        total = packed_products(
+            *(weight + rows.to(tl.int64) * WORDS, group_scales, zeros, rows, x + tokens * INPUTS),
+            *(tokens < count, begin, SPAN, CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
+        )
     else:
         total = tl.zeros([ROWS, TOKENS], tl.float32)
         for at in range(0, SPAN, WIDTH):

@@ -18,14 +18,32 @@ from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP
 from common.kernels.interface import Activation, Linear, Norm
+from common.kernels.packing import PLANE, ROW_MULTIPLE
+
+_PLANE, _RUN = gl.constexpr(PLANE), gl.constexpr(ROW_MULTIPLE)
 
 
 class GemvTile(NamedTuple):
-    """The weights that a program holds in registers at a time."""
+    """The weights that a program holds in registers at a time. Packed ones count by the word."""
 
     rows: int
     width: int
     warps: int
+
+
+def streams(linear: Linear) -> bool:
+    """Whether these kernels can read the layer. Of packed ones, only the usual INT4."""
+    if not (packing := linear.packing):
+        return True
+    plain = packing.codes == "int4" and packing.order is None and packing.row_scale is None
+    return plain and not packing.group % ROW_MULTIPLE and not packing.inputs % ROW_MULTIPLE
+
+
+def weight_arguments(linear: Linear) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
+    """As `products` takes them."""
+    if packing := linear.packing:
+        return linear.weight, packing.scale, packing.zeros, packing.scale.shape[1], packing.group
+    return linear.weight, linear.scale, None, linear.groups, linear.block_rows
 
 
 def gemv(
@@ -38,12 +56,12 @@ def gemv(
     activation: Activation = "silu",
 ) -> None:
     """With half as many outputs as the weight has rows, the first half gates the second."""
-    rows, inputs = linear.weight.shape
+    rows, inputs = len(linear.weight), linear.inputs
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     parts = rows // out.shape[1]
     _gemv[(triton.cdiv(rows, tile.rows),)](
-        *(x, gain, eps, linear.weight, linear.scale, linear.bias, out, out.shape[1], inputs),
-        *(linear.groups, linear.block_rows, tile.rows // parts, parts, tile.width, add, activation),
+        *(x, gain, eps, *weight_arguments(linear), linear.bias, out, out.shape[1], inputs),
+        *(tile.rows // parts, parts, tile.width, add, activation),
         num_warps=tile.warps,
         launch_pdl=SUPPORTED,
     )
@@ -56,12 +74,13 @@ def _gemv(
     eps: gl.tensor,
     weight: gl.tensor,
     scale: gl.tensor,
+    zeros: gl.tensor,
+    GROUPS: gl.constexpr,
+    BLOCK: gl.constexpr,
     bias: gl.tensor,
     out: gl.tensor,
     OUTPUTS: gl.constexpr,
     INPUTS: gl.constexpr,
-    GROUPS: gl.constexpr,
-    BLOCK_ROWS: gl.constexpr,
     HERE: gl.constexpr,
     PARTS: gl.constexpr,
     WIDTH: gl.constexpr,
@@ -72,7 +91,7 @@ def _gemv(
     outputs, parts, columns = indices(weight, HERE, PARTS, WIDTH)
     outputs += gl.program_id(0) * HERE
     rows = gl.minimum(outputs, OUTPUTS - 1)[:, None] + parts * OUTPUTS
-    total = products(x, gain, eps, weight, scale, rows, columns, None, INPUTS, GROUPS, BLOCK_ROWS)
+    total = products(x, gain, eps, weight, scale, zeros, GROUPS, BLOCK, rows, columns, None, INPUTS)
     if bias is not None:
         total += gl.load(bias + rows).to(gl.float32)
     result = gated(total, parts, ACTIVATION) if PARTS == 2 else gl.sum(total, 1)
@@ -88,49 +107,107 @@ def products(
     eps: gl.tensor,
     weight: gl.tensor,
     scale: gl.tensor,
+    zeros: gl.tensor,
+    GROUPS: gl.constexpr,
+    BLOCK: gl.constexpr,
     rows: gl.tensor,
     columns: gl.tensor,
     wanted: gl.tensor,
     INPUTS: gl.constexpr,
-    GROUPS: gl.constexpr,
-    BLOCK_ROWS: gl.constexpr,
 ) -> gl.tensor:
     """Each of these rows of weights, [output, part], times the vector at `x`.
 
     `x` may be by part, with a mask of the `wanted` ones. With a `gain`, the vector is normed. This
-    waits for the previous kernel once the first weights are on their way.
+    waits for the previous kernel once the first weights are on their way. A scale serves BLOCK
+    rows of FP8 weights, or BLOCK inputs of INT4 ones.
     """
     WIDTH: gl.constexpr = columns.shape[2] * columns.shape[3]
-    weights = weight + rows[:, :, None, None].to(gl.int64) * INPUTS + columns
-    inside = columns < INPUTS
+    INT4: gl.constexpr = weight.dtype.element_ty.is_int()
+    WORDS: gl.constexpr = INPUTS // 4 if INT4 else INPUTS
+    weights = weight + rows[:, :, None, None].to(gl.int64) * WORDS + columns
+    inside = columns < WORDS
     if wanted is not None:
         x, inside = x[:, :, None, None], inside & wanted[:, :, None, None]
     coming = gl.load(weights, inside, 0.0, eviction_policy="evict_first")
-    if GROUPS > 1:
-        by_row, lanes = scale + rows[:, :, None] // BLOCK_ROWS * GROUPS, gl.min(columns, 3)
-        coming_scales = gl.load(by_row + gl.minimum(lanes // GROUP, GROUPS - 1))
+    GROUPED: gl.constexpr = GROUPS > 1 or INT4
+    GROUP_WORDS: gl.constexpr = BLOCK // 4 if INT4 else GROUP
+    if GROUPED:
+        by_row, lanes = rows[:, :, None] // (1 if INT4 else BLOCK) * GROUPS, gl.min(columns, 3)
+        group = by_row + gl.minimum(lanes // GROUP_WORDS, GROUPS - 1)
+        coming_scales = gl.load(scale + group)
+    coming_zeros = 8 if zeros is None else gl.load(zeros + group)
     await_previous()
     # Each thread sums the neighbours that it holds, and threads meet only at the end.
     sums, squares = 0.0, 0.0
-    for at in gl.static_range(0, INPUTS, WIDTH):
-        values = gl.load(x + at + columns, inside, 0.0).to(gl.float32)
-        if gain is not None:
-            squares += gl.sum(values * values, 3)
-            values *= gl.load(gain + at + columns, inside, 0.0).to(gl.float32)
-        tile, scales = coming, coming_scales if GROUPS > 1 else 1.0
-        if at + WIDTH < INPUTS:
-            inside &= columns < INPUTS - at - WIDTH
+    for at in gl.static_range(0, WORDS, WIDTH):
+        here, tile, zero = inside, coming, coming_zeros
+        scales = coming_scales.to(gl.float32) if GROUPED else 1.0
+        if not INT4:
+            values, squares = _inputs(x, gain, at + columns, here, squares)
+        if at + WIDTH < WORDS:
+            inside &= columns < WORDS - at - WIDTH
             coming = gl.load(weights + at + WIDTH, inside, 0.0, eviction_policy="evict_first")
-            if GROUPS > 1:
-                groups = gl.minimum((at + WIDTH + lanes) // GROUP, GROUPS - 1)
-                coming_scales = gl.load(by_row + groups)
-        sums += gl.sum(tile.to(gl.float32) * values, 3) * scales
+            if GROUPED:
+                group = by_row + gl.minimum((at + WIDTH + lanes) // GROUP_WORDS, GROUPS - 1)
+                coming_scales = gl.load(scale + group)
+            if zeros is not None:
+                coming_zeros = gl.load(zeros + group)
+        if INT4:
+            part, squares = _int4_sums(x, gain, tile, zero, at + columns, here, squares)
+        else:
+            part = gl.sum(tile.to(gl.float32) * values, 3)
+        sums += part * scales
     total = gl.sum(sums, 2)
     if gain is not None:
         total *= gl.rsqrt(gl.sum(squares, 2) / INPUTS + eps)
-    if GROUPS == 1:
+    if GROUPS == 1 and not INT4:
         total *= gl.load(scale + rows)
     return total
+
+
+@gluon.jit
+def _inputs(
+    x: gl.tensor, gain: gl.tensor, columns: gl.tensor, inside: gl.tensor, squares: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The values times their gains, and `squares` with theirs added."""
+    values = gl.load(x + columns, inside, 0.0).to(gl.float32)
+    if gain is not None:
+        squares += gl.sum(values * values, 3)
+        values *= gl.load(gain + columns, inside, 0.0).to(gl.float32)
+    return values, squares
+
+
+@gluon.jit
+def _int4_sums(
+    x: gl.tensor,
+    gain: gl.tensor,
+    words: gl.tensor,
+    zero: gl.tensor,
+    columns: gl.tensor,
+    inside: gl.tensor,
+    squares: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Converting each code to a float would take longer than reading it.
+
+    So a code is only masked. Read as a float32, it is then a subnormal number: itself times a power
+    of two, which the inputs and the result make up for.
+    """
+    firsts, sums, plain = columns // _PLANE * _RUN + columns % _PLANE, 0.0, 0.0
+    for plane in gl.static_range(4):
+        values, squares = _inputs(x, gain, firsts + plane * _PLANE, inside, squares)
+        codes = gl.inline_asm_elementwise(
+            _mask_ptx(plane), "=r,=r,r", [words], dtype=gl.float32, is_pure=True, pack=2
+        )
+        sums += gl.sum(codes * (values * 2.0 ** (100 - 4 * plane)), 3)
+        plain += gl.sum(values, 3)
+    return sums * 2.0**49 - zero * plain, squares
+
+
+@gluon.constexpr_function
+def _mask_ptx(plane: int) -> str:
+    mask = 15 << 4 * plane
+    return f"""{{ .reg .b32 high; shr.u32 high, $2, 16;
+        and.b32 $0, $2, {mask}; and.b32 $1, high, {mask}; }}"""
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from common.kernels.cuda.gemv import GemvTile, gemv
 from common.kernels.cuda.moe.experts import add_grouped, add_sorted, add_streamed, new_counts
 from common.kernels.cuda.moe.gemm import ExpertTile
 from common.kernels.cuda.moe.tiles import ExpertTiles, expert_tiles, router_tile
+from common.kernels.cuda.packed import unpacked_product
 from common.kernels.cuda.pointwise import gate, rms_norm, rms_norm_quantized
 from common.kernels.cuda.quantize import input_of, new_activations, quantize
 from common.kernels.cuda.tiles import LinearTile, ends_groups, linear_tile
@@ -63,7 +64,7 @@ class CudaKernels:
     def linear_add(self, x: Tensor | Quantized, linear: Linear, residual: Tensor) -> None:
         if tile := self._tile(len(x), linear):
             self.fused(x, None, linear, residual, tile)
-        elif isinstance(x, Tensor) and linear.scale is None and linear.bias is None:
+        elif isinstance(x, Tensor) and linear.weight.dtype == x.dtype and linear.bias is None:
             residual.addmm_(x, linear.weight.T)
         else:
             residual += library_product(x, linear)
@@ -85,7 +86,7 @@ class CudaKernels:
         residual: Tensor,
         tiles: ExpertTiles | None = None,
     ) -> None:
-        self._experts[experts.gate_up.weight.shape, experts.gate_up.groups] = gating, experts
+        self._experts[_kind(experts.gate_up), _kind(experts.down)] = gating, experts
         x = x.contiguous()
         layer = x, self.router_logits(x, gating), gating, experts, residual
         match tiles or expert_tiles(len(x), gating, experts, self.num_sms):
@@ -102,7 +103,7 @@ class CudaKernels:
         return self.fused(x, None, Linear(gating.weight), out, router_tile(*x.shape), add=False)
 
     def _tile(self, tokens: int, linear: Linear, gated: bool = False) -> LinearTile | None:
-        self._linears[linear.weight.shape, linear.groups, linear.block_rows, gated] = linear, gated
+        self._linears[_kind(linear), gated] = linear, gated
         return linear_tile(tokens, linear, self.num_sms, gated)
 
     def fused(
@@ -131,8 +132,16 @@ class CudaKernels:
         return out
 
 
+def _kind(linear: Linear) -> tuple[object, ...]:
+    """Layers of one kind share their compiled kernels."""
+    packed = linear.packing and (linear.packing.codes, linear.packing.group)
+    return linear.weight.shape, linear.groups, linear.block_rows, packed
+
+
 def library_product(x: Tensor | Quantized, linear: Linear) -> Tensor:
     assert isinstance(x, Tensor), "weights with groups of scales have kernels of their own"
+    if linear.packing:
+        return unpacked_product(x, linear)
     if linear.scale is None:
         return F.linear(x, linear.weight, linear.bias)
     import sgl_kernel

@@ -44,6 +44,19 @@ def prefetch(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_line(addresses: tl.tensor) -> None:
+    """The same for one line of the cache, at addresses of any alignment."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
+        "=r,l",
+        [addresses.to(tl.int64)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """True in the last of so many programs, which then sees what the others have stored."""
     tl.debug_barrier()

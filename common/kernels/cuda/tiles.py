@@ -9,7 +9,7 @@ import triton
 
 from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.gemm import GemmTile
-from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.gemv import GemvTile, streams
 from common.kernels.cuda.paged import PagedTile
 from common.kernels.interface import KVCache, Linear
 from common.kernels.scales import SCALE_GROUP
@@ -31,6 +31,8 @@ def linear_tile(
 ) -> LinearTile | None:
     """None leaves the product to cuBLAS, or to sgl-kernel for FP8 weights with one scale a row."""
     rows, inputs = linear.weight.shape
+    if linear.packing:
+        return _packed_tile(tokens, linear, num_sms)
     if tokens == 1:
         return (_fp8_gemv_tile if linear.groups else _gemv_tile)(rows, inputs, num_sms)
     if linear.groups > 1:
@@ -76,6 +78,19 @@ def _fp8_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> GemmTil
         splits *= 2
     deep = size == 16 or (size == 64 and ROOMY and tiles * splits <= num_sms)
     return GemmTile(size, 64, 128, splits, 4, 7 if deep else 5, 512)
+
+
+def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> GemvTile | GemmTile | None:
+    if tokens == 1 and streams(linear):
+        return GemvTile(8, min(1024, triton.next_power_of_2(linear.weight.shape[1])), 4)
+    if tokens > 384:
+        return None
+    size = min(128, max(16, triton.next_power_of_2(tokens)))
+    tiles, splits = triton.cdiv(len(linear.weight), 64) * triton.cdiv(tokens, size), 1
+    most = 4 * num_sms if size < 64 else num_sms
+    while tiles * splits * 2 <= most and linear.inputs % (splits * 2 * 512) == 0:
+        splits *= 2
+    return GemmTile(size, 64, 128, splits, 4, 5 if size < 64 else 3, 512)
 
 
 def _block_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> BlockTile:

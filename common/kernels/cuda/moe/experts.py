@@ -37,7 +37,7 @@ def add_streamed(
     down: GemvTile,
 ) -> None:
     choices = choose(logits, gating, experts, None)
-    inner = x.new_empty(choices.experts.numel(), experts.down.weight.shape[1])
+    inner = x.new_empty(choices.experts.numel(), experts.down.inputs)
     stream_up(x, choices, experts.gate_up, inner, up)
     stream_down(inner, choices, experts.down, residual, down)
 
@@ -55,7 +55,7 @@ def add_grouped(
     """Each tile gathers its pairs' tokens itself."""
     members, outputs = _prepare(x, gating, experts, counts)
     whole_groups = experts.down.groups > 1 and up.rows == 2 * SCALE_GROUP
-    inner = new_activations(x, len(outputs), experts.down.weight.shape[1], whole_groups)
+    inner = new_activations(x, len(outputs), experts.down.inputs, whole_groups)
     choices = choose(logits, gating, experts, members)
     grouped_gemm(input_of(experts.gate_up, x), members, experts.gate_up, inner, up)
     grouped_gemm(input_of(experts.down, inner), members, experts.down, outputs, down)
@@ -76,7 +76,7 @@ def add_sorted(
     members, outputs = _prepare(x, gating, experts, counts)
     order = new_sorted(len(outputs), members, TILE_TOKENS.value)
     rows, inner = (
-        new_quantized(x, len(order.pairs), linear.weight.shape[1])
+        new_quantized(x, len(order.pairs), linear.inputs)
         for linear in (experts.gate_up, experts.down)
     )
     choices = choose(logits, gating, experts, members)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common.kernels.cuda.block_gemm import Sorted
 from common.kernels.cuda.moe.gating import COUNT_STRIDE, Choices, ExpertTokens
+from common.kernels.cuda.packed import packed_products, scale_arguments
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP, scaled_products, to_fp8, unpack
@@ -42,10 +43,11 @@ def grouped_gemm(
     quantized is as in `gemm`.
     """
     experts, outputs = len(members.pairs), unpack(out)[0].shape[1]
-    rows, inputs = len(linear.weight) // experts, linear.weight.shape[1]
+    rows, words = len(linear.weight) // experts, linear.weight.shape[1]
     _grouped_gemm[(_most_tiles(len(out), experts, tile.pairs) * triton.cdiv(rows, tile.rows),)](
-        *(*unpack(x), linear.weight, linear.scale, *unpack(out), *members, members.pairs.shape[1]),
-        *(len(out) // len(x), experts, triton.next_power_of_2(experts), outputs, inputs),
+        *(*unpack(x), linear.weight, *scale_arguments(linear), *unpack(out), *members),
+        *(members.pairs.shape[1], len(out) // len(x), experts, triton.next_power_of_2(experts)),
+        *(outputs, linear.inputs, words),
         *(linear.block_rows, rows != outputs, tile.pairs, tile.rows, tile.width, tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -92,6 +94,10 @@ def _grouped_gemm(
     x_stride: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    group_scales: tl.tensor,
+    zeros: tl.tensor,
+    CODES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     out: tl.tensor,
     out_scales: tl.tensor,
     out_stride: tl.tensor,
@@ -103,6 +109,7 @@ def _grouped_gemm(
     EXPERTS_BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    WORDS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -137,6 +144,12 @@ def _grouped_gemm(
         GROUPS: tl.constexpr = INPUTS // GROUP
         by_row, by_pair = scale + rows // BLOCK_ROWS * GROUPS, x_scales + pairs // PAIRS_A_ROW
         total = scaled_products(weights, by_row, values, by_pair, x_stride, present, GROUPS, STAGES)
+    elif CODES is not None:
+        words, inputs = weight + rows.to(tl.int64) * WORDS, x + pairs // PAIRS_A_ROW * INPUTS
+        total = packed_products(
+            *(words, group_scales, zeros, rows, inputs, present, 0, INPUTS),
+            *(CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
+        )
     else:
         total = tl.zeros([ROWS, PAIRS], tl.float32)
         for at in range(0, INPUTS, WIDTH):
@@ -146,8 +159,8 @@ def _grouped_gemm(
                 left = tl.load(weights + at, columns[None, :] < INPUTS - at, 0.0)
                 right = tl.load(values + at, present & (columns[:, None] < INPUTS - at), 0.0)
             total = tl.dot(left.to(right.dtype), right, total)
-        if scale is not None:
-            total *= tl.load(scale + rows)[:, None]
+    if scale is not None and x_scales is None:
+        total *= tl.load(scale + rows)[:, None]
 
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(total, [HERE // 8, 2, 8, PAIRS]), [0, 2, 3, 1]))

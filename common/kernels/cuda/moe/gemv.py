@@ -5,7 +5,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from common.kernels.cuda.gemv import GemvTile, gated, indices, products
+from common.kernels.cuda.gemv import GemvTile, gated, indices, products, weight_arguments
 from common.kernels.cuda.moe.gating import Choices
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.interface import Linear
@@ -15,8 +15,8 @@ def stream_up(x: Tensor, choices: Choices, linear: Linear, inner: Tensor, tile: 
     """Fill `inner`, [pairs, inner], with the gated first layer."""
     size = inner.shape[1]
     _stream_up[(len(inner), triton.cdiv(2 * size, tile.rows))](
-        *(x, choices.experts, linear.weight, linear.scale, inner, size, x.shape[1]),
-        *(linear.groups, linear.block_rows, choices.experts.shape[1], tile.rows // 2, tile.width),
+        *(x, choices.experts, *weight_arguments(linear), inner, size, x.shape[1]),
+        *(choices.experts.shape[1], tile.rows // 2, tile.width),
         num_warps=tile.warps,
         launch_pdl=SUPPORTED,
     )
@@ -30,8 +30,8 @@ def stream_down(
     parts = triton.next_power_of_2(chosen)
     here = max(1, tile.rows // parts)
     _stream_down[(tokens, triton.cdiv(size, here))](
-        *(inner, *choices, linear.weight, linear.scale, residual, size, inner.shape[1]),
-        *(linear.groups, linear.block_rows, chosen, here, parts, tile.width),
+        *(inner, *choices, *weight_arguments(linear), residual, size, inner.shape[1]),
+        *(chosen, here, parts, tile.width),
         num_warps=tile.warps,
         launch_pdl=SUPPORTED,
     )
@@ -43,11 +43,12 @@ def _stream_up(
     chosen: gl.tensor,
     weight: gl.tensor,
     scale: gl.tensor,
+    zeros: gl.tensor,
+    GROUPS: gl.constexpr,
+    BLOCK: gl.constexpr,
     out: gl.tensor,
     OUTPUTS: gl.constexpr,
     INPUTS: gl.constexpr,
-    GROUPS: gl.constexpr,
-    BLOCK_ROWS: gl.constexpr,
     TOP_K: gl.constexpr,
     HERE: gl.constexpr,
     WIDTH: gl.constexpr,
@@ -63,7 +64,7 @@ def _stream_up(
     outputs += gl.program_id(1) * HERE
     rows = (expert * 2 + parts) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
     x += pair // TOP_K * INPUTS
-    total = products(x, None, 0.0, weight, scale, rows, columns, None, INPUTS, GROUPS, BLOCK_ROWS)
+    total = products(x, None, 0.0, weight, scale, zeros, GROUPS, BLOCK, rows, columns, None, INPUTS)
     gl.store(out + pair * OUTPUTS + outputs, gated(total, parts, "silu"), outputs < OUTPUTS)
 
 
@@ -74,11 +75,12 @@ def _stream_down(
     shares: gl.tensor,
     weight: gl.tensor,
     scale: gl.tensor,
+    zeros: gl.tensor,
+    GROUPS: gl.constexpr,
+    BLOCK: gl.constexpr,
     residual: gl.tensor,
     OUTPUTS: gl.constexpr,
     INPUTS: gl.constexpr,
-    GROUPS: gl.constexpr,
-    BLOCK_ROWS: gl.constexpr,
     TOP_K: gl.constexpr,
     HERE: gl.constexpr,
     PARTS: gl.constexpr,
@@ -92,7 +94,7 @@ def _stream_down(
     ours = (parts < TOP_K) & (experts >= 0)
     rows = gl.maximum(experts, 0) * OUTPUTS + gl.minimum(outputs, OUTPUTS - 1)[:, None]
     x = inner + pairs * INPUTS
-    total = products(x, None, 0.0, weight, scale, rows, columns, ours, INPUTS, GROUPS, BLOCK_ROWS)
+    total = products(x, None, 0.0, weight, scale, zeros, GROUPS, BLOCK, rows, columns, ours, INPUTS)
     result = gl.sum(gl.where(ours, total * gl.load(shares + pairs), 0.0), 1)
     places, inside = residual + gl.program_id(0) * OUTPUTS + outputs, outputs < OUTPUTS
     gl.store(places, gl.load(places, inside).to(gl.float32) + result, inside)

@@ -4,7 +4,7 @@ import triton
 
 from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.gemm import GemmTile
-from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.gemv import GemvTile, streams
 from common.kernels.cuda.moe.gemm import ExpertTile
 from common.kernels.cuda.tiles import ROOMY, suits_block_gemm
 from common.kernels.interface import Experts, Gating, Linear
@@ -29,8 +29,10 @@ def expert_tiles(tokens: int, gating: Gating, experts: Experts, num_sms: int) ->
     up, down, routed = experts.gate_up, experts.down, len(gating.weight)
     load = tokens * gating.top_k / routed
     # Tokens that so seldom share an expert are not worth grouping.
-    if tokens == 1 or (tokens <= 4 and load <= 1 / 4):
+    if (tokens == 1 or (tokens <= 4 and load <= 1 / 4)) and streams(up) and streams(down):
         choices = gating.top_k + gating.shared
+        if up.packing:
+            return GemvTile(8, 512, 2), GemvTile(64, 64, 4)
         if up.groups:
             return _fp8_stream_tiles(up, choices)
         return _stream_tile(up, 2), _stream_tile(down, choices)
@@ -61,7 +63,7 @@ def _grouped_tile(load: float, linear: Linear) -> ExpertTile:
     inputs = linear.weight.shape[1]
     if load <= 20:
         return ExpertTile(16 if load <= 6 else 32, 64, 128, 4, 3)
-    if linear.groups > 1:
+    if linear.groups > 1 or linear.packing:
         return ExpertTile(64, 128, 128, 4, 3)
     if load <= 48:
         return ExpertTile(64, 128, 64, 4, 4)

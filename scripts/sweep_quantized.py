@@ -1,8 +1,10 @@
-"""Times the kernels for block-scaled FP8 in many tiles, on the shapes of Qwen3 and DeepSeek-V3.
+"""Times the kernels for block-scaled FP8 and INT4 in many tiles, on Qwen3 and DeepSeek-V3.
 
-    python scripts/sweep_fp8.py [LAYER:TOKENS,TOKENS ...]
+    python scripts/sweep_quantized.py [LAYER:TOKENS,TOKENS ...]
 
-The rules in common/kernels/cuda/tiles.py and expert_tiles.py come from its output, in which a star
+A layer's name after `int4-` is the same layer in INT4, in groups of 128.
+
+The rules in common/kernels/cuda/tiles.py and moe/tiles.py come from its output, in which a star
 marks their choice. Each figure is microseconds for a layer with its norm and its rounding to FP8,
 from a CUDA graph over layers that the L2 cache cannot hold.
 """
@@ -21,12 +23,13 @@ from triton.runtime.errors import OutOfResources
 from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
-from common.kernels.cuda.linear import CudaKernels
+from common.kernels.cuda.linear import CudaKernels, library_product
 from common.kernels.cuda.moe.gemm import ExpertTile
 from common.kernels.cuda.moe.tiles import expert_tiles
 from common.kernels.cuda.quantize import new_activations, quantize
 from common.kernels.cuda.tiles import ends_groups, linear_tile
 from common.kernels.interface import FP8, Experts, Gating, Linear, Norm
+from common.kernels.packing import Packing
 
 SMS = 132
 LINEARS = {
@@ -45,19 +48,27 @@ LINEARS = {
 EXPERTS = {"moe-experts": (2048, 768, 128, 0), "v3-experts": (7168, 2048, 32, 1)}
 """The hidden and the inner size, and the routed and the shared experts."""
 
+for table in LINEARS, EXPERTS:
+    table.update({f"int4-{name}": shape for name, shape in table.items()})
 
-def random_linear(rows: int, inputs: int) -> Linear:
+
+def random_linear(rows: int, inputs: int, int4: bool) -> Linear:
+    if int4:
+        words = torch.randint(-30000, 30000, (rows, inputs // 4), dtype=torch.int16, device="cuda")
+        scale = noise(rows, inputs // 128) * inputs**-0.5 / 8
+        return Linear(words, packing=Packing("int4", inputs, 128, scale))
     weight = noise(1024, inputs).to(FP8).view(torch.uint8).repeat(-(-rows // 1024), 1)[:rows]
     scale = torch.full((rows // 128, inputs // 128), inputs**-0.5, device="cuda")
     return Linear(weight.view(FP8), None, scale)
 
 
 def random_layer(name: str) -> Linear | tuple[Gating, Experts]:
+    linear = partial(random_linear, int4="int4" in name)
     if name in LINEARS:
-        return random_linear(*LINEARS[name])
+        return linear(*LINEARS[name])
     hidden, inner, routed, shared = EXPERTS[name]
     count, gating = routed + shared, Gating(noise(routed, hidden) * 0.02, 8, shared=shared)
-    stacks = random_linear(count * 2 * inner, hidden), random_linear(count * hidden, inner)
+    stacks = linear(count * 2 * inner, hidden), linear(count * hidden, inner)
     return gating, Experts(count, *stacks)
 
 
@@ -71,7 +82,34 @@ def gemv_tiles(inputs: int, least_rows: int) -> list[GemvTile]:
     ]
 
 
+def int4_gemv_tiles(inputs: int, least_rows: int) -> list[GemvTile]:
+    shapes = product((4, 8, 16, 32, 64), (64, 256, 512, 1024), (2, 4, 8))
+    return [
+        GemvTile(rows, width, warps)
+        for rows, width, warps in shapes
+        if rows >= least_rows and 32 <= rows * width // warps // 32 <= 64
+        if inputs / 25 <= width <= triton.next_power_of_2(inputs // 4)
+    ]
+
+
+def int4_candidates(name: str, tokens: int) -> list:
+    """None unpacks the weights for cuBLAS."""
+    rows, inputs = LINEARS[name]
+    if tokens == 1:
+        return [*int4_gemv_tiles(inputs, 2), *int4_candidates(name, 16)]
+    shapes = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 4), (128, 128, 8, 3)]
+    size = min(tokens, 128)
+    return [None] * (tokens >= 128) + [
+        GemmTile(size, height, width, splits, warps, stages, 512)
+        for (height, width, warps, stages), splits in product(shapes, (1, 2, 4, 8))
+        if (programs := rows // height * splits * tokens // size) > 90
+        if splits == 1 or programs < (800 if tokens < 64 else 270)
+    ]
+
+
 def linear_candidates(name: str, tokens: int) -> list:
+    if "int4" in name:
+        return int4_candidates(name, tokens)
     (rows, inputs), gated = LINEARS[name], name.endswith("gate_up")
     if tokens == 1:
         return gemv_tiles(inputs, 2)
@@ -93,16 +131,18 @@ def expert_candidates(name: str, tokens: int, up: tuple, down: tuple) -> list:
     """One of the rules' two tiles is varied at a time."""
     hidden, inner, routed, shared = EXPERTS[name]
     if tokens == 1:
-        return [(each, down) for each in gemv_tiles(hidden, 2)] + [
-            (up, each) for each in gemv_tiles(inner, 8 + 8 * shared)
+        streamed = int4_gemv_tiles if "int4" in name else gemv_tiles
+        return [(each, down) for each in streamed(hidden, 2)] + [
+            (up, each) for each in streamed(inner, 8 + 8 * shared)
         ]
     load, blocks = tokens * 8 / routed, (BlockTile(2, SMS), BlockTile(2, SMS))
-    if load > 128:
+    if load > 128 and "int4" not in name:
         return [(up, BlockTile(1, SMS))]
     pairs = min(64, max(16, triton.next_power_of_2(int(2 * load))))
     shapes = (64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 8, 4), (256, 8, 3)
     tiles = [ExpertTile(pairs, rows, 128, warps, stages) for rows, warps, stages in shapes]
-    return [blocks, *((tiles[0], each) for each in tiles), *((each, tiles[0]) for each in tiles)]
+    varied = [*((tiles[0], each) for each in tiles), *((each, tiles[0]) for each in tiles)]
+    return varied if "int4" in name else [blocks, *varied]
 
 
 def candidates(name: str, tokens: int, layer: object) -> list:
@@ -121,13 +161,17 @@ def calls(name: str, tokens: int, tile: tuple, layers: list) -> list:
         return [partial(kernels.experts_add, x, *layer, residual, tile) for layer in layers]
     (rows, inputs), gated = LINEARS[name], name.endswith("gate_up")
     x, norm = noise(tokens, inputs), Norm(noise(inputs), 1e-6)
-    out = new_activations(x, tokens, rows // (1 + gated), gated and ends_groups(tile))
+    fp8 = tokens > 1 and "int4" not in name
+    out = new_activations(x, tokens, rows // (1 + gated), fp8 and gated and ends_groups(tile))
     if name.endswith(("o", "down")):
-        x, norm = quantize(x) if name.endswith("down") and tokens > 1 else x, None
+        x, norm = quantize(x) if name.endswith("down") and fp8 else x, None
 
     def call(linear: Linear) -> None:
+        if not tile:
+            library_product(x, linear)
+            return
         kernels.fused(x, norm, linear, out, tile)
-        if gated and tokens > 1:
+        if gated and fp8:
             quantize(out)
 
     return [partial(call, linear) for linear in layers]
@@ -143,7 +187,9 @@ def compile_tile(name: str, tokens: int, tile: tuple) -> None:
         return
 
 
-def spelled(tile: tuple) -> str:
+def spelled(tile: tuple | None) -> str:
+    if not tile:
+        return "cuBLAS"
     return ",".join(map(str, tile)) if isinstance(tile[0], int) else "/".join(map(spelled, tile))
 
 
