@@ -16,7 +16,6 @@ import uvloop
 from baton.tools.bench import BenchError
 from baton.tools.bench.answers import BadAnswer, read_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
-from baton.tools.bench.counting import count_streams
 from baton.tools.bench.prompts import TextPrompts, load_tokenizer
 from baton.tools.bench.settings import (
     MAX_STREAMS,
@@ -25,11 +24,12 @@ from baton.tools.bench.settings import (
     refuse_infinite,
 )
 from baton.tools.bench.simulated import (
-    MAX_TOKENS,
+    ENDLESS_TOKENS,
     MODEL_NAME,
-    Board,
+    SharedCounters,
     SimulatedModel,
-    SimulatedWorker,
+    StandInProcess,
+    count_streams,
     simulated_workers,
     tiny_tokenizer,
 )
@@ -92,23 +92,23 @@ def run_router_bench(settings: RouterBenchSettings) -> None:
 def _measure(
     settings: RouterBenchSettings, processes: int, model: SimulatedModel, prompts: TextPrompts
 ) -> dict[str, float]:
-    board = Board(settings.streams, WATCHED_STEP_SECONDS)
+    shared = SharedCounters(settings.streams, WATCHED_STEP_SECONDS)
     roles: list[Role] = ["prefill"]
     roles += ["decode"] * settings.decode_workers
     note(f"--processes {processes}: starting")
     with (
-        simulated_workers(roles, model, board) as workers,
+        simulated_workers(roles, model, shared) as workers,
         running_router(workers, processes) as (router, pid),
     ):
         note(f"--processes {processes}: long prompts")
         gaps = uvloop.run(_gaps(router, prompts, settings.long_prompt_tokens))
         note(f"--processes {processes}: {settings.streams} streams")
         clients = min(settings.clients or processes + 1, settings.streams)
-        return _rate(settings, clients, board, router, pid, workers) | gaps
+        return _rate(settings, clients, shared, router, pid, workers) | gaps
 
 
 @contextmanager
-def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[tuple[Address, int]]:
+def running_router(workers: list[StandInProcess], processes: int) -> Iterator[tuple[Address, int]]:
     """A real router's address and process id, once all its processes are ready."""
     reservation = reserve_port()
     address = Address(*reservation.getsockname())
@@ -145,33 +145,33 @@ def running_router(workers: list[SimulatedWorker], processes: int) -> Iterator[t
 def _rate(
     settings: RouterBenchSettings,
     clients: int,
-    board: Board,
+    shared: SharedCounters,
     router: Address,
     router_pid: int,
-    workers: list[SimulatedWorker],
+    workers: list[StandInProcess],
 ) -> dict[str, float]:
-    board.step_seconds.value = 0.1  # Slowly while the streams are being opened.
+    shared.step_seconds.value = 0.1  # Slowly while the streams are being opened.
     with ExitStack() as stack:
         shares = (range(first, settings.streams, clients) for first in range(clients))
         counters = [
-            stack.enter_context(child("client", count_streams, router, share, board))
+            stack.enter_context(child("client", count_streams, router, share, shared))
             for share in shares
         ]
 
         def streaming() -> bool:
             if not all(counter.is_alive() for counter in counters):
                 raise BenchError("a client failed, for the reason above")
-            return all(board.tokens_received)
+            return all(shared.tokens_received)
 
         def totals() -> list[float]:
             """The time, tokens, events, and the CPU time of router, clients and workers."""
             streaming()
             pids = [router_pid, *(c.pid or 0 for c in counters), *(w.pid for w in workers)]
             cpu = [sum(sum(p.cpu_times()[:2]) for p in _family(pid)) for pid in pids]
-            return [time.monotonic(), sum(board.tokens_received), sum(board.tokens_merged), *cpu]
+            return [time.monotonic(), sum(shared.tokens_received), sum(shared.tokens_merged), *cpu]
 
         _wait_until(streaming, "not every stream had a token")
-        board.step_seconds.value = settings.step_ms / 1000
+        shared.step_seconds.value = settings.step_ms / 1000
         time.sleep(0.3)
         before = totals()
         time.sleep(settings.seconds)
@@ -193,7 +193,7 @@ async def _gaps(router: Address, prompts: TextPrompts, prompt_tokens: int) -> di
         texts = (prompts.make(prompt_tokens) for _ in range(count))
         return [Exchange(completion_request(MODEL_NAME, text, output_tokens)) for text in texts]
 
-    watched = exchanges(WATCHED_STREAMS, 8, MAX_TOKENS // 2)
+    watched = exchanges(WATCHED_STREAMS, 8, ENDLESS_TOKENS)
     long = exchanges(LONG_PROMPTS, prompt_tokens, 2)
     async with Client(str(router), None, START_SECONDS) as client:
         streams = [asyncio.create_task(client.send(exchange)) for exchange in watched]

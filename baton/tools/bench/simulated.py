@@ -1,44 +1,31 @@
-"""Workers without a model. They speak the routers' protocol, and their tokens cost nothing."""
+"""Both ends of `baton bench router`: stand-in workers, and clients that only count tokens."""
 
+import asyncio
 import ctypes
 import json
 import multiprocessing
-import random
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.sharedctypes import RawArray, RawValue
 
-import msgspec
-import zmq
+import uvloop
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from baton.sim.stand_in import OpenJob, StandInServer, stand_in_info
 from baton.tools.bench import BenchError
+from baton.tools.bench.client import completion_request
 from baton.tools.processes import child
-from common.wire import sockets
 from common.wire.address import Address
-from common.wire.info import Compatibility, ModelFiles, Role, WorkerInfo
-from common.wire.messages import (
-    PROTOCOL_VERSION,
-    Cancel,
-    FinishReason,
-    Generate,
-    Message,
-    Ping,
-    Pong,
-    Prefill,
-    Tokens,
-    ToWorker,
-)
+from common.wire.info import ModelFiles, Role
+from common.wire.messages import Generate, Job, Prefill
 from common.wire.secret import Secret
 
 MODEL_NAME = "simulated"
-MAX_TOKENS = 1 << 24
+ENDLESS_TOKENS = 1 << 23
 ID_BASE = 256
 MARK = "Z"
 """Each generated token has this letter once, and nothing else in a completion's stream has it."""
@@ -84,133 +71,63 @@ class SimulatedModel:
         return cls(files, size, sorted(outputs))
 
 
-class Board:
-    """Memory shared by a benchmark's processes.
+class SharedCounters:
+    """Shared memory, in which the clients count each stream's tokens.
 
-    The protocol has no back-pressure, since no real worker outruns a router. Simulated ones do,
-    so with a step time of 0 they wait until clients have received what was sent. Each stream then
-    needs a `numbered_prompt`.
+    The protocol has no back-pressure, since no real worker outruns a router. Stand-ins do, so with
+    a step time of 0 they wait until the clients have received what was sent.
     """
 
     def __init__(self, streams: int, step_seconds: float) -> None:
         self.step_seconds = RawValue(ctypes.c_double, step_seconds)
         self.tokens_received = RawArray(ctypes.c_int64, streams)
         self.tokens_merged = RawArray(ctypes.c_int64, streams)
+        """The tokens that came in the same event as the one before."""
 
 
 def numbered_prompt(stream: int) -> list[int]:
-    """Tells a worker which stream it serves, in ids that every vocabulary has."""
+    """Tells a worker which stream's counter to watch, in ids that every vocabulary has."""
     return list(divmod(stream, ID_BASE))
 
 
-@dataclass(slots=True)
-class _Sequence:
-    stream: int
-    position: int
-    end: int
-
-
-class _Worker:
-    def __init__(self, socket: zmq.Socket[bytes], model: SimulatedModel, board: Board) -> None:
-        self.instance = random.getrandbits(63)
-        self.routers: defaultdict[bytes, dict[int, _Sequence]] = defaultdict(dict)
-        self._socket, self._outputs, self._board = socket, model.outputs, board
-
-    def run(self) -> None:
-        decoder = msgspec.msgpack.Decoder(ToWorker)
+class _PacedServer(StandInServer):
+    def run(self, counters: SharedCounters) -> None:
         due = time.monotonic()
         while True:
-            self._socket.poll(1 if any(self.routers.values()) else None)
-            while self._socket.poll(0):
-                router, message = self._socket.recv_multipart()
-                self._receive(router, decoder.decode(message))
+            self.poll(1 if any(self.routers.values()) else None)
             if (now := time.monotonic()) < due:
                 continue
-            step_seconds = self._board.step_seconds.value
+            step_seconds = counters.step_seconds.value
             due = max(due, now - step_seconds / 2) + step_seconds
-            for router, sequences in self.routers.items():
-                if sequences and (step_seconds or self._delivered(sequences)):
-                    self._step(router, sequences)
+            for router, jobs in self.routers.items():
+                if jobs and (step_seconds or _delivered(jobs, counters)):
+                    self.send(router, self.step(router, list(jobs)))
 
-    def _receive(self, router: bytes, message: ToWorker) -> None:
-        sequences = self.routers[router]
-        match message:
-            case Ping():
-                active = sum(map(len, self.routers.values()))
-                self._send(router, Pong(self.instance, "ready", list(sequences), active))
-            case Cancel(attempt):
-                sequences.pop(attempt, None)
-            case Prefill(job) | Generate(job):
-                stream = job.prompt[0] * ID_BASE + job.prompt[-1]
-                sequence = _Sequence(stream, len(job.output), job.max_new_tokens)
-                if isinstance(message, Prefill):
-                    self._step(router, {job.attempt: sequence})
-                else:
-                    sequences.setdefault(job.attempt, sequence)
-
-    def _delivered(self, sequences: dict[int, _Sequence]) -> bool:
-        received = self._board.tokens_received
-        on_the_way = sum(s.position - received[s.stream] for s in sequences.values())
-        return on_the_way <= (STEPS_AHEAD - 1) * len(sequences)
-
-    def _step(self, router: bytes, sequences: dict[int, _Sequence]) -> None:
-        attempts, positions = list(sequences), [s.position for s in sequences.values()]
-        tokens = [self._outputs[position % len(self._outputs)] for position in positions]
-        finished: dict[int, FinishReason] = {}
-        for row, sequence in enumerate(sequences.values()):
-            sequence.position += 1
-            if sequence.position >= sequence.end:
-                finished[row] = "length"
-        for row in finished:
-            del sequences[attempts[row]]
-        self._send(router, Tokens(attempts, positions, tokens, finished))
-
-    def _send(self, router: bytes, message: Message) -> None:
-        self._socket.send_multipart([router, msgspec.msgpack.encode(message)])
+    def start(self, router: bytes, job: Job, order: Prefill | Generate) -> None:
+        super().start(router, job, order)
+        if isinstance(order, Prefill):
+            self.send(router, self.step(router, [job.attempt]))
 
 
-def _serve(role: Role, model: SimulatedModel, board: Board, parent: Connection) -> None:
-    secret = Secret.load(None)
-    socket, message_port = sockets.listen(zmq.Context(), Address("127.0.0.1", 0), secret)
-    worker = _Worker(socket, model, board)
-    info = WorkerInfo(
-        role=role,
-        instance=worker.instance,
-        state="ready",
-        advertise_host="127.0.0.1",
-        message_port=message_port,
-        served_model_name=MODEL_NAME,
-        vocab_size=model.vocab_size,
-        max_model_len=MAX_TOKENS,
-        kv_tokens_total=1 << 40,
-        max_running_requests=1 << 20,
-        compatibility=Compatibility(PROTOCOL_VERSION, "none", MODEL_NAME, "", "", "", "", 64, 0),
-        has_secret=secret is not None,
+def _delivered(jobs: dict[int, OpenJob], counters: SharedCounters) -> bool:
+    received = counters.tokens_received
+    in_flight = sum(
+        each.position - received[each.job.prompt[0] * ID_BASE + each.job.prompt[-1]]
+        for each in jobs.values()
     )
-    pages = {
-        "/health": lambda: b"{}",
-        "/ready": lambda: b"{}",
-        "/info": lambda: msgspec.json.encode(info),
-        "/model": lambda: msgspec.msgpack.encode(model.files),
-        "/stats": lambda: msgspec.json.encode({"role": role, "routers": len(worker.routers)}),
-    }
+    return in_flight <= (STEPS_AHEAD - 1) * len(jobs)
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            body = pages[self.path]() if self.path in pages else b""
-            self.send_response_only(200 if body else 404)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    parent.send(server.server_port)
-    worker.run()
+def _serve(role: Role, model: SimulatedModel, counters: SharedCounters, parent: Connection) -> None:
+    info = stand_in_info(role, MODEL_NAME, 64, vocab_size=model.vocab_size)
+    worker = _PacedServer(info, model.files, Address("127.0.0.1", 0), Secret.load(None))
+    worker.script = model.outputs
+    parent.send(worker.port)
+    worker.run(counters)
 
 
 @dataclass(frozen=True)
-class SimulatedWorker:
+class StandInProcess:
     role: Role
     address: Address
     pid: int
@@ -218,21 +135,63 @@ class SimulatedWorker:
 
 @contextmanager
 def simulated_workers(
-    roles: list[Role], model: SimulatedModel, board: Board
-) -> Iterator[list[SimulatedWorker]]:
+    roles: list[Role], model: SimulatedModel, counters: SharedCounters
+) -> Iterator[list[StandInProcess]]:
     """One process for each of `roles`, listening on loopback."""
     with ExitStack() as stack:
         starting = []
         for role in roles:
             ours, theirs = multiprocessing.Pipe()
-            process = stack.enter_context(child(role, _serve, role, model, board, theirs))
+            process = stack.enter_context(child(role, _serve, role, model, counters, theirs))
             theirs.close()
             starting.append((role, ours, process.pid or 0))
         try:
             workers = [
-                SimulatedWorker(role, Address("127.0.0.1", pipe.recv()), pid)
+                StandInProcess(role, Address("127.0.0.1", pipe.recv()), pid)
                 for role, pipe, pid in starting
             ]
         except EOFError:
             raise BenchError("a simulated worker did not start, for the reason above") from None
         yield workers
+
+
+class _CountingClient(asyncio.Protocol):
+    """Reads the response raw: parsing HTTP would cost more than the router spends writing it."""
+
+    def __init__(self, stream: int, counters: SharedCounters) -> None:
+        self.ended: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._stream, self._mark, self._other = stream, MARK.encode(), b""
+        self._tokens, self._merged = counters.tokens_received, counters.tokens_merged
+
+    def data_received(self, data: bytes) -> None:
+        if tokens := data.count(self._mark):
+            self._tokens[self._stream] += tokens
+            # A count of events would be read a moment after that of tokens, and distort the ratio.
+            self._merged[self._stream] += max(0, tokens - data.count(b"data:"))
+        else:
+            self._other += data
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(self._other)
+
+
+def count_streams(router: Address, streams: range, counters: SharedCounters) -> None:
+    """Keep endless streams open and count their tokens. Exits if one ends."""
+    raise SystemExit(f"a stream ended early with {uvloop.run(_count(router, streams, counters))!r}")
+
+
+async def _count(router: Address, streams: range, counters: SharedCounters) -> bytes:
+    endings = []
+    for stream in streams:
+        transport, client = await asyncio.get_running_loop().create_connection(
+            partial(_CountingClient, stream, counters), router.host, router.port
+        )
+        body = completion_request(MODEL_NAME, numbered_prompt(stream), ENDLESS_TOKENS)
+        transport.write(
+            f"POST /v1/completions HTTP/1.1\r\nHost: {router}\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+            + body
+        )
+        endings.append(client.ended)
+    return (await next(asyncio.as_completed(endings)))[-500:]

@@ -39,16 +39,11 @@ def ids(text):
 
 class ScriptedWorker(EchoWorker):
     def say(self, text):
-        self._script = [*ids(text), END]
+        self.script = [*ids(text), END]
 
     @property
     def prompt(self):
         return TOKENIZER.decode(self.jobs[-1].prompt, skip_special_tokens=False)
-
-    def _step(self):
-        for attempt, (router, job, position) in self.open.items():
-            self.open[attempt] = router, msgspec.structs.replace(job, prompt=self._script), position
-        return super()._step()
 
 
 @pytest.fixture(scope="module")

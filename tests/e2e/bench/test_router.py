@@ -11,7 +11,7 @@ from baton.cli import app
 from baton.tools.bench.router import running_router
 from baton.tools.bench.simulated import (
     STEPS_AHEAD,
-    Board,
+    SharedCounters,
     SimulatedModel,
     numbered_prompt,
     simulated_workers,
@@ -22,9 +22,9 @@ from tests.support import ROOT
 
 
 def test_a_worker_without_a_step_time_stays_just_ahead_of_the_clients():
-    board, stream = Board(streams=400, step_seconds=0), 300
+    shared, stream = SharedCounters(streams=400, step_seconds=0), 300
     with (
-        simulated_workers(["decode"], SimulatedModel.of(tiny_tokenizer()), board) as (worker,),
+        simulated_workers(["decode"], SimulatedModel.of(tiny_tokenizer()), shared) as (worker,),
         zmq.Context() as context,
         context.socket(zmq.DEALER) as socket,
     ):
@@ -42,7 +42,7 @@ def test_a_worker_without_a_step_time_stays_just_ahead_of_the_clients():
         socket.send(msgspec.msgpack.encode(Ping([7])))
         assert isinstance(pong := receive(), Pong) and pong.attempts == [7]
 
-        board.tokens_received[stream] = 1
+        shared.tokens_received[stream] = 1
         last = receive()
         assert (last.positions, last.finished) == ([STEPS_AHEAD], {0: "length"})
 
@@ -50,9 +50,9 @@ def test_a_worker_without_a_step_time_stays_just_ahead_of_the_clients():
 def test_the_load_generator_against_a_real_router(bench, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    model, board = SimulatedModel.of(tokenizer), Board(streams=0, step_seconds=0.001)
+    model, shared = SimulatedModel.of(tokenizer), SharedCounters(streams=0, step_seconds=0.001)
     with (
-        simulated_workers(["prefill", "decode"], model, board) as workers,
+        simulated_workers(["prefill", "decode"], model, shared) as workers,
         running_router(workers, processes=1) as (router, _),
     ):
         done, report = bench("--url", router, "--tokenizer", tmp_path, "--workload=handoff,prefill")
@@ -85,8 +85,11 @@ def test_the_router_is_not_shadowed_by_a_package_in_the_working_directory(monkey
     (tmp_path / "common").mkdir()
     (tmp_path / "common" / "__init__.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    model, board = SimulatedModel.of(tiny_tokenizer()), Board(streams=0, step_seconds=0.001)
-    with simulated_workers(["decode"], model, board) as workers:
+    model, shared = (
+        SimulatedModel.of(tiny_tokenizer()),
+        SharedCounters(streams=0, step_seconds=0.001),
+    )
+    with simulated_workers(["decode"], model, shared) as workers:
         monkeypatch.chdir(tmp_path)
         with running_router(workers, processes=1) as (router, _):
             assert httpx.get(f"http://{router}/ready").is_success

@@ -78,7 +78,8 @@ def test_a_new_router_learns_a_cache_and_survives_its_being_wrong(rig):
     prompt = [5 + index % 400 for index in range(20_001)]
     sizes = {"prefix_cache": True, "max_model_len": 30_000}
     prefill, decode = rig.worker("prefill", **sizes), rig.worker("decode", **sizes)
-    decode.listing = CacheChanges(7, page_keys(prompt, 16, root_key("", "")), [], whole=True)
+    decode.cache = dict.fromkeys(page_keys(prompt, 16, root_key("", "")))
+    decode.cache_serial = 7
     router = rig.router(prefill, decode, policy="round-robin", local_prefill_tokens=8)
     wait_until(lambda: router.metric("baton_router_cache_index_pages") == 1250, "the index")
     assert [worker["cached_pages"] for worker in router.get("/workers")] in ([0, 1250], [1250, 0])
