@@ -75,7 +75,7 @@ class Planned(msgspec.Struct):
 class Replanned(msgspec.Struct):
     cause: ReplanCause
     attempt: Attempt
-    """The one that is over."""
+    """The attempt that was given up."""
 
 
 class Incident(msgspec.Struct):
@@ -84,7 +84,7 @@ class Incident(msgspec.Struct):
     kind: IncidentKind
     detail: str
     sequence: RoutedSequence | None = None
-    """If it is about one."""
+    """The sequence that it concerns, if any."""
 
 
 Action = Send | Disconnect | Emit | Abort | Planned | Replanned | Incident

@@ -12,7 +12,8 @@ from router.core.worker import Worker
 
 SATURATED = 0.85
 SPARING = 0.7
-"""A role gives up a worker only if the others then stay below this, so it will not want it back."""
+"""A role gives up a worker only if its mean load then stays below this. Otherwise it would soon
+need the worker back."""
 PATIENCE = 10
 """For so many periods after a worker has changed its role, none changes the other way."""
 
@@ -23,14 +24,14 @@ class Switch(NamedTuple):
 
 
 def bottleneck(loads: Mapping[Role, list[float]]) -> Role | None:
-    """By the mean load of each role's workers."""
+    """The role with the higher mean load, if that is at least `SATURATED`."""
     means = {role: fmean(each) for role, each in loads.items() if each}
     busiest = max(means, key=means.__getitem__, default=None)
     return busiest if busiest and means[busiest] >= SATURATED else None
 
 
 class Balancer:
-    """A switch must be called for throughout `period` seconds, in a fleet that stays the same."""
+    """Proposes a switch once it has been needed for `period` seconds in an unchanged fleet."""
 
     def __init__(self, period: float) -> None:
         self._period = period
@@ -68,5 +69,5 @@ class Balancer:
             return None
         if sum(worker.load for worker in donors) > SPARING * (len(donors) - 1):
             return None
-        # One that was switched before goes home first.
+        # Prefer a worker that would return to the role that it started in.
         return Switch(max(donors, key=lambda w: (bool(w.info.started_as), w.address)), needy)

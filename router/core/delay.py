@@ -17,23 +17,23 @@ MOVE = 0.25
 HANDOFF = 400.0
 """A hand-off's messages, and the steps that each of them waits for."""
 STREAM = 256.0
-"""Sharing steps with one more stream, over a whole answer."""
+"""The cost of one more stream in the batch, over a whole answer."""
 CONTEXT = 1 / 32
-"""Sharing them with one more token of context."""
+"""The cost of one more token of context in the batch."""
 SHORTFALL = 8.0
-"""Waiting for a token's room, which comes only as other streams end."""
+"""The cost of each token that the KV pool lacks, since room comes only as other streams end."""
 FULL = 0.9
-"""The rest of a pool is taken to be kept for its streams to grow into."""
+"""A pool counts as full at this share. Its streams need the rest to grow."""
 
 
 class Hit(NamedTuple):
-    """What a worker has of a sequence, in tokens."""
+    """How many of a sequence's first tokens a worker caches."""
 
     held: int = 0
     expected: int = 0
-    """With the pages that requests sent before will leave there."""
+    """`held`, plus the pages that earlier requests are about to add to the cache."""
     key: Key | None = None
-    """That of the last expected page."""
+    """The key of the last expected page."""
 
     @classmethod
     def of(cls, worker: Worker, levels: list[Level]) -> "Hit":
@@ -50,7 +50,7 @@ MISS = Hit()
 
 
 def backlog(worker: Worker, typical_prompt: float) -> float:
-    """What any request would meet there. Other routers' prompts are taken to be typical."""
+    """The delay that any request would have there. Other routers' prompts count as typical."""
     if worker.info.role == "prefill":
         return worker.queued + worker.foreign_requests * typical_prompt
     return worker.queued + STREAM * worker.requests + CONTEXT * worker.kv_tokens
@@ -66,7 +66,7 @@ def moving(tokens: int) -> float:
 
 def memory_needed(worker: Worker, length: int, hit: Hit) -> int:
     """Cached pages take room again unless a running stream uses them already."""
-    return length - hit.expected if hit.key in worker.sharers else length
+    return length - hit.expected if hit.key in worker.prefix_users else length
 
 
 def waiting_for_memory(worker: Worker, length: int, hit: Hit) -> float:
@@ -80,4 +80,4 @@ def shared_saving(worker: Worker, hit: Hit, saving: float) -> float:
 
     A popular prefix is worth copying to another worker, since that is paid once and used by many.
     """
-    return saving * 0.5 ** worker.sharers.get(hit.key, 0)
+    return saving * 0.5 ** worker.prefix_users.get(hit.key, 0)

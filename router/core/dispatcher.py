@@ -1,6 +1,7 @@
-"""Takes the core's events, and checks each token and failure that a worker reports.
+"""The life of a sequence in the router: queued, sent to workers, moved after a fault, and ended.
 
-`Placer` starts, moves and ends the sequences, and `Health` watches the workers.
+Each time that a sequence is sent to workers is an *attempt*. A token counts only if it is the next
+one of the current attempt, so a sequence can be moved at any moment without a wrong token.
 """
 
 from dataclasses import dataclass
@@ -13,31 +14,45 @@ from common.wire.messages import (
     Cause,
     Failed,
     FinishReason,
+    Fork,
+    Generate,
     ListCache,
     Logprobs,
     Pong,
+    Prefill,
     Tokens,
     ToRouter,
 )
-from router.core import poison as blame
-from router.core.actions import Action, Emit, Send
-from router.core.attempts import Attempts
+from router.core import poison
+from router.core.actions import (
+    Abort,
+    AbortReason,
+    Action,
+    Emit,
+    Incident,
+    Planned,
+    ReplanCause,
+    Replanned,
+    Send,
+)
 from router.core.fleet import AVOID_PAIR_SECONDS, Fleet
 from router.core.health import Health
 from router.core.index import CacheIndex
-from router.core.placement import Placer
-from router.core.policy import Routing, RoutingPolicy
+from router.core.policy import Placement, Routing, make_policy
 from router.core.queue import RequestQueue
 from router.core.sequence import RoutedSequence
-from router.core.worker import Attempt, Worker
+from router.core.worker import Attempt, AttemptLoad, Worker
 
 MAX_TICK_SECONDS = 1.0
 BUSY_SECONDS = 0.5
-"""The longest pause after a worker has refused a suspect. Random, so that routers take turns."""
+"""The longest wait before a worker that has refused a suspect (see `poison`) is sent another.
+The wait is random, so that routers take turns."""
 
 
 @dataclass(frozen=True)
 class DispatchSettings:
+    """`RouterSettings` describes each of these."""
+
     worker_wait: float = 60.0
     prefill_wait: float = 30.0
     max_worker_deaths: int = 3
@@ -52,41 +67,49 @@ class Dispatcher:
     Workers are named by their HTTP address. Call `tick` several times a heartbeat.
     """
 
-    def __init__(self, policy: DispatchSettings, random: Random, now: float) -> None:
-        self.index = CacheIndex(policy.cache_index_pages)
-        self.fleet = Fleet(min(policy.prefill_wait, policy.worker_wait), self.index)
-        self._policy = RoutingPolicy(
-            self.fleet, policy.routing, policy.local_prefill_tokens, random
+    def __init__(self, settings: DispatchSettings, random: Random, now: float) -> None:
+        self._settings, self._random = settings, random
+        self.index = CacheIndex(settings.cache_index_pages)
+        self.fleet = Fleet(min(settings.prefill_wait, settings.worker_wait), self.index)
+        self._policy = make_policy(
+            settings.routing, self.fleet, settings.local_prefill_tokens, random
         )
         self.queue = RequestQueue(self.fleet, self._policy)
-        self._random = random
         self._actions: list[Action] = []
-        self._attempts = Attempts(random, self._actions)
-        self._placement = Placer(
-            self.queue, self._attempts, self._actions, policy.worker_wait, policy.max_worker_deaths
-        )
+        self._attempts: dict[int, Attempt] = {}
+        """By id, every attempt of a sequence that has not ended."""
         self._health = Health(
-            self.fleet, self.queue, self._attempts, self._placement, self._actions
+            self.fleet,
+            self.queue,
+            self._attempts,
+            self._actions,
+            self._replan,
+            self._review_stranded,
         )
+        self._may_start = False
+        """Whether something has happened that could let a queued sequence start."""
         self._last_tick = now
         self._clock = 0.0
         """Seconds for which this router has been running. Time that it spent frozen is left out,
-        because it neither asked nor listened then."""
+        so that it does not blame workers for its own silence."""
 
     def take_actions(self) -> list[Action]:
-        if self._placement.may_start:
-            self._placement.start_queued(self._clock)
+        if self._may_start:
+            self._may_start = False
+            for sequence, placement in self.queue.take_startable(self._clock):
+                self._start(sequence, placement)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
 
     def submit(self, sequence: RoutedSequence) -> None:
         sequence.arrive(self._clock)
-        self._placement.submit(sequence)
+        self.queue.add(sequence)
+        self._may_start = True
 
     def cancel(self, sequence: RoutedSequence) -> None:
         """Nobody wants more of this sequence. It may have ended already."""
-        self._placement.end(sequence)
+        self._end(sequence)
 
     def join(self, address: str, info: WorkerInfo) -> None:
         """A link to this worker was opened. It gets work once it has answered over that link."""
@@ -121,11 +144,105 @@ class Dispatcher:
         self._clock += min(now - self._last_tick, MAX_TICK_SECONDS)
         self._last_tick = now
         self._health.tick(self._clock)
-        self._placement.may_start = True
+        self._may_start = True
 
     def is_current(self, attempt: Attempt) -> bool:
-        """The attempt check: whatever arrives for an earlier plan is ignored."""
+        """Whatever arrives for an earlier attempt is ignored."""
         return attempt.id == attempt.sequence.current
+
+    # Starting, moving and ending sequences
+
+    def _start(self, sequence: RoutedSequence, placement: Placement) -> None:
+        """Send each worker its order. Queued forks go along, and share the prefill."""
+        prefill, decode, tail = placement.prefill, placement.decode, placement.tail
+        attempt = self._open_attempt(sequence, placement)
+        job = sequence.job(attempt.id, poison.is_suspect(sequence), self._clock)
+        if job.suspect:
+            for worker in placement.workers:
+                worker.trial, worker.trial_taken = attempt.id, False
+        if prefill:
+            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
+        if decode:
+            decode_only = Placement(None, decode, tail, {decode: AttemptLoad()})
+            others = [self._open_attempt(s, decode_only) for s in self.queue.take_forks(sequence)]
+            together = [attempt, *others] if others else []
+            for member in together:
+                member.forks = together
+            forks = [Fork(other.id, other.sequence.sampling.seed) for other in others]
+            source = prefill.message_address if prefill else None
+            self._actions.append(Send(decode.address, Generate(job, source, forks, tail)))
+        self._actions.append(Planned(placement.route, list(attempt.forks or [attempt])))
+
+    def _open_attempt(self, sequence: RoutedSequence, placement: Placement) -> Attempt:
+        prefill, decode, limit = placement.prefill, placement.decode, sequence.max_new_tokens
+        if decode:
+            limit = min(limit, decode.info.kv_tokens_total - len(sequence.prompt))
+        number, start = self._random.getrandbits(63), len(sequence.output)
+        attempt = Attempt(number, sequence, prefill, decode, start, limit, self._clock)
+        attempt.local_tail = placement.tail is not None
+        self._attempts[attempt.id] = attempt
+        sequence.attempts.append(attempt.id)
+        sequence.current = attempt.id
+        for worker, load in placement.loads.items():
+            worker.assign(attempt, load, self._clock)
+        return attempt
+
+    def _replan(self, attempt: Attempt, cause: ReplanCause) -> None:
+        """Failover: take the attempt back from its workers, and queue its sequence again.
+
+        Forks without a token from decode move together, so that they share a prefill again.
+        """
+        together = [] if attempt.on_decode else [a for a in attempt.forks if not a.on_decode]
+        for member in reversed(together or [attempt]):
+            if not member.over:
+                self._requeue(member, cause)
+
+    def _requeue(self, attempt: Attempt, cause: ReplanCause) -> None:
+        sequence = attempt.sequence
+        if poison.lone_deaths(sequence) >= self._settings.max_worker_deaths:
+            detail = f"{sequence.deaths} workers in a row failed while computing this request"
+            incident = Incident("poison_request", f"gave up a request: {detail}", sequence)
+            self._actions.append(incident)
+            return self._abort(sequence, "poison", f"{detail}, so it is not tried again")
+        self._withdraw(sequence)
+        self._actions.append(Replanned(cause, attempt))
+        self.queue.add(sequence)
+
+    def _review_stranded(self) -> None:
+        """Fail the sequences that have waited too long for a worker, or can never get one."""
+        wait = self._settings.worker_wait
+        for sequence in self.queue.review_stranded(since=self._clock - wait):
+            detail = f"no worker that can serve this request came within {wait:g} s"
+            if not self.fleet.snapshot.decoders_by_name.get(sequence.model.name):
+                detail += f": {self.fleet.why_no_decoder(sequence.model.name)}"
+            self._abort(sequence, "unavailable", detail)
+        for sequence in self.queue.orphans():
+            detail = (
+                f"this answer began under weight version {sequence.model.version!r}, whose last "
+                "worker was aborted or lost in an update: send the request again"
+            )
+            self._abort(sequence, "weights_replaced", detail)
+        self._may_start = True
+
+    def _abort(self, sequence: RoutedSequence, reason: AbortReason, detail: str) -> None:
+        self._end(sequence)
+        self._actions.append(Abort(sequence, reason, detail))
+
+    def _end(self, sequence: RoutedSequence) -> None:
+        self._withdraw(sequence)
+        sequence.forks, sequence.batch = [], []
+        while sequence.attempts:
+            del self._attempts[sequence.attempts.pop()]
+
+    def _withdraw(self, sequence: RoutedSequence) -> None:
+        """Take the sequence out of the queue, or cancel its current attempt."""
+        if sequence.current is None:
+            return self.queue.remove(sequence)
+        attempt, sequence.current = self._attempts[sequence.current], None
+        for worker in attempt.workers:
+            if worker.release(attempt):
+                self._actions.append(Send(worker.address, Cancel(attempt.id)))
+        self._may_start = True
 
     # Messages from workers
 
@@ -141,7 +258,7 @@ class Dispatcher:
             return self._health.report("malformed_message", worker, detail)
         rows = zip(message.attempts, message.positions, tokens, strict=True)
         for row, (attempt_id, position, token) in enumerate(rows):
-            attempt = self._attempts.by_id.get(attempt_id)
+            attempt = self._attempts.get(attempt_id)
             if attempt is None or not self.is_current(attempt):
                 continue
             if worker is not attempt.decode and worker is not attempt.prefill:
@@ -149,8 +266,10 @@ class Dispatcher:
             if attempt_id in worker.unproven:
                 self._on_early_token(worker, attempt, position)
             if attempt.forks and worker is attempt.prefill:
-                continue  # This token must not end a hand-off that other choices wait for.
-            # A prefill worker that hands off has no say in where the sequence ends.
+                # If this token ended the sequence, it would cancel the hand-off that its forks
+                # need.
+                continue
+            # In a hand-off, only the decode worker says where the sequence ends.
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
             if finish:
                 worker.release(attempt)
@@ -160,16 +279,18 @@ class Dispatcher:
             self._on_token(attempt, position, token, logprobs.get(row), finish)
 
     def _on_early_token(self, worker: Worker, attempt: Attempt, position: int) -> None:
+        """A decode worker's first token may only repeat prefill's. Its second shows that it has
+        computed the sequence itself."""
         attempt.moved_at = self._clock
         if worker is attempt.decode:
             attempt.on_decode = True
             if attempt.prefill:
                 attempt.prefill.release(attempt)
             if position > attempt.start:
-                blame.clear(attempt.sequence)
+                poison.clear(attempt.sequence)
         if worker is attempt.prefill or position > attempt.start:
             worker.prove(attempt)
-        self._placement.may_start = True
+        self._may_start = True
 
     def _on_token(
         self,
@@ -189,16 +310,16 @@ class Dispatcher:
                 finish = "length"
             if finish == "length" and self._fits_elsewhere(sequence, attempt):
                 self._actions.append(Emit(sequence, token, logprobs, None))
-                return self._placement.replan(attempt, "outgrown")
+                return self._replan(attempt, "outgrown")
             self._actions.append(Emit(sequence, token, logprobs, finish))
         elif position > len(output):
-            return self._placement.replan(attempt, "gap")
+            return self._replan(attempt, "gap")
         elif output[position] != token:
-            return self._placement.replan(attempt, "diverged")
+            return self._replan(attempt, "diverged")
         elif finish:
             self._actions.append(Emit(sequence, None, None, finish))
         if finish:
-            self._placement.end(sequence)
+            self._end(sequence)
 
     def _fits_elsewhere(self, sequence: RoutedSequence, attempt: Attempt) -> bool:
         """Whether it has filled its worker's pool, and another worker's is larger."""
@@ -220,43 +341,45 @@ class Dispatcher:
             self._actions.append(Send(worker.address, ListCache()))
 
     def _on_failed(self, worker: Worker, failed: Failed) -> None:
-        attempt = self._attempts.by_id.get(failed.attempt)
+        attempt = self._attempts.get(failed.attempt)
         if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
             return
         if failed.cause is Cause.LOST and any(
             other.transfer_failed and not other.over for other in attempt.forks
         ):
-            return  # It moves with that one.
+            return  # It will be queued again together with the fork whose transfer failed.
         if failed.cause is Cause.SICK:
             return self._health.on_sick(worker, f"is sick: {failed.detail!r}")
         worker.release(attempt)
         if failed.cause is Cause.REJECTED:
-            self._placement.abort(attempt.sequence, "rejected", failed.detail)
+            self._abort(attempt.sequence, "rejected", failed.detail)
         elif failed.cause is Cause.DRAINING:
             self.fleet.set_state(worker, "draining")
-            self._placement.replan(attempt, "draining")
+            self._replan(attempt, "draining")
         elif failed.cause is Cause.BUSY:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
-            self._placement.replan(attempt, "busy")
+            self._replan(attempt, "busy")
         elif failed.cause is Cause.PREEMPTED:
-            self._placement.replan(attempt, "preempted")
+            self._replan(attempt, "preempted")
         elif failed.cause is Cause.UNCACHED and attempt.local_tail:
             for member in attempt.forks or [attempt]:
                 member.sequence.tail_refused = True
-            self._placement.replan(attempt, "uncached")
+            self._replan(attempt, "uncached")
         elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
             self._on_transfer_failed(attempt, attempt.prefill)
         else:
             attempt.sequence.failed_handoffs += 1
-            self._placement.replan(attempt, "lost")
+            self._replan(attempt, "lost")
 
     def _on_transfer_failed(self, attempt: Attempt, prefill: Worker) -> None:
         attempt.sequence.failed_handoffs += 1
         if attempt.id not in prefill.unproven:
-            return self._placement.replan(attempt, "transfer")
-        # This prompt may just have killed the prefill worker, whose loss is noticed a moment later.
-        # To be blamed for that, the attempt stays until the worker shows that it has outlived it.
+            return self._replan(attempt, "transfer")
+        # The transfer may have failed because this prompt killed the prefill worker, which is
+        # noticed
+        # only later. So the attempt stays open, and can be blamed, until that worker answers a
+        # Ping.
         attempt.transfer_failed = True
         self._actions.append(Send(prefill.address, Cancel(attempt.id)))
         self._health.ping(prefill)

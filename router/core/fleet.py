@@ -1,5 +1,6 @@
 """Which workers there are, which of them may be paired, and whether the fleet can serve."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -15,8 +16,8 @@ from router.core.worker import Worker
 
 AVOID_PAIR_SECONDS = 15.0
 SLOW_WORKER_SECONDS = 30.0
-SAMPLE = 32
-"""Where workers are compared, a larger fleet is judged by so many of them."""
+MAX_COMPARED = 32
+"""In a larger fleet, a comparison of workers looks at only this many."""
 
 
 Pair = tuple[int, int]
@@ -29,7 +30,7 @@ class ModelLimits(NamedTuple):
     """A prompt must be shorter than this."""
     vocab_size: int
     logits_processors: frozenset[str] = frozenset()
-    """The names that every worker has."""
+    """The names of those that every worker has registered."""
 
 
 class Candidates:
@@ -59,16 +60,21 @@ class Fitting(NamedTuple):
 
 
 class FleetSnapshot:
+    """Cached answers about the workers that serve, so that no request has to look at them all.
+
+    The fleet drops its snapshot whenever the set of serving workers changes.
+    """
+
     def __init__(
-        self, workers: Collection[Worker], avoided: Collection[Pair], begun: bool = False
+        self, workers: Collection[Worker], avoided: Collection[Pair], for_begun: bool = False
     ) -> None:
-        """With `begun`, it also has the workers that take no new answers."""
-        ready = [worker for worker in workers if (worker.finishes if begun else worker.ready)]
-        covered = {(w.info.role, w.model) for w in ready if w.slow_until is None}
+        """With `for_begun`, it includes the workers that only finish answers which have begun."""
+        ready = [worker for worker in workers if (worker.finishes if for_begun else worker.ready)]
+        has_fast_worker = {(w.info.role, w.model) for w in ready if w.slow_until is None}
         self._serving: dict[tuple[Role, ModelKey | None], list[Worker]] = {}
         for worker in ready:
             role = worker.info.role
-            if worker.slow_until is None or (role, worker.model) not in covered:
+            if worker.slow_until is None or (role, worker.model) not in has_fast_worker:
                 for model in (None, worker.model):
                     self._serving.setdefault((role, model), []).append(worker)
         self._avoided = avoided
@@ -100,16 +106,17 @@ class FleetSnapshot:
         return bool(_matching(self.serving("decode"), self.serving("prefill")))
 
     @cached_property
-    def offers(self) -> dict[str | None, list[Worker]]:
-        """By a model's name or None, the decode workers that decide which checkpoint it means."""
-        everyone, offers = self.serving("decode"), {}
+    def decoders_by_name(self) -> dict[str | None, list[Worker]]:
+        """By served name, or None for any, the decode workers whose weights a new request may
+        get."""
+        everyone, decoders_by_name = self.serving("decode"), {}
         for name in (None, *{worker.model.name for worker in everyone}):
             decoders = [worker for worker in everyone if name in (None, worker.model.name)]
             if len({worker.model for worker in decoders}) > 1:
-                offers[name] = _matching(decoders, self.serving("prefill")) or decoders
+                decoders_by_name[name] = _matching(decoders, self.serving("prefill")) or decoders
             else:
-                offers[name] = decoders[:1]
-        return offers
+                decoders_by_name[name] = decoders[:1]
+        return decoders_by_name
 
     @cached_property
     def unpaired(self) -> dict[str, str]:
@@ -124,7 +131,8 @@ class FleetSnapshot:
     def _find_fitting(self, sequence: RoutedSequence) -> Fitting:
         prefillers = [w for w in self.serving("prefill", sequence.model) if w.fits(sequence)]
         decoders = [w for w in self.serving("decode", sequence.model) if w.fits(sequence)]
-        if decoders:  # One that matches none may round differently, or be a mistake.
+        # A prefill worker that matches no decode worker may give other tokens, so it is not used.
+        if decoders:
             prefillers = _matching(prefillers, decoders)
         paired = [
             decode
@@ -151,22 +159,24 @@ class Fleet:
     def __init__(self, prefill_wait: float, index: CacheIndex) -> None:
         self.workers: dict[str, Worker] = {}
         self.index = index
-        self.reloaded: dict[Worker, None] = {}
+        self.load_changed: dict[Worker, None] = {}
         """Workers whose load has changed since they were last ranked."""
         self._prefill_wait = prefill_wait
         self._decode_since: float | None = None
         self._waited = False
+        """Whether --prefill-wait has passed since the first decode worker was ready."""
         self._paired_before = False
         self._avoided: dict[Pair, float] = {}
-        """By instance: a read also fails when its source dies, and a successor may be fine."""
+        """Pairs whose transfer failed, and until when they are avoided. They are known by instance,
+        so that a restarted worker gets a fresh chance."""
         self._snapshot: FleetSnapshot | None = None
         self._finishing_snapshot: tuple[FleetSnapshot, FleetSnapshot] | None = None
-        """After the lineup that they belong to."""
+        """The `snapshot` that it was made with, and the `finishing_snapshot`."""
         self._turn = 0
         self._text_digests: dict[ModelKey, set[str]] = {}
         self.versions = Versions()
         self.updating = False
-        """Whether the weights are changing hands, so that workers are worth waiting for."""
+        """Whether a weight update is under way. Requests then wait beyond --worker-wait."""
         self._updating_until = 0.0
 
     @property
@@ -177,17 +187,17 @@ class Fleet:
 
     @property
     def finishing_snapshot(self) -> FleetSnapshot:
-        """For answers that have begun under weights which are on their way out."""
+        """Like `snapshot`, with the workers that still finish answers under replaced weights."""
         if not self._finishing_snapshot or self._finishing_snapshot[0] is not self.snapshot:
             self._finishing_snapshot = (
                 self.snapshot,
-                FleetSnapshot(self.workers.values(), self._avoided, begun=True),
+                FleetSnapshot(self.workers.values(), self._avoided, for_begun=True),
             )
         return self._finishing_snapshot[1]
 
     def add(self, address: str, info: WorkerInfo, now: float) -> Worker:
         assert address not in self.workers
-        worker = Worker(address, info, now, self.index.add_worker(), self.reloaded)
+        worker = Worker(address, info, now, self.index.add_worker(), self.load_changed)
         self.workers[address] = worker
         self._text_digests.setdefault(worker.model, set()).add(info.text_digest)
         self.versions.note(info)
@@ -197,7 +207,7 @@ class Fleet:
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.address]
         self.index.remove_worker(worker.cache)
-        self.reloaded.pop(worker, None)
+        self.load_changed.pop(worker, None)
         self.versions.obstacles.pop(worker.address, None)
         self._snapshot = None
 
@@ -213,13 +223,15 @@ class Fleet:
         worker.update, worker.closing, worker.let_go = update, closing, False
         self._snapshot = None
 
-    def let_go(self, awaited: Callable[[], set[ModelKey]]) -> list[Worker]:
-        """Give up the closing workers whose weights no answer here can still want."""
+    def let_go(self, awaited_weights: Callable[[], set[ModelKey]]) -> list[Worker]:
+        """Release for their weight update the closing workers that no request here still needs."""
         workers = self.workers.values()
         if not (idle := [w for w in workers if w.closing and not w.let_go and not w.attempts]):
             return []
-        # Decode workers can do without the others, but not the other way round.
-        needed = awaited() | {w.model for w in workers if w.attempts and w.info.role == "prefill"}
+        # Decode workers can compute prompts, so a prefill worker is never needed.
+        needed = awaited_weights() | {
+            w.model for w in workers if w.attempts and w.info.role == "prefill"
+        }
         unneeded = [w for w in idle if w.info.role == "prefill" or w.model not in needed]
         for worker in unneeded:
             worker.let_go, self._snapshot = True, None
@@ -233,7 +245,7 @@ class Fleet:
         for worker in self.workers.values():
             if worker.slow_until is not None and worker.slow_until <= now:
                 worker.slow_until = self._snapshot = None
-            if worker.closing and not worker.outdated:  # It then takes a moment to join again.
+            if worker.closing and not worker.outdated:  # After its update it needs time to rejoin.
                 self._updating_until = now + SILENCE_SECONDS
         self._find_outdated()
         self.versions.review(self.workers.values())
@@ -257,16 +269,16 @@ class Fleet:
 
     def peers(self, worker: Worker) -> list[Worker]:
         """Other serving workers of the same role and settings, to compare its speed with."""
-        others = self._sample(self.serving(worker.info.role, worker.model))
+        others = self._subset(self.serving(worker.info.role, worker.model))
         return [peer for peer in others if peer is not worker and peer.matches(worker)]
 
     def leave_out_as_slow(self, worker: Worker, now: float) -> None:
         worker.slow_until, self._snapshot = now + SLOW_WORKER_SECONDS, None
 
     def mismatch(self) -> str | None:
-        """How the roles differ, if there are both and no two have ever matched.
+        """How the two roles' settings differ, if both have workers and no pair has ever matched.
 
-        After an update, they may differ only because some workers have missed it.
+        After a weight update there is no answer: they may differ only because some missed it.
         """
         if self._paired_before or self.versions.latest:
             return None
@@ -300,7 +312,7 @@ class Fleet:
         return f"{worker.info.role} worker {worker.address} {self.versions.explain(worker)}"
 
     def why_no_decoder(self, name: str | None = None) -> str:
-        """For a model that none serves, or for the fleet."""
+        """Why no decode worker serves the named model, or any model."""
         for worker in self.workers.values():
             meant = worker.info.role == "decode" and name in (None, worker.model.name)
             if meant and (reason := self.why_outdated(worker)):
@@ -321,12 +333,13 @@ class Fleet:
         return self.mismatch() or (None if self._waited else "no prefill worker is ready")
 
     def choose_model(self, name: str | None) -> ModelKey | None:
-        """The checkpoint for a new request. One name has two while a fleet is being rolled."""
-        decoders = self._sample(self.snapshot.offers.get(name, []))
+        """The weights for a new request. During a rolling upgrade, one name has two."""
+        decoders = self._subset(self.snapshot.decoders_by_name.get(name, []))
         return min(decoders, key=lambda worker: worker.requests).model if decoders else None
 
     def successor(self, model: ModelKey) -> ModelKey | None:
-        """The checkpoint that now serves under its name, if that reads prompts the same way."""
+        """The weights that now serve under the same name, if they have the same tokenizer and
+        template."""
         present, digests = self.choose_model(model.name), self._text_digests
         return present if present and digests[present] & digests.get(model, set()) else None
 
@@ -337,17 +350,17 @@ class Fleet:
     def _find_outdated(self) -> None:
         for worker in self.workers.values():
             if outdated := self.versions.is_outdated(worker.info):
-                # One that serves while it waits for its turn in the last update goes on until then.
+                # A worker that waits for its turn in the latest update keeps serving until then.
                 latest = self.versions.latest[worker.model.name]
                 outdated = worker.outdated or worker.update != latest.serial
             if worker.outdated != outdated:
                 worker.outdated, self._snapshot = outdated, None
 
-    def _sample(self, workers: list[Worker]) -> list[Worker]:
-        if len(workers) <= SAMPLE:
+    def _subset(self, workers: list[Worker]) -> list[Worker]:
+        if len(workers) <= MAX_COMPARED:
             return workers
         self._turn += 1
-        stride = -(-len(workers) // SAMPLE)
+        stride = math.ceil(len(workers) / MAX_COMPARED)
         return workers[self._turn % stride :: stride]
 
 
@@ -367,5 +380,6 @@ def describe_mismatch(prefill: Worker, decode: Worker) -> str:
 
 
 def _matching(workers: list[Worker], others: list[Worker]) -> list[Worker]:
+    """The workers that can exchange KV pages with at least one of `others`."""
     kinds = {other.kind for other in others}
     return [worker for worker in workers if worker.kind in kinds]

@@ -1,16 +1,15 @@
 """Judges workers by their heartbeats, and takes the work from those that are lost, sick or slow."""
 
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import NamedTuple
 
 from common.wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ping, Pong
-from router.core import poison as blame
-from router.core.actions import Action, Disconnect, Incident, IncidentKind, Send
-from router.core.attempts import Attempts
+from router.core import poison
+from router.core.actions import Action, Disconnect, Incident, IncidentKind, ReplanCause, Send
 from router.core.fleet import SLOW_WORKER_SECONDS, Fleet
-from router.core.placement import Placer
 from router.core.queue import RequestQueue
-from router.core.worker import Worker
+from router.core.worker import Attempt, Worker
 
 WINDOW_SECONDS = 5.0
 SLOW_FACTOR = 5.0
@@ -24,6 +23,8 @@ class Rates(NamedTuple):
 
 
 class Pace:
+    """Tells from a worker's step counters whether it is far slower than its peers."""
+
     def __init__(self) -> None:
         self.rates: Rates | None = None
         """Over the last window in which the worker finished a step."""
@@ -50,8 +51,8 @@ class Pace:
     def stays_behind(self, peers: list[Rates]) -> bool:
         """Judge the latest window, and tell whether enough in a row were slow.
 
-        A large batch makes steps long, a small one makes tokens dear, and a long context does
-        both. Only a fault also makes each attended token dear.
+        All three rates must be bad. A large batch slows each step, a small one each token, and a
+        long context both. Only a fault also slows each token that is attended to.
         """
         slow = (
             self.rates is not None
@@ -70,12 +71,14 @@ class Health:
         self,
         fleet: Fleet,
         queue: RequestQueue,
-        attempts: Attempts,
-        placement: Placer,
+        attempts: Mapping[int, Attempt],
         actions: list[Action],
+        replan: Callable[[Attempt, ReplanCause], None],
+        review_stranded: Callable[[], None],
     ) -> None:
-        self._fleet, self._queue, self._attempts = fleet, queue, attempts
-        self._placement, self._actions = placement, actions
+        """All of these are the dispatcher's."""
+        self._fleet, self._queue, self._attempts, self._actions = fleet, queue, attempts, actions
+        self._replan, self._review_stranded = replan, review_stranded
         self._next_ping = 0.0
         self._paces: dict[Worker, Pace] = {}
 
@@ -90,9 +93,9 @@ class Health:
             self._next_ping = now + HEARTBEAT_SECONDS
             for worker in self._fleet.workers.values():
                 self.ping(worker)
-            self._placement.review_stranded(now)
+            self._review_stranded()
         elif self._fleet.updating:
-            self._placement.review_stranded(now)
+            self._review_stranded()
 
     def ping(self, worker: Worker) -> None:
         ping = Ping(list(worker.attempts), worker.update if worker.let_go else 0)
@@ -110,31 +113,39 @@ class Health:
         elif pong.state != worker.state:
             self._fleet.set_state(worker, pong.state)
             self._fleet.update(now)
-            self._placement.review_stranded(now)
+            self._review_stranded()
         self._review_attempts(worker, worker.attempts.keys() & pong.attempts, now)
         if self._is_slow(worker, pong, now):
             self._fleet.leave_out_as_slow(worker, now)
             detail = f"is far slower than its peers, and is left out for {SLOW_WORKER_SECONDS:g} s"
             self.report("worker_slow", worker, detail)
-            self._placement.evacuate(worker, "slow")
+            self._evacuate(worker, "slow")
 
     def on_sick(self, worker: Worker, detail: str) -> None:
         if worker.state != "sick":
             self._fleet.set_state(worker, "sick")
             self.report("worker_sick", worker, detail)
-            blame.record_death(worker, self._attempts.held_by(worker), silent=False)
-        self._placement.evacuate(worker, "sick")
+            poison.record_death(worker, self._attempts_on(worker), silent=False)
+        self._evacuate(worker, "sick")
 
     def lose(self, worker: Worker, kind: IncidentKind, detail: str) -> None:
         if worker.state != "draining":
             self.report(kind, worker, detail)
-            held = self._attempts.held_by(worker)
-            blame.record_death(worker, held, silent=kind == "worker_silent")
-        self._placement.evacuate(worker, "worker_lost")
+            held = self._attempts_on(worker)
+            poison.record_death(worker, held, silent=kind == "worker_silent")
+        self._evacuate(worker, "worker_lost")
         self._remove(worker)
 
     def report(self, kind: IncidentKind, worker: Worker, detail: str) -> None:
         self._actions.append(Incident(kind, f"{worker.info.role} worker {worker.address} {detail}"))
+
+    def _attempts_on(self, worker: Worker) -> list[Attempt]:
+        return [self._attempts[attempt_id] for attempt_id in worker.attempts]
+
+    def _evacuate(self, worker: Worker, cause: ReplanCause) -> None:
+        # Each goes to the front of the queue, so the oldest has to go last.
+        for attempt in reversed(self._attempts_on(worker)):
+            self._replan(attempt, cause)
 
     def _is_slow(self, worker: Worker, pong: Pong, now: float) -> bool:
         pace = self._paces.setdefault(worker, Pace())
@@ -145,19 +156,20 @@ class Health:
         return pace.stays_behind(rates) and worker.slow_until is None
 
     def _review_attempts(self, worker: Worker, listed: set[int], now: float) -> None:
+        """Move the attempts that the worker has stopped listing in its Pongs."""
         for attempt_id in listed:
             worker.attempts[attempt_id] = now
-        for attempt in [a for a in self._attempts.held_by(worker) if a.id not in listed]:
+        for attempt in [a for a in self._attempts_on(worker) if a.id not in listed]:
             if attempt.transfer_failed:
-                self._placement.replan(attempt, "transfer")
+                self._replan(attempt, "transfer")
             elif not attempt.over and now - worker.attempts[attempt.id] >= SILENCE_SECONDS:
-                self._placement.replan(attempt, "unlisted")
+                self._replan(attempt, "unlisted")
 
     def _review_fleet(self, now: float) -> None:
         self._fleet.update(now)
         while losses := self._fleet.versions.losses:
             self._actions.append(Incident("update_lost", losses.pop()))
-        for worker in self._fleet.let_go(self._queue.awaited):
+        for worker in self._fleet.let_go(self._queue.awaited_weights):
             self.ping(worker)
 
     def _remove(self, worker: Worker) -> None:

@@ -1,6 +1,6 @@
-"""Which workers hold which pages, as far as their messages tell.
+"""The router's index of the workers' prefix caches, built from their messages.
 
-It only guides routing. A worker looks each prompt up anew, so a wrong entry costs time alone.
+It only informs routing. A worker looks each prompt up itself, so a wrong entry only costs time.
 
 A key stands for its page and all before it, and workers evict a sequence from its end. So the last
 key found gives a worker's whole prefix, and the index may forget earlier ones.
@@ -16,12 +16,12 @@ from common.wire.prefix import Key
 REPAIR_SECONDS = 1.0
 """The least time between two requests for one worker's whole list."""
 REPAIRS_PER_HEARTBEAT = 16
-"""Over all workers, or a router that starts beside a large fleet would do nothing but read."""
+"""Over all workers. Without a limit, a new router in a large fleet would only be reading lists."""
 MAX_EXPECTED_KEYS = 32
 
 
 class Level(NamedTuple):
-    """A prefix, and the workers for which it is the longest that they hold or expect."""
+    """A prefix, and a bit for each worker whose longest cached or expected prefix it is."""
 
     tokens: int
     key: Key
@@ -29,7 +29,7 @@ class Level(NamedTuple):
 
 
 class _Table:
-    """By key, a bit for each holder. In parts, since one huge dict takes long to resize."""
+    """By key, a bit for each worker with that page. Split up, as one huge dict resizes slowly."""
 
     def __init__(self) -> None:
         self.parts: list[dict[Key, int]] = [{} for _ in range(256)]
@@ -61,18 +61,19 @@ class WorkerPages:
         """Oldest first."""
         self.serial = 0
         self.missed = 0
-        """The last serial that is known to have been sent, and whose changes are lacking."""
+        """The serial of the last message of changes that is known to be lost, or 0."""
         self.repair_at = 0.0
         self._expected: dict[int, list[Key]] = {}
 
     def expect(self, attempt: int, keys: list[Key]) -> None:
-        """These pages are on their way. A sample is enough to draw like prompts after them."""
+        """An attempt will add these pages. A few of their keys are enough to route similar prompts
+        to the same worker."""
         if keys:
             sample = self._expected[attempt] = keys[:: -1 - (len(keys) - 1) // MAX_EXPECTED_KEYS]
             self._table.mark(sample, self.expected_bit)
 
     def settle(self, attempt: int) -> None:
-        """The attempt's pages have been announced, or will never be."""
+        """Stop expecting the attempt's pages: the worker has announced them, or never will."""
         if sample := self._expected.pop(attempt, None):
             self._table.unmark(sample, self.expected_bit)
 
@@ -94,7 +95,7 @@ class CacheIndex:
         self._table = _Table()
         self._workers: dict[int, WorkerPages] = {}
         self._partial: set[WorkerPages] = set()
-        """Those that may list a page without the pages before it."""
+        """The workers for which the index may have a page without the pages before it."""
         self._repairs = 0
         self._count_repairs_until = 0.0
 
@@ -110,7 +111,8 @@ class CacheIndex:
         del self._workers[worker.slot]
 
     def apply(self, worker: WorkerPages, changes: CacheChanges) -> None:
-        """Changes after a gap are applied too: until the repair, most of the index is right."""
+        """Changes that follow a lost message are applied too, since most of the index is still
+        right."""
         if changes.serial < worker.serial + (not changes.whole):
             return
         if changes.whole:
@@ -147,7 +149,7 @@ class CacheIndex:
         return bool(self._partial) or first in self._table.parts[first[0]]
 
     def find(self, keys: list[Key], page_size: int) -> list[Level]:
-        """Longest first. Each bit is in one level at most."""
+        """The cached prefixes of a sequence, longest first. Each bit is in at most one of them."""
         parts, levels, seen = self._table.parts, [], 0
         pages, last = len(keys), None
         for key in reversed(keys):
@@ -172,7 +174,8 @@ class CacheIndex:
             self._shrink()
 
     def _shrink(self) -> None:
-        """Cut the largest parts to one size. It makes room to spare, so as to be needed seldom."""
+        """Cut the workers with the most pages to an equal number, a little below the limit so that
+        this is seldom needed."""
         everyone = sorted(self._workers.values(), key=lambda each: len(each.keys))
         spare = min(max(8 * len(everyone), self.max_pages // 1024), self.max_pages // 8)
         room = self.max_pages - spare

@@ -24,10 +24,10 @@ class PromptKeys:
     def __init__(self, prompt: list[int], salt: str) -> None:
         self._prompt, self._salt = prompt, salt
         self._chains: dict[KeySpace, list[Key]] = {}
-        """Each begins with the root's key."""
+        """By key space, the root's key and then those of the pages hashed so far."""
 
     def first(self, space: KeySpace) -> Key | None:
-        """That of the first page alone. None if the prompt does not fill it."""
+        """The key of the first page, or None if the prompt does not fill it."""
         chain, size = self._chain(space), space.page_size
         if len(chain) == 1:
             chain += page_keys(self._prompt[:size], size, chain[0])
@@ -42,7 +42,7 @@ class PromptKeys:
             yield len(tokens)
 
     def reusable(self, space: KeySpace, output: list[int]) -> list[Key]:
-        """Of the pages that a worker could take from its cache, to continue after `output`."""
+        """The keys of the pages that a worker could reuse, to continue after `output`."""
         for _ in self.compute(space):
             pass
         chain, size = self._chains[space], space.page_size

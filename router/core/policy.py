@@ -1,40 +1,55 @@
-"""Chooses the workers for one sequence, by the router's policy."""
+"""The routing policies, which choose the prefill and the decode worker for one sequence.
 
-from collections.abc import Callable
+To add one, subclass `LeastLoad` and write `_pick`, or subclass `RoutingPolicy` and write `_place`
+to choose both workers together. Then name it in `Routing` and `POLICIES`.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from heapq import nsmallest
-from itertools import islice
+from itertools import count, islice
 from random import Random
-from typing import Literal, get_args
+from typing import ClassVar, Literal
 
+from common.wire.info import Role
 from common.wire.prefix import Key
 from router.core import delay
 from router.core.actions import Route
 from router.core.delay import Hit
-from router.core.fleet import Candidates, Fleet
+from router.core.fleet import Candidates, Fleet, FleetSnapshot
 from router.core.index import Level
 from router.core.keys import KeySpace
 from router.core.poison import is_suspect
-from router.core.ranking import Ranking
-from router.core.sequence import RoutedSequence
+from router.core.sequence import ModelKey, RoutedSequence
 from router.core.worker import AttemptLoad, Worker
 
+_RankedWorker = tuple[float, float, str]
+"""A load, a random tie-breaker and an address."""
+
 Routing = Literal["cache-aware", "least-load", "round-robin", "power-of-two"]
-Free = Callable[[Worker], bool]
+IsFree = Callable[[Worker], bool]
 
 SHORTLIST = 8
-"""Of a larger group, only so many of the least loaded are weighed, and so many with the prefix."""
+"""In a larger group, only this many of the least loaded workers are compared, and this many of
+those that cache the prefix."""
 TAILS_AT_ONCE = 4
-"""A decode worker's outstanding tails add up to at most so many of the longest."""
+"""A *tail* is the uncached end of a prompt, which a decode worker computes itself to save the
+hand-off. The tails that wait on one worker add up to at most this many times the longest
+allowed."""
 
 
 @dataclass(slots=True)
 class Placement:
+    """The workers that were chosen for a sequence."""
+
     prefill: Worker | None
     decode: Worker | None
     tail: int | None = None
-    """The most tokens that the decode worker may compute, if it is counted on for the rest."""
-    shares: dict[Worker, AttemptLoad] = field(default_factory=dict)
+    """If the decode worker is expected to cache the prefix, the longest tail that it may
+    compute."""
+    loads: dict[Worker, AttemptLoad] = field(default_factory=dict)
 
     @property
     def workers(self) -> list[Worker]:
@@ -48,15 +63,15 @@ class Placement:
 
 
 @dataclass(slots=True)
-class Options:
+class EligibleWorkers:
     """The workers to choose from. A role that the sequence does not need has none."""
 
     prefillers: Candidates
     decoders: Candidates
-    stand_ins: Candidates
-    """Decode workers that may do without the prefill worker, if they cache enough."""
+    tail_decoders: Candidates
+    """Decode workers that may compute a tail themselves, in place of a prefill worker."""
     with_full: bool = False
-    """Whether workers with full queues count too, which the ranking leaves out."""
+    """Whether workers with full queues are eligible too. `LoadRanking` leaves them out."""
 
     def __bool__(self) -> bool:
         return bool(self.prefillers or self.decoders)
@@ -64,86 +79,127 @@ class Options:
 
 @dataclass(slots=True)
 class _Search:
+    """A sequence, its eligible workers, and what the cache index knows of its prefix."""
+
     sequence: RoutedSequence
-    options: Options
-    free: Free
+    eligible: EligibleWorkers
+    free: IsFree
     keys: dict[KeySpace, list[Key]]
     levels: list[Level]
 
 
-class RoutingPolicy:
-    def __init__(self, fleet: Fleet, routing: Routing, tail_tokens: int, random: Random) -> None:
-        if routing not in get_args(Routing):
-            raise ValueError(f"the policy is one of {', '.join(get_args(Routing))}: {routing!r}")
-        self._fleet, self._random = fleet, random
-        self._routing, self._tail_tokens = routing, tail_tokens
-        self._aware = routing == "cache-aware"
-        self._ranking = Ranking(fleet, self._load, random)
-        self._turns = {"prefill": 0, "decode": 0}
+class LoadRanking:
+    """Keeps workers sorted by load, so that a large fleet is not searched for each request."""
+
+    def __init__(self, fleet: Fleet, load: Callable[[Worker], float], random: Random) -> None:
+        self._fleet, self._load, self._random = fleet, load, random
+        self._snapshot: FleetSnapshot | None = None
+        self._orders: dict[tuple[Role, ModelKey], list[_RankedWorker]] = {}
+        self._entries: dict[Worker, _RankedWorker | None] = {}
+        """Each worker's entry in `_orders`, or None while it has no room."""
+
+    def least_loaded(self, role: Role, model: ModelKey) -> Iterator[Worker]:
+        """The serving workers that have room, from the least loaded."""
+        fleet = self._fleet
+        if self._snapshot is not fleet.snapshot:
+            self._snapshot, self._orders, self._entries = fleet.snapshot, {}, {}
+        for worker in fleet.load_changed:
+            if worker in self._entries:
+                self._place(worker)
+        fleet.load_changed.clear()
+        if (role, model) not in self._orders:
+            self._orders[role, model] = []
+            for worker in fleet.serving(role, model):
+                self._place(worker)
+        return (fleet.workers[address] for _, _, address in self._orders[role, model])
+
+    def _place(self, worker: Worker) -> None:
+        order = self._orders[worker.info.role, worker.model]
+        if entry := self._entries.get(worker):
+            del order[bisect_left(order, entry)]
+        self._entries[worker] = None
+        if worker.has_room:
+            entry = self._load(worker), self._random.random(), worker.address
+            self._entries[worker] = entry
+            insort(order, entry)
+
+
+class RoutingPolicy(ABC):
+    """What all policies share: the shortlists, suspects, and the load that a placement adds."""
+
+    cache_aware: ClassVar[bool] = False
+
+    def __init__(self, fleet: Fleet, tail_tokens: int, random: Random) -> None:
+        self._fleet, self._tail_tokens, self._random = fleet, tail_tokens, random
+        self._ranking = LoadRanking(fleet, self._load, random)
         self._typical_prompt = delay.STREAM
         """A running mean of the tokens that prefill workers were given to compute."""
 
     def follows(self, worker: Worker) -> bool:
-        """Whether any choice depends on what this worker caches."""
-        wanted = self._aware or (self._tail_tokens > 0 and worker.info.role == "decode")
+        """Whether the cache index should track this worker's pages."""
+        wanted = self.cache_aware or (self._tail_tokens > 0 and worker.info.role == "decode")
         return wanted and self._fleet.index.max_pages > 0
 
-    def key_spaces(self, sequence: RoutedSequence, options: Options) -> list[KeySpace]:
-        """Those in which the sequence's keys could change the choice."""
+    def key_spaces(self, sequence: RoutedSequence, eligible: EligibleWorkers) -> list[KeySpace]:
+        """The key spaces in which a cache hit could change the choice. Hashing for others is
+        wasted."""
         index = self._fleet.index
         if sequence.sampling.score_prompt or not index.max_pages:
             return []
-        groups = [g for g in (options.prefillers, options.decoders) if self._aware and len(g) > 1]
+        groups = [
+            g for g in (eligible.prefillers, eligible.decoders) if self.cache_aware and len(g) > 1
+        ]
         spaces = {space for group in groups for space in group.key_spaces}
-        if self._tail_tokens and (self._aware or options.decoders):
-            # Only a local tail is at stake in these, and the first page can rule that out.
-            for space in options.stand_ins.key_spaces:
+        if self._tail_tokens and (self.cache_aware or eligible.decoders):
+            # Here a hit matters only for a tail, and a miss on the first page rules that out.
+            for space in eligible.tail_decoders.key_spaces:
                 first = sequence.keys.first(space)
                 if first is None or index.may_find(first):
                     spaces.add(space)
         return sorted(spaces)
 
-    def choose(self, sequence: RoutedSequence, options: Options, free: Free) -> Placement | None:
-        """None while the workers that it needs are all busy."""
+    def choose(
+        self, sequence: RoutedSequence, eligible: EligibleWorkers, free: IsFree
+    ) -> Placement | None:
+        """The sequence's workers, or None while all that could take it are busy."""
         if is_suspect(sequence):
-            return self._for_suspect(_Search(sequence, options, free, {}, []))
-        first = options.decoders or options.prefillers
-        lightest = self._lightest(first, free, options.with_full)
-        if not lightest:
+            return self._for_suspect(_Search(sequence, eligible, free, {}, []))
+        first = eligible.decoders or eligible.prefillers
+        least_loaded = self._least_loaded(first, free, eligible.with_full)
+        if not least_loaded:
             return None
-        search = self._look_up(sequence, options, free)
-        if self._aware:
-            return self._least_delay(search, lightest)
-        decode = self._by_turn_or_load(first, search, free, lightest) if options.decoders else None
-        if decode and self._takes_tail(decode, search, Hit.of(decode, search.levels)):
-            return self._plan(search, None, decode, self._tail_tokens)
-        prefill, partner = None, self._partner_of(decode, free)
-        if partners := self._lightest(options.prefillers, partner):
-            prefill = self._by_turn_or_load(options.prefillers, search, partner, partners)
-        return self._plan(search, prefill, decode) if prefill or not options.prefillers else None
+        return self._place(self._look_up(sequence, eligible, free), least_loaded)
 
-    # Shortlists
+    @abstractmethod
+    def _place(self, search: _Search, least_loaded: list[Worker]) -> Placement | None:
+        """`least_loaded` is a shortlist of free decode workers, or of prefill workers if the
+        sequence needs no decode worker. It is never empty."""
 
-    def _look_up(self, sequence: RoutedSequence, options: Options, free: Free) -> _Search:
-        search = _Search(sequence, options, free, {}, [])
-        for space in self.key_spaces(sequence, options):
+    def _look_up(
+        self, sequence: RoutedSequence, eligible: EligibleWorkers, free: IsFree
+    ) -> _Search:
+        search = _Search(sequence, eligible, free, {}, [])
+        for space in self.key_spaces(sequence, eligible):
             keys = search.keys[space] = sequence.keys.reusable(space, sequence.output)
             search.levels += self._fleet.index.find(keys, space.page_size)
         search.levels.sort(reverse=True)
         return search
 
-    def _lightest(self, group: Candidates, free: Free, with_full: bool = False) -> list[Worker]:
+    def _least_loaded(
+        self, group: Candidates, free: IsFree, with_full: bool = False
+    ) -> list[Worker]:
         if with_full:
             return nsmallest(SHORTLIST, filter(free, group.workers), key=self._load)
         if len(group) <= SHORTLIST or not group.ranked:
             return list(filter(free, group.workers))
-        ranked = self._ranking.lightest(group.workers[0].info.role, group.workers[0].model)
+        ranked = self._ranking.least_loaded(group.workers[0].info.role, group.workers[0].model)
         return list(
             islice((w for w in ranked if w.cache.slot in group.by_slot and free(w)), SHORTLIST)
         )
 
-    def _holders(self, group: Candidates, levels: list[Level], free: Free) -> list[Worker]:
-        """Those of a large group with the longest prefixes. Equals take turns at random."""
+    def _with_prefix(self, group: Candidates, levels: list[Level], free: IsFree) -> list[Worker]:
+        """The workers of a large group that cache the longest prefixes. Ties are broken at
+        random."""
         slots: list[int] = []
         for level in levels if len(group) > SHORTLIST else ():
             bits = level.bits & group.bits
@@ -156,13 +212,13 @@ class RoutingPolicy:
                 break
         return list(filter(free, (group.by_slot[slot] for slot in slots)))
 
-    def _partner_of(self, decode: Worker | None, free: Free) -> Free:
+    def _partner_of(self, decode: Worker | None, free: IsFree) -> IsFree:
         if decode is None:
             return free
         return lambda prefill: free(prefill) and self._fleet.can_pair(prefill, decode)
 
     def _load(self, worker: Worker) -> float:
-        if self._aware or worker.info.role == "prefill":
+        if self.cache_aware or worker.info.role == "prefill":
             return delay.backlog(worker, self._typical_prompt)
         return worker.requests
 
@@ -172,27 +228,93 @@ class RoutingPolicy:
         # Ties are broken at random, or routers that share a fleet would all pick the same worker.
         return min(workers, key=lambda worker: (cost(worker), self._random.random()))
 
-    # The policies
+    def _for_suspect(self, search: _Search) -> Placement | None:
+        """A suspect starts only on workers with empty queues, so every policy takes the
+        shortest."""
 
-    def _least_delay(self, search: _Search, lightest: list[Worker]) -> Placement | None:
-        options, free = search.options, search.free
+        def pick(group: Candidates, free: IsFree) -> Worker | None:
+            workers = list(filter(free, group.workers))
+            shortest = min((len(worker.unproven) for worker in workers), default=0)
+            workers = [worker for worker in workers if len(worker.unproven) == shortest]
+            return self._least(workers, lambda w: _work(w, search.sequence)) if workers else None
+
+        eligible = search.eligible
+        decode = pick(eligible.decoders, search.free)
+        prefill = pick(eligible.prefillers, self._partner_of(decode, search.free))
+        if (eligible.decoders and not decode) or (eligible.prefillers and not prefill):
+            return None
+        return self._placement(search, prefill, decode)
+
+    def _takes_tail(self, decode: Worker, search: _Search, hit: Hit) -> bool:
+        """Whether the decode worker can do without a prefill worker. Pages that are only expected
+        do not count, since it refuses an order whose tail turns out longer."""
+        tail = search.sequence.length - hit.held
+        return (
+            hit.held > 0
+            and bool(search.eligible.tail_decoders)
+            and tail <= self._tail_tokens
+            and decode.tail_tokens + tail <= TAILS_AT_ONCE * self._tail_tokens
+        )
+
+    def _placement(
+        self,
+        search: _Search,
+        prefill: Worker | None,
+        decode: Worker | None,
+        tail: int | None = None,
+    ) -> Placement:
+        placement, length = Placement(prefill, decode, tail), search.sequence.length
+        for worker in placement.workers:
+            hit = Hit.of(worker, search.levels)
+            work = length - (hit.expected if tail is None else hit.held)
+            if worker is prefill:
+                self._typical_prompt += (work - self._typical_prompt) / 16
+            load = AttemptLoad(
+                work=int(delay.MOVE * work) if prefill and worker is decode else work,
+                tail=0 if tail is None else work,
+                memory=delay.memory_needed(worker, length, hit),
+                prefix=hit.key,
+            )
+            if self.cache_aware and worker.info.prefix_cache:
+                space = KeySpace.of(worker.info)
+                load.first_page = hit.expected // space.page_size
+                load.coming = search.keys.get(space, [])[load.first_page :]
+                if (
+                    worker is decode
+                    and hit.key
+                    and decode.is_bringing(hit.key, load.first_page - 1)
+                ):
+                    load.memory = length - hit.expected
+            placement.loads[worker] = load
+        return placement
+
+
+class CacheAware(RoutingPolicy):
+    """The workers with the least predicted delay, given their loads and their prefix caches."""
+
+    cache_aware = True
+
+    def _place(self, search: _Search, least_loaded: list[Worker]) -> Placement | None:
+        eligible, free = search.eligible, search.free
         prefill = self._best_prefill(search, free)
-        if not options.decoders:
+        if not eligible.decoders:
             assert prefill
             return self._for_last_token(search, prefill)
         length = search.sequence.length
         computed = self._prefill_delay(prefill, search) if prefill else delay.computing(length)
-        decoders = lightest + self._holders(options.decoders, search.levels, free)
+        decoders = least_loaded + self._with_prefix(eligible.decoders, search.levels, free)
         decode = self._least(decoders, lambda worker: self._decode_delay(worker, search, computed))
         if self._takes_tail(decode, search, Hit.of(decode, search.levels)):
-            return self._plan(search, None, decode, self._tail_tokens)
+            return self._placement(search, None, decode, self._tail_tokens)
         if prefill and not self._fleet.can_pair(prefill, decode):
             prefill = self._best_prefill(search, self._partner_of(decode, free))
-        return self._plan(search, prefill, decode) if prefill or not options.prefillers else None
+        return (
+            self._placement(search, prefill, decode) if prefill or not eligible.prefillers else None
+        )
 
-    def _best_prefill(self, search: _Search, free: Free) -> Worker | None:
-        group = search.options.prefillers
-        workers = self._lightest(group, free) + self._holders(group, search.levels, free)
+    def _best_prefill(self, search: _Search, free: IsFree) -> Worker | None:
+        group = search.eligible.prefillers
+        workers = self._least_loaded(group, free) + self._with_prefix(group, search.levels, free)
         return self._least(workers, lambda w: self._prefill_delay(w, search)) if workers else None
 
     def _prefill_delay(self, worker: Worker, search: _Search) -> float:
@@ -200,12 +322,12 @@ class RoutingPolicy:
         return self._load(worker) + delay.computing(lacking)
 
     def _decode_delay(self, worker: Worker, search: _Search, computed: float) -> float:
-        """Less what it would be on an idle worker that caches nothing."""
+        """The predicted delay, relative to that on an idle worker with an empty cache."""
         length, hit = search.sequence.length, Hit.of(worker, search.levels)
         load = self._load(worker) + delay.waiting_for_memory(worker, length, hit)
         if not hit.expected:
             return load
-        if not search.options.prefillers:
+        if not search.eligible.prefillers:
             return load - delay.shared_saving(worker, hit, delay.computing(hit.expected))
         warm = computed + delay.moving(length - hit.expected)
         if self._takes_tail(worker, search, hit):
@@ -213,9 +335,11 @@ class RoutingPolicy:
         return load - delay.shared_saving(worker, hit, computed + delay.moving(length) - warm)
 
     def _for_last_token(self, search: _Search, prefill: Worker) -> Placement:
-        """No hand-off is saved here, so streams are disturbed only for a clear gain."""
-        group, length = search.options.stand_ins, search.sequence.length
-        workers = self._holders(group, search.levels, search.free)
+        """For a sequence that needs one more token, which a prefill worker can give without a
+        hand-off. A decode worker is chosen only if it is clearly faster, since that slows its
+        streams."""
+        group, length = search.eligible.tail_decoders, search.sequence.length
+        workers = self._with_prefix(group, search.levels, search.free)
         if len(group) <= SHORTLIST:
             workers = list(filter(search.free, group.workers))
         delays = {
@@ -227,82 +351,63 @@ class RoutingPolicy:
         }
         if delays and min(delays.values()) + delay.HANDOFF < self._prefill_delay(prefill, search):
             decode = self._least(list(delays), delays.__getitem__)
-            return self._plan(search, None, decode, self._tail_tokens)
-        return self._plan(search, prefill, None)
+            return self._placement(search, None, decode, self._tail_tokens)
+        return self._placement(search, prefill, None)
 
-    def _by_turn_or_load(
-        self, group: Candidates, search: _Search, free: Free, lightest: list[Worker]
+
+class LeastLoad(RoutingPolicy):
+    """Picks the decode worker and then its prefill worker, each by `_pick`."""
+
+    def _place(self, search: _Search, least_loaded: list[Worker]) -> Placement | None:
+        prefillers, decoders = search.eligible.prefillers, search.eligible.decoders
+        decode = self._pick(decoders, search, search.free, least_loaded) if decoders else None
+        if decode and self._takes_tail(decode, search, Hit.of(decode, search.levels)):
+            return self._placement(search, None, decode, self._tail_tokens)
+        prefill, is_partner = None, self._partner_of(decode, search.free)
+        if partners := self._least_loaded(prefillers, is_partner):
+            prefill = self._pick(prefillers, search, is_partner, partners)
+        return self._placement(search, prefill, decode) if prefill or not prefillers else None
+
+    def _pick(
+        self, group: Candidates, search: _Search, free: IsFree, shortlist: list[Worker]
     ) -> Worker:
-        workers = group.workers
-        if self._routing == "round-robin":
-            role = workers[0].info.role
-            while True:  # It ends, since `lightest` are free.
-                self._turns[role] += 1
-                if free(worker := workers[self._turns[role] % len(workers)]):
-                    return worker
-        if self._routing == "power-of-two" and len(workers) > 2:
-            lightest = list(filter(free, self._random.sample(workers, 2))) or lightest
-        return self._least(lightest, lambda worker: _work(worker, search.sequence))
+        """One free worker of `group`. The shortlist has its least loaded, and is never empty."""
+        return self._least(shortlist, lambda worker: _work(worker, search.sequence))
 
-    def _for_suspect(self, search: _Search) -> Placement | None:
-        """Under every policy it wants a short queue most, since it waits for that to empty."""
 
-        def pick(group: Candidates, free: Free) -> Worker | None:
-            workers = list(filter(free, group.workers))
-            shortest = min((len(worker.unproven) for worker in workers), default=0)
-            workers = [worker for worker in workers if len(worker.unproven) == shortest]
-            return self._least(workers, lambda w: _work(w, search.sequence)) if workers else None
+class PowerOfTwo(LeastLoad):
+    def _pick(
+        self, group: Candidates, search: _Search, free: IsFree, shortlist: list[Worker]
+    ) -> Worker:
+        if len(group) > 2:
+            shortlist = list(filter(free, self._random.sample(group.workers, 2))) or shortlist
+        return super()._pick(group, search, free, shortlist)
 
-        options = search.options
-        decode = pick(options.decoders, search.free)
-        prefill = pick(options.prefillers, self._partner_of(decode, search.free))
-        if (options.decoders and not decode) or (options.prefillers and not prefill):
-            return None
-        return self._plan(search, prefill, decode)
 
-    # What a choice means for the workers
+class RoundRobin(LeastLoad):
+    def __init__(self, fleet: Fleet, tail_tokens: int, random: Random) -> None:
+        super().__init__(fleet, tail_tokens, random)
+        self._turns = {"prefill": count(1), "decode": count(1)}
 
-    def _takes_tail(self, decode: Worker, search: _Search, hit: Hit) -> bool:
-        """Only pages that are there count, since the worker refuses an order that lacks more."""
-        tail = search.sequence.length - hit.held
-        return (
-            hit.held > 0
-            and bool(search.options.stand_ins)
-            and tail <= self._tail_tokens
-            and decode.tail_tokens + tail <= TAILS_AT_ONCE * self._tail_tokens
-        )
+    def _pick(
+        self, group: Candidates, search: _Search, free: IsFree, shortlist: list[Worker]
+    ) -> Worker:
+        turns = self._turns[shortlist[0].info.role]
+        return next(filter(free, (group.workers[turn % len(group)] for turn in turns)))
 
-    def _plan(
-        self,
-        search: _Search,
-        prefill: Worker | None,
-        decode: Worker | None,
-        tail: int | None = None,
-    ) -> Placement:
-        plan, length = Placement(prefill, decode, tail), search.sequence.length
-        for worker in plan.workers:
-            hit = Hit.of(worker, search.levels)
-            work = length - (hit.expected if tail is None else hit.held)
-            if worker is prefill:
-                self._typical_prompt += (work - self._typical_prompt) / 16
-            share = AttemptLoad(
-                work=int(delay.MOVE * work) if prefill and worker is decode else work,
-                tail=0 if tail is None else work,
-                memory=delay.memory_needed(worker, length, hit),
-                prefix=hit.key,
-            )
-            if self._aware and worker.info.prefix_cache:
-                space = KeySpace.of(worker.info)
-                share.first_page = hit.expected // space.page_size
-                share.coming = search.keys.get(space, [])[share.first_page :]
-                if (
-                    worker is decode
-                    and hit.key
-                    and decode.is_bringing(hit.key, share.first_page - 1)
-                ):
-                    share.memory = length - hit.expected
-            plan.shares[worker] = share
-        return plan
+
+POLICIES: dict[Routing, type[RoutingPolicy]] = {
+    "cache-aware": CacheAware,
+    "least-load": LeastLoad,
+    "round-robin": RoundRobin,
+    "power-of-two": PowerOfTwo,
+}
+
+
+def make_policy(name: Routing, fleet: Fleet, tail_tokens: int, random: Random) -> RoutingPolicy:
+    if name not in POLICIES:
+        raise ValueError(f"the policy is one of {', '.join(POLICIES)}: {name!r}")
+    return POLICIES[name](fleet, tail_tokens, random)
 
 
 def _work(worker: Worker, sequence: RoutedSequence) -> int:

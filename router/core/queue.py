@@ -1,4 +1,4 @@
-"""The queue of sequences that have no attempt, and the workers that each may be given to."""
+"""The router's queue: which waiting sequence starts next, and which workers are eligible for it."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from common.wire.request_class import PATIENCE_SECONDS, RECENT_SECONDS, RequestC
 from router.core.fleet import NOBODY, Fleet, FleetSnapshot
 from router.core.keys import KeySpace
 from router.core.poison import is_suspect
-from router.core.policy import Options, Placement, RoutingPolicy
+from router.core.policy import EligibleWorkers, Placement, RoutingPolicy
 from router.core.sequence import ModelKey, RoutedSequence
 from router.core.worker import Worker
 
@@ -22,7 +22,7 @@ class RequestQueue:
         self._suspects: OrderedDict[RoutedSequence, None] = OrderedDict()
         self._ordinary: OrderedDict[RoutedSequence, None] = OrderedDict()
         self._classes: dict[RequestClass, OrderedDict[RoutedSequence, None]] = {}
-        """The ordinary ones again. No class is empty."""
+        """The sequences of `_ordinary`, by request class. An empty class is removed."""
         self._passed_at = self._probed_at = 0.0
         self._stranded: dict[RoutedSequence, float] = {}
         """Sequences that no worker can serve, and since when."""
@@ -52,60 +52,56 @@ class RequestQueue:
                 del self._classes[sequence.request_class]
 
     def review_stranded(self, since: float) -> list[RoutedSequence]:
-        """Queue again what can be served now, and return what has been stranded `since`."""
-        for sequence in [s for s in self._stranded if self._options(s) or self._move(s)]:
+        """Queue again what can be served now, and return what was already stranded at `since`."""
+        for sequence in [
+            s for s in self._stranded if self._eligible(s) or self._move_to_new_weights(s)
+        ]:
             del self._stranded[sequence]
             self.add(sequence)
         overdue = [sequence for sequence, at in self._stranded.items() if at <= since]
         return [sequence for sequence in overdue if sequence.begun or not self._fleet.updating]
 
-    def why_stranded(self, sequence: RoutedSequence) -> str:
-        """A clause for its error, if its model has no decode worker at all."""
-        name = sequence.model.name
-        return (
-            "" if self._fleet.snapshot.offers.get(name) else f": {self._fleet.why_no_decoder(name)}"
-        )
-
     def orphans(self) -> list[RoutedSequence]:
-        """The stranded answers whose weights an update has taken away."""
+        """The stranded sequences that have tokens from weights which an update has replaced."""
         ending = [sequence for sequence in self._stranded if self._fleet.is_ending(sequence.model)]
-        # One without a token can still move, once its other choices have been handed back too.
+        # Without a token, a request can still move to the new weights.
         return [
             sequence for sequence in ending if any(each.output for each in sequence.all_choices)
         ]
 
-    def awaited(self) -> set[ModelKey]:
+    def awaited_weights(self) -> set[ModelKey]:
         """The weights that queued sequences are bound to."""
         return {s.model for queue in (self._suspects, self._ordinary) for s in queue if s.begun}
 
-    def plans(self, now: float) -> Iterator[tuple[RoutedSequence, Placement]]:
+    def take_startable(self, now: float) -> Iterator[tuple[RoutedSequence, Placement]]:
         """Take out each sequence that can start. Start each before asking for the next.
 
-        A suspect starts only on workers that have computed a token for everything else that they
-        hold, and they get nothing more until it has a token too. So if they die, it was the cause.
+        A suspect (see `poison`) starts only on workers that have computed a token for all their
+        other attempts, and they get nothing more until it has a token too. So if they die, it was
+        the cause.
         """
         choose = self._policy.choose
         reserved: list[Worker] = []
-        for sequence, options in self._servable(self._suspects, now):
-            plan = choose(sequence, options, lambda w: not w.on_trial and w.busy_until <= now)
-            if plan is None or any(worker.unproven for worker in plan.workers):
-                reserved = plan.workers if plan else []
+        for sequence, eligible in self._servable(self._suspects, now):
+            placement = choose(sequence, eligible, lambda w: not w.on_trial and w.busy_until <= now)
+            if placement is None or any(worker.unproven for worker in placement.workers):
+                reserved = placement.workers if placement else []
                 break
             del self._suspects[sequence]
-            yield sequence, plan
-        for sequence, options in self._servable(self._ordinary, now):
-            plan = choose(sequence, options, lambda w: w.has_room and w not in reserved)
-            if plan is None:
+            yield sequence, placement
+        for sequence, eligible in self._servable(self._ordinary, now):
+            placement = choose(sequence, eligible, lambda w: w.has_room and w not in reserved)
+            if placement is None:
                 break
             self.remove(sequence)
-            yield sequence, plan
+            yield sequence, placement
         if self._ordinary and now > self._passed_at:  # Once a tick, since it looks at every worker.
             self._passed_at = now
-            yield from self._passing(reserved, now)
+            yield from self._take_beyond_limit(reserved, now)
 
     def key_spaces(self, sequence: RoutedSequence) -> list[KeySpace]:
-        """Those in which the sequence would be looked up, if it were planned now."""
-        return self._policy.key_spaces(sequence, self._options(sequence))
+        """The key spaces in which the sequence's prefix would be looked up, if it started now."""
+        return self._policy.key_spaces(sequence, self._eligible(sequence))
 
     def take_forks(self, sequence: RoutedSequence) -> list[RoutedSequence]:
         """Take out the choices that can share this one's prefill on its decode worker."""
@@ -114,28 +110,31 @@ class RequestQueue:
             self.remove(fork)
         return forks
 
-    def _passing(
+    def _take_beyond_limit(
         self, reserved: list[Worker], now: float
     ) -> Iterator[tuple[RoutedSequence, Placement]]:
-        """When the workers' queues are full, what must still reach them to get its share."""
+        """Let a few of each request class past the workers' full queues, so that a flood of one
+        class does not hold up the others. docs/sharing.md explains classes and probes."""
         probing = now - self._probed_at >= PATIENCE_SECONDS / 2
         for each, queue in list(self._classes.items()):
-            for sequence, options in self._servable(queue, now):
-                if not (plan := self._plan_beyond_queue(sequence, options, reserved, each)):
+            for sequence, eligible in self._servable(queue, now):
+                if not (placement := self._place_beyond_limit(sequence, eligible, reserved, each)):
                     break
-                yield sequence, plan
+                yield sequence, placement
             probe = next(reversed(queue), None) if probing and each.is_probed else None
             if probe and now - probe.arrived_at <= RECENT_SECONDS:
-                self._probed_at, options = now, self._options(probe)
-                if options and (plan := self._plan_beyond_queue(probe, options, reserved, None)):
-                    for share in plan.shares.values():
-                        share.probe = True
-                    yield probe, plan
+                self._probed_at, eligible = now, self._eligible(probe)
+                if eligible and (
+                    placement := self._place_beyond_limit(probe, eligible, reserved, None)
+                ):
+                    for load in placement.loads.values():
+                        load.probe = True
+                    yield probe, placement
 
-    def _plan_beyond_queue(
+    def _place_beyond_limit(
         self,
         sequence: RoutedSequence,
-        options: Options,
+        eligible: EligibleWorkers,
         reserved: list[Worker],
         room_for: RequestClass | None,
     ) -> Placement | None:
@@ -143,10 +142,10 @@ class RequestQueue:
             room = worker.has_room_for(room_for) if room_for else not worker.on_trial
             return room and worker not in reserved
 
-        options.with_full = True
-        if plan := self._policy.choose(sequence, options, free):
+        eligible.with_full = True
+        if placement := self._policy.choose(sequence, eligible, free):
             self.remove(sequence)
-        return plan
+        return placement
 
     def _forks(self, sequence: RoutedSequence) -> list[RoutedSequence]:
         if not sequence.forks or sequence.output or is_suspect(sequence):
@@ -156,39 +155,41 @@ class RequestQueue:
 
     def _servable(
         self, queue: OrderedDict[RoutedSequence, None], now: float
-    ) -> Iterator[tuple[RoutedSequence, Options]]:
-        """The head of the queue, again and again, after setting aside what nobody can serve."""
+    ) -> Iterator[tuple[RoutedSequence, EligibleWorkers]]:
+        """Yield the queue's head until it is empty. A head that no worker can serve is stranded."""
         while queue:
             sequence = next(iter(queue))
-            if options := self._options(sequence):
-                yield sequence, options
+            if eligible := self._eligible(sequence):
+                yield sequence, eligible
             else:
                 self.remove(sequence)
                 self._stranded[sequence] = now
 
-    def _move(self, sequence: RoutedSequence) -> Options | None:
-        """To the weights that now serve under its name. One answer never mixes two."""
+    def _move_to_new_weights(self, sequence: RoutedSequence) -> EligibleWorkers | None:
+        """Move a request that has not begun to the weights that now serve under its model's
+        name."""
         successor = self._fleet.successor(sequence.model)
         if not successor or successor == sequence.model or sequence.begun:
             return None
         for each in sequence.all_choices:
             each.model = successor
-        return self._options(sequence)
+        return self._eligible(sequence)
 
-    def _options(self, sequence: RoutedSequence) -> Options:
-        options = self._options_in(self._fleet.snapshot, sequence)
-        if not options and sequence.begun:
-            return self._options_in(self._fleet.finishing_snapshot, sequence)
-        return options
+    def _eligible(self, sequence: RoutedSequence) -> EligibleWorkers:
+        eligible = self._eligible_in(self._fleet.snapshot, sequence)
+        if not eligible and sequence.begun:
+            return self._eligible_in(self._fleet.finishing_snapshot, sequence)
+        return eligible
 
-    def _options_in(self, snapshot: FleetSnapshot, sequence: RoutedSequence) -> Options:
+    def _eligible_in(self, snapshot: FleetSnapshot, sequence: RoutedSequence) -> EligibleWorkers:
+        """Decides between a hand-off, a prefill worker alone and a decode worker alone."""
         prefillers, decoders, paired = snapshot.fitting(sequence)
         if sequence.failed_handoffs >= MAX_FAILED_HANDOFFS and decoders:
-            return Options(NOBODY, decoders, NOBODY)
-        stand_ins = NOBODY if sequence.tail_refused else paired
+            return EligibleWorkers(NOBODY, decoders, NOBODY)
+        tail_decoders = NOBODY if sequence.tail_refused else paired
         last_token = len(sequence.output) + 1 == sequence.max_new_tokens
         if prefillers and last_token and not (decoders and self._forks(sequence)):
-            return Options(prefillers, NOBODY, stand_ins)
+            return EligibleWorkers(prefillers, NOBODY, tail_decoders)
         if paired:
-            return Options(prefillers, paired, stand_ins)
-        return Options(NOBODY, decoders, NOBODY)
+            return EligibleWorkers(prefillers, paired, tail_decoders)
+        return EligibleWorkers(NOBODY, decoders, NOBODY)

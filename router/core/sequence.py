@@ -16,7 +16,7 @@ _NO_ORIGIN, _NO_CLASS = Origin(), RequestClass()
 
 
 class ModelKey(NamedTuple):
-    """A sequence that has a token never moves between workers that differ in this."""
+    """Identifies a model's weights. A sequence with a token never moves to other weights."""
 
     name: str
     checkpoint: str
@@ -38,22 +38,22 @@ class RoutedSequence:
     sampling: Sampling
     output: list[int] = field(default_factory=list)
     forks: "list[RoutedSequence]" = field(default_factory=list, repr=False)
-    """All the choices for its prompt, if there are several and it has not ended."""
+    """The `n` choices for its prompt, itself included. Empty if `n` is 1, and once it has ended."""
     cache_salt: str = ""
     origin: Origin = _NO_ORIGIN
     keys: PromptKeys = field(init=False, repr=False)
     cached_tokens: int = 0
-    """Of the prompt, as reported with the first token."""
+    """How many prompt tokens came from a prefix cache, as reported with the first token."""
     tail_refused: bool = False
-    """A decode worker lacked pages that the index listed. The router does not try that twice."""
-    batch: "list[RoutedSequence]" = field(default_factory=list, repr=False, kw_only=True)
-    """The choices for all the prompts of its request, if there are several and it has not ended."""
-    has_stop_strings: bool = field(default=False, kw_only=True)
-    request_class: RequestClass = field(default=_NO_CLASS, kw_only=True)
-    arrived_at: float = field(default=0.0, kw_only=True)
+    """A decode worker lacked the prefix that the index listed, so later attempts use a hand-off."""
+    batch: "list[RoutedSequence]" = field(default_factory=list, repr=False)
+    """Like `forks`, over all the prompts of its request."""
+    has_stop_strings: bool = False
+    request_class: RequestClass = _NO_CLASS
+    arrived_at: float = 0.0
 
     attempts: list[int] = field(default_factory=list)
-    """Every attempt so far, until the sequence ends."""
+    """The ids of its attempts so far. Emptied when it ends."""
     current: int | None = None
 
     # These four count from the last token that a decode worker generated.
@@ -62,7 +62,7 @@ class RoutedSequence:
     lone_deaths: int = 0
     """Those of the deaths that no other sequence can explain."""
     trial_deaths: int = 0
-    """Those of the lone deaths in which it was on trial."""
+    """Those of the lone deaths that happened while it was retried apart, as a suspect."""
     failed_handoffs: int = 0
 
     def __post_init__(self) -> None:
@@ -74,12 +74,12 @@ class RoutedSequence:
 
     @property
     def all_choices(self) -> "list[RoutedSequence]":
-        """The sequences of its answer, which all have the same weights."""
+        """All sequences of its request. They always have the same weights."""
         return self.batch or self.forks or [self]
 
     @property
     def begun(self) -> bool:
-        """Whether its answer is bound to those weights."""
+        """Whether any choice of its request has a token or an attempt, which fixes its weights."""
         return any(each.output or each.current is not None for each in self.all_choices)
 
     def choices(self, count: int) -> "list[RoutedSequence]":
@@ -91,19 +91,29 @@ class RoutedSequence:
             sampling = replace(self.sampling, seed=seed, score_prompt=False)
             choice = RoutedSequence(self.model, self.prompt, self.max_new_tokens, sampling)
             choice.cache_salt, choice.keys = self.cache_salt, self.keys
+            choice.has_stop_strings = self.has_stop_strings
             choices.append(choice)
         for choice in choices if count > 1 else ():
             choice.forks = choices
         return choices
 
     def arrive(self, now: float) -> None:
-        """Once all the choices of its request are known."""
+        """Call it once `forks` and `batch` are set, since the request's class depends on them."""
         may_stop = self.has_stop_strings or bool(self.sampling.stop_token_ids)
         sizes = len(self.all_choices), len(self.prompt), self.max_new_tokens
         self.request_class, self.arrived_at = RequestClass.of(*sizes, may_stop), now
 
     def job(self, attempt: int, suspect: bool, now: float) -> Job:
-        output, limit = list(self.output), self.max_new_tokens
-        rest = self.cache_salt, self.origin, weights_id(self.model.checkpoint, self.model.version)
-        sharing = self.request_class, now - self.arrived_at
-        return Job(attempt, self.prompt, output, limit, self.sampling, suspect, *rest, *sharing)
+        return Job(
+            attempt,
+            self.prompt,
+            list(self.output),
+            self.max_new_tokens,
+            self.sampling,
+            suspect,
+            self.cache_salt,
+            self.origin,
+            weights_id(self.model.checkpoint, self.model.version),
+            self.request_class,
+            now - self.arrived_at,
+        )

@@ -1,6 +1,7 @@
-"""Which weights an update has made the present ones, and which workers it has left behind.
+"""Which weights each model should have after its last update, and which workers missed it.
 
 Workers carry the last update with them, so routers agree on it without talking to each other.
+Routing depends on this, which is why it is here and not in `router.weight_update`.
 """
 
 from collections.abc import Collection, Iterable
@@ -11,25 +12,27 @@ from router.core.sequence import ModelKey
 from router.core.worker import Worker
 
 MOST_REPLACED = 1024
-"""A trainer makes updates without end, so the oldest checkpoints are forgotten. Those that workers
-start with are not."""
+"""How many replaced checkpoints an update lists. A trainer makes updates without end, so the oldest
+are forgotten, except those that workers start with."""
 
 Remedy = Literal["tell", "rename", "load"]
-"""For a worker that has missed an update: tell it of that, give its weights the update's name, or
-have it load the update's."""
+"""What a worker that has missed an update needs: to be told of it, to give its weights the update's
+version name, or to load the update's weights."""
 
 
 class Versions:
     def __init__(self) -> None:
         self.latest: dict[str, LastUpdate] = {}
-        """By served name. It is kept even if no worker has it any more."""
+        """The last update, by served name. It is kept even if no worker has its weights any
+        more."""
         self._origins: dict[str, set[str]] = {}
-        """By served name, those of every worker so far, which may be down during an update."""
+        """By served name, the `WorkerInfo.origins` of every worker seen, including any that are
+        down."""
         self.obstacles: dict[str, str] = {}
         """By address, why a worker has failed to catch up."""
         self._lost: set[str] = set()
         self.losses: list[str] = []
-        """The updates that wait for an operator, in words, for the log."""
+        """Log messages about updates that no decode worker has or can catch up on."""
 
     def note(self, info: WorkerInfo) -> None:
         self._origins.setdefault(info.served_model_name, set()).update(info.origins)
@@ -65,7 +68,8 @@ class Versions:
                 )
 
     def present(self, infos: list[WorkerInfo]) -> ModelKey:
-        """The weights that serve among one model's workers, or else those that should."""
+        """The weights that these workers of one model serve, or the last update's if all missed
+        it."""
         for info in infos:
             self.note(info)
         served = [info for info in infos if not self.is_outdated(info)]
@@ -74,8 +78,11 @@ class Versions:
         return max((i.role == "decode", i.state == "ready", ModelKey.of(i)) for i in served)[-1]
 
     def is_outdated(self, info: WorkerInfo) -> bool:
-        """A worker is not if it was started with other flags and weights than any before the
-        update. That is a rollout of another model, which the update has no say in."""
+        """Whether the worker has missed the last update.
+
+        A worker that was started with other flags and other weights than any before the update has
+        not: it is part of a rollout of another model.
+        """
         name = info.served_model_name
         if name not in self.latest or (model := ModelKey.of(info)) == self.wanted(name):
             return False
@@ -90,7 +97,8 @@ class Versions:
         return model.checkpoint in latest.replaces
 
     def remedy(self, info: WorkerInfo) -> Remedy | None:
-        """What to do next. A worker is told first, since its router may be the last that knows."""
+        """The worker's next step towards the last update, if it needs one. It is told of the update
+        before it loads, since this router may be the last process that knows of it."""
         latest, outdated = self.latest.get(info.served_model_name), self.is_outdated(info)
         if not latest or not (outdated or info.compatibility.checkpoint == latest.checkpoint):
             return None

@@ -15,7 +15,7 @@ from router.core.sequence import ModelKey, RoutedSequence
 
 MIN_WORKER_QUEUE = 32
 CLASS_QUEUE = 16
-"""So many of each class of requests may wait on a decode worker, however long its queue is."""
+"""This many of each request class may wait on a decode worker, even if its queue is full."""
 LOAD_PONGS = 10
 
 
@@ -24,16 +24,16 @@ class AttemptLoad:
     """What an attempt adds to one worker's load, in tokens."""
 
     work: int = 0
-    """To compute before its first token, or the like in time for those to move."""
+    """The tokens to compute before its first token. Tokens to transfer count as a fraction."""
     tail: int = 0
     memory: int = 0
     prefix: Key | None = None
-    """The last of its pages that it is expected to find there."""
+    """The key of the last prompt page that is expected to be cached on the worker."""
     coming: list[Key] = field(default_factory=list)
-    """The pages after that, from `first_page` on."""
+    """The keys of the later pages, which it will add to the cache. They start at `first_page`."""
     first_page: int = 0
     probe: bool = False
-    """It is sent out of turn, and takes none of the room that older requests wait for."""
+    """Whether it is sent out of turn. It then does not count against `CLASS_QUEUE`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,13 +49,13 @@ class Attempt:
     moved_at: float
     """When it was sent, or when its first token came."""
     forks: "Collection[Attempt]" = field(default=(), repr=False)
-    """It and the attempts that share its prefill, if any do."""
+    """All attempts that share its prefill, itself included. Empty if it is alone."""
     on_decode: bool = False
     """Whether the decode worker has sent a token."""
     local_tail: bool = False
     """Whether the decode worker was counted on to have most of the sequence cached."""
     transfer_failed: bool = False
-    """It is over, and waits only for the prefill worker to let it go or to be found dead."""
+    """Its transfer failed, and it stays open only until the prefill worker answers or is lost."""
 
     @property
     def over(self) -> bool:
@@ -67,7 +67,7 @@ class Attempt:
 
 
 class Worker:
-    """What decides whether it serves is changed through the fleet, which must know."""
+    """Change `state` and the other fields that decide whether it serves through the `Fleet`."""
 
     def __init__(
         self,
@@ -75,14 +75,14 @@ class Worker:
         info: WorkerInfo,
         now: float,
         cache: WorkerPages,
-        reloaded: "dict[Worker, None]",
+        load_changed: "dict[Worker, None]",
     ) -> None:
         self.address = address
         self.info = info
         self.model = ModelKey.of(info)
         self.kind = self.model, info.compatibility
         self.cache = cache
-        self._reloaded = reloaded
+        self._load_changed = load_changed
         self.state: State | Literal["connecting"] = "connecting"
         self.retired = False
         """Its address has left the DNS name that it was found under."""
@@ -90,39 +90,42 @@ class Worker:
         self.update = 0
         """The serial of the weight update that it takes part in, if any."""
         self.closing = False
-        """It will take that update once every router has let it go."""
+        """Its turn in that update has come. It takes the weights once every router has let it
+        go."""
         self.let_go = False
+        """This router will send it nothing more before that update."""
         self.outdated = False
-        """An update has passed it by."""
+        """It has missed a weight update, and gets no requests."""
         self.heard_at = now
 
         self.attempts: dict[int, float] = {}
-        """The attempts wanted from it, each with the time when it last listed that one."""
+        """By id, the attempts that it should be running, and when a Pong last listed each."""
         self.unproven: set[int] = set()
-        """Those for which it has yet to compute a token."""
+        """The attempts for which it has not computed a token yet."""
         self._unproven_by_class: Counter[RequestClass] = Counter()
         self.unanswered: set[int] = set()
-        """Those sent since it was last heard."""
+        """The attempts that were sent after its last message."""
         self.trial: int | None = None
-        """The last attempt of a suspect that it was given."""
+        """The last attempt of a suspect (see `poison`) that it was given."""
         self.trial_taken = False
-        """Whether it has listed that attempt, and so has neither refused it nor died before."""
+        """Whether a Pong has listed that attempt. Until then, the worker may not have run it."""
         self.busy_until = 0.0
-        """It gets no suspect before then, since it has refused one."""
+        """It has refused a suspect, and gets no other before this time."""
         self.foreign_requests = 0
-        """What it holds for other routers."""
+        """The number of requests that it holds for other routers."""
         self.load = 0.0
         """Smoothed over about `LOAD_PONGS` Pongs."""
 
-        self._shares: dict[int, AttemptLoad] = {}
+        self._loads: dict[int, AttemptLoad] = {}
         self.queued = 0
-        """The work of its unproven attempts."""
+        """The sum of `AttemptLoad.work` over its unproven attempts."""
         self.tail_tokens = 0
-        """The part of that which spares a hand-off."""
+        """The part of `queued` that is prompt tails, which it computes in place of a hand-off."""
         self.kv_tokens = 0
-        """In use at its last Pong, with what has been sent and has ended since."""
-        self.sharers: dict[Key | None, int] = {}
-        """By cached prefix, the attempts that go on from its end."""
+        """Its KV tokens in use: its last Pong's figure, corrected for attempts sent and ended
+        since."""
+        self.prefix_users: dict[Key | None, int] = {}
+        """By the key of a cached prefix's last page, how many of its attempts use that prefix."""
 
     @property
     def ready(self) -> bool:
@@ -143,14 +146,15 @@ class Worker:
 
     @property
     def has_room(self) -> bool:
-        """A decode worker's queue is kept to a batch. The rest can go to whoever is free first."""
+        """A decode worker queues at most one batch. The rest wait in the router, for any worker."""
         if self.on_trial:
             return False
         queue_limit = max(self.info.max_running_requests, MIN_WORKER_QUEUE)
         return self.info.role == "prefill" or len(self.unproven) < queue_limit
 
     def has_room_for(self, request_class: RequestClass) -> bool:
-        """Whatever else waits here. The worker can let only those go first that it holds."""
+        """Even a full queue takes a few of each class, so that the worker can serve classes
+        evenly."""
         few = self._unproven_by_class[request_class] < CLASS_QUEUE
         return self.has_room or (few and not self.on_trial)
 
@@ -169,55 +173,55 @@ class Worker:
         )
 
     def is_bringing(self, key: Key, page: int) -> bool:
-        """Whether one of its attempts came with this page of a sequence, and so still uses it."""
+        """Whether one of its attempts computes or receives this page, and so keeps it in use."""
         return any(
-            0 <= page - share.first_page < len(share.coming)
-            and share.coming[page - share.first_page] == key
-            for share in self._shares.values()
+            0 <= page - load.first_page < len(load.coming)
+            and load.coming[page - load.first_page] == key
+            for load in self._loads.values()
         )
 
     def note_load(self, pong: Pong) -> None:
         self.foreign_requests = max(0, pong.requests_active - len(pong.attempts))
         self.load += (pong.load - self.load) / LOAD_PONGS
         self.kv_tokens = max(0, pong.kv_tokens_used)
-        self._reloaded[self] = None
+        self._load_changed[self] = None
 
-    def hold(self, attempt: Attempt, share: AttemptLoad, now: float) -> None:
+    def assign(self, attempt: Attempt, load: AttemptLoad, now: float) -> None:
         self.attempts[attempt.id] = now
         self.unproven.add(attempt.id)
         self.unanswered.add(attempt.id)
-        self._shares[attempt.id] = share
-        self._unproven_by_class[attempt.sequence.request_class] += not share.probe
-        self.queued += share.work
-        self.tail_tokens += share.tail
-        self.kv_tokens += share.memory
-        if share.prefix:
-            self.sharers[share.prefix] = self.sharers.get(share.prefix, 0) + 1
-            self.cache.touch(share.prefix)
-        self.cache.expect(attempt.id, share.coming)
-        self._reloaded[self] = None
+        self._loads[attempt.id] = load
+        self._unproven_by_class[attempt.sequence.request_class] += not load.probe
+        self.queued += load.work
+        self.tail_tokens += load.tail
+        self.kv_tokens += load.memory
+        if load.prefix:
+            self.prefix_users[load.prefix] = self.prefix_users.get(load.prefix, 0) + 1
+            self.cache.touch(load.prefix)
+        self.cache.expect(attempt.id, load.coming)
+        self._load_changed[self] = None
 
     def prove(self, attempt: Attempt) -> None:
-        """The attempt no longer waits here."""
+        """The attempt has a token here or has left, so it no longer counts as queued."""
         if attempt.id in self.unproven:
             self.unproven.remove(attempt.id)
-            share = self._shares[attempt.id]
-            self._unproven_by_class[attempt.sequence.request_class] -= not share.probe
-            self.queued -= share.work
-            self.tail_tokens -= share.tail
+            load = self._loads[attempt.id]
+            self._unproven_by_class[attempt.sequence.request_class] -= not load.probe
+            self.queued -= load.work
+            self.tail_tokens -= load.tail
             self.cache.settle(attempt.id)
-            self._reloaded[self] = None
+            self._load_changed[self] = None
 
     def release(self, attempt: Attempt) -> bool:
-        """Stop wanting the attempt, and tell whether it was wanted."""
+        """Take the attempt off this worker. Returns whether the worker had it."""
         if self.attempts.pop(attempt.id, None) is None:
             return False
         self.prove(attempt)
         self.unanswered.discard(attempt.id)
-        share = self._shares.pop(attempt.id)
+        load = self._loads.pop(attempt.id)
         grown = len(attempt.sequence.output) - attempt.start
-        self.kv_tokens = max(0, self.kv_tokens - share.memory - grown)
-        if share.prefix and (others := self.sharers.pop(share.prefix) - 1):
-            self.sharers[share.prefix] = others
-        self._reloaded[self] = None
+        self.kv_tokens = max(0, self.kv_tokens - load.memory - grown)
+        if load.prefix and (others := self.prefix_users.pop(load.prefix) - 1):
+            self.prefix_users[load.prefix] = others
+        self._load_changed[self] = None
         return True

@@ -168,7 +168,7 @@ def test_an_idle_fleet_is_left_with_no_load_on_its_books():
         rig.cancel(sequence)
     for worker in rig.workers.values():
         assert (worker.queued, worker.tail_tokens, worker.kv_tokens) == (0, 0, 0)
-        assert not worker.sharers
+        assert not worker.prefix_users
     table = rig.core.index._table
     assert sum(bits.bit_count() for p in table.parts for bits in p.values()) == rig.core.index.pages
 
