@@ -27,7 +27,7 @@ from common.wire.secret import Secret
 
 def stand_in_info(role: Role, model: str, page_size: int, **fields: Any) -> WorkerInfo:
     """The description of a ready worker with room for anything, except as `fields` say."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "instance": random.getrandbits(63),
         "state": "ready",
         "advertise_host": "127.0.0.1",
