@@ -21,16 +21,14 @@ from common.telemetry.traces import open_tracer
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
-from router.api.admin.workers import Admin
+from router.api.admin import Admin, keep_balanced
+from router.api.app import build_app
 from router.api.generation import GenerationHandler
-from router.api.http.app import build_app
 from router.api.http.connection import Connection
 from router.api.http.headers import with_cors
 from router.api.openai.catalog import Catalog
-from router.cluster.balancing import keep_balanced
-from router.cluster.discovery import Discovery
+from router.cluster.discovery import Discovery, Edits
 from router.cluster.driver import TICK_SECONDS, Driver
-from router.cluster.edits import Edits
 from router.core.dispatcher import DispatchSettings
 from router.metrics import Metrics
 from router.settings import RouterSettings
@@ -74,11 +72,11 @@ class RouterProcess:
         driver = Driver(policy, self.secret, metrics, tracer)
         edits = Edits(self.shared_folder)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
-        service = GenerationHandler(settings, driver, discovery, metrics, tracer)
+        handler = GenerationHandler(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(driver.fleet)
-        admin = Admin(service.keys, driver.fleet, discovery, settings.host)
-        weights = WeightRoutes(settings, self.secret, service, driver.fleet, discovery)
-        app = build_app(service, catalog, admin, discovery, metrics, weights)
+        admin = Admin(handler.keys, driver.fleet, discovery, settings.host)
+        weights = WeightRoutes(settings, self.secret, handler, driver.fleet, discovery)
+        app = build_app(handler, catalog, admin, discovery, metrics, weights)
         server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
@@ -88,8 +86,8 @@ class RouterProcess:
                     balance = keep_balanced(driver.fleet, discovery, settings.balance_seconds)
                     background.append(tasks.create_task(balance))
                 serving = tasks.create_task(server.serve([listener]))
-                await self._until_drained(service, catalog)
-                service.stop()
+                await self._until_drained(handler, catalog)
+                handler.stop()
                 server.should_exit = True
                 await serving
                 for task in background:
@@ -97,27 +95,27 @@ class RouterProcess:
         if tracer:  # While the loop still takes signals, or one would end the process here.
             tracer.close()
 
-    async def _until_drained(self, service: GenerationHandler, catalog: Catalog) -> None:
+    async def _until_drained(self, handler: GenerationHandler, catalog: Catalog) -> None:
         """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""
         deadline = float("inf")
 
         def drain(seconds: float) -> None:
             nonlocal deadline
             deadline = min(deadline, time.monotonic() + seconds)
-            if not service.draining:
-                log.info("shutting down, with %d requests open", service.admission.requests)
-            service.draining = True
+            if not handler.draining:
+                log.info("shutting down, with %d requests open", handler.admission.requests)
+            handler.draining = True
 
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, drain, self.settings.drain_timeout)
         loop.add_signal_handler(signal.SIGINT, drain, 0)
         was_ready = False
-        while not service.draining or (service.admission.requests and time.monotonic() < deadline):
+        while not handler.draining or (handler.admission.requests and time.monotonic() < deadline):
             await asyncio.sleep(TICK_SECONDS)
             catalog.refresh()
             if self.parent not in (None, os.getppid()):
                 drain(0)
-            if not was_ready and not service.not_ready():
+            if not was_ready and not handler.not_ready():
                 was_ready = True
                 gc.freeze()  # Or every full collection walks all of transformers, between tokens.
                 log.info("ready")

@@ -8,6 +8,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.http.connection import Connection
 from router.api.http.errors import ApiError
-from router.api.limits import Room
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
 from router.core.sequence import RoutedSequence
@@ -27,6 +27,12 @@ from router.text.grammar.checker import CompilerLost
 from router.text.grammar.compiler import CutOutput
 from router.text.stops import StopMatcher
 from router.text.tool_parsers.events import Content, Event
+
+MAX_KEPT_TOKENS = 4_000_000
+MAX_KEPT_LOGPROBS = 1_000_000
+"""Each alternative counts as one, like the token's own."""
+MAX_STREAMED_TOKENS = 16_000_000
+"""Their ids stay in the router, for another worker to continue from."""
 
 DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
@@ -36,6 +42,46 @@ _STREAM_HEADERS = (
 )
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class SizeLimit:
+    tokens: int
+    """Over all choices."""
+    limit: str
+    remedy: str
+
+    @classmethod
+    def of(cls, prompts: list[Prompt], keeps_output: bool) -> "SizeLimit":
+        alternatives = prompts[0].request.alternatives()
+        remedy = "stream it as a chat or a completion, or ask for fewer choices"
+        if not keeps_output:
+            limit = f"{MAX_STREAMED_TOKENS} tokens"
+            room = cls(MAX_STREAMED_TOKENS, limit, "ask for fewer choices or tokens")
+        elif alternatives is None:
+            room = cls(MAX_KEPT_TOKENS, f"{MAX_KEPT_TOKENS} tokens", f"{remedy} or tokens")
+        else:
+            limit = f"{MAX_KEPT_LOGPROBS} logprobs, at {1 + alternatives} for each token"
+            tokens = MAX_KEPT_LOGPROBS // (1 + alternatives)
+            room = cls(tokens, limit, f"{remedy}, tokens or top logprobs")
+        return room
+
+    def check(self, prompts: list[Prompt]) -> None:
+        """Refuse only what is sure not to fit: most answers end long before their token limit."""
+        if sum(_least_tokens(prompt) * prompt.choice_count for prompt in prompts) > self.tokens:
+            raise self.error()
+
+    def error(self) -> ApiError:
+        message = f"the answer would have more than {self.limit}: {self.remedy}"
+        return ApiError(400, message, code="answer_too_large")
+
+
+def _least_tokens(prompt: Prompt) -> int:
+    request, sequence = prompt.request, prompt.sequence
+    if prompt.grammar:
+        return 0
+    may_stop = sequence.sampling.stop_token_ids or request.stop_strings
+    return sequence.sampling.min_tokens if may_stop else sequence.max_new_tokens
 
 
 class Scored(NamedTuple):
@@ -185,7 +231,7 @@ class Answer(ABC):
         pairs = [(p, sequence) for p in prompts for sequence in p.sequence.choices(p.choice_count)]
         self.choices = [Choice(self, index, *pair) for index, pair in enumerate(pairs)]
         self._unfinished = len(self.choices)
-        self._room = Room.of(prompts, self.keeps_output)
+        self._room = SizeLimit.of(prompts, self.keeps_output)
         self._room.check(prompts)
         self._tokens_left = self._room.tokens
         self._checks: set[asyncio.Task[None]] = set()

@@ -1,8 +1,10 @@
 """The life of a request that needs a model, from its first byte to its last."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
 from typing import Any, Protocol
@@ -10,23 +12,39 @@ from typing import Any, Protocol
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
+from common.wire.messages import Origin
 from router.api.answers import Answer, json_response
-from router.api.calls import Reader
-from router.api.http.body import Place, check_structure
+from router.api.http.admission import Admission, Reservation
+from router.api.http.body import check_structure
 from router.api.http.connection import Connection
 from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
+from router.api.http.headers import request_id, trace_headers
 from router.api.http.keys import Keys
-from router.api.http.record import Record
-from router.api.preparation import Preparer
-from router.api.prompts import Prompt, ServedModel
+from router.api.prompts import Preparer, Prompt, ServedModel
+from router.api.request.schema import AnyRequest
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
-from router.core.admission import Admission
 from router.metrics import Metrics
 from router.settings import RouterSettings
 
+log = logging.getLogger(__name__)
+
 CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    requests: list[AnyRequest]
+    """The body, in the terms of the chat or completion route. All name the same model."""
+    answer: Callable[[ServedModel, list[Prompt], Connection], Answer]
+    names: Mapping[str, str] = field(default_factory=dict)
+    """For errors: what the client calls a field of `requests`, where that differs."""
+
+
+Reader = Callable[[bytes], Call]
+"""Raises ApiError. The body's nesting has been checked."""
 
 
 class Query(Protocol):
@@ -74,11 +92,11 @@ class GenerationHandler:
             self._cancel(answer)
 
     async def generate(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
-        record, status = Record(scope, self._metrics, self._tracer), 500
+        record, status = RequestRecord(scope, self._metrics, self._tracer), 500
         try:
-            with self._admit(scope) as place, self._metrics.open.track_inprogress():
-                body = await self._read_body(place, scope, receive)
-                answer = await self._prepare(read, body, place, Connection.of(scope))
+            with self._admit(scope) as reservation, self._metrics.open.track_inprogress():
+                body = await self._read_body(reservation, scope, receive)
+                answer = await self._prepare(read, body, reservation, Connection.of(scope))
                 try:
                     record.prepared(answer)
                     await answer.begin(send)
@@ -100,8 +118,8 @@ class GenerationHandler:
         self, read: Callable[[bytes], Query], scope: Scope, receive: Receive, send: Send
     ) -> None:
         try:
-            with self._admit(scope) as place:
-                body = await self._read_body(place, scope, receive)
+            with self._admit(scope) as reservation:
+                body = await self._read_body(reservation, scope, receive)
                 client = Connection.of(scope)
                 query = await self._preparer.read(read, body, client)
                 model = await self._wait_for_model(query.model, client)
@@ -112,28 +130,30 @@ class GenerationHandler:
         except ClientLeft:
             pass
 
-    def _admit(self, scope: Scope) -> Place:
+    def _admit(self, scope: Scope) -> Reservation:
         self.keys.check_client(scope)
         if self.draining:
             raise ShuttingDown()
-        return Place(self.admission)
+        return Reservation(self.admission)
 
-    async def _read_body(self, place: Place, scope: Scope, receive: Receive) -> bytes:
-        body = await place.read_body(scope, receive, self._settings.max_body_bytes)
+    async def _read_body(self, reservation: Reservation, scope: Scope, receive: Receive) -> bytes:
+        body = await reservation.read_body(scope, receive, self._settings.max_body_bytes)
         check_structure(body)
         return body
 
-    async def _prepare(self, read: Reader, body: bytes, place: Place, client: Connection) -> Answer:
+    async def _prepare(
+        self, read: Reader, body: bytes, reservation: Reservation, client: Connection
+    ) -> Answer:
         call = await self._preparer.read(read, body, client)
         try:
             count = sum(request.prompt_count() * (request.n or 1) for request in call.requests)
-            place.hold_choices(
+            reservation.add_choices(
                 count, "n" if any((r.n or 1) > 1 for r in call.requests) else "prompt"
             )
             model = await self._wait_for_model(call.requests[0].model, client)
             prompts = await self._preparer.prepare(call.requests, len(body), model, client)
             if count > 1:
-                place.hold_copies(sum(map(Prompt.copied_bytes, prompts)))
+                reservation.add_copies(sum(map(Prompt.copied_bytes, prompts)))
         except ApiError as error:
             raise error.renamed(call.names) from None
         await self._driver.hash_prompts(prompt.sequence for prompt in prompts)
@@ -189,3 +209,54 @@ class GenerationHandler:
         # From the last, or each cancellation would make room for the next choice to start.
         for choice in reversed(answer.choices):
             self._driver.cancel(choice.sequence)
+
+
+class RequestRecord:
+    def __init__(self, scope: Scope, metrics: Metrics, tracer: Tracer | None) -> None:
+        self._metrics, self._tracer, self._path = metrics, tracer, scope["path"]
+        self._root = tracer.begin(f"POST {self._path}", trace_headers(scope)) if tracer else None
+        self._arrived = time.monotonic()
+        self.parent = self._root.parent if self._root else None
+        self.origin = Origin(request_id(scope), self.parent.trace_id if self.parent else "")
+        self._tokens: dict[str, int] = {}
+
+    def prepared(self, answer: Answer) -> None:
+        for choice in answer.choices:
+            choice.sequence.origin = self.origin
+        seconds = time.monotonic() - self._arrived
+        self._metrics.prepare.observe(seconds)
+        if self._tracer and self.parent:
+            self._tracer.record("prepare", self.parent, seconds, {})
+
+    def answered(self, answer: Answer) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        metrics.duration.observe(now - self._arrived)
+        tokens = max(choice.tokens for choice in answer.choices)
+        if tokens:
+            metrics.first_token.observe(answer.first_token_at - self._arrived)
+        if tokens > 1:
+            metrics.token_gap.observe((now - answer.first_token_at) / (tokens - 1))
+        self._tokens = {
+            "prompt_tokens": answer.prompt_tokens,
+            "cached_tokens": answer.cached_tokens,
+            "output_tokens": answer.tokens,
+        }
+
+    def end(self, status: int) -> None:
+        """An error's message is left out, since it may quote the request."""
+        self._metrics.requests.labels(status).inc()
+        origin, failed = self.origin, status >= 500
+        if log.isEnabledFor(level := logging.INFO if failed else logging.DEBUG):
+            seconds = round(time.monotonic() - self._arrived, 4)
+            facts = {"status": status, "seconds": seconds, **self._tokens}
+            extra = about(origin.request_id, origin.trace_id, **facts)
+            log.log(level, "a request to %s ended", self._path, extra=extra)
+        if self._root:
+            attributes: dict[str, str | int] = {
+                "http.request.method": "POST",
+                "http.route": self._path,
+                "http.response.status_code": status,
+                "baton.request_id": origin.request_id,
+                **{f"baton.{name}": count for name, count in self._tokens.items()},
+            }
+            self._root.end(attributes, f"status {status}" if failed else None)

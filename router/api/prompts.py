@@ -1,26 +1,52 @@
 """Turns checked requests into sequences that the fleet can serve, or refuses them."""
 
-from collections.abc import Iterator
+import asyncio
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from threading import Event
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from common.wire.messages import MAX_PROMPT_SCORES, Logprobs
-from router.api.http.errors import ApiError
-from router.api.openai.constraints import constraint_of
-from router.api.openai.conversation import chat_of
-from router.api.openai.schema import AnyRequest, CompletionRequest
-from router.api.sampling import check_ids, draw_seed, make_sampling
+from common.wire.messages import MAX_PROMPT_SCORES, Logprobs, Processor, Sampling
+from router.api.http.connection import Connection
+from router.api.http.errors import ApiError, ClientLeft
+from router.api.request.schema import (
+    AnyRequest,
+    CompletionRequest,
+    GenerationRequest,
+    ProcessorCall,
+)
+from router.api.request.translation import chat_of, constraint_of
 from router.core.fleet import ModelLimits
 from router.core.sequence import ModelKey, RoutedSequence
-from router.text.budget import Budget, PromptTooLong
+from router.text.budget import Abandoned, Budget, PromptTooLong
+from router.text.chat import BadField
 from router.text.detokenizer import Detokenizer, Pieces
-from router.text.encoder import Encoder
+from router.text.encoder import Encoder, TokenizerLost
+from router.text.grammar.checker import CompilerLost
 from router.text.grammar.compiler import Grammar
 from router.text.model import TextModel
 from router.text.planner import ChatPlan
+
+INLINE_BYTES = 4096
+"""Up to this size, tokenizing delays other streams less than a thread would delay this one."""
+LANES = {16 << 10: 4, 64 << 10: 4, 256 << 10: 4, 1 << 20: 2, sys.maxsize: 2}
+"""Threads for the bodies of up to each size. A body waits only for others of about its size."""
+INLINE_OBJECTS = 10_000
+MAX_GRAMMARS = 16
+
+Result = TypeVar("Result")
+
+MAX_PROCESSOR_BYTES = 16 << 10
+
+Value = TypeVar("Value")
 
 MAX_BATCH_TOKENS = 1 << 20
 """In all the prompts of a body that has several."""
@@ -92,6 +118,88 @@ class Prompt:
         return size * self.choice_count
 
 
+class Preparer:
+    def __init__(self) -> None:
+        self._lanes = {
+            size: ThreadPoolExecutor(count, "tokenizer") for size, count in LANES.items()
+        }
+        self._readers = ThreadPoolExecutor(1, "reader")
+
+    async def read(
+        self, read: Callable[[bytes], Result], body: bytes, client: Connection
+    ) -> Result:
+        """Reading a body of very many messages or items would hold up every stream."""
+        # Uvicorn stops reading after a large body, and so would never see the client leave.
+        client.flow.resume_reading()
+        if body.count(b"{") <= INLINE_OBJECTS:
+            return read(body)
+        return await _run(self._readers, lambda _: read(body), client)
+
+    async def prepare(
+        self, requests: list[AnyRequest], body_bytes: int, model: ServedModel, client: Connection
+    ) -> list[Prompt]:
+        work = partial(make_prompts, requests, model)
+        if len(requests) == 1 and requests[0].is_tokenized() and not constraint_of(requests[0]):
+            return work(Event())
+        prompts = await self.tokenize(work, body_bytes, client)
+        await _compile_grammars(prompts, model, client)
+        return prompts
+
+    async def tokenize(
+        self, work: Callable[[Event], Result], body_bytes: int, client: Connection
+    ) -> Result:
+        """`work` gets an event that is set when the client leaves."""
+        try:
+            if body_bytes <= INLINE_BYTES:
+                return work(Event())
+            lane = next(lane for size, lane in self._lanes.items() if body_bytes <= size)
+            return await _run(lane, work, client)
+        except BadField as error:
+            raise ApiError(400, str(error), error.field) from None
+        except Abandoned:
+            raise ClientLeft from None
+        except TokenizerLost:
+            message = "the process that tokenized the text was killed: send less, or send it again"
+            raise ApiError(503, message, code="unavailable") from None
+
+
+async def _compile_grammars(prompts: list[Prompt], model: ServedModel, client: Connection) -> None:
+    """One after another, so that a body occupies one compiler at most."""
+    grammars = {prompt.grammar: "" for prompt in prompts if prompt.grammar}
+    if len(grammars) > MAX_GRAMMARS:
+        field = next(iter(grammars)).parts[0].field
+        raise ApiError(400, f"{field} may differ in at most {MAX_GRAMMARS} ways in a body", field)
+    for grammar in grammars:
+        try:
+            grammars[grammar] = await model.text.grammars.compile(grammar)
+        except BadField as error:
+            raise ApiError(400, str(error), error.field) from None
+        except CompilerLost as error:
+            raise ApiError(503, str(error), code="unavailable") from None
+        if client.closed.done():
+            raise ClientLeft
+    for prompt in prompts:
+        if prompt.grammar:
+            prompt.constrain(grammars[prompt.grammar], model.text.defaults.stop_token_ids)
+
+
+async def _run(
+    pool: ThreadPoolExecutor, work: Callable[[Event], Result], client: Connection
+) -> Result:
+    """If the client leaves, work that waits for a thread is dropped, and running work is told."""
+    abandoned = Event()
+    queued = pool.submit(work, abandoned)
+    done = asyncio.wrap_future(queued)
+    endings: list[asyncio.Future[Any]] = [done, client.closed]
+    try:
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        abandoned.set()
+    if queued.cancel():
+        raise ClientLeft
+    return await done  # Until its thread lets go of it, the body counts against the router's limit.
+
+
 def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Event) -> list[Prompt]:
     """May run on any thread. The sequences still lack their grammars."""
     prompts: list[Prompt] = []
@@ -123,7 +231,7 @@ def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iter
         for text, tokens in tokenized:
             _check_tokens(tokens, field, limits)
             limit = _max_new_tokens(request, len(tokens), limits)
-            seeded = replace(sampling, seed=draw_seed(request))
+            seeded = replace(sampling, seed=choose_seed(request))
             # Scores come with the first token, so that one is drawn even if it is not wanted.
             sequence = RoutedSequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
             yield Prompt(request, sequence, text, grammar, plan)
@@ -199,3 +307,56 @@ def _too_long(count: str, field: str, limits: ModelLimits) -> ApiError:
         f"context length of {limits.max_model_len}"
     )
     return ApiError(400, message, field, "context_length_exceeded")
+
+
+def make_sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimits) -> Sampling:
+    """All but the seed and the grammar. A worker drops a job that is outside the wire's ranges."""
+    stops, biases = request.stop_token_ids or [], request.logit_bias or {}
+    check_ids(stops, "stop_token_ids", limits)
+    check_ids(biases, "logit_bias", limits)
+    alternatives = request.alternatives()
+    return Sampling(
+        temperature=_given(request.temperature, defaults.temperature),
+        top_p=_given(request.top_p, defaults.top_p),
+        top_k=max(_given(request.top_k, defaults.top_k), 0),
+        min_p=_given(request.min_p, defaults.min_p),
+        presence_penalty=request.presence_penalty or 0.0,
+        frequency_penalty=request.frequency_penalty or 0.0,
+        repetition_penalty=_given(request.repetition_penalty, defaults.repetition_penalty),
+        logit_bias=tuple((token, bias) for token, bias in biases.items() if bias),
+        min_tokens=request.min_tokens or 0,
+        processors=tuple(_processor(call, limits) for call in request.logits_processors or ()),
+        logprobs=alternatives,
+        score_prompt=request.echoes and alternatives is not None,
+        stop_token_ids=(*(() if request.ignore_eos else defaults.stop_token_ids), *stops),
+    )
+
+
+def choose_seed(request: GenerationRequest) -> int:
+    return secrets.randbits(63) if request.seed is None else request.seed % 2**63
+
+
+def check_ids(tokens: Iterable[int], field: str, limits: ModelLimits) -> None:
+    if (largest := max(tokens, default=0)) >= limits.vocab_size:
+        message = f"{field} has token id {largest}, but the vocabulary has {limits.vocab_size} ids"
+        raise ApiError(400, message, field)
+
+
+def _processor(call: str | ProcessorCall, limits: ModelLimits) -> Processor:
+    call = ProcessorCall(call) if isinstance(call, str) else call
+    if call.name not in limits.logits_processors:
+        known = ", ".join(sorted(limits.logits_processors)) or "none"
+        message = (
+            f"logits_processors names {call.name[:100]!r}, and the workers have {known}: "
+            "the operator registers one with --logits-processor"
+        )
+        raise ApiError(400, message, "logits_processors")
+    arguments = msgspec.json.encode(call.arguments or {})
+    if len(arguments) > MAX_PROCESSOR_BYTES:
+        message = f"logits_processors takes at most {MAX_PROCESSOR_BYTES} bytes of arguments each"
+        raise ApiError(400, message, "logits_processors")
+    return Processor(call.name, arguments.decode())
+
+
+def _given(value: Value | None, default: Value) -> Value:
+    return default if value is None else value

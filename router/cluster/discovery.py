@@ -6,7 +6,9 @@ import socket
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Literal, cast, get_args
 
 import httpx
 import msgspec
@@ -16,11 +18,12 @@ from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
 from router.cluster.driver import Driver
-from router.cluster.edits import Edits
 from router.cluster.http import explain, worker_client
 from router.core.sequence import ModelKey
 from router.text.chat import BadField
 from router.text.model import TextModel, TextOptions, import_transformers
+
+Edit = Role | Literal["removed"]
 
 RESOLVE_SECONDS = 2.0
 POLL_SECONDS = 0.2
@@ -46,6 +49,37 @@ class Target:
     role: Role
     problem: str = "it has not answered yet"
     """Why it is not in the fleet, whenever it is not."""
+
+
+class Edits:
+    """Processes that are given one `folder` see each other's edits after `refresh`."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self.by_address: dict[Address, Edit] = {}
+
+    def set(self, address: Address, edit: Edit) -> None:
+        self.by_address[address] = edit
+        if self._folder:
+            with NamedTemporaryFile("w", dir=self._folder, delete=False) as draft:
+                draft.write(edit)
+            Path(draft.name).rename(self._folder / f"worker-{address}")
+
+    def forget(self, address: Address) -> None:
+        del self.by_address[address]
+        if self._folder:
+            (self._folder / f"worker-{address}").unlink(missing_ok=True)
+
+    def refresh(self) -> None:
+        if not self._folder:
+            return
+        self.by_address = {}
+        for path in self._folder.glob("worker-*"):
+            address = Address.parse(path.name.removeprefix("worker-"))
+            try:
+                self.by_address[address] = cast(Edit, path.read_text())
+            except FileNotFoundError:
+                continue  # Another process has just forgotten it.
 
 
 class Discovery:

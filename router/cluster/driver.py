@@ -1,9 +1,11 @@
 """Gives the core its events and the time, and carries out its actions."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from random import Random
 from typing import Protocol
@@ -17,8 +19,8 @@ from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
-from router.cluster.journeys import AttemptTracer
-from router.cluster.link import Link
+from common.wire.sockets import dealer
+from router.cluster.tracing import AttemptTracer
 from router.core.actions import (
     Abort,
     AbortReason,
@@ -34,6 +36,12 @@ from router.core.dispatcher import Dispatcher, DispatchSettings
 from router.core.keys import SLICE_TOKENS
 from router.core.sequence import RoutedSequence
 from router.metrics import Metrics
+
+_FRAMES_PER_TURN = 16
+"""A backlog is read in turns, so that requests and other workers are served in between."""
+_LINGER_MS = 200
+"""Lets the last Cancels out, for a frozen worker to find when it wakes."""
+_POLLIN = int(zmq.POLLIN)
 
 TICK_SECONDS = 0.1
 
@@ -61,7 +69,7 @@ class Driver:
         self.fleet = self._core.fleet
         self._secret = secret
         self._metrics = metrics
-        self._journeys = AttemptTracer(metrics, tracer)
+        self._tracing = AttemptTracer(metrics, tracer)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16_384)  # A link takes three.
         self._links: dict[str, Link] = {}
@@ -111,13 +119,13 @@ class Driver:
         batch = list(listeners) if len(listeners) > 1 else []
         for sequence in listeners:
             sequence.batch = batch
-            self._journeys.begin(sequence, parent)
+            self._tracing.begin(sequence, parent)
             self._core.submit(sequence)
         self._act()
 
     def cancel(self, sequence: RoutedSequence) -> None:
         if self._listeners.pop(sequence, None):
-            self._journeys.end(sequence)
+            self._tracing.end(sequence)
             self._core.cancel(sequence)
             self._act()
 
@@ -167,7 +175,7 @@ class Driver:
                     tokens += action.token is not None
                     if not listener.on_token(action.token, action.logprobs, action.finish):
                         del listeners[action.sequence]
-                        self._journeys.end(action.sequence)
+                        self._tracing.end(action.sequence)
                         self._core.cancel(action.sequence)
         if tokens:
             self._metrics.output_tokens.inc(tokens)
@@ -182,15 +190,15 @@ class Driver:
             case Planned(route, attempts):
                 self._metrics.attempts.labels(route).inc()
                 for attempt in attempts:
-                    self._journeys.planned(attempt, route)
+                    self._tracing.planned(attempt, route)
             case Replanned(cause, attempt):
                 if cause == "uncached":
                     self._metrics.tails_refused.inc()
                 elif cause != "preempted":  # No fault, and the worker counts it.
                     self._metrics.failovers.labels(cause).inc()
-                self._journeys.replanned(attempt, cause)
+                self._tracing.replanned(attempt, cause)
             case Abort(sequence, reason, detail):
-                self._journeys.end(sequence, reason)
+                self._tracing.end(sequence, reason)
                 if listener := self._listeners.pop(sequence, None):
                     listener.on_abort(reason, detail)
             case Disconnect(address):
@@ -201,3 +209,64 @@ class Driver:
                 origin = sequence.origin if sequence else None
                 extra = about(origin.request_id, origin.trace_id) if origin else None
                 log.warning("%s", detail, extra=extra)
+
+
+class Link:
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: Address,
+        secret: Secret | None,
+        on_frame: Callable[[bytes], None],
+        on_disconnect: Callable[[], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_frame, self._on_disconnect = on_frame, on_disconnect
+        self._next_read: asyncio.Handle | None = None
+        self._disconnected = False
+        self._socket = dealer(context, address, secret)
+        # The default name is made from a descriptor, which may be reused before the name is free.
+        name = f"inproc://monitor-{uuid.uuid4()}"
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, name)
+        self._socket.connect(f"tcp://{address}")
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._loop.add_reader(self._monitor.fileno(), self._watch)
+        self._loop.call_soon(self._watch)
+
+    def send(self, frame: bytes) -> None:
+        with contextlib.suppress(zmq.Again):  # The heartbeats make up for a dropped message.
+            self._socket.send(frame, zmq.NOBLOCK)
+        # The descriptor signals only changes, and sending may have used up such a signal.
+        self._read_soon()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_reader(self._monitor.fileno())
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close(_LINGER_MS)
+
+    def _read_soon(self) -> None:
+        if self._next_read is None:
+            self._next_read = self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        self._next_read = None
+        for _ in range(_FRAMES_PER_TURN):
+            if not _readable(self._socket):
+                # A worker's last words are heard before its death is.
+                if self._disconnected and not self._socket.closed:
+                    self._on_disconnect()
+                return
+            self._on_frame(self._socket.recv(zmq.NOBLOCK))
+        self._read_soon()
+
+    def _watch(self) -> None:
+        while _readable(self._monitor):
+            self._monitor.recv_multipart()
+            self._disconnected = True
+            self._read_soon()
+
+
+def _readable(socket: zmq.Socket[bytes]) -> bool:
+    return not socket.closed and bool(int(socket.get(zmq.EVENTS)) & _POLLIN)

@@ -13,7 +13,7 @@ from common.wire.updates import CATCHING_UP
 from router.cluster.http import worker_client
 from router.core.fleet import Fleet
 from router.core.worker import Worker
-from router.weight_update.leader import FleetUpdate, Refusal
+from router.weight_update.leader import FleetUpdate, UpdateError
 
 POLL_SECONDS = 0.2
 FIRST_RETRY_SECONDS = 1.0
@@ -46,8 +46,8 @@ async def _attend(http: httpx.AsyncClient, fleet: Fleet, worker: Worker, serial:
         try:
             async with FleetUpdate(http, fleet, [address], None, catch_up=True) as update:
                 return await update.catch_up()
-        except (Refusal, msgspec.DecodeError) as error:
-            if isinstance(error, Refusal) and error.status in (409, CATCHING_UP):
+        except (UpdateError, msgspec.DecodeError) as error:
+            if isinstance(error, UpdateError) and error.status in (409, CATCHING_UP):
                 await asyncio.sleep(POLL_SECONDS)
                 continue
             if _is_present(fleet, worker):

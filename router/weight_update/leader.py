@@ -36,13 +36,13 @@ NAMED_FAILURES = 3
 log = logging.getLogger(__name__)
 
 
-class Refusal(Exception):
+class UpdateError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
     @classmethod
-    def of(cls, failures: Mapping[str, "Refusal"], outcome: str) -> "Refusal":
+    def of(cls, failures: Mapping[str, "UpdateError"], outcome: str) -> "UpdateError":
         """Each different reason is given once, with the first worker that had it."""
         reasons = {str(why): address for address, why in reversed(list(failures.items()))}
         named = [f"worker {address}: {why}" for why, address in reasons.items()][:NAMED_FAILURES]
@@ -61,7 +61,7 @@ async def ask(
     except httpx.HTTPError as error:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 502
         status = status if status in (400, 409, CATCHING_UP) else 502
-        raise Refusal(status, explain(error)) from None
+        raise UpdateError(status, explain(error)) from None
 
 
 class FleetUpdate:
@@ -82,7 +82,7 @@ class FleetUpdate:
         self.workers: dict[str, Claimed] = {}
         self.left_out: dict[str, str] = {}
         """By address, why."""
-        self._keepers: dict[str, asyncio.Task[Refusal]] = {}
+        self._keepers: dict[str, asyncio.Task[UpdateError]] = {}
 
     async def __aenter__(self) -> Self:
         try:
@@ -109,7 +109,7 @@ class FleetUpdate:
         """For a step that changes no weight. Raises if any worker fails it."""
         answers, failures = await self._gather(step, bodies)
         if failures:
-            raise Refusal.of(failures, "No weights were changed")
+            raise UpdateError.of(failures, "No weights were changed")
         return answers
 
     async def roll(
@@ -126,7 +126,7 @@ class FleetUpdate:
         try:
             rollout = plan_rollout(workers, self._fleet.versions, options, self._serial)
         except ValueError as error:
-            raise Refusal(400, str(error)) from None
+            raise UpdateError(400, str(error)) from None
         await self.tell("try", dict.fromkeys(rollout.trials, b""))
         await self._commit(rollout)
         log.info(
@@ -147,11 +147,11 @@ class FleetUpdate:
         await self._require(address, "commit", plan_catch_up(claimed.info, remedy, update))
 
     async def _require(self, address: str, step: str, body: object) -> None:
-        if isinstance(outcome := await self._step(address, step, body), Refusal):
+        if isinstance(outcome := await self._step(address, step, body), UpdateError):
             raise outcome
 
     async def _commit(self, rollout: Rollout) -> None:
-        failures: dict[str, Refusal] = {}
+        failures: dict[str, UpdateError] = {}
         for wave in rollout.commits:
             done, failed = await self._gather("commit", wave)
             failures |= failed
@@ -163,16 +163,16 @@ class FleetUpdate:
                     self.left_out[address] = f"it is still sick: {fault}"
             await self._until_rejoined(a for a in done if wave[a].turn != "stay")
         if failures:
-            raise Refusal.of(
+            raise UpdateError.of(
                 failures, "GET /workers shows who has which weights: repeat the update"
             )
 
     async def _claim(self, address: str) -> None:
         try:
             answer = await self._ask_for_claim(address)
-        except Refusal as refusal:
+        except UpdateError as refusal:
             if self._catch_up or refusal.status in (400, 409):
-                raise Refusal(refusal.status, f"worker {address}: {refusal}") from None
+                raise UpdateError(refusal.status, f"worker {address}: {refusal}") from None
             self.left_out[address] = str(refusal)
         else:
             self.workers[address] = msgspec.json.decode(answer, type=Claimed)
@@ -186,7 +186,7 @@ class FleetUpdate:
         while True:
             try:
                 return await self._post(address, step, b"", COMMAND_TIMEOUT_SECONDS)
-            except Refusal as refusal:
+            except UpdateError as refusal:
                 if refusal.status != CATCHING_UP or time.monotonic() >= deadline:
                     raise
             await asyncio.sleep(10 * POLL_SECONDS)
@@ -198,26 +198,26 @@ class FleetUpdate:
         for info in infos.values():  # The fleet may not have seen the last update yet.
             self._fleet.versions.note(info)
         if (latest := self._fleet.versions.latest.get(name)) and latest.serial >= self._serial:
-            raise Refusal(409, "another weight update has only just ended: retry")
+            raise UpdateError(409, "another weight update has only just ended: retry")
 
-    async def _keep(self, address: str) -> Refusal:
+    async def _keep(self, address: str) -> UpdateError:
         """Ends only if the worker is lost. Steps have no time limit, since streams have none."""
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             try:
                 await self._post(address, "renew", b"", CLAIM_SECONDS)
-            except Refusal as refusal:
-                return Refusal(502, str(refusal))
+            except UpdateError as refusal:
+                return UpdateError(502, str(refusal))
 
     async def _gather(
         self, step: str, bodies: Mapping[str, object]
-    ) -> tuple[dict[str, bytes], dict[str, Refusal]]:
+    ) -> tuple[dict[str, bytes], dict[str, UpdateError]]:
         outcomes = await asyncio.gather(*(self._step(a, step, body) for a, body in bodies.items()))
         pairs = list(zip(bodies, outcomes, strict=True))
         answers = {address: each for address, each in pairs if isinstance(each, bytes)}
-        return answers, {address: each for address, each in pairs if isinstance(each, Refusal)}
+        return answers, {address: each for address, each in pairs if isinstance(each, UpdateError)}
 
-    async def _step(self, address: str, step: str, body: object) -> bytes | Refusal:
+    async def _step(self, address: str, step: str, body: object) -> bytes | UpdateError:
         data = body if isinstance(body, bytes) else msgspec.json.encode(body)
         request, keeper = (
             asyncio.create_task(self._post(address, step, data)),
@@ -227,7 +227,7 @@ class FleetUpdate:
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             return request.result() if request.done() else keeper.result()
-        except Refusal as refusal:
+        except UpdateError as refusal:
             return refusal
         finally:
             request.cancel()
@@ -260,7 +260,7 @@ class FleetUpdate:
 def choose_name(infos: Iterable[WorkerInfo], wanted: str | None) -> str:
     names = sorted({info.served_model_name for info in infos})
     if not names:
-        raise Refusal(503, "no worker is up and can take an update: GET /workers says why")
+        raise UpdateError(503, "no worker is up and can take an update: GET /workers says why")
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
-    raise Refusal(400, f"say in `model` which of these is meant: {', '.join(names)}")
+    raise UpdateError(400, f"say in `model` which of these is meant: {', '.join(names)}")

@@ -16,19 +16,17 @@ from common.wire.info import WorkerInfo
 from common.wire.secret import Secret
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 from router.api.generation import CLIENT_LEFT, GenerationHandler
-from router.api.http.body import Place
+from router.api.http.admission import Admission, Reservation
 from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
 from router.api.openai.formats import Json
 from router.cluster.discovery import Discovery, Unusable
 from router.cluster.http import worker_client
-from router.core.admission import Admission
 from router.core.fleet import Fleet
 from router.settings import RouterSettings
 from router.weight_update import schema
-from router.weight_update.leader import FleetUpdate, Refusal, choose_name
+from router.weight_update.leader import FleetUpdate, UpdateError, choose_name
 from router.weight_update.rollout import RolloutOptions
-from router.weight_update.schema import Body, Change
-from router.weight_update.tensors import encoded_parts, streamed_parts
+from router.weight_update.schema import Body, Change, encoded_parts, streamed_parts
 
 Handler = Callable[[Request], Awaitable[Json]]
 
@@ -38,11 +36,11 @@ class WeightRoutes:
         self,
         settings: RouterSettings,
         secret: Secret | None,
-        service: GenerationHandler,
+        generation: GenerationHandler,
         fleet: Fleet,
         discovery: Discovery,
     ) -> None:
-        self._settings, self._service = settings, service
+        self._settings, self._generation = settings, generation
         self._fleet, self._discovery = fleet, discovery
         self._http = worker_client(secret)
 
@@ -60,12 +58,12 @@ class WeightRoutes:
 
     async def get_weight_version(self, request: Request) -> Response:
         """It asks the workers, since another process may have updated them a moment ago."""
-        self._service.keys.check_admin(request.scope)
+        self._generation.keys.check_admin(request.scope)
         answers = await asyncio.gather(*map(self._info, self._discovery.addresses))
         infos = [info for info in answers if info]
         try:
             name = choose_name(infos, request.query_params.get("model"))
-        except Refusal as refusal:
+        except UpdateError as refusal:
             return _failure(ApiError(refusal.status, str(refusal)))
         named = [info for info in infos if info.served_model_name == name]
         return JSONResponse({"weight_version": self._fleet.versions.present(named).version})
@@ -94,7 +92,7 @@ class WeightRoutes:
         tensors = FromGroup(body.group_name, body.names, dtypes, body.shapes)
         async with self._update(body.model) as update:
             if outside := [a for a, w in update.workers.items() if tensors.group not in w.groups]:
-                raise Refusal(
+                raise UpdateError(
                     400,
                     f"worker {outside[0]} is not in the group {tensors.group!r}: call "
                     "/init_weights_update_group, after /destroy_weights_update_group if others are",
@@ -113,26 +111,28 @@ class WeightRoutes:
         async with self._update(body.model) as update:
             for address, worker in sorted(update.workers.items()):
                 if group in worker.groups:
-                    raise Refusal(400, f"{group!r} exists: call /destroy_weights_update_group")
+                    raise UpdateError(400, f"{group!r} exists: call /destroy_weights_update_group")
                 place = body.master_address, body.master_port, rank, body.world_size
                 joins[address] = JoinGroup(group, *place, body.backend, body.timeout)
                 rank += worker.info.ranks
             ranks = f"the workers are ranks {body.rank_offset} to {rank - 1}"
             if rank > body.world_size:
-                raise Refusal(400, f"{ranks}, so world_size must be at least {rank}")
+                raise UpdateError(400, f"{ranks}, so world_size must be at least {rank}")
             try:
                 await update.tell("join", joins)
-            except Refusal as refusal:
-                with suppress(Refusal):
+            except UpdateError as refusal:
+                with suppress(UpdateError):
                     await update.tell_all("leave", LeaveGroup(group))
-                raise Refusal(refusal.status, f"{ranks} of {body.world_size}; {refusal}") from None
+                raise UpdateError(
+                    refusal.status, f"{ranks} of {body.world_size}; {refusal}"
+                ) from None
             return {"message": f"{ranks} of {group!r}", "left_out": update.left_out}
 
     async def destroy_weights_update_group(self, request: Request) -> Json:
         body = await self._read(request, schema.DestroyGroupRequest)
         async with self._update(body.model) as update:
             if not any(body.group_name in worker.groups for worker in update.workers.values()):
-                raise Refusal(400, f"no worker is in a group {body.group_name!r}")
+                raise UpdateError(400, f"no worker is in a group {body.group_name!r}")
             await update.tell_all("leave", LeaveGroup(body.group_name))
             return {"message": f"the workers have left {body.group_name!r}"}
 
@@ -140,28 +140,30 @@ class WeightRoutes:
         return FleetUpdate(self._http, self._fleet, map(str, self._discovery.addresses), model)
 
     async def _serve(self, handler: Handler, request: Request) -> Response:
-        service = self._service
-        service.keys.check_change(request.scope, self._settings.host)
-        if service.draining:
+        generation = self._generation
+        generation.keys.check_change(request.scope, self._settings.host)
+        if generation.draining:
             return _failure(ShuttingDown())
-        service.admission.requests += 1  # A full router takes it too, and a draining one waits.
+        generation.admission.requests += 1  # A full router takes it too, and a draining one waits.
         try:
             return JSONResponse({"success": True} | await handler(request))
-        except Refusal as refusal:
+        except UpdateError as refusal:
             return _failure(ApiError(refusal.status, str(refusal), code="update_failed"))
         except ApiError as error:
             return _failure(error)
         except (ClientLeft, ClientDisconnect):
             return Response(status_code=CLIENT_LEFT)
         finally:
-            service.admission.leave(0)
+            generation.admission.leave(0)
 
     async def _read(self, request: Request, shape: type[Body], if_large: str = "") -> Body:
         if request.query_params:
             raise ApiError(400, "this request takes its fields in the body, and no query")
         limit = self._settings.max_body_bytes
         try:
-            body = await Place(Admission(1, limit)).read_body(request.scope, request.receive, limit)
+            body = await Reservation(Admission(1, limit)).read_body(
+                request.scope, request.receive, limit
+            )
         except ApiError as error:
             raise ApiError(error.status, f"{error}{if_large}") from None
         return schema.read(body, shape)

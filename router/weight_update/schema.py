@@ -1,13 +1,17 @@
 """The bodies of the weight routes."""
 
+import base64
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal, TypeVar
 
+from fastapi import Request
 from msgspec import Meta, Struct, ValidationError, convert
 
-from common.wire.updates import Backend, Shape
+from common.wire.updates import NOT_SAFETENSORS, PART_BYTES, Backend, Shape
 from router.api.http.body import check_structure, decode
+from router.api.http.connection import Connection
 from router.api.http.errors import ApiError
-from router.api.openai.unsupported import unsupported
+from router.api.request.unsupported import unsupported
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 DEFAULT_GROUP = "weight_update_group"
@@ -86,3 +90,32 @@ def read_query(fields: dict[str, str]) -> Change:
         return convert(fields, Change, strict=False)
     except ValidationError as error:
         raise ApiError(400, f"invalid query: {str(error)[:200]}") from None
+
+
+async def streamed_parts(request: Request) -> AsyncIterator[bytes]:
+    """The router holds one part at a time, so a body may be as large as the model."""
+    part = bytearray()
+    async for data in request.stream():
+        Connection.of(request.scope).extend_request_time()
+        part += data
+        if len(part) >= PART_BYTES:
+            yield bytes(part)
+            part.clear()
+    if part:
+        yield bytes(part)
+
+
+def encoded_parts(copies: list[str]) -> AsyncIterator[bytes]:
+    """SGLang's clients send one copy for each rank."""
+    try:
+        data = base64.b64decode(copies[0], validate=True)
+    except ValueError:
+        data = b""
+    if data[8:9] != b"{" or len(set(copies)) > 1:
+        raise ApiError(400, NOT_SAFETENSORS, "serialized_named_tensors")
+    return _split(data)
+
+
+async def _split(data: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(data), PART_BYTES):
+        yield data[start : start + PART_BYTES]

@@ -1,7 +1,6 @@
 """The answers of the chat and completion routes, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,24 +11,26 @@ from router.api.answers import (
     Answer,
     Choice,
     Scored,
+    SizeLimit,
     begin_stream,
     end_stream,
     event,
     json_response,
 )
+from router.api.generation import Call, Reader
 from router.api.http.connection import Connection
-from router.api.limits import Room
-from router.api.openai.echo import Echo
 from router.api.openai.formats import (
     ChatFormat,
     CompletionFormat,
+    Echo,
     Format,
     Json,
     parsed_delta,
     parsed_message,
 )
-from router.api.openai.schema import AnyRequest, ChatRequest, StreamOptions
 from router.api.prompts import Prompt, ServedModel
+from router.api.request.schema import AnyRequest, ChatRequest, StreamOptions
+from router.api.request.unsupported import Unsupported
 from router.text.tool_parsers.events import Content, Event, Reasoning
 
 INLINE_LOGPROBS = 64
@@ -38,10 +39,15 @@ _encode = msgspec.json.encode
 _Piece = tuple[Choice, str, int | None, Scored | None, FinishReason | None]
 
 
-def answer_for(request: AnyRequest) -> Callable[[ServedModel, list[Prompt], Connection], Answer]:
-    if not request.stream:
-        return WholeAnswer
-    return EchoingStream if request.echoes else StreamedAnswer
+def openai_reader(shape: type[AnyRequest]) -> Reader:
+    unsupported: Unsupported[AnyRequest] = Unsupported(shape)
+
+    def read(body: bytes) -> Call:
+        request = unsupported.read(body)
+        streamed = EchoingStream if request.echoes else StreamedAnswer
+        return Call([request], streamed if request.stream else WholeAnswer)
+
+    return read
 
 
 class _OpenAiAnswer(Answer):
@@ -236,7 +242,7 @@ class EchoingStream(StreamedAnswer):
         self._held: dict[Prompt, list[_Piece]] = {prompt: [] for prompt in prompts}
         self._openings: dict[Prompt, asyncio.Task[None]] = {}
         self._lengths: dict[Prompt, int] = {}
-        self._room_to_wait = Room.of(prompts, keeps_output=True)
+        self._room_to_wait = SizeLimit.of(prompts, keeps_output=True)
         self._waiting = 0
 
     def add(

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from common.wire.messages import Count
-from router.api.http.body import MAX_BODY_CHOICES, decode
+from router.api.http.admission import MAX_BODY_CHOICES
+from router.api.http.body import decode
 from router.api.http.errors import ApiError
-from router.api.openai.conversation import chat_of
-from router.api.openai.schema import (
+from router.api.prompts import ServedModel, check_ids
+from router.api.request.schema import (
     ChatMessage,
     ChatRequest,
     JsonObject,
@@ -18,9 +19,8 @@ from router.api.openai.schema import (
     ToolChoice,
     ToolDefinition,
 )
-from router.api.openai.unsupported import TOKENIZE_NEUTRAL_VALUES, Unsupported
-from router.api.prompts import ServedModel
-from router.api.sampling import check_ids
+from router.api.request.translation import chat_of
+from router.api.request.unsupported import TOKENIZE_NEUTRAL_VALUES, Unsupported
 from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer
 

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from common.wire.messages import Count
-from router.api.calls import Call
-from router.api.http.body import MAX_BODY_CHOICES
+from router.api.generation import Call
+from router.api.http.admission import MAX_BODY_CHOICES
 from router.api.http.errors import ApiError
-from router.api.openai.schema import (
+from router.api.request.schema import (
     Alternatives,
     AnyRequest,
     CacheSalt,
@@ -20,7 +20,7 @@ from router.api.openai.schema import (
     SamplingFields,
     is_batch,
 )
-from router.api.openai.unsupported import NEUTRAL_VALUES, Unsupported
+from router.api.request.unsupported import NEUTRAL_VALUES, Unsupported
 from router.api.sglang.answer import GenerateAnswer, Report
 
 DEFAULT_MAX_NEW_TOKENS = 128

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from router.api.limits import MAX_KEPT_LOGPROBS, MAX_KEPT_TOKENS, MAX_STREAMED_TOKENS
+from router.api.answers import MAX_KEPT_LOGPROBS, MAX_KEPT_TOKENS, MAX_STREAMED_TOKENS
 from tests.e2e.router.echo import ids
 from tests.e2e.router.vocabularies import END
 from tests.support.cluster import wait_until

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from router.api.preparation import LANES
+from router.api.prompts import LANES
 from router.text.encoder import MAX_THREAD_CHARACTERS
 from tests.e2e.router import raw
 from tests.support.cluster import wait_until

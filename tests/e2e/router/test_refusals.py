@@ -7,8 +7,8 @@ import pytest
 
 from common.wire.messages import MAX_CHOICES
 from router.api.http.body import MAX_CONTAINERS, MAX_NESTING
-from router.api.openai.schema import MAX_LOGIT_BIASES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
-from router.api.openai.unsupported import NEUTRAL_VALUES
+from router.api.request.schema import MAX_LOGIT_BIASES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from router.api.request.unsupported import NEUTRAL_VALUES
 from tests.e2e.router import raw
 from tests.e2e.router.echo import MAX_MODEL_LEN, VOCAB_SIZE
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from router.api.http.errors import ApiError
 from router.api.openai.responses.schema import Item, ResponseRequest
-from router.api.openai.schema import CalledFunction, ChatMessage, ContentPart, ToolCall
+from router.api.request.schema import CalledFunction, ChatMessage, ContentPart, ToolCall
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _ITEM_TYPES = "message, function_call, function_call_output or reasoning"

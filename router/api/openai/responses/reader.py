@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any, Literal
 
-from router.api.calls import Call
+from router.api.generation import Call
 from router.api.http.errors import ApiError
 from router.api.openai.responses.answers import StreamedResponse, WholeResponse
 from router.api.openai.responses.items import Conversation, required
 from router.api.openai.responses.schema import ResponseRequest, ResponseTool, ToolSelection
-from router.api.openai.schema import (
+from router.api.request.schema import (
     ChatRequest,
     ChosenFunction,
     Function,
@@ -18,7 +18,7 @@ from router.api.openai.schema import (
     SamplingFields,
     ToolDefinition,
 )
-from router.api.openai.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
+from router.api.request.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
 
 _NEEDS_STORAGE: dict[str, tuple[Any, ...]] = {
     "previous_response_id": (),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from common.wire.messages import Count
-from router.api.openai.schema import (
+from router.api.request.schema import (
     Alternatives,
     CacheSalt,
     ContentPart,

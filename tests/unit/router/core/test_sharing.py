@@ -4,7 +4,7 @@ import pytest
 
 from common.wire.messages import Cause, Failed, Generate
 from common.wire.request_class import RECENT_SECONDS, RequestClass
-from router.core.admission import Admission
+from router.api.http.admission import Admission
 from router.core.worker import CLASS_QUEUE, MIN_WORKER_QUEUE
 from tests.unit.router.core.rig import Rig, text
 

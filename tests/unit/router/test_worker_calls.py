@@ -7,9 +7,9 @@ import pytest
 
 from common.wire.address import Address
 from router.cluster import discovery
-from router.cluster.edits import Edits
+from router.cluster.discovery import Edits
 from router.text.model import TextOptions
-from router.weight_update.leader import Refusal, ask
+from router.weight_update.leader import UpdateError, ask
 
 WORKER = Address("127.0.0.1", 1)
 FAILURES = [
@@ -36,6 +36,6 @@ def test_commands_and_updates_give_the_workers_own_reason(monkeypatch, outcome, 
     monkeypatch.setattr(discovery, "worker_client", lambda secret: client(outcome))
     finder = discovery.Discovery([], None, None, TextOptions(), Edits(None))
     assert asyncio.run(finder.command(WORKER, "/drain")) == reason
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(UpdateError) as refusal:
         asyncio.run(ask(client(outcome), str(WORKER), "/update/1/claim", b"", 1))
     assert (refusal.value.status, str(refusal.value)) == (status, reason)

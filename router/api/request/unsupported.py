@@ -9,7 +9,7 @@ from msgspec.structs import astuple, fields
 
 from router.api.http.body import decode
 from router.api.http.errors import ApiError
-from router.api.openai.schema import ChatRequest, Refused
+from router.api.request.schema import ChatRequest, Refused
 
 _LONGEST_NEUTRAL_VALUE = 256
 _LONGEST_NAME = 64

@@ -32,10 +32,10 @@ class AttemptTracer:
         self._open[sequence] = _Spans(parent, time.monotonic())
 
     def planned(self, attempt: Attempt, route: Route) -> None:
-        if journey := self._open.get(attempt.sequence):
-            self._leave(journey)
-            journey.plan = attempt, route
-            journey.attempts += 1
+        if spans := self._open.get(attempt.sequence):
+            self._leave(spans)
+            spans.plan = attempt, route
+            spans.attempts += 1
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("planned as %s", route, extra=_about(attempt))
 
@@ -44,33 +44,33 @@ class AttemptTracer:
         level, tokens = logging.DEBUG if routine else logging.INFO, len(attempt.sequence.output)
         message = "the request moves to other workers after %d tokens"
         log.log(level, message, tokens, extra=_about(attempt, cause=cause))
-        if journey := self._open.get(attempt.sequence):
-            self._leave(journey, cause)
+        if spans := self._open.get(attempt.sequence):
+            self._leave(spans, cause)
 
     def end(self, sequence: RoutedSequence, error: str | None = None) -> None:
-        if journey := self._open.pop(sequence, None):
-            self._leave(journey, error)
+        if spans := self._open.pop(sequence, None):
+            self._leave(spans, error)
 
-    def _leave(self, journey: _Spans, error: str | None = None) -> None:
+    def _leave(self, spans: _Spans, error: str | None = None) -> None:
         """Its attempt is over, or its wait in the queue."""
-        now, plan = time.monotonic(), journey.plan
-        seconds, journey.since, journey.plan = now - journey.since, now, None
+        now, plan = time.monotonic(), spans.plan
+        seconds, spans.since, spans.plan = now - spans.since, now, None
         if not plan:
             self._metrics.queue.observe(seconds)
-        if not self._tracer or not journey.parent:
+        if not self._tracer or not spans.parent:
             return
         if not plan:
-            return self._tracer.record("queue", journey.parent, seconds, {}, error)
+            return self._tracer.record("queue", spans.parent, seconds, {}, error)
         attempt, route = plan
         facts: dict[str, str | int] = {
-            "attempt": journey.attempts,
+            "attempt": spans.attempts,
             "route": route,
             "first_position": attempt.start,
             **_workers(attempt),
         }
         attributes = {f"baton.{name}": value for name, value in facts.items()}
         # Workers know the attempt's number, and so need not be told their spans' parent.
-        self._tracer.record("attempt", journey.parent, seconds, attributes, error, attempt.id)
+        self._tracer.record("attempt", spans.parent, seconds, attributes, error, attempt.id)
 
 
 def _workers(attempt: Attempt) -> dict[str, str]:

@@ -1,13 +1,23 @@
 """The OpenAPI document, made from the types that the bodies are decoded into."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from router.api.http.routes import GENERATING, QUERIES
 from router.api.openai import replies
 from router.api.openai.catalog import ModelCard, ModelInfo, ModelList, ServerInfo, own_version
 from router.api.openai.formats import Json
+
+Read = TypeVar("Read")
+
+
+class Route(NamedTuple, Generic[Read]):
+    summary: str
+    read: Callable[[bytes], Read]
+    request: type
+    reply: Any
+
 
 _PAGES: dict[str, tuple[str, Any, str | None]] = {
     "/v1/models": ("The served models", ModelList, "apiKey"),
@@ -26,8 +36,8 @@ _PAGES: dict[str, tuple[str, Any, str | None]] = {
 """Each GET route's summary, answer and key."""
 
 
-def document() -> bytes:
-    posts = GENERATING | QUERIES
+def document(generating: Mapping[str, Route[Any]], queries: Mapping[str, Route[Any]]) -> bytes:
+    posts = {**generating, **queries}
     shapes = [replies.Error, *(shape for _, shape, _ in _PAGES.values())]
     shapes += [shape for route in posts.values() for shape in (route.request, route.reply)]
     references, components = msgspec.json.schema_components(
@@ -50,7 +60,7 @@ def document() -> bytes:
 
     paths = {}
     for path, route in posts.items():
-        stream: Json = {"text/event-stream": {}} if path in GENERATING else {}
+        stream: Json = {"text/event-stream": {}} if path in generating else {}
         answer = content[route.reply] | stream
         body = {"required": True, "content": content[route.request]}
         paths[path] = {"post": operation(route.summary, answer, "apiKey") | {"requestBody": body}}

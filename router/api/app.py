@@ -11,18 +11,69 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from router.api.admin.flush import flush_fleet
-from router.api.admin.workers import Admin
+from router.api import openapi
+from router.api.admin import Admin, flush_fleet
 from router.api.answers import json_response
-from router.api.generation import GenerationHandler
-from router.api.http import openapi
+from router.api.generation import Call, GenerationHandler, Query
 from router.api.http.errors import ApiError
 from router.api.http.headers import with_request_ids
-from router.api.http.routes import GENERATING, QUERIES
+from router.api.openai import replies
+from router.api.openai.answers import openai_reader
 from router.api.openai.catalog import Catalog
+from router.api.openai.responses.reader import read_response
+from router.api.openai.responses.schema import ResponseRequest
+from router.api.openai.tokenizing import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    read_detokenize,
+    read_tokenize,
+)
+from router.api.openapi import Route
+from router.api.request.schema import ChatRequest, CompletionRequest
+from router.api.sglang.request import GenerateRequest, read_generate
 from router.cluster.discovery import Discovery
 from router.metrics import Metrics
 from router.weight_update.routes import WeightRoutes
+
+GENERATING: dict[str, Route[Call]] = {
+    "/v1/chat/completions": Route(
+        "A conversation's next message",
+        openai_reader(ChatRequest),
+        ChatRequest,
+        replies.ChatCompletion,
+    ),
+    "/v1/completions": Route(
+        "The continuation of texts or of token ids",
+        openai_reader(CompletionRequest),
+        CompletionRequest,
+        replies.Completion,
+    ),
+    "/v1/responses": Route(
+        "A conversation's next items, in the Responses API",
+        read_response,
+        ResponseRequest,
+        replies.Response,
+    ),
+    "/generate": Route(
+        "A completion in SGLang's form",
+        read_generate,
+        GenerateRequest,
+        replies.Generated | list[replies.Generated],
+    ),
+}
+
+_TOKENIZE: Route[Query] = Route(
+    "The token ids of texts or of a chat", read_tokenize, TokenizeRequest, replies.Tokenized
+)
+_DETOKENIZE: Route[Query] = Route(
+    "The text of token ids", read_detokenize, DetokenizeRequest, replies.Detokenized
+)
+QUERIES = {
+    "/tokenize": _TOKENIZE,
+    "/v1/tokenize": _TOKENIZE,
+    "/detokenize": _DETOKENIZE,
+    "/v1/detokenize": _DETOKENIZE,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +87,7 @@ class _Endpoint:
 
 
 def build_app(
-    service: GenerationHandler,
+    handler: GenerationHandler,
     catalog: Catalog,
     admin: Admin,
     discovery: Discovery,
@@ -46,15 +97,15 @@ def build_app(
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
     )
-    endpoints = {path: partial(service.generate, route.read) for path, route in GENERATING.items()}
-    endpoints |= {path: partial(service.query, route.read) for path, route in QUERIES.items()}
+    endpoints = {path: partial(handler.generate, route.read) for path, route in GENERATING.items()}
+    endpoints |= {path: partial(handler.query, route.read) for path, route in QUERIES.items()}
     for path, endpoint in endpoints.items():
         app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
-    _add_models(app, service, catalog)
+    _add_models(app, handler, catalog)
     admin.add_routes(app)
     if weights:
         weights.add_routes(app)
-    document = openapi.document()
+    document = openapi.document(GENERATING, QUERIES)
 
     @app.get("/openapi.json")
     async def describe_api() -> Response:
@@ -66,7 +117,7 @@ def build_app(
 
     @app.get("/ready")
     async def ready() -> Response:
-        if problem := service.not_ready():
+        if problem := handler.not_ready():
             raise ApiError(503, problem, code="unavailable")
         return JSONResponse({"status": "ready"})
 
@@ -76,7 +127,7 @@ def build_app(
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache(request: Request) -> Response:
-        service.keys.check_command(request.scope)
+        handler.keys.check_command(request.scope)
         return await flush_fleet(discovery)
 
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -87,27 +138,27 @@ def build_app(
     return with_request_ids(route)
 
 
-def _add_models(app: FastAPI, service: GenerationHandler, catalog: Catalog) -> None:
+def _add_models(app: FastAPI, handler: GenerationHandler, catalog: Catalog) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        service.keys.check_client(request.scope)
+        handler.keys.check_client(request.scope)
         return json_response(msgspec.json.encode(catalog.models()))
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        service.keys.check_client(request.scope)
+        handler.keys.check_client(request.scope)
         return json_response(msgspec.json.encode(catalog.model(name)))
 
     @app.get("/get_model_info")
     @app.get("/model_info")
     async def model_info(request: Request) -> Response:
-        service.keys.check_client(request.scope)
+        handler.keys.check_client(request.scope)
         return json_response(msgspec.json.encode(catalog.model_info()))
 
     @app.get("/get_server_info")
     @app.get("/server_info")
     async def server_info(request: Request) -> Response:
-        service.keys.check_client(request.scope)
+        handler.keys.check_client(request.scope)
         return json_response(msgspec.json.encode(catalog.server_info()))
 
 

@@ -1,6 +1,7 @@
 """The routes that list the workers, and add, drain, switch and remove them."""
 
 import asyncio
+import logging
 import math
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import get_args
 
+import msgspec
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
@@ -17,8 +19,15 @@ from router.api.http.errors import ApiError
 from router.api.http.keys import Keys
 from router.api.openai.formats import Json
 from router.cluster.discovery import Discovery, Target, Unusable
+from router.core.balance import Balancer
 from router.core.fleet import Fleet
 from router.core.worker import Worker
+
+REVIEW_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+NAMED_FAILURES = 3
 
 SETTLE_SECONDS = 60.0
 """How long an answer waits for the change to show. Then it is a 202, and the change goes on."""
@@ -168,3 +177,35 @@ def _seconds(request: Request) -> str:
     if not 0 <= seconds < math.inf:
         raise ApiError(400, "seconds must be a number from 0 up", param="seconds")
     return f"seconds={seconds:f}"
+
+
+async def flush_fleet(discovery: Discovery) -> Response:
+    """Workers tell every router of their empty caches, so it is enough that one process asks."""
+    addresses = discovery.addresses
+    problems = await asyncio.gather(*(discovery.command(a, "/flush_cache") for a in addresses))
+    outcomes = dict(zip(map(str, addresses), problems, strict=True))
+    failed = {address: problem for address, problem in outcomes.items() if problem}
+    flushed = [address for address in outcomes if address not in failed]
+    status, body = 200, {"flushed": flushed, "failed": failed}
+    if failed or not flushed:
+        named = [f"{address}: {problem}" for address, problem in failed.items()][:NAMED_FAILURES]
+        message = f"{len(failed)} of {len(outcomes)} workers were not flushed ({'; '.join(named)})"
+        error = ApiError(503, message if failed else "no worker is known", code="unavailable")
+        status, body = error.status, error.as_dict() | body
+    headers = {"cache-control": "no-store"}  # Or a proxy may answer the next GET itself.
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+async def keep_balanced(fleet: Fleet, discovery: Discovery, period: float) -> None:
+    balancer = Balancer(period)
+    while True:
+        await asyncio.sleep(REVIEW_SECONDS)
+        ready = [worker for worker in fleet.workers.values() if worker.ready and not fleet.updating]
+        if not (switch := balancer.review(ready, time.monotonic())):
+            continue
+        address, role = switch.worker.address, switch.role
+        log.info("%s is the bottleneck, so worker %s is switched to it", role, address)
+        # It has drained well before the next decision, which must count it in its new role.
+        path = f"/role?to={role}&seconds={period / 3}"
+        if problem := await discovery.command(Address.parse(address), path):
+            log.error("cannot switch worker %s: %s", address, problem)

@@ -1,1 +1,0 @@
-"""The routes with which an operator changes the fleet."""
