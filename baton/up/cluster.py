@@ -18,7 +18,7 @@ from baton.up.placement import Machine, place
 from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
 from baton.up.supervisor import ServiceSpec, Supervisor, Timing
-from common.loader.checkpoint import fetch
+from common.models.registry import fetch_model
 from common.settings import WorkerSettings, check_ranks
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
@@ -125,7 +125,9 @@ def _workers(
     machine = Machine.detect(worker.device)
     placed = place(roles, machine.gpus, settings.worker, settings.flags_by_role())
     log.info("Fetching %s", worker.model)
-    folder = fetch(worker.model, worker.revision, worker.load_format != "dummy", worker.model_impl)
+    folder = fetch_model(
+        worker.model, worker.revision, worker.load_format != "dummy", worker.model_impl
+    )
     # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
     model = {
         "model": folder,

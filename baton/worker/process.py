@@ -17,7 +17,7 @@ from baton.worker.ranks.start import Assignment, check_host, form_group
 from baton.worker.server import FAREWELL_SECONDS as FAREWELL_SECONDS
 from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
-from common.loader.checkpoint import fetch
+from common.models.registry import fetch_model
 from common.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from common.telemetry.logs import configure_logging
 from common.wire import ports
@@ -64,7 +64,9 @@ def run_rank(assignment: Assignment) -> None:
     device = choose_own_device(given, number)
     transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
     with form_group(assignment) as group:
-        folder = fetch(given.model, given.revision, given.load_format != "dummy", given.model_impl)
+        folder = fetch_model(
+            given.model, given.revision, given.load_format != "dummy", given.model_impl
+        )
         load = partial(load_rank, given, group, folder, device, transport, assignment.access)
         if listeners:
             duty: Server | Follower = Server(assignment, listeners, group, folder, load)

@@ -26,7 +26,7 @@ from common.kvcache.host import Copy
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
 from common.loader.checkpoint import text_files
-from common.models.config import read_spec
+from common.models.registry import read_spec
 from common.sampling.processors import Processors
 from common.scheduler.requests import RequestTable
 from common.scheduler.scheduler import Engine

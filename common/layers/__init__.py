@@ -1,1 +1,1 @@
-"""What decoder layers are made of."""
+"""Attention, MLP and MoE blocks, and RoPE."""

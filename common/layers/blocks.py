@@ -18,12 +18,12 @@ from common.kernels.interface import (
     Quantized,
     View,
 )
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Arrange, TensorPlace
-from common.models.config import ModelSpec
 
 LATENT_EPS = 1e-6
-"""Of the norms inside latent attention, whatever the configuration gives the others."""
+"""The epsilon of the norms inside MLA, which do not follow `rms_norm_eps`."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class MLA:
         self._kernels, self.index, self.norm = build.kernels, index, norm
 
         def pair_halves(unrotated: int) -> Arrange:
-            """The kernels rotate a feature with the one half a head on, not with its neighbour."""
+            """Checkpoints may pair neighbours for RoPE. The kernels pair i with i + half."""
             rotated = [*range(unrotated, unrotated + sizes.rotated)]
             order = [*range(unrotated), *(rotated[::2] + rotated[1::2] if interleaved else rotated)]
             return lambda rows: rows.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
@@ -204,7 +204,7 @@ class MoE:
             self._ranks.all_reduce(x)
 
     def _add_with_others_tokens(self, x: Tensor) -> None:
-        """Also without a token of its own, since other ranks need this one's experts."""
+        """Runs even if this rank has no tokens, since the other ranks need its experts."""
         normed = self._ranks.all_gather(self._kernels.norm(x, self.norm) if len(x) else x)
         routed = torch.zeros_like(normed)
         if len(normed):
@@ -223,20 +223,20 @@ class Layer:
         self.finish(self.attention.mix(x, attend), x)
 
     def finish(self, mixed: Tensor, x: Tensor) -> None:
-        """All that follows attention proper. It may be given only some tokens, or none."""
+        """The output projection and the MLP. It may be given only some tokens, or none."""
         if len(x):
             self.attention.output(mixed, x)
         self.mlp(x)
 
 
 def _count_once(x: Tensor, ranks: Ranks) -> None:
-    """Before a sum over ranks that each hold the residual."""
+    """Every rank holds the residual, so all but one clear it before an all-reduce adds them up."""
     if ranks.rank:
         x.zero_()
 
 
 def _load_latent(build: BuildContext, name: str, scale: float) -> MLAWeights:
-    """Attention multiplies by these matrices itself, so they never stay FP8."""
+    """The attention kernels multiply by `kv_b_proj`, and take it only unquantized."""
     load, sizes, heads = build.load, build.spec.latent, build.spec.query_heads
     assert sizes
     width, mine = sizes.unrotated + sizes.value, load.shard.count(heads)

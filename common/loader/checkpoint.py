@@ -1,10 +1,10 @@
 """A model's files: finding and fetching them. Needs no torch."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.models.registry import is_native
 from common.wire.info import ModelFiles
 
 TEXT_FILES = (
@@ -25,23 +25,26 @@ NAMED_WEIGHTS = "transformers_weights"
 """The entry of config.json with which a model names another file or index than the usual."""
 
 
-def fetch(model: str, revision: str | None, weights: bool, impl: str = "auto") -> Path:
-    """The folder that holds `model`, downloaded first if it names a model on the hub."""
+def fetch(
+    model: str, revision: str | None, weights: bool, check: Callable[[Path], None] | None = None
+) -> Path:
+    """The folder that holds `model`, downloaded first if it names a model on the hub.
+
+    `check` is given the folder before the weights are downloaded.
+    """
     if Path(model).is_dir():
         if revision:
             raise ValueError(f"--revision applies to models on the hub, and {model} is a folder")
         return Path(model)
     folder = download(model, revision, list(TEXT_FILES))
-    # A refusal should not have to wait for the weights.
-    if not is_native(config := read_json(folder / "config.json"), impl):
-        from common.models.config import read_spec  # Only transformers knows, and it needs torch.
-
-        read_spec(folder, impl)
+    config = read_json(folder / "config.json")
+    if check:
+        check(folder)
     text_files(folder)
-    # Not by the commit in the folder's name, which some offline caches cannot be asked for.
     wanted = [*TEXT_FILES, INDEX_FILE, "model*.safetensors"]
     if named := config.get(NAMED_WEIGHTS):
         wanted.append(f"{Path(str(named)).name.partition('.')[0]}*.safetensors*")
+    # By the same revision again: some offline caches cannot look up the commit that it named.
     return download(model, revision, wanted) if weights else folder
 
 
@@ -104,7 +107,7 @@ def _choose_files(folder: Path) -> list[Path]:
         return _listed_in(path) if path.suffix == ".json" else [path]
     shards = _listed_in(index) if index.is_file() else []
     if single.is_file() and single not in shards:
-        # In the hub's cache both are as published. Elsewhere one is left from an earlier save.
+        # A hub repository may publish both forms. In any other folder, one of them is stale.
         if any(map(Path.is_file, shards)) and not is_hub_snapshot(folder):
             raise ValueError(
                 f"{folder} has both {SINGLE_FILE} and the shards of {INDEX_FILE}, which may be "
@@ -139,7 +142,7 @@ class _Stored(NamedTuple):
 
 
 def _check_duplicates(files: list[Path]) -> None:
-    """Otherwise the order of the files' names would decide which of two values is served."""
+    """Refuse a tensor that two files store with different values: either could be the stale one."""
     seen: dict[str, _Stored] = {}
     for path in files:
         for name, stored in _read_header(path).items():

@@ -26,11 +26,11 @@ class Checkpoint:
     folder: Path
     weights: list[Path]
     stamp: str
-    """Changes when any of the files is written or replaced. Other hosts have another."""
+    """Changes when any of the files is written or replaced. It differs between hosts."""
 
     @classmethod
     def find(cls, folder: Path, weights: bool = True) -> Self:
-        read_json(folder / "config.json")  # Names what is wrong with it, if anything is.
+        read_json(folder / "config.json")  # Raises if it is missing or damaged.
         files = weight_files(folder) if weights else []
         return cls(folder, files, stamp_of([folder / "config.json", *files]))
 
@@ -68,10 +68,11 @@ class Fingerprint:
         self._pool.shutdown(cancel_futures=True)
 
     def result(self) -> str:
-        """It holds only if the checkpoint passes `verify` afterwards."""
+        """Valid only if the checkpoint passes `verify` afterwards."""
         for path, blocks in self._blocks.items():
             self._digests[path] = _digest(b"".join(block.result() for block in blocks))
-            # The note's name has the stamp of before, so a file that was written never finds it.
+            # The note is named after the file's stamp before hashing, so a file that was
+            # written to meanwhile will not match it.
             if note := self._notes.get(path):
                 with suppress(OSError):  # A cache may be read-only.
                     note.parent.mkdir(parents=True, exist_ok=True)
@@ -83,7 +84,7 @@ class Fingerprint:
         return [self._pool.submit(self._hash_block, path, start) for start in starts]
 
     def _hash_block(self, path: Path, start: int) -> bytes:
-        """It reads, since a mapped file that is cut short meanwhile would kill the process."""
+        """Reads the file instead of mapping it: truncating a mapped file kills the process."""
         if not hasattr(self._buffers, "block"):
             self._buffers.block = memoryview(mmap.mmap(-1, BLOCK_BYTES))
         with path.open("rb") as file:
@@ -104,7 +105,7 @@ def config_digest(folder: Path) -> str:
 
 
 def stamp_of(files: list[Path]) -> str:
-    """No program can set a file's ctime back, unlike its mtime."""
+    """Includes each file's ctime, which no program can set back, unlike its mtime."""
     stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
     return _digest(repr(stats).encode()).hex()[:16]
 

@@ -73,10 +73,6 @@ class Loader:
         self.fill([name], shape, TensorPlace(values, part=(part,)))
         return values
 
-    def table(self, name: str, *shape: int) -> Tensor:
-        """A row for each token. The kernels take no FP8 here, so its scales are applied now."""
-        return self.tensor(name, *shape)
-
     def norm(self, name: str, size: int, eps: float, offset: float = 0) -> Norm:
         """`offset` is added to the weight, which then needs float32."""
         if not offset:
@@ -177,7 +173,7 @@ class Loader:
         return [TensorSource(spelling, shape) for spelling in self.spellings(name)]
 
     def stores(self, name: str) -> bool:
-        return any(map(self.weights.stores, self.spellings(name)))
+        return any(spelling in self.weights for spelling in self.spellings(name))
 
     def fill(self, names: list[str], shape: Shape, *places: TensorPlace) -> None:
         """Fill the places with one tensor, which goes by any of these names."""
@@ -265,7 +261,7 @@ class Loader:
 
     def _format(self, sources: list[TensorSource]) -> Format:
         for source in sources:
-            if self.weights.stores(source.name):
+            if source.name in self.weights:
                 is_fp8 = source.read(self.weights, (slice(0, 1),)).dtype == FP8
                 return source.format(source.scales(self.weights) if is_fp8 else None)
         return "plain"

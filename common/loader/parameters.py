@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.kernels.interface import FP8, FP8_MAX, Linear, scales_by_row
 from common.kernels.scales import SCALE_GROUP
-from common.loader.weights import Shape, Weights
+from common.loader.weights import Shape, Weights, read_scales, read_tensor
 
 ALL = slice(None)
 BLOCK_VALUES = 1 << 23
@@ -37,15 +37,15 @@ class TensorSource:
 
     def read(self, weights: Weights, part: Part = (ALL,)) -> Tensor:
         if self.expert is None:
-            return weights.read(self.name, self.shape, part)
+            return read_tensor(weights, self.name, self.shape, part)
         rows = self.rows[part[0]]
         part = slice(self.expert, self.expert + 1), slice(rows.start, rows.stop), *part[1:]
-        return weights.read(self.name, self.shape, part)[0]
+        return read_tensor(weights, self.name, self.shape, part)[0]
 
     def scales(self, weights: Weights) -> Tensor:
         if len(self.shape) != 2:
             raise ValueError(f"{self.name} is stored as FP8, which only a single matrix may be")
-        return weights.scales(self.name, self.shape)
+        return read_scales(weights, self.name, self.shape)
 
     def format(self, scales: Tensor | None) -> Format:
         if scales is None:
@@ -78,7 +78,7 @@ class Slot:
     """Those in which the tensor may be stored."""
 
     def stored(self, weights: Weights) -> list[TensorSource]:
-        return [source for source in self.sources if weights.stores(source.name)]
+        return [source for source in self.sources if source.name in weights]
 
     def source(self, weights: Weights) -> TensorSource:
         return (self.stored(weights) or self.sources)[0]

@@ -1,9 +1,9 @@
-"""Where a model's tensors come from: safetensors files, memory, or a seeded random source."""
+"""Where a model's tensors come from: safetensors files, or a seeded random source."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,60 +19,37 @@ RANDOM_SPREAD = 0.02
 RANDOM_SCALE = RANDOM_SPREAD / 64
 
 
-class Weights(Protocol):
-    def stores(self, name: str) -> bool:
-        """Whether a file holds the tensor."""
+class StoredWeights(Mapping[str, Tensor]):
+    """The tensors of safetensors files.
 
-    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        """A part of the tensor, which must have `shape`, in the type that it is stored in."""
+    Mapped files cost nothing until their bytes are used, but kill the process if a trainer
+    truncates them to save again. Without `mapped`, each tensor is read whole.
+    """
 
-    def scales(self, name: str, shape: Shape) -> Tensor:
-        """An FP8 weight's scales, as `Linear.scale`."""
-
-
-class StoredWeights:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], mapped: bool = True) -> None:
         self._files = {}
+        self._last: dict[str, Tensor] = {}
+        """Kept because a stack of experts is asked for once for each expert."""
         for path in files:
             try:
-                file = safe_open(path, framework="pt")
+                file = safe_open(path, framework="pt", backend="mmap" if mapped else "pread")
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged or incomplete: {error}") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
-    def stores(self, name: str) -> bool:
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._last:
+            self._last = {name: self._files[name].get_tensor(name)}
+        return self._last[name]
+
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        if name not in self._files:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        stored = self._files[name].get_slice(name)
-        _check_shape(name, stored.get_shape(), shape)
-        return _check_type(name, stored[part])
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
-    def scales(self, name: str, shape: Shape) -> Tensor:
-        name = _scale_name(self, name)
-        return _spread_scales(name, self._files[name].get_tensor(name), shape)
-
-
-class HeldWeights:
-    """Tensors in memory, held to the same rules as those in files."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def stores(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-        if name not in self._tensors:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        _check_shape(name, list(self._tensors[name].shape), shape)
-        return _check_type(name, self._tensors[name][part])
-
-    def scales(self, name: str, shape: Shape) -> Tensor:
-        name = _scale_name(self, name)
-        return _spread_scales(name, self._tensors[name], shape)
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 class RandomWeights:
@@ -84,7 +61,7 @@ class RandomWeights:
     def __init__(self, device: torch.device, quantization: dict[str, Any] | None = None) -> None:
         self._device, self._quantization = device, quantization or {}
 
-    def stores(self, name: str) -> bool:
+    def __contains__(self, name: str) -> bool:
         """Only FP8 weights count as stored, since the loader asks those for their format."""
         return scale_shape(self._quantization, name, (1, 1)) is not None
 
@@ -92,7 +69,7 @@ class RandomWeights:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         tensor = tensor.normal_(float("norm" in name), RANDOM_SPREAD, generator=generator)[part]
-        if not self.stores(name):
+        if name not in self:
             return tensor
         return (tensor / RANDOM_SCALE).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
@@ -102,21 +79,29 @@ class RandomWeights:
         return _spread_scales(f"{name}_scale", torch.full(size, RANDOM_SCALE), shape)
 
 
-def _check_shape(name: str, stored: list[int], shape: Shape) -> None:
-    if tuple(stored) != shape:
-        raise ValueError(f"{name} has shape {stored}; config.json implies {shape}")
+Weights = Mapping[str, Tensor] | RandomWeights
 
 
-def _check_type(name: str, tensor: Tensor) -> Tensor:
+def read_tensor(weights: Weights, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+    """A part of the tensor, which must have `shape`, in the type that it is stored in."""
+    if isinstance(weights, RandomWeights):
+        return weights.read(name, shape, part)
+    if (tensor := weights.get(name)) is None:
+        raise ValueError(f"the checkpoint has no tensor {name}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {[*tensor.shape]}; config.json implies {shape}")
     if tensor.dtype not in STORED_TYPES:
         raise ValueError(f"{name} is stored as {tensor.dtype}: use 16-bit or FP8 (e4m3fn)")
-    return tensor
+    return tensor[part]
 
 
-def _scale_name(weights: Weights, name: str) -> str:
+def read_scales(weights: Weights, name: str, shape: Shape) -> Tensor:
+    """An FP8 weight's scales, as `Linear.scale`."""
+    if isinstance(weights, RandomWeights):
+        return weights.scales(name, shape)
     for scale in f"{name}_scale", f"{name}_scale_inv":
-        if weights.stores(scale):
-            return scale
+        if scale in weights:
+            return _spread_scales(scale, weights[scale], shape)
     raise ValueError(f"{name} is stored as FP8 without a scale")
 
 

@@ -1,1 +1,1 @@
-"""Model architectures and the loading of their weights."""
+"""Model architectures, and the registry that chooses among them."""

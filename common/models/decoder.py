@@ -1,26 +1,24 @@
-"""What all native architectures share: the tables of tokens, the stack of layers and the cache."""
+"""What all native architectures share: the embedding, the head and the stack of layers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from common.kernels.interface import Attention, Kernels, KVCache, Linear
 from common.layers.blocks import BuildContext, Layer
+from common.layers.rope import has_local_rope, rope_table
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters, TensorPlace
-from common.models.config import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
-
-class Decoder(ABC, Generic[AnyLayer]):
-    """An architecture says how to build a layer."""
+class Decoder(ABC):
+    """A `Model` of Baton's own layers. An architecture says how to build one layer."""
 
     capturable = True
     norm_offset = 0.0
@@ -28,7 +26,7 @@ class Decoder(ABC, Generic[AnyLayer]):
 
     @staticmethod
     @abstractmethod
-    def layer(build: BuildContext, name: str, index: int) -> AnyLayer:
+    def layer(build: BuildContext, name: str, index: int) -> Layer:
         """The layer stored under `name`. `index` is its depth, and its layer of the cache."""
 
     @staticmethod
@@ -56,9 +54,10 @@ class Decoder(ABC, Generic[AnyLayer]):
         return self.spec.layers, 2, page_size, self.kv_heads, self.spec.head_dim
 
     def cache_on(self, pool: Tensor, positions: int) -> KVCache:
-        rope, local = self.spec.rope_table(positions), self.spec.local_rope_table(positions)
-        local = None if local is None else local.to(pool.device)
-        return KVCache(pool, rope.to(pool.device), self.query_heads, local)
+        config, dim = self.spec.config, self.spec.head_dim
+        kinds = ["full_attention", "sliding_attention"] if has_local_rope(config) else [None]
+        rope, *local = (rope_table(config, dim, positions, kind).to(pool.device) for kind in kinds)
+        return KVCache(pool, rope, self.query_heads, *local)
 
     def forward(
         self,
@@ -67,15 +66,11 @@ class Decoder(ABC, Generic[AnyLayer]):
         keep: Tensor | None = None,
         cached: Callable[[int], None] = lambda layers: None,
     ) -> Tensor:
-        """From embedded tokens to the last hidden state of those at the indices `keep`.
-
-        `cached` is told each time that one more layer's keys and values have been written.
-        """
         for layer, block in enumerate(self.blocks):
             mixed = block.attention.mix(x, attend)
             cached(layer + 1)
             if keep is not None and block is self.blocks[-1]:
-                # From here on, a token matters only if the one after it is to be drawn.
+                # Its keys and values are cached, so only tokens that are sampled from go on.
                 x, mixed = x[keep], mixed[keep]
             block.finish(mixed, x)
         return x
@@ -93,11 +88,11 @@ def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
     shape = spec.vocab_size, spec.hidden_size
 
     def differ() -> bool:
-        aside = replace(load, parameters=Parameters())
-        return not torch.equal(aside.table(EMBEDDING, *shape), aside.table(HEAD, *shape))
+        scratch = replace(load, parameters=Parameters())
+        return not torch.equal(scratch.tensor(EMBEDDING, *shape), scratch.tensor(HEAD, *shape))
 
     if spec.tied_embeddings and not (load.stores(EMBEDDING) and load.stores(HEAD) and differ()):
         table = load.empty(*shape)
         load.fill([EMBEDDING, HEAD], shape, TensorPlace(table))
         return table, table
-    return load.table(EMBEDDING, *shape), load.table(HEAD, *shape)
+    return load.tensor(EMBEDDING, *shape), load.tensor(HEAD, *shape)

@@ -7,11 +7,11 @@ import torch
 
 from common.kernels.interface import Gating, Norm
 from common.layers.blocks import MLA, BuildContext, GatedMlp, Layer, MoE
-from common.models.config import ModelSpec
+from common.loader.config import ModelSpec
 from common.models.decoder import Decoder
 
 
-class DeepSeek(Decoder[Layer]):
+class DeepSeek(Decoder):
     @staticmethod
     def layer(build: BuildContext, name: str, index: int) -> Layer:
         spec, config = build.spec, build.spec.config
@@ -20,28 +20,28 @@ class DeepSeek(Decoder[Layer]):
         scale = _attention_scale(spec)
         attention = MLA(build, f"{name}.self_attn", index, before, scale, interleaved)
         mlp, norm = f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm")
-        if index < config.first_k_dense_replace:
+        if index in spec.dense_layers:
             return Layer(attention, GatedMlp(build, mlp, norm))
         return Layer(attention, _moe(build, mlp, norm))
 
 
 def _moe(build: BuildContext, name: str, norm: Norm) -> MoE:
     spec, load, gating = build.spec, build.load, _gating(build, f"{name}.gate")
-    inner, count = spec.config.moe_intermediate_size, spec.config.n_shared_experts or 0
+    inner, count = spec.expert_size, spec.shared_experts
     routed, shared = f"{name}.experts", f"{name}.shared_experts"
     sizes = spec.experts, inner, spec.hidden_size
     if count and load.can_fuse_shared(routed, shared, inner, spec.hidden_size, count):
         experts = load.experts(routed, *sizes, shared=(shared, count))
         return MoE(build, norm, replace(gating, shared=count), experts)
-    apart = GatedMlp(build, shared, norm, inner * count) if count else None
-    return MoE(build, norm, gating, load.experts(routed, *sizes), apart)
+    unfused = GatedMlp(build, shared, norm, inner * count) if count else None
+    return MoE(build, norm, gating, load.experts(routed, *sizes), unfused)
 
 
 def _gating(build: BuildContext, name: str) -> Gating:
     config, count = build.spec.config, build.spec.experts
     gating = Gating(
         build.load.tensor(f"{name}.weight", count, build.spec.hidden_size),
-        config.num_experts_per_tok,
+        build.spec.top_k,
         renormalize=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,
     )
@@ -55,7 +55,7 @@ def _gating(build: BuildContext, name: str) -> Gating:
 
 
 def _attention_scale(spec: ModelSpec) -> float:
-    """YaRN sharpens attention over all of a head here, not only over its rotated part."""
+    """DeepSeek applies YaRN's factor to a head's whole score, not only to its rotated part."""
     config, rope, sharpening = spec.config, spec.config.rope_parameters, 1.0
     if rope["rope_type"] != "default" and rope["factor"] > 1:
         sharpening += 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from common.kernels.cpu import CpuAttention
 from common.kernels.interface import Attention, Kernels, KVCache, View
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters, Slot, TensorPlace, TensorSource
 from common.loader.weights import RandomWeights
-from common.models.config import ModelSpec
 from common.models.registry import refusal
 from common.step import Step
 
@@ -77,7 +77,9 @@ class TransformersModel:
         return self.spec.layers, 2, page_size, self.spec.kv_heads, self.spec.head_dim
 
     def cache_on(self, pool: Tensor, positions: int) -> KVCache:
-        return KVCache(pool, self.spec.rope_table(positions).to(pool.device), self.spec.query_heads)
+        """transformers' layers rotate queries and keys themselves, so this table turns nothing."""
+        angles = torch.zeros(positions, self.spec.head_dim // 2, device=pool.device)
+        return KVCache(pool, torch.cat([angles + 1, angles], dim=1), self.spec.query_heads)
 
     def forward(
         self,
@@ -104,7 +106,7 @@ class TransformersModel:
         return logits if self._logit_scale == 1 else logits.mul_(self._logit_scale)
 
     def _hidden(self, tokens: Tensor, **arguments: Any) -> Tensor:
-        """What the head would be given. It is given nothing, since few tokens need logits."""
+        """The head's input. The head itself gets no rows, since few tokens need logits."""
         taken = []
 
         def take(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -137,7 +139,7 @@ class TransformersModel:
             step = Step(tokens=part.tolist(), starts=[start] * 2, counts=[half] * 2)
             step.page_starts, step.pages = [0, 1], [0, 1]
             ours = self.forward(self.embedding[part], CpuAttention(cache, step))
-        # The median, since in 16 bits a token may well choose another expert.
+        # The median, since rounding to 16 bits can send a few tokens to other experts.
         error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).median())
         if not error < (1e-3 if ours.dtype == torch.float32 else 0.1):
             raise _Unsuitable(
@@ -199,7 +201,7 @@ def _check_plain(module: nn.Module, mask: Tensor | None, others: dict[str, Any])
 
 
 def _load(spec: ModelSpec, load: Loader) -> Any:
-    """By transformers, which knows how each architecture's checkpoints name their tensors."""
+    """transformers loads it, since it knows how each architecture names its tensors."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(str(spec.folder), trust_remote_code=False)

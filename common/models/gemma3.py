@@ -8,13 +8,13 @@ from torch import Tensor
 
 from common.kernels.interface import Attention, View
 from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
-from common.models.config import ModelSpec
+from common.loader.config import ModelSpec
 from common.models.decoder import Decoder
 
 NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
-class Gemma3(Decoder[Layer]):
+class Gemma3(Decoder):
     norm_offset = 1.0
 
     @staticmethod
@@ -29,7 +29,7 @@ class Gemma3(Decoder[Layer]):
 
     @staticmethod
     def spellings(spec: ModelSpec, name: str) -> list[str]:
-        """Beside a vision tower: as published, and as transformers holds it."""
+        """With a vision tower, published files and transformers each add a prefix of their own."""
         if spec.architecture == "Gemma3ForCausalLM":
             return [name]
         return [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
@@ -41,10 +41,10 @@ class Gemma3(Decoder[Layer]):
         keep: Tensor | None = None,
         cached: Callable[[int], None] = lambda layers: None,
     ) -> Tensor:
-        # Here and not in the table, which is also the head.
+        # The table itself cannot be scaled, since it is also the head.
         return super().forward(x.mul_(self._embedding_scale), attend, keep, cached)
 
     @cached_property
     def _embedding_scale(self) -> float:
-        """Rounded, as it was in training."""
+        """Rounded to the activations' type, as transformers does."""
         return torch.tensor(self.spec.hidden_size**0.5, dtype=self.embedding.dtype).item()

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from common.distributed.ranks import Ranks
 from common.kernels.interface import Attention, Kernels, KVCache
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters
-from common.models.config import ModelSpec
 from common.models.registry import NATIVE
 
 FALLBACK = "common.models.fallback:TransformersModel"

@@ -5,16 +5,16 @@ from common.layers.blocks import BuildContext, GatedMlp, Layer, MoE, SelfAttenti
 from common.models.decoder import Decoder
 
 
-class Qwen3Moe(Decoder[Layer]):
+class Qwen3Moe(Decoder):
     @staticmethod
     def layer(build: BuildContext, name: str, index: int) -> Layer:
-        config, count, hidden = build.spec.config, build.spec.experts, build.spec.hidden_size
+        spec, load = build.spec, build.load
         before = build.norm(f"{name}.input_layernorm")
         attention = SelfAttention(build, f"{name}.self_attn", index, before)
         mlp, norm = f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm")
-        if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if index in spec.dense_layers:
             return Layer(attention, GatedMlp(build, mlp, norm))
-        gate = build.load.tensor(f"{mlp}.gate.weight", count, hidden)
-        gating = Gating(gate, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
-        experts = build.load.experts(f"{mlp}.experts", count, config.moe_intermediate_size, hidden)
+        gate = load.tensor(f"{mlp}.gate.weight", spec.experts, spec.hidden_size)
+        gating = Gating(gate, spec.top_k, renormalize=spec.config.norm_topk_prob)
+        experts = load.experts(f"{mlp}.experts", spec.experts, spec.expert_size, spec.hidden_size)
         return Layer(attention, MoE(build, norm, gating, experts))

@@ -1,7 +1,11 @@
 """Which configurations Baton runs, and with whose layers. Needs no torch."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from common.loader.checkpoint import fetch, read_json
+from common.loader.config import ModelSpec, architecture_of, make_spec
 from common.loader.quantization import check_quantization
 
 NATIVE = {
@@ -16,6 +20,7 @@ NATIVE = {
     "Gemma3ForCausalLM": "common.models.gemma3:Gemma3",
     "Gemma3ForConditionalGeneration": "common.models.gemma3:Gemma3",
 }
+NATIVES = f"Baton's own layers run {', '.join(NATIVE)}"
 LIMITS: dict[str, dict[str, list[Any]]] = {
     "deepseek_v2": {
         "moe_layer_freq": [1],
@@ -31,7 +36,7 @@ LIMITS: dict[str, dict[str, list[Any]]] = {
     },
     "gemma3_text": {"hidden_activation": ["gelu_pytorch_tanh"]},
 }
-"""By model type, the values that the native layers compute rightly."""
+"""By model type, the values that the native layers compute correctly."""
 FEATURES = {
     "attn_logit_softcapping": "softcapping",
     "final_logit_softcapping": "softcapping",
@@ -41,10 +46,30 @@ FEATURES = {
 }
 """Entries of a configuration that turn on what no implementation here has."""
 OTHER_MEDIA = ("vision_config", "audio_config")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ATTENTION_TYPES = {"full_attention", "sliding_attention"}
+RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
+SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 
 
-def architecture_of(config: dict[str, Any]) -> str:
-    return str((config.get("architectures") or [config.get("model_type")])[0])
+def fetch_model(model: str, revision: str | None, weights: bool, impl: str) -> Path:
+    """Like `fetch`, but a model that cannot be run is refused before its weights are downloaded."""
+    return fetch(model, revision, weights, partial(_check_model, impl=impl))
+
+
+def read_spec(folder: Path, impl: str = "auto") -> ModelSpec:
+    stated = read_json(folder / "config.json")
+    name, native = architecture_of(stated), is_native(stated, impl)
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if stated.get("model_type") not in CONFIG_MAPPING:
+        raise refusal(name, "transformers does not know it, and a checkpoint's code is never run")
+    whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if native:
+        check_rope(whole.get_text_config())
+    elif reason := _fallback_obstacle(name, whole):
+        raise refusal(name, reason)
+    return make_spec(folder, stated, whole, native)
 
 
 def is_native(config: dict[str, Any], impl: str) -> bool:
@@ -54,7 +79,7 @@ def is_native(config: dict[str, Any], impl: str) -> bool:
         raise ValueError("gpt-oss is not supported yet: it needs attention sinks and MXFP4 weights")
     native = name in NATIVE and impl != "transformers"
     if not native and impl == "native":
-        raise ValueError(f"the architecture {name} is not supported: {natives()}")
+        raise ValueError(f"the architecture {name} is not supported: {NATIVES}")
     if quantization := config.get("quantization_config"):
         check_quantization(quantization)
     for key, feature in FEATURES.items():
@@ -69,12 +94,23 @@ def is_native(config: dict[str, Any], impl: str) -> bool:
     return native
 
 
-def natives() -> str:
-    return f"Baton's own layers run {', '.join(NATIVE)}"
+def check_rope(config: Any) -> None:
+    ropes = config.rope_parameters
+    for rope in ropes.values() if "full_attention" in ropes else [ropes]:
+        if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+            raise ValueError(
+                f"the RoPE {rope} is not supported: Baton runs {', '.join(ROPE_TYPES)}"
+            )
 
 
 def refusal(name: str, reason: str) -> ValueError:
-    return ValueError(f"{name} is not supported on transformers' layers: {reason}. {natives()}")
+    return ValueError(f"{name} is not supported on transformers' layers: {reason}. {NATIVES}")
+
+
+def _check_model(folder: Path, impl: str) -> None:
+    """transformers, which takes seconds to import, is asked only about models that it would run."""
+    if not is_native(read_json(folder / "config.json"), impl):
+        read_spec(folder, impl)
 
 
 def _check_limits(config: dict[str, Any]) -> None:
@@ -87,3 +123,34 @@ def _check_limits(config: dict[str, Any]) -> None:
     for key, values in limits.items():
         if config.get(key, values[0]) not in values:
             raise ValueError(f"{key} {config[key]} is not supported, only {values}")
+
+
+def _fallback_obstacle(name: str, config: Any) -> str | None:
+    """Why transformers' layers cannot run it, as far as its configuration shows."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if getattr(config, "is_encoder_decoder", False):
+        return "it has an encoder"
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a causal language model"
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if name != config.model_type and name.lower() != model.__name__.lower():
+        return f"its causal language model is {model.__name__}"
+    if config.get_text_config() is not config:
+        return "it takes images or audio, which are not supported yet"
+    kinds = set(getattr(config, "layer_types", None) or ()) - ATTENTION_TYPES
+    if kinds & RECURRENT_TYPES or not hasattr(config, "num_attention_heads"):
+        return "it keeps a recurrent state, which no page of the KV cache holds"
+    if kinds:
+        return f"its layers of the type {', '.join(sorted(kinds))} are not plain attention"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced through transformers' AttentionInterface"
+    if getattr(config, "attn_logit_softcapping", None):
+        return "it has softcapping"
+    if getattr(config, "kv_lora_rank", None):
+        return "its keys and values differ in shape"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "its RoPE (longrope) changes with the length of the longest sequence in a step"
+    if unclear := [key for key in SIZES if not isinstance(getattr(config, key, None), int)]:
+        return f"its configuration has no single {unclear[0]}"
+    return None

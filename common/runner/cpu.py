@@ -44,7 +44,8 @@ class CpuRunner:
 
         if (drafter := self._drafter) and step.drafts:
             drafter.draft(step, partial(CpuAttention, self.cache))
-        # A bad draw is negative, and its step is discarded.
+        # A negative token stands for one that the last step sampled. If that failed, it is
+        # negative too, and any token will do, since this step is then discarded.
         tokens = [token if token >= 0 else max(0, self._sampled[~token]) for token in step.tokens]
         ends = list(accumulate(step.counts))
         keep = torch.tensor([ends[row] - 1 for row in step.samples], dtype=torch.long)

@@ -11,8 +11,8 @@ import torch
 
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.interface import FP8
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.models.config import ModelSpec
 from common.models.model import build_model
 from common.runner.cuda import GRAPH_TOKENS, CudaRunner
 from common.runner.cuda_warm_up import run_largest, warm_up

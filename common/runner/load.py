@@ -11,11 +11,12 @@ from common.distributed.ranks import ALONE, Ranks
 from common.kernels.cpu import CpuKernels
 from common.kernels.interface import FP8
 from common.loader.checkpoint import fetch_head
+from common.loader.config import ModelSpec
 from common.loader.fingerprint import Checkpoint, Fingerprint
 from common.loader.loader import Loader, Shard
 from common.loader.weights import RandomWeights, StoredWeights
-from common.models.config import ModelSpec, read_spec
 from common.models.model import build_model
+from common.models.registry import read_spec
 from common.runner.cpu import CpuRunner
 from common.runner.runner import PoolPlan, Runner
 from common.settings import WorkerSettings

@@ -26,7 +26,7 @@ class Runner(Protocol):
         """Prepare the calling thread to use the device."""
 
     def launch(self, step: Step, expect: Callable[[Outcome], None]) -> None:
-        """Start the step. `expect` is given outcomes: for any of its bands, then for its end."""
+        """Start the step. `expect` is given outcomes: one for each layer group, then the result."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Log-probabilities: of the tokens that a step draws, and of the prompts that it reads."""
+"""Log-probabilities: of the tokens that a step samples, and of the prompts that it reads."""
 
 from collections.abc import Callable
 from itertools import accumulate, islice

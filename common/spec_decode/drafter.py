@@ -1,7 +1,7 @@
 """Runs a draft head beside its model, on any device.
 
 The head follows every step, in both roles, so that its cache is as complete as the model's. A
-step that verifies begins with the head's guesses, made from the states of the step before.
+step that verifies begins with the head's draft tokens, made from the last step's states.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Drafter:
         tokens, hidden = limits.max_rows + limits.chunk_tokens, model.embedding.shape[1]
         self._tapped = model.embedding.new_zeros(tokens, len(head.taps), hidden)
         self._states = model.embedding.new_zeros(limits.max_rows, hidden)
-        """By draw of the last step, and then by guess while guesses are made."""
+        """A row for each token that the last step sampled, and while drafting for each draft."""
         self._tokens = self._states.new_zeros(limits.max_rows, dtype=torch.long)
 
     def tap(self, x: Tensor, layer: int) -> None:
@@ -35,13 +35,13 @@ class Drafter:
                 self._tapped[: len(x), at].copy_(x)
 
     def follow(self, step: Step, hidden: Tensor, sampled: Tensor, attend: Attention) -> None:
-        """After the step's draws. `hidden` has all its tokens, and perhaps padding."""
+        """Run the head over a step that has sampled. `hidden` has all its tokens and padding."""
         lasts = np.array([*accumulate(step.counts)]) - 1
         following = np.zeros(len(hidden), np.int64)
         following[: lasts[-1]] = step.tokens[1:]
         following[lasts[[*step.following]]] = [*step.following.values()]
         tokens, places = self._upload(following), self._upload(lasts[step.samples])
-        # A bad draw is negative, and its step is discarded.
+        # A failed sample is negative. Any token will do, since the step is discarded.
         tokens.index_copy_(0, places, sampled[: len(places)].long().clamp(min=0))
         states = self._head.begin(self._tapped[: len(hidden)].flatten(1), hidden)
         self._states[: len(places)] = self._head.advance(states, tokens, attend)[places]
@@ -52,11 +52,11 @@ class Drafter:
         attention_for: Callable[[Step], Attention],
         replay: Callable[[Step], None] | None = None,
     ) -> None:
-        """Write the guesses into the step's tokens. Waits for the device, once.
+        """Write the draft tokens into the step's tokens. Waits for the device, once.
 
         `replay` stands in for `advance` on some rows, if that has been captured in graphs.
         """
-        # Longest first, so that those still going are always the first so many.
+        # Longest first, so that the unfinished drafts are always a prefix of the list.
         drafts = sorted(step.drafts, key=lambda draft: -draft.tokens)
         self._choose(self._states[self._upload([draft.after_sample for draft in drafts])])
         rows, tokens = [], []
@@ -75,7 +75,7 @@ class Drafter:
             step.tokens[row] = token
 
     def advance(self, rows: int, attend: Attention) -> None:
-        """Take the first so many guesses one token further."""
+        """Extend the first `rows` drafts by one token."""
         self._choose(self._head.advance(self._states[:rows], self._tokens[:rows], attend))
 
     def _choose(self, states: Tensor) -> None:
@@ -87,7 +87,7 @@ class Drafter:
 
 
 def _rows_of(step: Step, rows: list[int]) -> Step:
-    """Some of its decode rows, with no draws."""
+    """A step of these decode rows, which samples nothing."""
     part = Step([0] * len(rows), [step.starts[row] for row in rows], [1] * len(rows))
     part.decodes, bounds = len(rows), [*step.page_starts, len(step.pages)]
     for row in rows:

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from common.kernels.interface import Attention, Linear, View
 from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
+from common.layers.rope import has_local_rope, rope_table
 from common.loader.checkpoint import fetch_head, read_json, weight_files
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters
 from common.loader.weights import StoredWeights
-from common.models.config import ModelSpec, read_rope
 from common.models.model import Model
+from common.models.registry import check_rope
 
 VARIANTS = (
     *("fc_norm", "use_aux_norm", "norm_output", "norm_before_residual", "bias", "attention_bias"),
@@ -35,7 +36,7 @@ def find_eagle(name: str, model: ModelSpec, weights: bool) -> EagleFiles:
     """Refuses a head that does not fit the model, before either is loaded."""
     folder = fetch_head(name, weights)
     stated = read_json(folder / "config.json")
-    if not model.native or model.latent or model.local_rope:
+    if not model.native or model.latent or has_local_rope(model.config):
         raise ValueError(f"--speculative eagle does not run with {model.architecture}: use ngram")
     usual = None, False, model.hidden_size
     if variant := [key for key in VARIANTS if stated.get(key) not in usual]:
@@ -59,7 +60,7 @@ def _spec(stated: dict[str, Any], model: ModelSpec) -> ModelSpec:
     }.items():
         if (found := getattr(config, key)) != needed:
             raise ValueError(f"--draft-model has {key} {found}, and the model needs {needed}")
-    frequencies, scale = read_rope(config, model.head_dim)
+    check_rope(config)
     return replace(
         model,
         intermediate_size=config.intermediate_size,
@@ -69,13 +70,12 @@ def _spec(stated: dict[str, Any], model: ModelSpec) -> ModelSpec:
         output_bias=False,
         mlp_bias=False,
         qk_norm=False,
-        frequencies=frequencies,
-        rope_scale=scale,
+        config=config,
     )
 
 
 def _taps(stated: dict[str, Any], layers: int) -> tuple[int, ...]:
-    """A configuration names layers by their outputs."""
+    """The layers whose inputs the head reads. config.json names the layer before each."""
     named = (stated.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
     taps = tuple(layer + 1 for layer in named) if named else (2, layers // 2, layers - 3)
     if not all(0 <= tap < layers for tap in taps):
@@ -94,7 +94,7 @@ class Eagle:
         self._spec, self._kernels = spec, model.kernels
         self._embedding = model.embedding
         if load.stores("embed_tokens.weight"):
-            self._embedding = load.table("embed_tokens.weight", *model.embedding.shape)
+            self._embedding = load.tensor("embed_tokens.weight", *model.embedding.shape)
         self._fuse = load.linear("fc", hidden, len(self.taps) * hidden)
         self._state_norm = build.norm(f"{name}.hidden_norm")
         before, view = build.norm(f"{name}.input_layernorm"), View(rope="local")
@@ -103,11 +103,11 @@ class Eagle:
         )
         mlp = GatedMlp(build, f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm"))
         self._layer, self._norm = Layer(self._attention, mlp), build.norm("norm")
-        self._head = Linear(load.table("lm_head.weight", spec.vocab_size, hidden))
+        self._head = Linear(load.tensor("lm_head.weight", spec.vocab_size, hidden))
         self._tokens = _token_ids(files, model.spec.vocab_size).to(load.device)
 
     def rope_table(self, positions: int) -> Tensor:
-        return self._spec.rope_table(positions)
+        return rope_table(self._spec.config, self._spec.head_dim, positions)
 
     def begin(self, tapped: Tensor, hidden: Tensor) -> Tensor:
         return self._kernels.linear(tapped, self._fuse)
@@ -124,14 +124,13 @@ class Eagle:
 
 
 def _token_ids(files: EagleFiles, vocab_size: int) -> Tensor:
-    """A head knows only the frequent tokens. `d2t` is how far each has moved down."""
+    """A head's vocabulary has only the frequent tokens. Adding `d2t` gives the model's ids."""
     ids = torch.arange(files.spec.vocab_size)
-    opened = [safe_open(path, framework="pt") for path in files.weights]
-    moves = [file.get_tensor("d2t") for file in opened if "d2t" in file.keys()]  # noqa: SIM118
     if files.weights and len(ids) != vocab_size:
-        if not moves or moves[0].shape != ids.shape:
+        offsets = StoredWeights(files.weights).get("d2t")
+        if offsets is None or offsets.shape != ids.shape:
             raise ValueError(f"--draft-model needs a tensor d2t of {len(ids)} values")
-        ids += moves[0].long()
+        ids += offsets.long()
     if ids.min() < 0 or ids.max() >= vocab_size:
         raise ValueError(f"--draft-model has tokens beyond the vocabulary of {vocab_size}")
     return ids

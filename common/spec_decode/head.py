@@ -1,4 +1,4 @@
-"""What a runner asks of a draft head: one more layer, which guesses the token after the next."""
+"""What a runner asks of a draft head: one more layer, which predicts the token after the next."""
 
 from typing import Protocol
 
@@ -14,13 +14,13 @@ class Head(Protocol):
     """The model's layers whose inputs it reads."""
 
     def rope_table(self, positions: int) -> Tensor | None:
-        """Its own, if it has one. That becomes the cache's local table."""
+        """The head's own RoPE table, if it has one. The cache holds it as `local_rope`."""
 
     def begin(self, tapped: Tensor, hidden: Tensor) -> Tensor:
-        """By token, a state from those inputs, side by side, and the model's last hidden state."""
+        """Each token's first state, from the concatenated inputs of `taps` or the last layer."""
 
     def advance(self, states: Tensor, tokens: Tensor, attend: Attention) -> Tensor:
-        """From the state at each position and the token after it, to a guess of the next state.
+        """From the state at each position and the token after it, to the predicted next state.
 
         It may write over `states`.
         """

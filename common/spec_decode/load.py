@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.models.config import ModelSpec
 from common.models.model import Model
 from common.settings import WorkerSettings
 from common.spec_decode.eagle import Eagle, find_eagle

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from common.kernels.interface import Attention
 from common.layers.blocks import BuildContext
+from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.models.config import ModelSpec
 from common.models.deepseek import DeepSeek
 from common.models.model import Model
 
@@ -41,7 +41,7 @@ class Mtp:
         self._norm = build.norm(f"{name}.shared_head.norm")
 
     def rope_table(self, positions: int) -> None:
-        """It rotates as the model does."""
+        """It uses the model's table."""
 
     def begin(self, tapped: Tensor, hidden: Tensor) -> Tensor:
         return self._kernels.norm(hidden, self._model.norm)

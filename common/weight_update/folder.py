@@ -1,12 +1,8 @@
-"""Whether a folder holds other weights for the model that is being served, and its tensors."""
+"""Whether a folder holds other weights for the model that is being served."""
 
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-from safetensors import safe_open
-from torch import Tensor
 
 from common.loader.checkpoint import TEXT_FILES, read_json
 from common.wire.info import ModelFiles
@@ -14,31 +10,6 @@ from common.wire.info import ModelFiles
 INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "use_cache", "quantization_config"}
 """Settings that a trainer may save differently. FP8 formats are checked tensor by tensor."""
 RESTART = "an update changes only weights, so restart the workers on it"
-
-
-class UnmappedTensors(Mapping[str, Tensor]):
-    """Reads each whole. A mapped file kills the process if a trainer cuts it short to write it
-    again, and all workers check an update at the same time."""
-
-    def __init__(self, files: list[Path]) -> None:
-        opened = [safe_open(path, framework="pt", backend="pread") for path in files]
-        self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
-        self._last: dict[str, Tensor] = {}
-        """A stack of experts is asked for once for each."""
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._last:
-            self._last = {name: self._files[name].get_tensor(name)}
-        return self._last[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
 
 
 def compare(folder: Path, ours: ModelFiles) -> list[str]:

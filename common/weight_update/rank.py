@@ -15,12 +15,11 @@ from typing import BinaryIO, NamedTuple
 import torch
 from msgspec import json
 
-from common.loader.checkpoint import fetch
 from common.loader.fingerprint import Checkpoint, fingerprint
-from common.loader.weights import HeldWeights, StoredWeights, Weights
+from common.loader.weights import StoredWeights, Weights
+from common.models.registry import fetch_model
 from common.runner.load import Loaded
 from common.settings import WorkerSettings
-from common.weight_update.folder import UnmappedTensors
 from common.weight_update.group import TrainerGroup
 from common.weight_update.trial import Backup, run_trial
 from common.wire.updates import FromGroup, JoinGroup
@@ -88,7 +87,7 @@ class RankUpdate:
     def _open_folder(self, payload: bytes) -> _Staged:
         """The worker's first rank has hashed the files. That holds for all ranks of its host."""
         path, stamp, expected = json.decode(payload, type=tuple[str, str, str])
-        checkpoint = Checkpoint.find(fetch(path, None, True, self._settings.model_impl))
+        checkpoint = Checkpoint.find(fetch_model(path, None, True, self._settings.model_impl))
         host, local_rank = divmod(self._model.ranks.rank, self._settings.local_ranks)
         if not host and checkpoint.stamp != stamp:
             raise ValueError(f"{path} is still being written")
@@ -96,7 +95,7 @@ class RankUpdate:
             raise ValueError(f"{path} differs between the worker's hosts")
         weights = StoredWeights(checkpoint.weights)
         try:
-            self._check(HeldWeights(UnmappedTensors(checkpoint.weights)), whole=True)
+            self._check(StoredWeights(checkpoint.weights, mapped=False), whole=True)
         finally:
             checkpoint.verify()  # If it fails, it has the better reason.
         return _Staged(weights, checkpoint)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from common.loader.checkpoint import fetch
 from common.loader.fingerprint import Checkpoint, fingerprint
 from common.loader.parameters import Parameters
+from common.models.registry import fetch_model
 from common.weight_update.folder import compare
 from common.weight_update.group import DTYPES
 from common.weight_update.rank import PENDING
@@ -42,7 +42,7 @@ class WeightStaging:
         """Every tensor in the widest type, with room for scales and a header."""
 
     def from_disk(self, order: FromDisk) -> Folder:
-        checkpoint = Checkpoint.find(folder := fetch(order.path, None, True, self._impl))
+        checkpoint = Checkpoint.find(folder := fetch_model(order.path, None, True, self._impl))
         unapplied, found = compare(folder, self._files), fingerprint(checkpoint)
         if order.checkpoint not in ("", found):
             raise ValueError(f"{order.path} has other weights by now (checkpoint {found})")

@@ -40,7 +40,7 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
             pairs = [
                 (tokens, draft.drafts((prompts[seed - 1] + output.tokens)[:position], len(tokens)))
                 for seed, output in enumerate(outputs[len(prompts) :][:5], 1)
-                for position, tokens in oracle.guesses_in(cluster.decodes[0].log, seed)[:6]
+                for position, tokens in oracle.drafts_in(cluster.decodes[0].log, seed)[:6]
             ]
             for depth in range(3):  # The later ones come from the head's own graphs.
                 agreed = [

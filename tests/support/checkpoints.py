@@ -56,7 +56,7 @@ def start(folder, ranks=ALONE, **flags):
 
 
 def step_of(prompts, samplings=None, skip=0):
-    """Each prompt from position `skip`, in pages of its own. With `samplings`, each draws."""
+    """Each prompt from position `skip`, in pages of its own. With `samplings`, each samples."""
     step = Step(samples=list(range(len(samplings or ()))), samplings=samplings or [])
     for row, prompt in enumerate(prompts):
         step.tokens += prompt[skip:]
@@ -91,10 +91,10 @@ class Threads(Ranks):
         self.rank, self.size, self._barrier, self._board = rank, len(board), barrier, board
         self.expert_groups, self.dp_attention = expert_groups, dp_attention
 
-    def sum(self, x):
+    def all_reduce(self, x):
         x.copy_(sum(self._exchange(x)))
 
-    def gather(self, x):
+    def all_gather(self, x):
         parts = self._exchange(x)
         self._counts = [len(part) for part in parts]
         return torch.cat(parts)

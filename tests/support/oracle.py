@@ -1,6 +1,6 @@
-"""`baton`, with guesses that a test dictates. It logs those that a draft head makes by itself.
+"""`baton`, with draft tokens that a test dictates. It logs those that a draft head makes by itself.
 
-The file in $BATON_TEST_ORACLE maps a request's seed to the tokens to guess at each position.
+The file in $BATON_TEST_ORACLE maps a request's seed to the tokens to draft at each position.
 """
 
 import json
@@ -30,16 +30,16 @@ def install():
         for draft in step.drafts:
             seed, position = step.samplings[draft.row].seed, step.starts[draft.first_row]
             places = slice(draft.first_row, draft.first_row + draft.tokens)
-            print("guessed", json.dumps([seed, position, step.tokens[places]]), flush=True)
+            print("drafted", json.dumps([seed, position, step.tokens[places]]), flush=True)
             step.tokens[places] = dictated(seed, position, draft.tokens) or step.tokens[places]
 
     real_look_up, real_draft = NgramProposer.draft, Drafter.draft
     NgramProposer.draft, Drafter.draft = look_up, draft_by_head
 
 
-def guesses_in(log, seed):
-    """Positions, each with the tokens that the head guessed from there on."""
-    lines = [json.loads(line.split(" ", 1)[1]) for line in log if line.startswith("guessed ")]
+def drafts_in(log, seed):
+    """Positions, each with the tokens that the head drafted from there on."""
+    lines = [json.loads(line.split(" ", 1)[1]) for line in log if line.startswith("drafted ")]
     return [(position, tokens) for its, position, tokens in lines if its == seed]
 
 

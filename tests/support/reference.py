@@ -31,8 +31,8 @@ class Reference:
 
     def random_prompt(self, length, seed):
         """Tokens that are not special. Different seeds or lengths share no prefix."""
-        draw = random.Random(f"{length}/{seed}")
-        return [draw.randrange(20, self.vocab_size) for _ in range(length)]
+        rng = random.Random(f"{length}/{seed}")
+        return [rng.randrange(20, self.vocab_size) for _ in range(length)]
 
     def cases(self, lengths, max_tokens, seed=0):
         """A random prompt of each length, with a greedy continuation that meets no tie."""
@@ -84,7 +84,7 @@ class Reference:
 
         # Threads that compete with a cluster for cores spend their time waiting for each other.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
-        torch.zeros(1).cos()  # MKL must detect the CPU on one thread: see `_rope_table`.
+        torch.zeros(1).cos()  # MKL must detect the CPU on one thread: see `rope_table`.
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
 
     @cached_property

@@ -1,31 +1,17 @@
-"""The sizes of a model that decide its cost, read from its configuration without torch."""
+"""The sizes of a model that decide its cost, as a costs file holds them."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from common.loader.checkpoint import read_json
+from common.loader.config import ModelSizes, architecture_of, stated_sizes
 from common.loader.quantization import check_quantization
+from common.models.registry import NATIVE
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Config = dict[str, Any]
-
-DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3")
-MIXTURES = ("Mixtral", "Qwen3Moe")
-LATENT = ("DeepseekV2", "DeepseekV3")
-"""These are mixtures too."""
-GEMMA_DEFAULTS = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "vocab_size": 262_208,
-    "max_position_embeddings": 131_072,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
-}
-"""Transformers', which the published checkpoints with an image encoder leave out."""
 
 
 class ExpertShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -144,114 +130,50 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2) -> Shape:
     """`weight_bytes` defaults to the checkpoint's on a GPU: 1 if it is quantized, else 2."""
-    path = folder / "config.json"
-    config = _read(folder)
-    family = _family(config)
-    if quantization := config.get("quantization_config"):
+    sizes = _read_sizes(folder)
+    if quantization := read_json(folder / "config.json").get("quantization_config"):
         check_quantization(quantization)
-    try:
-        heads = config["num_attention_heads"]
-        sizes = {
-            "layers": config["num_hidden_layers"],
-            "hidden_size": config["hidden_size"],
-            "intermediate_size": config["intermediate_size"],
-            "query_heads": heads,
-            "kv_heads": config.get("num_key_value_heads") or heads,
-            "head_dim": _head_dim(config, family),
-            "vocab_size": config["vocab_size"],
-            "tied_embeddings": bool(config.get("tie_word_embeddings")),
-            "weight_bytes": weight_bytes or (1 if quantization else 2),
-            "kv_bytes": kv_bytes,
-            "experts": None if family in DENSE else _experts(config, family),
-            "latent": _latent(config) if family in LATENT else None,
-            "window": _window(config, family),
+    same = "layers", "hidden_size", "intermediate_size", "query_heads", "kv_heads", "head_dim"
+    shape = {key: getattr(sizes, key) for key in (*same, "vocab_size", "tied_embeddings")}
+    shape |= {"weight_bytes": weight_bytes or (1 if quantization else 2), "kv_bytes": kv_bytes}
+    if sizes.experts:
+        shape["experts"] = {
+            "layers": sizes.layers - len(sizes.dense_layers),
+            "routed": sizes.experts,
+            "chosen": sizes.top_k,
+            "shared": sizes.shared_experts,
+            "intermediate_size": sizes.expert_size,
         }
-        return msgspec.convert(sizes, Shape)
-    except KeyError as name:
-        raise ValueError(f"{path} lacks {name}") from None
-    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
-        raise ValueError(f"{path} has an impossible size: {error}") from None
-
-
-def _read(folder: Path) -> Config:
-    """Of Gemma 3, workers load only the text model."""
-    config = read_json(folder / "config.json")
-    if config.get("architectures") not in (
-        ["Gemma3ForCausalLM"],
-        ["Gemma3ForConditionalGeneration"],
-    ):
-        return config
-    text = config.get("text_config") or {}
-    return {**GEMMA_DEFAULTS, **config, **text, "architectures": ["Gemma3ForCausalLM"]}
-
-
-def _family(config: Config) -> str:
-    """Workers also run others, on transformers' modules, whose layers may be of any kind."""
-    known, names = DENSE + MIXTURES + LATENT, config.get("architectures") or ["unnamed"]
-    if (family := str(names[0]).removesuffix("ForCausalLM")) not in known:
-        raise ValueError(
-            f"the steps of the architecture {names[0]} cannot be modelled, only those of "
-            f"{', '.join(known)}: measure it with `baton bench`"
-        )
-    return family
-
-
-def _head_dim(config: Config, family: str) -> Any:
-    if family in LATENT:
-        return config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
-    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-
-
-def _experts(config: Config, family: str) -> Config:
-    layers = range(config["num_hidden_layers"])
-    if family in LATENT:
-        routed, sparse = config["n_routed_experts"], len(layers[config["first_k_dense_replace"] :])
-    else:
-        routed = config.get("num_experts") or config["num_local_experts"]
-        every, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-        sparse = sum((layer + 1) % every == 0 and layer not in dense for layer in layers)
-    width = "intermediate_size" if family == "Mixtral" else "moe_intermediate_size"
-    return {
-        "layers": sparse,
-        "routed": routed,
-        "chosen": config["num_experts_per_tok"],
-        "shared": config.get("n_shared_experts") or 0,
-        "intermediate_size": config[width],
-    }
-
-
-def _latent(config: Config) -> Config:
-    return {
-        "query_rank": config["q_lora_rank"] or 0,
-        "kv_rank": config["kv_lora_rank"],
-        "rope_dim": config["qk_rope_head_dim"],
-        "value_dim": config["v_head_dim"],
-    }
-
-
-def _window(config: Config, family: str) -> Config | None:
-    layers = sliding = config["num_hidden_layers"]
-    tokens = config.get("sliding_window", 4096 if family == "Mistral" else None)
-    if family in ("Llama", *LATENT) or ("Qwen" in family and not config.get("use_sliding_window")):
-        return None
-    if kinds := config.get("layer_types"):
-        sliding = sum(kind == "sliding_attention" for kind in kinds)
-    elif family == "Gemma3":
-        sliding -= layers // config.get("sliding_window_pattern", 6)
-    elif family in ("Qwen2", "Qwen3"):
-        sliding -= config["max_window_layers"]
-    return {"tokens": tokens, "share": sliding / layers} if tokens and sliding > 0 else None
+    if latent := sizes.latent:
+        shape |= {"kv_heads": sizes.query_heads, "head_dim": latent.unrotated + latent.rotated}
+        shape["latent"] = {
+            "query_rank": latent.query_rank or 0,
+            "kv_rank": latent.rank,
+            "rope_dim": latent.rotated,
+            "value_dim": latent.value,
+        }
+    if sliding := sum(bool(sizes.window(layer)) for layer in range(sizes.layers)):
+        shape["window"] = {"tokens": sizes.sliding_window, "share": sliding / sizes.layers}
+    try:
+        return msgspec.convert(shape, Shape)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{folder / 'config.json'} has an impossible size: {error}") from None
 
 
 def read_context(folder: Path) -> int:
     """The most tokens that a worker allows a request, by default."""
-    config = _read(folder)
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return _read_sizes(folder).max_positions
+
+
+def _read_sizes(folder: Path) -> ModelSizes:
+    """Workers also run other architectures, on transformers' layers, which may be of any kind."""
+    stated = read_json(path := folder / "config.json")
+    if (name := architecture_of(stated)) not in NATIVE:
+        raise ValueError(
+            f"the steps of the architecture {name} cannot be modelled, only those of "
+            f"{', '.join(NATIVE)}: measure it with `baton bench`"
+        )
     try:
-        most = int(config["max_position_embeddings"])
-        if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-            original = rope.get("original_max_position_embeddings", most)
-            most = max(most, int(original * rope["factor"]))
-        return most
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{folder / 'config.json'} states no context length: {error}") from None
+        return stated_sizes(stated)
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ValueError(f"{path} has an impossible size: {error}") from None

@@ -15,7 +15,7 @@ from common.distributed.group import RankGroup
 from common.distributed.ranks import ALONE, Ranks
 from common.kvcache.host import Copy
 from common.loader.fingerprint import config_digest
-from common.models.config import read_spec
+from common.models.registry import read_spec
 from common.runner.host_memory import HostMemory
 from common.runner.load import Loaded, choose_device, load
 from common.settings import WorkerSettings
@@ -96,7 +96,7 @@ def load_rank(
         if transport == "tcp" and pool.is_cuda:
             torch.cuda.default_stream(pool.device).synchronize()
 
-    heads = runner.model.spec.cached_heads
+    heads = runner.model.spec.kv_heads
     holder = Holder(heads) if ranks.dp_attention else Holder(heads, ranks.rank, ranks.size)
     gatherer = Resharder(mooncake, StagingBuffer(pool, slots), holder, runner.enter_thread, fence)
     layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)

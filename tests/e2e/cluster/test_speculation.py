@@ -1,4 +1,4 @@
-"""Speculation never changes an answer, whatever is guessed."""
+"""Speculation never changes an answer, whatever is drafted."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class Rig:
     file: Path
 
     def dictate(self, prompt, output, wrong=lambda position: False, seed=None):
-        """Returns the seed of the requests for which `output` is guessed."""
+        """Returns the seed of the requests for which `output` is drafted."""
         seed, table = seed or next(SEEDS), json.loads(self.file.read_text())
         table[seed] = [(t + wrong(at)) % VOCAB_SIZE for at, t in enumerate(prompt + output)]
         self.file.write_text(json.dumps(table))
@@ -65,7 +65,7 @@ def rig(request, tmp_path_factory):
 @pytest.mark.parametrize(
     "sampling", [{}, {"temperature": 0.9, "top_p": 0.9}], ids=["greedy", "seed"]
 )
-def test_right_wrong_and_real_guesses_give_the_same_tokens(rig, sampling):
+def test_right_wrong_and_real_drafts_give_the_same_tokens(rig, sampling):
     case, client = rig.cluster.reference.case(70, 40), rig.cluster.client
     fields = {"seed": next(SEEDS), "logprobs": 1} | sampling
     expected = rig.plain.complete(case.prompt, 40, **fields)
@@ -87,12 +87,12 @@ def test_right_wrong_and_real_guesses_give_the_same_tokens(rig, sampling):
 
 
 @pytest.mark.parametrize("rig", HEADS, indirect=True)
-def test_a_head_guesses_as_its_reference_does_from_a_prompt_computed_elsewhere(rig):
-    case, seed = guess_mostly_right(rig, rig.cluster.client, rig.cluster.decodes[0])
-    assert_guesses_as_reference(rig, case, seed, rig.cluster.decodes[0])
+def test_a_head_drafts_as_its_reference_does_from_a_prompt_computed_elsewhere(rig):
+    case, seed = draft_mostly_right(rig, rig.cluster.client, rig.cluster.decodes[0])
+    assert_drafts_as_reference(rig, case, seed, rig.cluster.decodes[0])
 
 
-def guess_mostly_right(rig, client, decode):
+def draft_mostly_right(rig, client, decode):
     case, before = rig.cluster.reference.case(101, 24, seed=1), decode.stats()
     seed = rig.dictate(case.prompt, case.expected, lambda at: at % 5 == 0)
     assert client.complete_anew(case.prompt, 24, seed=seed).tokens == case.expected
@@ -101,8 +101,8 @@ def guess_mostly_right(rig, client, decode):
     return case, seed
 
 
-def assert_guesses_as_reference(rig, case, seed, decode):
-    proposed = oracle.guesses_in(decode.log, seed)
+def assert_drafts_as_reference(rig, case, seed, decode):
+    proposed = oracle.drafts_in(decode.log, seed)
     assert len(proposed) > 4 and max(len(tokens) for _, tokens in proposed) == 3
     for position, tokens in proposed:
         assert tokens == rig.draft.drafts((case.prompt + case.expected)[:position], len(tokens))
@@ -116,12 +116,12 @@ def test_two_ranks_go_on_from_the_pages_of_one(rig):
     router = cluster.add_router([cluster.prefills[0], hosts[0]])
     try:
         cluster.start()
-        case, seed = guess_mostly_right(rig, router.client, hosts[0])
+        case, seed = draft_mostly_right(rig, router.client, hosts[0])
     finally:
         for node in router, *hosts:
             node.kill()
     if isinstance(rig.draft, drafts.Draft):
-        assert_guesses_as_reference(rig, case, seed, hosts[0])
+        assert_drafts_as_reference(rig, case, seed, hosts[0])
 
 
 def test_stops_and_grammars(rig):
@@ -173,7 +173,7 @@ def test_retraction_and_the_cache(rig):
     assert [output.tokens for output in outputs] == [case.expected for case in cases]
     assert cluster.total("decode", "retractions") and (rig.counts() - before).all()
 
-    # The next turn reads pages that wrong guesses were written into.
+    # The next turn reads pages that rejected draft tokens were written into.
     prompt, expected = cases[0].prompt, cases[0].expected
     cluster.client.complete(prompt, 80, seed=seeds[0])
     again = cluster.client.complete(prompt + expected[:79], 11)

@@ -6,7 +6,6 @@ import torch
 from common.kernels.interface import FP8
 from common.loader import parameters
 from common.loader.loader import Loader, Shard
-from common.loader.weights import HeldWeights
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -17,13 +16,13 @@ def test_blocks_add_up_to_the_whole(monkeypatch, stored, quantize):
 
     def load():
         cpu = torch.device("cpu")
-        loader = Loader(HeldWeights(tensors), cpu, torch.float32, quantize, Shard(1, 2))
+        loader = Loader(tensors, cpu, torch.float32, quantize, Shard(1, 2))
         layers = [
             loader.row_linear("a", 50, 256, False),
             loader.column_linear({"a": 50}, 1, 256, False),
         ]
         dense = [layer.dense(torch.float32) for layer in layers]
-        return [*dense, loader.table("a.weight", 50, 256)]
+        return [*dense, loader.tensor("a.weight", 50, 256)]
 
     def watched_put(self, place, tensor, scales):
         sizes.append(tensor.numel())

@@ -4,17 +4,21 @@ import hashlib
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from common.kernels.cpu import CpuKernels
-from common.loader.checkpoint import fetch, weight_files
+from common.layers.rope import rope_table
+from common.loader.checkpoint import fetch, read_json, weight_files
+from common.loader.config import stated_sizes
 from common.loader.loader import Loader, Shard
 from common.loader.weights import RandomWeights, StoredWeights
-from common.models.config import read_spec
-from common.models.llama import EMBEDDING, HEAD, Llama
+from common.models.decoder import EMBEDDING, HEAD
+from common.models.llama import Llama
+from common.models.registry import read_spec
 from tests.support import ROOT
 from tests.support.checkpoints import (
     CPU,
@@ -27,7 +31,7 @@ from tests.support.checkpoints import (
     tensors_of,
     together,
 )
-from tests.support.models import tiny_model
+from tests.support.models import ARCHITECTURES, tiny_model
 
 PROMPT = list(range(30, 400, 9))
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -57,15 +61,16 @@ def test_two_shards_put_together_are_the_whole(biased):
     stored = {name: tensor.float() for name, tensor in tensors_of(biased).items()}
     blocks = [rank_of(biased, rank, 2).blocks[1] for rank in range(2)]
     fused = {
-        "qkv": {"self_attn.q": 128, "self_attn.k": 64, "self_attn.v": 64},
-        "gate_up": {"mlp.gate": 192, "mlp.up": 192},
+        "attention.qkv": {"self_attn.q": 128, "self_attn.k": 64, "self_attn.v": 64},
+        "mlp.gate_up": {"mlp.gate": 192, "mlp.up": 192},
     }
     for layer, parts in fused.items():
         for field in "weight", "bias":
-            shards = [getattr(getattr(b, layer), field).split([*parts.values()]) for b in blocks]
+            shards = [attrgetter(f"{layer}.{field}")(b).split([*parts.values()]) for b in blocks]
             for name, pieces in zip(parts, zip(*shards, strict=True), strict=True):
                 assert torch.equal(torch.cat(pieces), stored[f"model.layers.1.{name}_proj.{field}"])
-    assert torch.equal(torch.cat([block.down.weight for block in blocks], dim=1), stored[DOWN])
+    down = torch.cat([block.mlp.output.linear.weight for block in blocks], dim=1)
+    assert torch.equal(down, stored[DOWN])
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
@@ -178,6 +183,14 @@ def test_a_model_in_the_hubs_cache_is_found_offline_by_its_branch(tmp_path, monk
     assert fetch("some/model", None, weights=True) == snapshot
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_planner_reads_the_sizes_that_a_worker_gets_from_transformers(name):
+    ours = stated_sizes(read_json(tiny_model(name) / "config.json"))
+    spec, layers = read_spec(tiny_model(name)), range(ours.layers)
+    assert [*map(ours.window, layers)] == [*map(spec.window, layers)]
+    assert (vars(ours) | {"full_layers": spec.full_layers}).items() <= vars(spec).items()
+
+
 def test_only_dummy_weights_need_no_files(tmp_path):
     shutil.copy(tiny_model() / "config.json", tmp_path)
     with pytest.raises(ValueError, match="no safetensors weights; --load-format dummy"):
@@ -217,5 +230,5 @@ def test_the_first_sine_or_cosine_is_too_small_for_threads_to_share():
 
     spec, sizes = read_spec(tiny_model()), []
     with Sizes():
-        spec.rope_table(256)
+        rope_table(spec.config, spec.head_dim, 256)
     assert sizes == [1, 256 * 32, 256 * 32]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from common.loader.checkpoint import weight_files
-from common.loader.weights import HeldWeights, StoredWeights
-from common.models.llama import EMBEDDING, HEAD
+from common.loader.weights import StoredWeights
+from common.models.decoder import EMBEDDING, HEAD
 from tests.support.checkpoints import (
     logprobs,
     quantize,
@@ -62,7 +62,7 @@ def test_a_state_dict_of_transformers_updates_a_published_checkpoint():
     assert state.keys() <= ranks[0].runner.model.parameters.shapes.keys()
     assert ranks[0].runner.model.parameters.covered_by(state)
     assert not ranks[0].runner.model.parameters.covered_by(state.keys() - {HEAD})
-    update(ranks, HeldWeights(state))
+    update(ranks, state)
     assert torch.equal(outputs(ranks), outputs(start_ranks(new, 2)))
 
 
@@ -71,27 +71,27 @@ def test_fp8_is_updated_with_its_scales_and_only_by_its_like(tmp_path):
     old, new = (quantize(tiny_model("deepseek-v3", seed), (128, 128))[0] for seed in (0, 1))
     ranks = start_ranks(save(tmp_path / "old", source, old), 2)
 
-    update(ranks, HeldWeights(new))
+    update(ranks, new)
 
     assert torch.equal(outputs(ranks), outputs(start_ranks(save(tmp_path / "new", source, new), 2)))
     by_row, by_group = (quantize(source, (1, width))[0] for width in (None, 128))
     for other, how in (tensors_of(source), "without FP8"), (by_row, "one s"), (by_group, "every"):
         with pytest.raises(ValueError, match=f"{how}.* takes it as FP8 in blocks of 128 x 128"):
-            update(ranks, HeldWeights(other))
+            update(ranks, other)
     with pytest.raises(ValueError, match="not finite"):
-        update(ranks, HeldWeights(new | {f"{DOWN}_scale": new[f"{DOWN}_scale"] / 0}))
+        update(ranks, new | {f"{DOWN}_scale": new[f"{DOWN}_scale"] / 0})
 
 
 def test_a_tied_table_is_updated_by_either_name_but_cannot_be_untied(tmp_path):
     source, table = tiny_model("qwen2"), tensors_of(tiny_model("qwen2", seed=1))[EMBEDDING]
     ranks = [start(source)]
 
-    update(ranks, HeldWeights({HEAD: table}), whole=False)
+    update(ranks, {HEAD: table}, whole=False)
 
     mixed = save(tmp_path, source, tensors_of(source) | {EMBEDDING: table})
     assert torch.equal(outputs(ranks), outputs([start(mixed)]))
     with pytest.raises(ValueError, match="differ, and are one tensor"):
-        update(ranks, HeldWeights({HEAD: table, EMBEDDING: -table}), whole=False)
+        update(ranks, {HEAD: table, EMBEDDING: -table}, whole=False)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_tied_table_is_updated_by_either_name_but_cannot_be_untied(tmp_path):
 def test_every_rank_refuses_a_bad_tensor_also_if_it_is_anothers(change, message):
     tensors = tensors_of(tiny_model("qwen3-moe"))
     weight = tensors.pop(DOWN)
-    weights = HeldWeights(tensors | ({DOWN: change(weight)} if change else {}))
+    weights = tensors | ({DOWN: change(weight)} if change else {})
     for loaded in start_ranks(tiny_model("qwen3-moe"), 2, 2, dtype="float16"):
         with pytest.raises(ValueError, match=message):
             loaded.runner.model.parameters.check(weights, whole=True)

@@ -157,7 +157,7 @@ def test_a_long_chunk_attends_in_pieces_of_bounded_size(monkeypatch, name):
 def test_a_page_of_latent_attention_holds_only_the_latent_on_every_rank():
     for loaded in start_ranks(tiny_model("deepseek-v3"), 2):
         assert loaded.runner.cache.pool.shape[1:] == (3, 1, 16, 1, 512 + 64)
-        assert loaded.runner.model.spec.cached_heads == 1
+        assert loaded.runner.model.spec.kv_heads == 1
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from common.loader.checkpoint import fetch
+from common.models.registry import fetch_model
 from tests.support.checkpoints import (
     assert_equals_transformers,
     logprobs,
@@ -65,7 +65,7 @@ def test_what_a_configuration_shows_is_refused_before_weights_are_fetched(
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(ValueError, match=message):
-        fetch("some/model", None, weights=True)
+        fetch_model("some/model", None, weights=True, impl="auto")
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_checkpoint_equals_transformers_on_the_weights_that_it_stands_for(tmp_
 
     loaded = start(save(tmp_path / "fp8", source, stored, quantization_config=config))
 
-    assert loaded.runner.model.blocks[0].qkv.weight.dtype == FP8
+    assert loaded.runner.model.blocks[0].attention.qkv.weight.dtype == FP8
     expected = reference(save(tmp_path / "meant", source, meant))
     torch.testing.assert_close(logprobs(loaded, PROMPT), expected, atol=1e-3, rtol=0)
 
@@ -131,7 +131,8 @@ def assert_close_to(expected, ours):
 
 def test_quantizing_on_loading_rounds_each_row_and_stays_close():
     loaded = start(tiny_model("qwen3"), quantization="fp8")
-    down, exact = loaded.runner.model.blocks[1].down, tensors_of(tiny_model("qwen3"))[DOWN].float()
+    down = loaded.runner.model.blocks[1].mlp.output.linear
+    exact = tensors_of(tiny_model("qwen3"))[DOWN].float()
 
     assert down.weight.dtype == FP8
     assert (down.weight.float().abs().amax(1) == 448).all(), "each row should use the whole range"

@@ -1,0 +1,211 @@
+"""The one reader of a model's sizes, for the workers and the planner. Needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Setting = Callable[[str], Any]
+"""Gives an entry of the text model's configuration, or None if there is none."""
+
+QK_NORM_TYPES = ("qwen3", "qwen3_moe", "gemma3_text")
+ONLY_IF_DECLARED = ("sliding_window", "layer_types", "kv_lora_rank")
+"""A config.json may have these although its architecture does not read them."""
+GEMMA_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+"""Transformers', which the published checkpoints with an image encoder leave out."""
+
+
+@dataclass(frozen=True)
+class MLASizes:
+    """Of multi-head latent attention. The last three are for each head."""
+
+    rank: int
+    query_rank: int | None
+    unrotated: int
+    rotated: int
+    value: int
+
+    @property
+    def cached(self) -> int:
+        """The values that a layer caches for a token."""
+        return self.rank + self.rotated
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    """With MLA: of a head's rotated part, and there is one KV head."""
+    vocab_size: int
+    tied_embeddings: bool
+    max_positions: int
+    sliding_window: int | None
+    full_layers: frozenset[int]
+    """Those to which the sliding window does not apply."""
+    experts: int
+    """Routed ones, in each layer that has any."""
+    top_k: int
+    shared_experts: int
+    expert_size: int
+    """An expert's intermediate size."""
+    dense_layers: frozenset[int]
+    """Those that have no experts."""
+    latent: MLASizes | None
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.sliding_window
+
+
+@dataclass(frozen=True)
+class ModelSpec(ModelSizes):
+    """All that a worker builds a model from."""
+
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    architecture: str
+    native: bool
+    """Whether Baton's own layers run it, and not transformers'."""
+    config: Any
+    """transformers' configuration of the text model, for what is particular to an architecture."""
+    stored_dtype: Any
+    quantization: dict[str, Any] | None
+    """config.json's `quantization_config`."""
+    folder: Path
+
+    def check_split(self, ranks: int, expert_groups: int = 1, dp_attention: bool = False) -> None:
+        """Refuse a --tp-size, --ep-size and --dp-attention that do not suit the model."""
+        if not self.native and (ranks > 1 or expert_groups > 1 or dp_attention):
+            raise ValueError(
+                f"{self.architecture} runs on transformers' layers, and those on one rank only: "
+                "leave --tp-size at 1"
+            )
+        if not self.experts and (expert_groups > 1 or dp_attention):
+            flag = "--dp-attention" if dp_attention else "--ep-size"
+            raise ValueError(f"{flag} is for models with experts, and {self.architecture} has none")
+        if ranks % expert_groups or self.experts % expert_groups:
+            raise ValueError(
+                f"--ep-size {expert_groups} must divide both --tp-size {ranks} and the model's "
+                f"{self.experts} experts"
+            )
+        if self.query_heads % ranks and not dp_attention:
+            raise ValueError(f"{self.query_heads} query heads cannot be split among {ranks} ranks")
+
+
+def architecture_of(stated: dict[str, Any]) -> str:
+    return str((stated.get("architectures") or [stated.get("model_type")])[0])
+
+
+def read_sizes(setting: Setting) -> ModelSizes:
+    def needed(key: str) -> Any:
+        if (value := setting(key)) is None:
+            raise ValueError(f"config.json lacks '{key}'")
+        return value
+
+    layers, hidden = needed("num_hidden_layers"), needed("hidden_size")
+    heads, latent = needed("num_attention_heads"), None
+    if rank := setting("kv_lora_rank"):
+        dims = map(needed, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        latent = MLASizes(rank, setting("q_lora_rank"), *dims)
+    experts = setting("n_routed_experts") or setting("num_experts") or setting("num_local_experts")
+    kinds = setting("layer_types") or ()
+    return ModelSizes(
+        layers=layers,
+        hidden_size=hidden,
+        intermediate_size=setting("intermediate_size") or 0,
+        query_heads=heads,
+        kv_heads=1 if latent else setting("num_key_value_heads") or heads,
+        head_dim=latent.rotated if latent else setting("head_dim") or hidden // heads,
+        vocab_size=needed("vocab_size"),
+        tied_embeddings=bool(setting("tie_word_embeddings")),
+        max_positions=_max_positions(setting, int(needed("max_position_embeddings"))),
+        sliding_window=setting("sliding_window") or None,
+        full_layers=frozenset(i for i, kind in enumerate(kinds) if kind != "sliding_attention"),
+        experts=experts or 0,
+        top_k=setting("num_experts_per_tok") or 0,
+        shared_experts=setting("n_shared_experts") or 0,
+        expert_size=setting("moe_intermediate_size") or setting("intermediate_size") or 0,
+        dense_layers=frozenset(i for i in range(layers) if not experts or _is_dense(setting, i)),
+        latent=latent,
+    )
+
+
+def make_spec(folder: Path, stated: dict[str, Any], whole: Any, native: bool) -> ModelSpec:
+    """`stated` is config.json, and `whole` is what transformers makes of it."""
+    config = whole.get_text_config()
+
+    def setting(key: str) -> Any:
+        if key in ONLY_IF_DECLARED and not hasattr(type(config), key):
+            return None
+        return getattr(whole if key == "tie_word_embeddings" else config, key, None)
+
+    return ModelSpec(
+        **vars(read_sizes(setting)),
+        norm_eps=setting("rms_norm_eps") or 0.0,
+        qkv_bias=setting("attention_bias") or config.model_type == "qwen2",
+        output_bias=bool(setting("attention_bias")),
+        mlp_bias=bool(setting("mlp_bias")),
+        qk_norm=config.model_type in QK_NORM_TYPES,
+        architecture=architecture_of(stated),
+        native=native,
+        config=config,
+        stored_dtype=whole.dtype,
+        quantization=stated.get("quantization_config"),
+        folder=folder,
+    )
+
+
+def stated_sizes(stated: dict[str, Any]) -> ModelSizes:
+    """Of a native architecture, without transformers, which takes seconds to import.
+
+    The windows are filled in as transformers would.
+    """
+    name, config = architecture_of(stated), dict(stated)
+    if name.startswith("Gemma3"):
+        config = GEMMA_DEFAULTS | stated | (stated.get("text_config") or {})
+    elif name.startswith("Mistral"):
+        config.setdefault("sliding_window", 4096)
+    elif not name.startswith("Mixtral") and not (
+        "Qwen" in name and stated.get("use_sliding_window")
+    ):
+        config["sliding_window"] = None
+    if not config.get("layer_types"):
+        layers = range(config.get("num_hidden_layers", 0))
+        full = range(0)
+        if name.startswith("Gemma3"):
+            every = config.get("sliding_window_pattern", 6)
+            full = layers[every - 1 :: every]
+        elif name in ("Qwen2ForCausalLM", "Qwen3ForCausalLM"):
+            full = layers[: config.get("max_window_layers", 28)]
+        config["layer_types"] = ["full" if i in full else "sliding_attention" for i in layers]
+    return read_sizes(config.get)
+
+
+def _is_dense(setting: Setting, layer: int) -> bool:
+    return (
+        layer < (setting("first_k_dense_replace") or 0)
+        or layer in (setting("mlp_only_layers") or ())
+        or (layer + 1) % (setting("decoder_sparse_step") or 1) != 0
+    )
+
+
+def _max_positions(setting: Setting, stated: int) -> int:
+    """Qwen's model cards turn YaRN on without raising `max_position_embeddings`."""
+    rope = setting("rope_parameters") or setting("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope.get("original_max_position_embeddings", stated) * rope["factor"]))
