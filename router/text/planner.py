@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 from router.text.budget import Budget
 from router.text.chat import BadField, Chat, Tool
-from router.text.controls import ControlTokens
+from router.text.control_tokens import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.grammar.compiler import Grammar
-from router.text.grammar.writer import Calls, GrammarWriter
+from router.text.grammar.writer import AllowedCalls, GrammarWriter
 from router.text.template import ChatTemplate, Rendered
-from router.text.tool_parsers.formats import DIALECTS, TOOL_NAME
+from router.text.tool_parsers.formats import TOOL_NAME, TOOL_PARSERS
 from router.text.tool_parsers.parser import (
     AFTER_THINKING,
     END_THINK,
     THINK,
-    Layout,
-    Parser,
+    OutputLayout,
+    OutputParser,
     Thinking,
 )
 
@@ -31,7 +31,7 @@ class ChatPlan:
     _marked_prompt: str
     _controls: ControlTokens
     grammar: Grammar | None
-    layout: Layout
+    layout: OutputLayout
     _pieces: Pieces
     _keeps_first_space: bool
 
@@ -49,9 +49,9 @@ class ChatPlan:
         markers = self.layout.markers if skip_special_tokens else self._pieces.special_texts
         return Detokenizer(self._pieces.showing(markers), self._keeps_first_space)
 
-    def parser(self) -> Parser | None:
+    def parser(self) -> OutputParser | None:
         """For one choice, or None if all of its text is content."""
-        return Parser(self.layout) if self.layout.markers else None
+        return OutputParser(self.layout) if self.layout.markers else None
 
 
 class ChatPlanner:
@@ -86,27 +86,31 @@ class ChatPlanner:
         grammar = None
         if strict or chat.constraint:
             grammar = self._writer.write(chat.constraint, calls, thinking)
-        layout = Layout(
+        layout = OutputLayout(
             thinking,
-            calls.dialect if calls else None,
+            calls.tool_format if calls else None,
             {tool.name for tool in tools},
             constrained=chat.constraint is not None,
         )
         exact = chat.constraint is not None or chat.continue_final_message
         return ChatPlan(prompt, self._template.controls, grammar, layout, self._pieces, exact)
 
-    def _calls(self, chat: Chat, tools: Sequence[Tool]) -> Calls | None:
+    def _calls(self, chat: Chat, tools: Sequence[Tool]) -> AllowedCalls | None:
         if not tools:
             return None
-        if not (dialect := self._template.dialect):
+        if not (tool_format := self._template.tool_format):
             message = (
                 "this model's tool calls are in none of the formats that the router reads "
-                f"({', '.join(DIALECTS)}): if they are, name it with --tool-parser"
+                f"({', '.join(TOOL_PARSERS)}): if they are, name it with --tool-parser"
             )
             raise BadField("tools", message)
         if chat.tool_name is not None:
-            return Calls(dialect, [t for t in tools if t.name == chat.tool_name], True, False)
-        return Calls(dialect, tools, chat.tool_choice == "required", chat.parallel_tool_calls)
+            return AllowedCalls(
+                tool_format, [t for t in tools if t.name == chat.tool_name], True, False
+            )
+        return AllowedCalls(
+            tool_format, tools, chat.tool_choice == "required", chat.parallel_tool_calls
+        )
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         variables, effort = dict(chat.template_kwargs), chat.reasoning_effort

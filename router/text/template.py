@@ -19,11 +19,15 @@ from router.text.arrangement import (
 )
 from router.text.budget import Abandoned, Budget
 from router.text.chat import BadField, Chat, Message, Tool
-from router.text.controls import ControlTokens, unique_digits
+from router.text.control_tokens import (
+    ControlTokens,
+    Marker,
+    MarkRules,
+    TemplateSource,
+    unique_digits,
+)
 from router.text.encoder import Encoder
-from router.text.marking import Marker, MarkRules
-from router.text.source import TemplateSource
-from router.text.tool_parsers.formats import DIALECTS, Dialect
+from router.text.tool_parsers.formats import TOOL_PARSERS, ToolFormat
 
 CACHED_ARRANGEMENTS = 4096
 LONG_CHAT_MESSAGES = 500
@@ -92,7 +96,7 @@ class ChatTemplate:
         self._shows_calls = "sample_value" in sample
         self._shows_results = "sample_result" in sample
         self._one_call_a_turn = self._try(_sample_calls(2, arguments)).count("sample_value") < 2
-        self.dialect = _choose_dialect(tool_parser, sample if self._shows_tools else "")
+        self.tool_format = _choose_tool_format(tool_parser, sample if self._shows_tools else "")
         turns = [_QUESTION, _ANSWER, _QUESTION]
         chats = [turns, [_QUESTION | {"role": "system"}, *turns], [_QUESTION, _ANSWER, *turns[1:]]]
         plain = "".join(self._try(chat, offer_tool=self._needs_tools) for chat in chats)
@@ -166,7 +170,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], arrangement: Arrangement, options: _Options) -> str:
         messages = arrangement.apply(messages)
         texts: list[str] = []
-        if arrangement.beside_calls == "before calls" and self.dialect:
+        if arrangement.beside_calls == "before calls" and self.tool_format:
             messages, texts = take_texts_beside_calls(messages, self._sign)
         has_calls = any("tool_calls" in message for message in messages)
         if has_calls and self._one_call_a_turn:
@@ -182,8 +186,10 @@ class ChatTemplate:
                 continue_final_message=options.continue_final_message,
                 **options.variables,
             )
-            if texts and self.dialect:
-                return put_texts_before_calls(prompt, texts, self._sign, self.dialect.markers[0])
+            if texts and self.tool_format:
+                return put_texts_before_calls(
+                    prompt, texts, self._sign, self.tool_format.markers[0]
+                )
             return prompt
         except Abandoned:
             raise
@@ -199,7 +205,7 @@ class ChatTemplate:
         turn = self._try([question, call | {"reasoning_content": "sample_thought"}])
         inside = set(written(turn.rpartition(question["content"])[2])[:-1])
         named = set(filter(_ASSISTANTS_MARKUP.search, self.controls.ids))
-        markers = self.dialect.markers if self.dialect else ()
+        markers = self.tool_format.markers if self.tool_format else ()
         return {*markers, *named, *inside.difference(written(plain_chat))} - self.controls.ends
 
     def _try(self, messages: list[Message], offer_tool: bool = True) -> str:
@@ -240,7 +246,7 @@ class ChatTemplate:
         return {"id": self._id(call.get("id") or ""), "type": "function", "function": function}
 
     def _id(self, call_id: str) -> str:
-        return self.dialect.template_id(call_id) if self.dialect else call_id
+        return self.tool_format.template_id(call_id) if self.tool_format else call_id
 
 
 def _left_out(field: str) -> BadField:
@@ -263,7 +269,12 @@ def _sample_calls(count: int, arguments: object) -> list[Message]:
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-def _choose_dialect(name: str, sample: str) -> Dialect | None:
-    families = DIALECTS.values() if name == "auto" else [DIALECTS.get(name, ())]
-    shown = (dialect for family in families for dialect in family if dialect.sign.search(sample))
-    return next(shown, DIALECTS[name][0] if name in DIALECTS else None)
+def _choose_tool_format(name: str, sample: str) -> ToolFormat | None:
+    families = TOOL_PARSERS.values() if name == "auto" else [TOOL_PARSERS.get(name, ())]
+    shown = (
+        tool_format
+        for family in families
+        for tool_format in family
+        if tool_format.sign.search(sample)
+    )
+    return next(shown, TOOL_PARSERS[name][0] if name in TOOL_PARSERS else None)

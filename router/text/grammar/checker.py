@@ -16,7 +16,7 @@ import msgspec
 from common.wire.vocabulary import added_tokens
 from router.text.chat import BadField
 from router.text.grammar import compiler
-from router.text.grammar.compiler import CutOutput, Grammar, Question, Verdict
+from router.text.grammar.compiler import CompilerResult, CompilerTask, CutOutput, Grammar
 
 QUICK_COMPILERS = 2
 QUICK_CPU_SECONDS = 0.2
@@ -43,8 +43,8 @@ class GrammarChecker:
         self._cpu_seconds = cpu_seconds
         self._quick = ThreadPoolExecutor(QUICK_COMPILERS, "grammar")
         self._slow = ThreadPoolExecutor(1, "slow-grammar")
-        self._idle: list[_Compiler] = []
-        self._verdicts: OrderedDict[Grammar, Future[Verdict]] = OrderedDict()
+        self._idle: list[_CompilerProcess] = []
+        self._verdicts: OrderedDict[Grammar, Future[CompilerResult]] = OrderedDict()
         self._characters = 0
         self._tokenizer_problem = ""
 
@@ -54,21 +54,21 @@ class GrammarChecker:
         if not future.done():
             # Other requests may be waiting for the same verdict.
             await asyncio.shield(asyncio.wrap_future(future))
-        verdict = future.result()
-        if not verdict.problem:
-            return verdict.compiled
-        field = grammar.parts[verdict.part or 0].field
-        if verdict.part is None and len(grammar.parts) > 1:
+        result = future.result()
+        if not result.problem:
+            return result.compiled
+        field = grammar.parts[result.part or 0].field
+        if result.part is None and len(grammar.parts) > 1:
             field = "tools"
-        raise BadField(field, f"{field} cannot be enforced: {verdict.problem[:_LONGEST_PROBLEM]}")
+        raise BadField(field, f"{field} cannot be enforced: {result.problem[:_LONGEST_PROBLEM]}")
 
     async def is_whole(self, output: CutOutput) -> bool:
         """Whether it satisfies its grammar. Raises CompilerLost."""
-        future: Future[Verdict] = Future()
+        future: Future[CompilerResult] = Future()
         self._quick.submit(self._settle, future, output, QUICK_CPU_SECONDS)
         return not (await asyncio.shield(asyncio.wrap_future(future))).problem
 
-    def _verdict(self, grammar: Grammar) -> Future[Verdict]:
+    def _verdict(self, grammar: Grammar) -> Future[CompilerResult]:
         future = self._verdicts.get(grammar)
         if future is None:
             self._characters += _size(grammar)
@@ -81,39 +81,39 @@ class GrammarChecker:
         return future
 
     def _settle(
-        self, future: Future[Verdict], subject: Grammar | CutOutput, cpu_seconds: float
+        self, future: Future[CompilerResult], subject: Grammar | CutOutput, cpu_seconds: float
     ) -> None:
         try:
-            verdict = self._judge(Question(subject, cpu_seconds))
+            result = self._judge(CompilerTask(subject, cpu_seconds))
         except Exception as error:  # Whatever it is, those who wait must hear of it.
             problem = f"the grammar compiler was lost ({error!r}): send the request again"
             future.set_exception(CompilerLost(problem))
             return
-        if verdict.out_of_time and cpu_seconds < self._cpu_seconds:
+        if result.out_of_time and cpu_seconds < self._cpu_seconds:
             self._slow.submit(self._settle, future, subject, self._cpu_seconds)
         else:
-            future.set_result(verdict)
+            future.set_result(result)
 
-    def _judge(self, question: Question) -> Verdict:
+    def _judge(self, task: CompilerTask) -> CompilerResult:
         process = self._take_idle() or self._start()
         if process is None:
-            return Verdict(problem=self._tokenizer_problem)
-        verdict = msgspec.msgpack.decode(
-            process.ask(msgspec.msgpack.encode(question)), type=Verdict
+            return CompilerResult(problem=self._tokenizer_problem)
+        result = msgspec.msgpack.decode(
+            process.ask(msgspec.msgpack.encode(task)), type=CompilerResult
         )
         self._idle.append(process)
-        return verdict
+        return result
 
-    def _take_idle(self) -> "_Compiler | None":
+    def _take_idle(self) -> "_CompilerProcess | None":
         with suppress(IndexError):
             while not (process := self._idle.pop()).is_alive():
                 pass
             return process
         return None
 
-    def _start(self) -> "_Compiler | None":
+    def _start(self) -> "_CompilerProcess | None":
         if not self._tokenizer_problem:
-            process = _Compiler()
+            process = _CompilerProcess()
             if not (problem := process.ask(self._tokenizer_json)):
                 return process
             self._tokenizer_problem = (
@@ -122,7 +122,7 @@ class GrammarChecker:
         return None
 
 
-class _Compiler:
+class _CompilerProcess:
     """The process ends when this object is dropped, or the router dies."""
 
     def __init__(self) -> None:
@@ -138,8 +138,8 @@ class _Compiler:
             )
         weakref.finalize(self, _stop, self._process, self._connection)
 
-    def ask(self, question: bytes) -> bytes:
-        self._connection.send_bytes(question)
+    def ask(self, task: bytes) -> bytes:
+        self._connection.send_bytes(task)
         return self._connection.recv_bytes()
 
     def is_alive(self) -> bool:

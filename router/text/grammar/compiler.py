@@ -34,7 +34,7 @@ _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\
 """A special token's name, and the strings, comments and regexes in which it would be none."""
 
 
-class Part(msgspec.Struct, frozen=True):
+class GrammarPart(msgspec.Struct, frozen=True):
     field: str
     kind: Literal["json", "lark", "grammar"]
     """A `grammar` is the client's own, in Lark or GBNF."""
@@ -52,7 +52,7 @@ class Grammar(msgspec.Struct, frozen=True, tag=True):
 
     frame: str | None
     """Lark that refers to `@part0` and so on. None if the only part is the whole grammar."""
-    parts: tuple[Part, ...]
+    parts: tuple[GrammarPart, ...]
 
 
 class CutOutput(msgspec.Struct, tag=True):
@@ -64,12 +64,12 @@ class CutOutput(msgspec.Struct, tag=True):
     """The part of the tokens' text that comes before the stop."""
 
 
-class Question(msgspec.Struct):
+class CompilerTask(msgspec.Struct):
     subject: Grammar | CutOutput
     cpu_seconds: float
 
 
-class Verdict(msgspec.Struct):
+class CompilerResult(msgspec.Struct):
     compiled: str = ""
     problem: str = ""
     part: int | None = None
@@ -77,14 +77,14 @@ class Verdict(msgspec.Struct):
     out_of_time: bool = False
 
 
-class Judge:
+class Compiler:
     def __init__(self, tokenizer_json: bytes) -> None:
         self._vocabulary = grammar_vocabulary(tokenizer_json)
         added = added_tokens(tokenizer_json)
         self._special = {token.id for token in added if token.special}
         self._numbered = {token.content: f"<[{token.id}]>" for token in added if not token.special}
 
-    def compile(self, grammar: Grammar) -> Verdict:
+    def compile(self, grammar: Grammar) -> CompilerResult:
         schemas, names, entries = SchemaWriter(), [], {}
         for index, part in enumerate(grammar.parts):
             try:
@@ -94,23 +94,27 @@ class Judge:
                     names.append(f"@part{index}")
                     entries[index] = _entry(f"part{index}", self._lark(part))
             except RecursionError:
-                return Verdict(problem=_TOO_LARGE, part=index)
+                return CompilerResult(problem=_TOO_LARGE, part=index)
             except Exception as error:  # The GBNF converter raises plain Exceptions.
-                return Verdict(problem=str(error), part=index)
+                return CompilerResult(problem=str(error), part=index)
         # Each is tried alone too, since a first mask shows only what can come first.
         for index, entry in entries.items():
             if problem := self._problem(_encode([entry])):
                 own = grammar.parts[index].kind == "grammar"
-                return Verdict(problem=problem if own else _without_lines(problem), part=index)
+                return CompilerResult(
+                    problem=problem if own else _without_lines(problem), part=index
+                )
         if entries and not grammar.frame:
-            return Verdict(_encode([entries[0]]))
+            return CompilerResult(_encode([entries[0]]))
         frame = _PART.sub(lambda part: names[int(part[1])], grammar.frame or "start: @part0")
         lark = "\n".join([frame, *schemas.lines()])
         compiled = _encode([_entry("frame", lark), *entries.values()])
         problem = _TOO_LARGE if len(compiled) > MAX_COMPILED_BYTES else self._problem(compiled)
-        return Verdict(problem=_without_lines(problem)) if problem else Verdict(compiled)
+        return (
+            CompilerResult(problem=_without_lines(problem)) if problem else CompilerResult(compiled)
+        )
 
-    def check(self, output: CutOutput) -> Verdict:
+    def check(self, output: CutOutput) -> CompilerResult:
         """It has a problem unless the grammar lets the output end where it was cut."""
         text, at, tokens = output.text.encode(), 0, []
         for token in output.tokens:
@@ -123,9 +127,9 @@ class Judge:
         tokens += self._vocabulary.greedy_tokenize(text[at:].decode(errors="replace"))
         matcher = self._matcher(output.compiled)
         whole = matcher.consume_tokens(tokens) and matcher.is_accepting()
-        return Verdict(problem="" if whole else "the output is not whole")
+        return CompilerResult(problem="" if whole else "the output is not whole")
 
-    def _lark(self, part: Part) -> str:
+    def _lark(self, part: GrammarPart) -> str:
         if part.kind == "lark":
             return part.source
         lark = any_to_lark(part.source)
@@ -160,39 +164,41 @@ def _encode(entries: list[dict[str, str]]) -> str:
 
 def _serve(router: Connection) -> None:
     try:
-        judge = Judge(router.recv_bytes())
+        compiler = Compiler(router.recv_bytes())
     except ValueError as error:
         router.send_bytes(str(error).encode())
         return
     router.send_bytes(b"")
     while True:
-        question = msgspec.msgpack.decode(router.recv_bytes(), type=Question)
+        task = msgspec.msgpack.decode(router.recv_bytes(), type=CompilerTask)
         if not (fork := os.fork()):
-            _answer(question, judge, router)
+            _answer(task, compiler, router)
         status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
         if status in (-signal.SIGKILL, -signal.SIGTERM):
             return  # That says nothing about the grammar.
         if status:
-            router.send_bytes(msgspec.msgpack.encode(_explain(status, question.cpu_seconds)))
+            router.send_bytes(msgspec.msgpack.encode(_explain(status, task.cpu_seconds)))
 
 
-def _answer(question: Question, judge: Judge, router: Connection) -> NoReturn:
+def _answer(task: CompilerTask, compiler: Compiler, router: Connection) -> NoReturn:
     try:
-        signal.setitimer(signal.ITIMER_PROF, question.cpu_seconds)  # Its signal ends the fork.
-        subject = question.subject
-        verdict = judge.compile(subject) if isinstance(subject, Grammar) else judge.check(subject)
+        signal.setitimer(signal.ITIMER_PROF, task.cpu_seconds)  # Its signal ends the fork.
+        subject = task.subject
+        result = (
+            compiler.compile(subject) if isinstance(subject, Grammar) else compiler.check(subject)
+        )
         signal.setitimer(signal.ITIMER_PROF, 0)
-        router.send_bytes(msgspec.msgpack.encode(verdict))
+        router.send_bytes(msgspec.msgpack.encode(result))
         os._exit(0)
     finally:
         os._exit(1)
 
 
-def _explain(status: int, seconds: float) -> Verdict:
+def _explain(status: int, seconds: float) -> CompilerResult:
     if status == -signal.SIGPROF:
         problem = f"it takes more than {seconds:g} s to compile: simplify it"
-        return Verdict(problem=problem, out_of_time=True)
-    return Verdict(problem=_TOO_LARGE)
+        return CompilerResult(problem=problem, out_of_time=True)
+    return CompilerResult(problem=_TOO_LARGE)
 
 
 def _main() -> None:

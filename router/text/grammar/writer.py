@@ -12,8 +12,8 @@ import msgspec
 from llguidance import regex_to_lark
 
 from router.text.chat import BadField, Constraint, Tool
-from router.text.grammar.compiler import Grammar, Part
-from router.text.tool_parsers.formats import Dialect
+from router.text.grammar.compiler import Grammar, GrammarPart
+from router.text.tool_parsers.formats import ToolFormat
 from router.text.tool_parsers.parser import AFTER_THINKING, END_THINK, THINK, Thinking
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
@@ -23,8 +23,8 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class Calls:
-    dialect: Dialect
+class AllowedCalls:
+    tool_format: ToolFormat
     tools: Sequence[Tool]
     required: bool
     parallel: bool
@@ -35,7 +35,10 @@ class GrammarWriter:
         self._tokens = marker_tokens
 
     def write(
-        self, constraint: Constraint | None, calls: Calls | None = None, thinking: Thinking = "no"
+        self,
+        constraint: Constraint | None,
+        calls: AllowedCalls | None = None,
+        thinking: Thinking = "no",
     ) -> Grammar:
         """Any thinking, then calls or an answer. One of the first two arguments is needed."""
         parts = [_answer(constraint, calls)] if constraint else []
@@ -43,7 +46,7 @@ class GrammarWriter:
             arguments = {tool.name: f"@part{i}" for i, tool in enumerate(calls.tools, len(parts))}
             parts += [_arguments(tool) for tool in calls.tools]
             rules = self._reply(calls, bool(constraint))
-            rules.append(f"calls: {calls.dialect.rule(arguments, calls.parallel, self._spell)}")
+            rules.append(f"calls: {calls.tool_format.rule(arguments, calls.parallel, self._spell)}")
         else:
             rules = ["reply: @part0"]
         if sum(len(part.source) for part in parts) > MAX_GRAMMAR_CHARACTERS:
@@ -64,14 +67,14 @@ class GrammarWriter:
             start = f"{opening}? {thought}" if THINK in self._tokens else thought
         return [f"start: {start} reply", *self._through("thought", END_THINK)]
 
-    def _reply(self, calls: Calls, constrained: bool) -> list[str]:
-        marker = calls.dialect.markers[0]
-        opening = self._spell(marker) + ("" if calls.dialect.marks_calls else "?")
+    def _reply(self, calls: AllowedCalls, constrained: bool) -> list[str]:
+        marker = calls.tool_format.markers[0]
+        opening = self._spell(marker) + ("" if calls.tool_format.marks_calls else "?")
         if calls.required:
             return [f"reply: {opening} calls"]
         if constrained:
             return [f"reply: @part0 | {opening} calls"]
-        if calls.dialect.marks_calls:
+        if calls.tool_format.marks_calls:
             text = f"TEXT: {_without(marker)}"
             return ["reply: TEXT | lead calls", text, *self._through("lead", marker)]
         text = rf"TEXT: /{_ANY}/ & ~/[ \t\r\n]*(\{{|{_pattern(marker)}){_ANY}/"
@@ -97,24 +100,26 @@ def _pattern(text: str) -> str:
     return "".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in text)
 
 
-def _answer(constraint: Constraint, calls: Calls | None) -> Part:
+def _answer(constraint: Constraint, calls: AllowedCalls | None) -> GrammarPart:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
-        also = _no_call(calls) if calls and not calls.dialect.marks_calls else True
-        return Part(field, "json", _source(value, field), json.dumps(also), padded=True)
+        also = _no_call(calls) if calls and not calls.tool_format.marks_calls else True
+        return GrammarPart(field, "json", _source(value, field), json.dumps(also), padded=True)
     if constraint.kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(c, str) for c in value)):
             raise BadField(field, f"{field} must be a list of one or more strings")
         # As one terminal, since the parser takes only so many alternatives.
-        return Part(field, "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}")
+        return GrammarPart(
+            field, "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
+        )
     if not (isinstance(value, str) and value):
         raise BadField(field, f"{field} must be a string that is not empty")
     if constraint.kind == "regex":
-        return Part(field, "lark", f"start: /{regex_to_lark(value, 'dw')}/")
-    return Part(field, "grammar", value)
+        return GrammarPart(field, "lark", f"start: /{regex_to_lark(value, 'dw')}/")
+    return GrammarPart(field, "grammar", value)
 
 
-def _no_call(calls: Calls) -> dict[str, Any]:
+def _no_call(calls: AllowedCalls) -> dict[str, Any]:
     """A schema for JSON that no parser takes for a call, which would escape its tool's schema."""
     names = "|".join(_pattern(tool.name) for tool in calls.tools)
     other_name = {"name": {"pattern": f"^(?!(?:{names})$)"}}
@@ -122,10 +127,10 @@ def _no_call(calls: Calls) -> dict[str, Any]:
     return {"anyOf": [{"properties": other_name}, {"properties": no_arguments}]}
 
 
-def _arguments(tool: Tool) -> Part:
+def _arguments(tool: Tool) -> GrammarPart:
     field = f"{tool.field}.parameters"
     source = _source(tool.parameters or _NO_ARGUMENTS, field)
-    return Part(field, "json", source, '{"type": "object"}', lenient=not tool.strict)
+    return GrammarPart(field, "json", source, '{"type": "object"}', lenient=not tool.strict)
 
 
 def _source(schema: Any, field: str) -> str:

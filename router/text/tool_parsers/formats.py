@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from router.text.tool_parsers.reader import Reader
+from router.text.tool_parsers.reader import CallReader
 from router.text.tool_parsers.scanner import Step
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
@@ -20,7 +20,7 @@ Spell = Callable[[str], str]
 """Gives a marker in Lark: as its token if it has one, or else as text."""
 
 
-class Dialect(ABC):
+class ToolFormat(ABC):
     markers: ClassVar[tuple[str, ...]]
     """The first opens the calls."""
     sign: ClassVar[re.Pattern[str]]
@@ -35,7 +35,7 @@ class Dialect(ABC):
         """A client's id for a call, in a form that the template accepts."""
         return call_id
 
-    def read(self, reader: Reader) -> Step[None]:
+    def read(self, reader: CallReader) -> Step[None]:
         """Read a whole answer."""
         while (yield from reader.scanner.until(self.markers[0], reader.content.add)):
             yield from reader.scanner.space()
@@ -43,7 +43,7 @@ class Dialect(ABC):
             reader.give_back()
 
     @abstractmethod
-    def _read_calls(self, reader: Reader) -> Step[None]:
+    def _read_calls(self, reader: CallReader) -> Step[None]:
         """Read what follows the opening marker."""
 
     @abstractmethod
@@ -51,13 +51,13 @@ class Dialect(ABC):
         """Lark for what follows the opening marker, given the rule of each tool's arguments."""
 
 
-class Hermes(Dialect):
+class Hermes(ToolFormat):
     """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`, as Qwen writes it too."""
 
     markers = ("<tool_call>", "</tool_call>")
     sign = re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"')
 
-    def _read_calls(self, reader: Reader) -> Step[None]:
+    def _read_calls(self, reader: CallReader) -> Step[None]:
         if (yield from reader.json_call(self.markers[1])):
             yield from reader.scanner.space()
             if (yield from reader.scanner.take(self.markers[1])):
@@ -69,18 +69,18 @@ class Hermes(Dialect):
         return rf'{call} ("\n" {opening} {call})*' if parallel else call
 
 
-class Llama3(Dialect):
+class Llama3(ToolFormat):
     """An answer that is `{"name": "f", "parameters": {...}}`, or several with `;` between."""
 
     markers = ("<|python_tag|>",)
     sign = re.compile(r'\{"name": "\w+", "parameters": \{"\w+": "sample')
     marks_calls = False
 
-    def read(self, reader: Reader) -> Step[None]:
+    def read(self, reader: CallReader) -> Step[None]:
         yield from self._read_calls(reader)
         yield from reader.scanner.rest(reader.content.add)
 
-    def _read_calls(self, reader: Reader) -> Step[None]:
+    def _read_calls(self, reader: CallReader) -> Step[None]:
         scanner, tag = reader.scanner, self.markers[0]
         while True:
             yield from scanner.space()
@@ -97,7 +97,7 @@ class Llama3(Dialect):
         return f'{call} ("; " {call})*' if parallel else call
 
 
-class Mistral(Dialect):
+class Mistral(ToolFormat):
     """`[TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]`. It reads the newer form too."""
 
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
@@ -111,7 +111,7 @@ class Mistral(Dialect):
             return call_id
         return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
-    def _read_calls(self, reader: Reader) -> Step[None]:
+    def _read_calls(self, reader: CallReader) -> Step[None]:
         scanner = reader.scanner
         if (yield from scanner.sees(self.markers[0])):
             return
@@ -129,7 +129,7 @@ class Mistral(Dialect):
             if not (yield from scanner.take(",")):
                 return
 
-    def _read_bare_call(self, reader: Reader) -> Step[None]:
+    def _read_bare_call(self, reader: CallReader) -> Step[None]:
         scanner, (opening, id_marker, arguments_marker) = reader.scanner, self.markers
         parts: list[str] = []
         yield from scanner.run(_NAME_CHARACTERS, parts.append)
@@ -160,7 +160,7 @@ class NewerMistral(Mistral):
         return f"({call}) ({opening} ({call}))*" if parallel else f"({call})"
 
 
-DIALECTS: dict[str, tuple[Dialect, ...]] = {
+TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
     "hermes": (Hermes(),),
     "mistral": (Mistral(), NewerMistral()),
     "llama3": (Llama3(),),

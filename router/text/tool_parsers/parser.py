@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Literal
 
 from router.text.tool_parsers.events import CallBegun, Content, Event
-from router.text.tool_parsers.formats import Dialect
-from router.text.tool_parsers.reader import Reader
+from router.text.tool_parsers.formats import ToolFormat
+from router.text.tool_parsers.reader import CallReader
 from router.text.tool_parsers.scanner import Step
 
 THINK, END_THINK = "<think>", "</think>"
@@ -18,11 +18,11 @@ Thinking = Literal["no", "may", "begun"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """What an output may consist of."""
 
     thinking: Thinking = "no"
-    dialect: Dialect | None = None
+    tool_format: ToolFormat | None = None
     """None if no tool may be called."""
     tools: Collection[str] = ()
     constrained: bool = False
@@ -30,16 +30,18 @@ class Layout:
 
     @property
     def markers(self) -> frozenset[str]:
-        calls = self.dialect.markers if self.dialect else ()
+        calls = self.tool_format.markers if self.tool_format else ()
         return frozenset(calls if self.thinking == "no" else (THINK, END_THINK, *calls))
 
 
-class Parser:
-    def __init__(self, layout: Layout) -> None:
+class OutputParser:
+    def __init__(self, layout: OutputLayout) -> None:
         self.thinking = layout.thinking == "begun"
         """Whether the text so far ends inside the thinking."""
         self._layout = layout
-        self._reader = Reader(layout.tools, layout.dialect.new_id if layout.dialect else str)
+        self._reader = CallReader(
+            layout.tools, layout.tool_format.new_id if layout.tool_format else str
+        )
         self._only_content = False
         self._steps = self._read()
 
@@ -66,28 +68,28 @@ class Parser:
         return self.push("")
 
     def _read(self) -> Step[None]:
-        reader, dialect = self._reader, self._layout.dialect
+        reader, tool_format = self._reader, self._layout.tool_format
         if self._layout.thinking != "no":
             yield from self._read_thinking()
-        if dialect and (yield from self._may_call(dialect)):
-            yield from dialect.read(reader)
+        if tool_format and (yield from self._may_call(tool_format)):
+            yield from tool_format.read(reader)
             if not reader.calls and (space := reader.content.take_space()):
                 reader.events.append(Content(space))
             return
         reader.scanner.release_all(lambda text: reader.events.append(Content(text)))
         self._only_content = True
 
-    def _may_call(self, dialect: Dialect) -> Step[bool]:
-        if not self._layout.constrained or not dialect.marks_calls:
+    def _may_call(self, tool_format: ToolFormat) -> Step[bool]:
+        if not self._layout.constrained or not tool_format.marks_calls:
             return True
-        return (yield from self._reader.scanner.sees(dialect.markers[0]))
+        return (yield from self._reader.scanner.sees(tool_format.markers[0]))
 
     def _read_thinking(self) -> Step[None]:
         scanner = self._reader.scanner
         if not self._layout.constrained:
             yield from scanner.space()
         if not ((yield from scanner.take(THINK)) or self.thinking):
-            if self._layout.dialect:
+            if self._layout.tool_format:
                 self._reader.give_back()
             return
         self.thinking = True

@@ -12,7 +12,7 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _IN_OBJECT = re.compile(r'[^"{}\[<]*')
 
 
-class Prose:
+class _TrimmedText:
     """Passes text on, but keeps white space back until it is clear that more text follows."""
 
     def __init__(self, sink: Sink) -> None:
@@ -31,7 +31,7 @@ class Prose:
         return space
 
 
-class Reader:
+class CallReader:
     """A call begins once it has a known name and its arguments open. Until then its text is held,
     and if it turns out to be no call, that text is given back as content."""
 
@@ -42,8 +42,8 @@ class Reader:
         self.cut_call = False
         """Whether the text ended inside a call's arguments."""
         self.events: list[Event] = []
-        self.content = Prose(lambda text: self.events.append(Content(text)))
-        self.reasoning = Prose(lambda text: self.events.append(Reasoning(text)))
+        self.content = _TrimmedText(lambda text: self.events.append(Content(text)))
+        self.reasoning = _TrimmedText(lambda text: self.events.append(Reasoning(text)))
         self._new_id = new_id
 
     def give_back(self) -> None:

@@ -71,8 +71,8 @@ def test_penalties_match_the_reference_in_one_batch_that_is_retracted(cluster):
     for (prompt, fields), output in zip(requests, outputs, strict=True):
         assert len(output.tokens) == 200
         assert_greedy_under(cluster, prompt, output.tokens, fields)
-        unsteered = shortfalls(cluster.reference.model, prompt, output.tokens, {})
-        assert (unsteered.max() > TIE) == bool(fields)
+        unprocessed = shortfalls(cluster.reference.model, prompt, output.tokens, {})
+        assert (unprocessed.max() > TIE) == bool(fields)
 
 
 @pytest.mark.parametrize("least", [0, 1, 2, 7])
@@ -174,7 +174,7 @@ def test_a_failing_processor_fails_only_its_request(cluster, tokens, how):
     assert all(worker.status("/health") == 200 for worker in cluster.workers)
 
 
-def test_steered_choices_survive_the_death_of_their_worker(cluster):
+def test_choices_with_a_grammar_and_penalties_survive_the_death_of_their_worker(cluster):
     prompt = cluster.reference.random_prompt(40, 5)
     fields = {"n": 3, "seed": 1, "temperature": 1, "regex": "[a-h ]{900}", **PENALTIES[-1]}
     expected, got = choices_of(cluster, prompt, 280, **fields), defaultdict(list)

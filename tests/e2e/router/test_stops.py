@@ -1,12 +1,10 @@
 """Stop strings among special tokens, and stops under a grammar, on every route."""
 
 import json
-import random
 
 import httpx
 import pytest
 
-from router.text.stops import StopMatcher
 from tests.e2e.router.echo import ids
 from tests.e2e.router.vocabularies import END, byte_level, model_files
 from tests.support.choices import both_ways, chat, complete
@@ -97,41 +95,3 @@ def test_what_a_grammar_takes_for_text_is_not_skipped(rig):
     router = rig.router(worker, prefill_wait=0)
     worker.script = [*tokenizer.encode("one<pad>").ids[1:], END]
     assert complete(router, False, "one", regex="one<pad>")[0][0].text == "one<pad>"
-
-
-def expected_text(pieces, stops, min_tokens):
-    """By trying every place, after each token. Capitals are skipped."""
-    for count in range(min_tokens + 1, len(pieces) + 1):
-        cuts = []
-        for view in "".join, lambda some: "".join(filter(str.islower, some)):
-            text, old = view(pieces[:count]), len(view(pieces[: count - 1]))
-            for end in range(old + 1, len(text) + 1):
-                if ended := [len(stop) for stop in stops if text[:end].endswith(stop)]:
-                    cuts.append("".join(filter(str.islower, text[: end - max(ended)])))
-                    break
-        if cuts:
-            return min(cuts, key=len)
-    return None
-
-
-def test_the_first_stop_is_found_among_skipped_tokens_and_after_min_tokens():
-    draw, stopped = random.Random(7), 0
-
-    def word(letters, longest):
-        return "".join(draw.choices(letters, k=draw.randint(1, longest)))
-
-    for _ in range(5000):
-        stops, least = [word("aabbXY", 4) for _ in range(draw.randint(1, 3))], draw.randrange(4)
-        pieces = [word(draw.choice(["ab", "ab", "XY"]), 2) for _ in range(8)]
-        matcher, sent = StopMatcher(stops), ""
-        for count, piece in enumerate(pieces, 1):
-            parts = (piece, "") if piece.islower() else ("", piece)
-            sent += matcher.push(*parts, may_stop=count > least)
-            if matcher.stopped:
-                break
-        expected = expected_text(pieces, stops, least)
-        assert matcher.stopped == (expected is not None), (stops, pieces, least)
-        whole = "".join(filter(str.islower, pieces))
-        assert sent + matcher.held == (whole if expected is None else expected), (stops, pieces)
-        stopped += matcher.stopped
-    assert 1000 < stopped < 4500

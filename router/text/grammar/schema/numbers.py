@@ -13,8 +13,8 @@ from functools import cache, reduce
 from typing import TypeVar
 
 from router.text.grammar.schema.branches import Branch
-from router.text.grammar.schema.digits import fractions, naturals
-from router.text.grammar.schema.rules import Rules, either
+from router.text.grammar.schema.regexes import either, fractions, naturals
+from router.text.grammar.schema.rules import Rules
 
 Number = int | Fraction
 _Bound = tuple[Number, bool]

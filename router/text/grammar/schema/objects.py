@@ -49,7 +49,9 @@ def write_object(rules: Rules, members: Members, ordered: bool) -> str:
     flagged = members.optional[: room - len(required)] if len(groups) == 1 else []
     unflagged = _any_of(rules, members.optional[len(flagged) :])
     runs = [
-        _Run(rules, members, group, flagged, unflagged, group is groups[-1]).write(ordered)
+        _PropertyGroup(rules, members, group, flagged, unflagged, group is groups[-1]).write(
+            ordered
+        )
         for group in groups
     ]
     empty = "" if required or members.least else " | OPEN CLOSE"
@@ -66,7 +68,7 @@ def _any_of(rules: Rules, properties: list[tuple[str, str]]) -> str | None:
 
 
 @dataclass
-class _Run:
+class _PropertyGroup:
     """Properties up to the last of `required`, or if it `closes`, up to the object's end."""
 
     rules: Rules

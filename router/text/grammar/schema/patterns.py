@@ -8,9 +8,8 @@ from functools import cache
 
 import regex  # type: ignore[import-untyped]
 
-from router.text.grammar.schema.characters import EVERYTHING, spellings
-from router.text.grammar.schema.digits import Ranges
-from router.text.grammar.schema.rules import Unenforceable, either
+from router.text.grammar.schema.regexes import EVERYTHING, Ranges, either, spellings
+from router.text.grammar.schema.rules import Unenforceable
 
 _ESCAPE = r"\\(?:[pPxu]\{[^}]*\}|[pP]\w|x\w{2}|u\w{4}|U\w{8}|.)"
 _TOKEN = re.compile(
@@ -33,14 +32,14 @@ _ASCII_CLASSES = {
 
 
 @dataclass
-class _Group:
+class _RegexGroup:
     options: "list[list[_Item]]"
     quantifier: str = ""
     looks_ahead: str = ""
     """`=` or `!` for a look-ahead."""
 
 
-_Item = _Group | str
+_Item = _RegexGroup | str
 """A text is `^`, `$`, or a finished regex."""
 
 
@@ -69,13 +68,13 @@ def _parse(tokens: deque[str], flags: str) -> list[list[_Item]]:
         elif setting and token.endswith(")"):
             flags += setting[1]
         elif setting or token == "(" or (token.startswith("(?") and token.endswith(">")):
-            items.append(_Group(_parse(tokens, flags + (setting[1] if setting else ""))))
+            items.append(_RegexGroup(_parse(tokens, flags + (setting[1] if setting else ""))))
         elif token in ("(?=", "(?!"):
-            items.append(_Group(_parse(tokens, flags), looks_ahead=token[-1]))
+            items.append(_RegexGroup(_parse(tokens, flags), looks_ahead=token[-1]))
         elif items and (quantifier := _QUANTIFIER.fullmatch(token)):
-            if isinstance(items[-1], _Group) and items[-1].quantifier:
+            if isinstance(items[-1], _RegexGroup) and items[-1].quantifier:
                 raise Unenforceable("it has a possessive quantifier")
-            items[-1] = _Group([[items[-1]]], quantifier[1])
+            items[-1] = _RegexGroup([[items[-1]]], quantifier[1])
         elif _UNSUPPORTED.fullmatch(token):
             raise Unenforceable(f"it has {token}")
         else:
@@ -86,7 +85,7 @@ def _parse(tokens: deque[str], flags: str) -> list[list[_Item]]:
 def _terminal(items: list[_Item]) -> str:
     """A look-ahead at the start is one more regex that the whole string must match, or must not."""
     anything, conditions = spellings(EVERYTHING) + "*", []
-    while items[:1] == ["^"] and isinstance(ahead := items[1:2] and items[1], _Group):
+    while items[:1] == ["^"] and isinstance(ahead := items[1:2] and items[1], _RegexGroup):
         if not ahead.looks_ahead:
             break
         pattern = either(_sequence(option, "", anything) for option in ahead.options)

@@ -54,9 +54,3 @@ class Rules:
             self._names[prefix, body] = self.new_name(prefix)
             self.define(self._names[prefix, body], body)
         return self._names[prefix, body]
-
-
-def either(patterns: Iterable[str]) -> str:
-    """A regex that can stand in a sequence."""
-    options = list(patterns)
-    return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"

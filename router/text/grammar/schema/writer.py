@@ -6,11 +6,11 @@ from fractions import Fraction
 from typing import Any
 
 from router.text.grammar.schema.branches import Branch, Document, Schema
-from router.text.grammar.schema.characters import EVERYTHING, one_of, spellings
 from router.text.grammar.schema.formats import FORMATS
 from router.text.grammar.schema.numbers import Numbers
 from router.text.grammar.schema.objects import Members, write_object
 from router.text.grammar.schema.patterns import matching
+from router.text.grammar.schema.regexes import EVERYTHING, one_of, spellings
 from router.text.grammar.schema.rules import Rules, Unenforceable
 
 _INDENT = 8

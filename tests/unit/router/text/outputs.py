@@ -1,4 +1,4 @@
-"""Loads models into the test's own process, and reads and draws outputs for them."""
+"""Loads models into the test's own process, and reads and samples outputs for them."""
 
 import asyncio
 import functools
@@ -66,7 +66,7 @@ class Model:
         tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
-    def draw(self, matcher, random, favourites):
+    def sample(self, matcher, random, favourites):
         """Random tokens that the grammar allows, up to its end. Often they spell a favourite."""
         matcher, tokens = matcher.deep_copy(), []
         end = self._vocabulary.eos_token

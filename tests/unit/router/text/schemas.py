@@ -39,25 +39,25 @@ def is_valid(schema, text):
     return Draft202012Validator(schema, format_checker=checker).is_valid(instance)
 
 
-def written(instance, draw):
+def written(instance, rng):
     """With its properties in any order, and the layout and escapes of some program."""
-    layout = draw.choice([{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t"}])
-    text = json.dumps(_shuffled(instance, draw), ensure_ascii=draw.random() < 0.5, **layout)
-    if draw.random() < 0.3:
+    layout = rng.choice([{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t"}])
+    text = json.dumps(_shuffled(instance, rng), ensure_ascii=rng.random() < 0.5, **layout)
+    if rng.random() < 0.3:
         text = text.replace("/", "\\/").replace("<", "\\u003c").replace("\n", "\r\n")
         text = re.sub(r"(?<!\\)\\u(\w{4})", lambda escape: "\\u" + escape[1].upper(), text)
-    return draw.choice(["", "", " ", "\n"]) + text + draw.choice(["", "", "\n"])
+    return rng.choice(["", "", " ", "\n"]) + text + rng.choice(["", "", "\n"])
 
 
-def _shuffled(value, draw):
+def _shuffled(value, rng):
     if isinstance(value, dict):
-        return {name: _shuffled(value[name], draw) for name in draw.sample(list(value), len(value))}
-    return [_shuffled(item, draw) for item in value] if isinstance(value, list) else value
+        return {name: _shuffled(value[name], rng) for name in rng.sample(list(value), len(value))}
+    return [_shuffled(item, rng) for item in value] if isinstance(value, list) else value
 
 
 class Generator:
-    def __init__(self, draw):
-        self._draw, self._definitions = draw, {}
+    def __init__(self, rng):
+        self._rng, self._definitions = rng, {}
 
     def document(self):
         self._definitions = {}
@@ -68,84 +68,84 @@ class Generator:
         kinds = [self._string, self._number, self._constant, self._anything]
         if depth:
             kinds += [self._object, self._object, self._object, self._array, self._combined]
-        return self._draw.choice(kinds)(depth - 1)
+        return self._rng.choice(kinds)(depth - 1)
 
     def _some(self, **keywords):
-        return {name: value for name, value in keywords.items() if self._draw.random() < 0.4}
+        return {name: value for name, value in keywords.items() if self._rng.random() < 0.4}
 
     def _value(self, depth=2):
-        draw = self._draw
-        if depth and draw.random() < 0.3:
-            items = {name: self._value(depth - 1) for name in draw.sample(TEXTS, draw.randrange(3))}
-            return draw.choice([items, list(items.values())])
-        return draw.choice(draw.choice([TEXTS, INTEGERS, FLOATS, [True, False, None]]))
+        rng = self._rng
+        if depth and rng.random() < 0.3:
+            items = {name: self._value(depth - 1) for name in rng.sample(TEXTS, rng.randrange(3))}
+            return rng.choice([items, list(items.values())])
+        return rng.choice(rng.choice([TEXTS, INTEGERS, FLOATS, [True, False, None]]))
 
     def _anything(self, depth):
         return {}, self._value()
 
     def _constant(self, depth):
         values = [self._value() for _ in range(3)]
-        return self._draw.choice([{"const": values[1]}, {"enum": values}]), values[1]
+        return self._rng.choice([{"const": values[1]}, {"enum": values}]), values[1]
 
     def _string(self, depth):
-        draw = self._draw
-        keyword, table = draw.choice([("pattern", PATTERNS), ("format", FORMATS), ("title", None)])
-        value = draw.choice(list(table or ["any"]))
-        text = draw.choice(table[value] if table else TEXTS)
-        lengths = self._some(minLength=len(text), maxLength=len(text) + draw.randrange(2))
+        rng = self._rng
+        keyword, table = rng.choice([("pattern", PATTERNS), ("format", FORMATS), ("title", None)])
+        value = rng.choice(list(table or ["any"]))
+        text = rng.choice(table[value] if table else TEXTS)
+        lengths = self._some(minLength=len(text), maxLength=len(text) + rng.randrange(2))
         return {"type": "string", keyword: value, **lengths}, text
 
     def _number(self, depth):
-        draw = self._draw
-        kind = draw.choice(["integer", "number"])
-        value = draw.choice(INTEGERS if kind == "integer" else INTEGERS + FLOATS)
+        rng = self._rng
+        kind = rng.choice(["integer", "number"])
+        value = rng.choice(INTEGERS if kind == "integer" else INTEGERS + FLOATS)
         below = [bound for bound in INTEGERS + FLOATS if bound < value] or [-1e301]
         above = [bound for bound in INTEGERS + FLOATS if bound > value] or [1e301]
         bounds = self._some(
-            minimum=draw.choice([value, draw.choice(below)]),
-            maximum=draw.choice([value, draw.choice(above)]),
-            exclusiveMinimum=draw.choice(below),
-            exclusiveMaximum=draw.choice(above),
+            minimum=rng.choice([value, rng.choice(below)]),
+            maximum=rng.choice([value, rng.choice(above)]),
+            exclusiveMinimum=rng.choice(below),
+            exclusiveMaximum=rng.choice(above),
         )
         if kind == "integer" and abs(value) < 10**20:  # jsonschema divides decimals as doubles.
             steps = [step for step in (1, 2, 3, 7, 10, 11, 125) if value % step == 0]
-            bounds |= self._some(multipleOf=draw.choice(steps))
+            bounds |= self._some(multipleOf=rng.choice(steps))
         return {"type": kind, **bounds}, value
 
     def _array(self, depth):
-        draw = self._draw
-        first = [self._pair(depth) for _ in range(draw.randrange(3))]
+        rng = self._rng
+        first = [self._pair(depth) for _ in range(rng.randrange(3))]
         rest, item = self._pair(depth)
-        items = [value for _, value in first] + [item] * draw.randrange(3)
-        counts = self._some(minItems=len(items), maxItems=len(items) + draw.randrange(2))
+        items = [value for _, value in first] + [item] * rng.randrange(3)
+        counts = self._some(minItems=len(items), maxItems=len(items) + rng.randrange(2))
         prefix = [schema for schema, _ in first]
         return {"type": "array", "prefixItems": prefix, "items": rest, **counts}, items
 
     def _object(self, depth):
-        draw = self._draw
-        pairs = {name: self._pair(depth) for name in draw.sample(TEXTS, draw.randrange(5))}
-        instance = {name: value for name, (_, value) in pairs.items() if draw.random() < 0.8}
+        rng = self._rng
+        pairs = {name: self._pair(depth) for name in rng.sample(TEXTS, rng.randrange(5))}
+        instance = {name: value for name, (_, value) in pairs.items() if rng.random() < 0.8}
         schema = {
             "type": "object",
             "properties": {name: own for name, (own, _) in pairs.items()},
-            "required": [name for name in instance if draw.random() < 0.6],
+            "required": [name for name in instance if rng.random() < 0.6],
         }
-        if draw.random() < 0.2:
+        if rng.random() < 0.2:
             own, instance["x-ü"] = self._pair(0)
             schema["patternProperties"] = {"^x-": own}
-        if draw.random() < 0.5:
+        if rng.random() < 0.5:
             schema["additionalProperties"] = False
-        elif draw.random() < 0.5:
+        elif rng.random() < 0.5:
             schema["additionalProperties"], instance["más"] = self._pair(0)
         least = min(len(instance), len(schema["required"]) + 1)
         return schema | self._some(minProperties=least, maxProperties=len(instance)), instance
 
     def _combined(self, depth):
-        draw = self._draw
+        rng = self._rng
         (schema, instance), (other, _) = self._pair(depth), self._pair(depth)
-        kind = draw.choice(["anyOf", "oneOf", "allOf", "$ref"])
+        kind = rng.choice(["anyOf", "oneOf", "allOf", "$ref"])
         if kind == "anyOf":
-            return {"anyOf": draw.sample([schema, other], 2)}, instance
+            return {"anyOf": rng.sample([schema, other], 2)}, instance
         if kind == "oneOf":
             options = [
                 {"properties": {"tag": {"const": tag}, "body": body}, "required": ["tag"]}

@@ -30,7 +30,7 @@ CALLED = [user("Hi"), assistant("Let me see.", tool_calls=[call()]), result("Sun
 
 @pytest.mark.parametrize("name", MODELS)
 def test_no_text_of_any_chat_is_dropped(name):
-    model, draw, served = subject(name), random.Random(0), 0
+    model, rng, served = subject(name), random.Random(0), 0
     for _ in range(300):
         texts, messages = [], []
 
@@ -38,16 +38,16 @@ def test_no_text_of_any_chat_is_dropped(name):
             texts.append(f"words {len(texts)} end")
             return texts[-1]
 
-        for role in draw.choices([system, user, user, assistant, call], k=draw.randint(1, 5)):
+        for role in rng.choices([system, user, user, assistant, call], k=rng.randint(1, 5)):
             if role is call:
-                ids = [f"call{len(texts)}_{number}" for number in range(draw.randint(1, 2))]
+                ids = [f"call{len(texts)}_{number}" for number in range(rng.randint(1, 2))]
                 calls = [call(json.dumps({"a": text()}), id=id) for id in ids]
-                messages.append(assistant(text() if draw.random() < 0.5 else "", tool_calls=calls))
+                messages.append(assistant(text() if rng.random() < 0.5 else "", tool_calls=calls))
                 messages += [result(text(), id) for id in ids]
             else:
                 messages.append(role(text()))
         try:
-            prompt = model.plan(messages, tools=TOOLS * (draw.random() < 0.3)).prompt
+            prompt = model.plan(messages, tools=TOOLS * (rng.random() < 0.3)).prompt
         except BadField:
             continue
         served += 1

@@ -152,12 +152,12 @@ ASKS = {
     "template", ["HERMES", "QWEN3", "R1", "LLAMA3", "MISTRAL", "NEWER_MISTRAL"]
 )
 def test_whatever_a_tool_grammar_allows_parses_into_valid_calls(template, family):
-    subject, draw = model(getattr(families, template), family), random.Random(3)
+    subject, rng = model(getattr(families, template), family), random.Random(3)
     for name, (chat, counts) in ASKS.items():
         plan, seen = subject.plan(chat), set()
         matcher = subject.matcher(plan.grammar)
         for _ in range(40):
-            tokens = subject.draw(matcher, draw, FAVOURITES)
+            tokens = subject.sample(matcher, rng, FAVOURITES)
             output = subject.read(plan, tokens)
             context = name, subject.tokenizer.decode(tokens, skip_special_tokens=False)
             seen.add(min(len(output.calls), 2))
@@ -199,11 +199,11 @@ def test_a_model_may_still_choose_between_text_and_its_own_kind_of_call(template
 @pytest.mark.parametrize("family", [families.marked, byte_level, marked_pieces])
 @pytest.mark.parametrize("template", ["QWEN3", "R1"])
 def test_thinking_is_free_and_the_answer_after_it_is_not(template, family):
-    subject, draw = model(getattr(families, template), family), random.Random(4)
+    subject, rng = model(getattr(families, template), family), random.Random(4)
     constraint = Constraint("grammar", 'root ::= [ \\n] "yes" | "no"', "f")
     plan = subject.plan(Chat(HELLO, constraint=constraint))
     matcher = subject.matcher(plan.grammar)
-    outputs = [subject.read(plan, subject.draw(matcher, draw, FAVOURITES)) for _ in range(100)]
+    outputs = [subject.read(plan, subject.sample(matcher, rng, FAVOURITES)) for _ in range(100)]
     assert {output.content for output in outputs} == {" yes", "\nyes", "no"}
     assert any(output.reasoning for output in outputs)
 

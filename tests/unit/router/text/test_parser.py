@@ -10,15 +10,15 @@ from router.text.chat import Chat, Tool
 from router.text.stops import StopMatcher
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Reasoning
 from router.text.tool_parsers.formats import Hermes, Llama3, Mistral
-from router.text.tool_parsers.parser import Layout, Parser
+from router.text.tool_parsers.parser import OutputLayout, OutputParser
 from router.text.tool_parsers.scanner import Scanner
 from tests.e2e.router.vocabularies import byte_fallback, byte_level
 from tests.unit.router.text import families
 from tests.unit.router.text.outputs import HELLO, Model, Output, read
 
 NAMES = ("f", "g.h")
-HERMES, LLAMA3, MISTRAL = (Layout("no", kind(), NAMES) for kind in (Hermes, Llama3, Mistral))
-MAY_THINK, THINKS = Layout("may"), Layout("begun")
+HERMES, LLAMA3, MISTRAL = (OutputLayout("no", kind(), NAMES) for kind in (Hermes, Llama3, Mistral))
+MAY_THINK, THINKS = OutputLayout("may"), OutputLayout("begun")
 TRICKY = r'{"a": "}</tool_call>[TOOL_CALLS]\"\\", "b": [{"c": "日🙂"}]}'
 
 
@@ -59,11 +59,11 @@ CASES = [
     (THINKS, "Hm.\n</think>\n\nA </think>", Output("A </think>", [], "Hm.")),
     (THINKS, "<think>\nHm.</think>Yes", Output("Yes", [], "Hm.")),
     (
-        Layout("may", Hermes(), NAMES),
+        OutputLayout("may", Hermes(), NAMES),
         f"<think>{hermes(G)}</think>\n\n{hermes(F)}",
         Output("", [F_CALL], hermes(G)),
     ),
-    (Layout("no", Hermes(), NAMES, constrained=True), hermes(F), Output("", [F_CALL])),
+    (OutputLayout("no", Hermes(), NAMES, constrained=True), hermes(F), Output("", [F_CALL])),
 ]
 
 ONLY_CONTENT = [
@@ -81,8 +81,8 @@ ONLY_CONTENT = [
     (MISTRAL, "[1] [TOOL_CALLS]unknown[ARGS]{}"),
     (MISTRAL, "[TOOL_CALLS][]"),
     (MAY_THINK, " \nNo <think>thought</think> "),
-    (Layout("may", Hermes(), NAMES), " \n<thin"),
-    (Layout("no", Hermes(), NAMES, constrained=True), f"Quoted: {hermes(F)}"),
+    (OutputLayout("may", Hermes(), NAMES), " \n<thin"),
+    (OutputLayout("no", Hermes(), NAMES, constrained=True), f"Quoted: {hermes(F)}"),
 ]
 
 
@@ -92,11 +92,11 @@ ONLY_CONTENT = [
 )
 def test_an_output_is_read_the_same_wherever_it_is_cut(layout, text, expected):
     for parts in [text, *([text[:at], text[at:]] for at in range(len(text) + 1))]:
-        assert read(Parser(layout), parts) == expected
+        assert read(OutputParser(layout), parts) == expected
 
 
 def test_each_part_is_passed_on_as_soon_as_it_is_certain():
-    parser = Parser(Layout("may", Hermes(), NAMES))
+    parser = OutputParser(OutputLayout("may", Hermes(), NAMES))
     assert (parser.push("<think>\nHm"), parser.thinking) == ([Reasoning("Hm")], True)
     assert (parser.push("</think>\n\nSo <"), parser.thinking) == ([Content("So")], False)
     assert parser.push('tool_call>{"name": "f", ') == []
@@ -110,7 +110,9 @@ def test_each_part_is_passed_on_as_soon_as_it_is_certain():
     [(HERMES, hermes(F), r"call_\w{24}"), (MISTRAL, f"[TOOL_CALLS][{F}]", "[A-Za-z0-9]{9}")],
 )
 def test_every_call_has_an_id_of_its_own(layout, text, pattern):
-    ids = {event.id for event in Parser(layout).push(text * 50) if isinstance(event, CallBegun)}
+    ids = {
+        event.id for event in OutputParser(layout).push(text * 50) if isinstance(event, CallBegun)
+    }
     assert len(ids) == 50
     assert all(re.fullmatch(pattern, call_id) for call_id in ids)
 
@@ -123,31 +125,31 @@ FRAGMENTS = [
     *[F, G, F[:-2], f"<tool_call>{F}", "[TOOL_CALLS][", "[TOOL_CALLS]f[ARGS]"],
 ]
 LAYOUTS = [
-    Layout(thinking, dialect, NAMES, constrained)
+    OutputLayout(thinking, tool_format, NAMES, constrained)
     for thinking in ("no", "may", "begun")
-    for dialect in (None, Hermes(), Llama3(), Mistral())
+    for tool_format in (None, Hermes(), Llama3(), Mistral())
     for constrained in (False, True)
 ]
 
 
-def random_text(draw):
+def random_text(rng):
     """With a numbered word here and there, by which to tell that nothing is lost."""
-    count = draw.randint(1, 14)
+    count = rng.randint(1, 14)
     return "".join(
-        f"§{at}§" if draw.random() < 0.15 else draw.choice(FRAGMENTS) for at in range(count)
+        f"§{at}§" if rng.random() < 0.15 else rng.choice(FRAGMENTS) for at in range(count)
     )
 
 
 def test_any_text_is_read_the_same_streamed_as_whole_and_keeps_its_words():
-    draw, calls = random.Random(1), 0
+    rng, calls = random.Random(1), 0
     for _ in range(12_000):
-        layout, text = draw.choice(LAYOUTS), random_text(draw)
+        layout, text = rng.choice(LAYOUTS), random_text(rng)
         if layout.thinking == "begun":
-            text = f"{random_text(draw)}</think>{text}"
-        whole = read(Parser(layout), [text])
-        cuts = sorted(draw.choices(range(len(text) + 1), k=draw.randint(1, len(text))))
+            text = f"{random_text(rng)}</think>{text}"
+        whole = read(OutputParser(layout), [text])
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, len(text))))
         parts = [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
-        assert read(Parser(layout), parts) == whole, (layout, parts)
+        assert read(OutputParser(layout), parts) == whole, (layout, parts)
         kept = whole.reasoning + whole.content + "".join(text for _, text in whole.calls)
         assert sorted(re.findall(r"§\d+§", kept)) == sorted(re.findall(r"§\d+§", text))
         if not whole.calls and layout.thinking == "no":
@@ -159,7 +161,7 @@ def test_any_text_is_read_the_same_streamed_as_whole_and_keeps_its_words():
 @pytest.mark.parametrize("family", [byte_level, byte_fallback])
 @pytest.mark.parametrize("template", ["QWEN3", "LLAMA3", "MISTRAL"])
 def test_tokens_pass_through_detokenizer_stops_and_parser_like_their_text(family, template):
-    model, draw = (
+    model, rng = (
         Model(getattr(families, template), lambda: families.marked(family)),
         random.Random(2),
     )
@@ -168,14 +170,14 @@ def test_tokens_pass_through_detokenizer_stops_and_parser_like_their_text(family
     plain, calls = family(), 0
     for _ in range(300):
         # Each fragment is tokenized by itself, its markers as one token or spelled out.
-        fragments = [f for f in draw.choices(FRAGMENTS, k=8) if not any(m in f for m in hidden)]
-        tokenizers = draw.choices([model.tokenizer, plain], k=len(fragments))
+        fragments = [f for f in rng.choices(FRAGMENTS, k=8) if not any(m in f for m in hidden)]
+        tokenizers = rng.choices([model.tokenizer, plain], k=len(fragments))
         tokens = [
             token
             for tokenizer, fragment in zip(tokenizers, fragments, strict=True)
             for token in tokenizer.encode(fragment, add_special_tokens=False).ids
         ]
-        stop = draw.choice(["</tool_call>", "1}", "🙂𠜎", "never"])
+        stop = rng.choice(["</tool_call>", "1}", "🙂𠜎", "never"])
         text = model.tokenizer.decode(tokens, skip_special_tokens=False).partition(stop)[0]
         detokenizer, stops, parts = plan.detokenizer(), StopMatcher([stop]), []
         for token in tokens:
@@ -212,6 +214,6 @@ def test_no_more_than_a_marker_is_ever_looked_at_again(monkeypatch, layout, star
         sizes.append(len(scanner._text) - len(text))
 
     monkeypatch.setattr(Scanner, "feed", measured)
-    read(Parser(layout), [start, *[repeated] * 2000])
+    read(OutputParser(layout), [start, *[repeated] * 2000])
     assert len(sizes) > 2000
     assert max(sizes) < len("<|python_tag|>")

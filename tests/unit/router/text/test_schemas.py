@@ -13,25 +13,25 @@ from llguidance import LLMatcher
 
 from common.wire.vocabulary import LIMITS, grammar_vocabulary
 from router.text.chat import Constraint
-from router.text.grammar.compiler import Judge
+from router.text.grammar.compiler import Compiler
 from router.text.grammar.writer import GrammarWriter
 from tests.unit.router.text import families
 from tests.unit.router.text.schemas import Generator, is_valid, written
 
 TOKENIZER = families.marked()
-TOKENIZER.encode_special_tokens = True  # A model has to spell these, since it may not draw them.
+TOKENIZER.encode_special_tokens = True  # A model has to spell these, since it may not sample them.
 VOCABULARY = grammar_vocabulary(TOKENIZER.to_str().encode())
-JUDGE = Judge(TOKENIZER.to_str().encode())
+COMPILER = Compiler(TOKENIZER.to_str().encode())
 CLOSERS = [TOKENIZER.token_to_id(character) for character in '"}],:']
 
 
-def verdict(schema):
-    return JUDGE.compile(GrammarWriter({}).write(Constraint("json_schema", schema, "schema")))
+def compile_schema(schema):
+    return COMPILER.compile(GrammarWriter({}).write(Constraint("json_schema", schema, "schema")))
 
 
 class Grammar:
     def __init__(self, schema):
-        compiled = verdict(schema)
+        compiled = compile_schema(schema)
         assert not compiled.problem, schema
         self._start = LLMatcher(VOCABULARY, compiled.compiled, log_level=0, limits=LIMITS)
 
@@ -45,16 +45,16 @@ class Grammar:
             matcher.consume_token(token)
         return matcher.is_accepting()
 
-    def answer(self, draw):
-        """Of a model that draws at random, but likes to close things. None if it runs on."""
+    def answer(self, rng):
+        """Of a model that samples at random, but likes to close things. None if it runs on."""
         matcher, tokens = self._start.deep_copy(), []
         while len(tokens) < 600:
             mask = matcher.compute_logit_bias()
             assert not matcher.is_error(), (VOCABULARY.decode_str(tokens), matcher.get_error())
             closers = [token for token in [*CLOSERS, VOCABULARY.eos_token] if mask[token]]
-            if not closers or draw.random() < 0.5:
+            if not closers or rng.random() < 0.5:
                 closers = list(itertools.compress(range(len(mask)), mask))
-            if (token := draw.choice(closers)) == VOCABULARY.eos_token:
+            if (token := rng.choice(closers)) == VOCABULARY.eos_token:
                 return TOKENIZER.decode(tokens)
             matcher.consume_token(token)
             tokens.append(token)
@@ -63,17 +63,17 @@ class Grammar:
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_valid_instance_passes_unchanged_and_every_finished_answer_is_valid(seed):
-    draw, answers = random.Random(seed), 0
-    generator, others = Generator(draw), ["null"]
+    rng, answers = random.Random(seed), 0
+    generator, others = Generator(rng), ["null"]
     for _ in range(60):
         schema, instance = generator.document()
         grammar = Grammar(schema)
         for _ in range(3):
-            text = written(instance, draw)
+            text = written(instance, rng)
             assert is_valid(schema, text), (schema, text)
             assert grammar.allows(text), (schema, text)
         for _ in range(3):
-            if answer := grammar.answer(draw):
+            if answer := grammar.answer(rng):
                 assert is_valid(schema, answer), (schema, answer)
                 answers += 1
         for other in others[-5:]:
@@ -83,21 +83,21 @@ def test_a_valid_instance_passes_unchanged_and_every_finished_answer_is_valid(se
 
 
 def test_a_number_is_allowed_if_it_is_within_its_bounds_and_a_multiple_of_its_step():
-    draw = random.Random(5)
+    rng = random.Random(5)
 
     def numeral(exponents):
-        whole = draw.choice(["0", "1", "2", "9", "10", "25", "99", "100", "360"])
-        fraction = draw.choice(["", "", ".0", ".2", ".25", ".50", ".07", ".999", ".001", ".14"])
-        exponent = draw.choice(["", "e0", "e-3", "E+2", "e-02", "e1"])
+        whole = rng.choice(["0", "1", "2", "9", "10", "25", "99", "100", "360"])
+        fraction = rng.choice(["", "", ".0", ".2", ".25", ".50", ".07", ".999", ".001", ".14"])
+        exponent = rng.choice(["", "e0", "e-3", "E+2", "e-02", "e1"])
         normal = exponents and whole in "129"
-        return draw.choice(["", "", "-"]) + whole + fraction + exponent * normal
+        return rng.choice(["", "", "-"]) + whole + fraction + exponent * normal
 
     for _ in range(100):
         low, high = sorted((numeral(True) for _ in range(2)), key=Decimal)
-        step = draw.choice([None, None, None, "0.01", "0.25", "0.07", "1.5", "3", "10", "360"])
+        step = rng.choice([None, None, None, "0.01", "0.25", "0.07", "1.5", "3", "10", "360"])
         keywords = {
-            draw.choice(["minimum", "exclusiveMinimum", "default"]): low,
-            draw.choice(["maximum", "exclusiveMaximum", "examples"]): high,
+            rng.choice(["minimum", "exclusiveMinimum", "default"]): low,
+            rng.choice(["maximum", "exclusiveMaximum", "examples"]): high,
             "multipleOf" if step else "title": step or 0,
         }
         schema = '{"type": ["number", "null"], %s}' % ", ".join(  # noqa: UP031
@@ -108,7 +108,7 @@ def test_a_number_is_allowed_if_it_is_within_its_bounds_and_a_multiple_of_its_st
         for text in [numeral(not step) for _ in range(40)] + [low, high] * (not step):
             if not re.fullmatch(r"-0(\.0)?", text):
                 assert grammar.allows(text) == exact.is_valid(Decimal(text)), (schema, text)
-        assert exact.is_valid(json.loads(grammar.answer(draw) or "null", parse_float=Decimal))
+        assert exact.is_valid(json.loads(grammar.answer(rng) or "null", parse_float=Decimal))
 
 
 def closed(required=(), **properties):
@@ -215,7 +215,7 @@ def test_a_schema_allows_only_its_texts(schema, allowed, refused):
     ids=lambda case: str(case)[:40],
 )
 def test_what_cannot_be_enforced_exactly_is_refused(schema, problem):
-    assert problem in verdict(schema).problem
+    assert problem in compile_schema(schema).problem
 
 
 @functools.cache

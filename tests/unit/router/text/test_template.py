@@ -31,7 +31,7 @@ def refusal(subject, chat):
 
 
 @pytest.mark.parametrize(
-    ("template", "dialect", "thinking"),
+    ("template", "tool_format", "thinking"),
     [
         ("HERMES", Hermes, "no"),
         ("QWEN3", Hermes, "may"),
@@ -41,18 +41,18 @@ def refusal(subject, chat):
         ("NEWER_MISTRAL", NewerMistral, "no"),
     ],
 )
-def test_the_parsers_are_picked_from_the_template(template, dialect, thinking):
+def test_the_parsers_are_picked_from_the_template(template, tool_format, thinking):
     layout = model(getattr(families, template)).plan(Chat(HELLO, TOOLS)).layout
-    assert (type(layout.dialect), layout.thinking) == (dialect, thinking)
+    assert (type(layout.tool_format), layout.thinking) == (tool_format, thinking)
 
 
 def test_an_operator_overrides_template_and_parsers():
     chat = Chat(HELLO, TOOLS)
     subject = Model(TEMPLATE, chat_template=families.XML, tool_parser="llama3")
-    assert type(subject.plan(chat).layout.dialect) is Llama3
+    assert type(subject.plan(chat).layout.tool_format) is Llama3
     subject = Model(families.NEWER_MISTRAL, tool_parser="mistral", reasoning_parser="deepseek-r1")
     layout = subject.plan(chat).layout
-    assert (type(layout.dialect), layout.thinking) == (NewerMistral, "begun")
+    assert (type(layout.tool_format), layout.thinking) == (NewerMistral, "begun")
     subject = Model(families.R1, tool_parser="none", reasoning_parser="none")
     assert subject.plan(Chat(HELLO)).parser() is None
     assert refusal(subject, chat)[0] == "tools"

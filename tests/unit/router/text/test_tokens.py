@@ -1,4 +1,4 @@
-"""Encoder, detokenizer and stop matcher against plain definitions, on seeded random texts."""
+"""The encoder and the detokenizer against plain definitions, on seeded random texts."""
 
 import random
 
@@ -8,7 +8,6 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.encoder import MAX_PARTS, MIN_PART_CHARACTERS, Encoder
-from router.text.stops import StopMatcher
 from tests.e2e.router.vocabularies import END, byte_fallback, byte_level, word_level
 
 FRAGMENTS = [
@@ -36,10 +35,10 @@ def pushed(pieces, tokens, continues_prompt=False):
 
 @pytest.mark.parametrize("family", [byte_level, byte_fallback])
 def test_any_text_comes_back_as_it_was(family):
-    tokenizer, draw = family(), random.Random(1)
+    tokenizer, rng = family(), random.Random(1)
     pieces = Pieces(tokenizer)
     for _ in range(1000):
-        text = "".join(draw.choices(FRAGMENTS, k=draw.randint(1, 12)))
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 12)))
         assert "".join(pushed(pieces, tokenizer.encode(text).ids)) == text
 
 
@@ -53,10 +52,10 @@ def test_a_text_that_is_cut_short_ends_with_a_whole_character(family):
 
 @pytest.mark.parametrize("family", [byte_level, word_level])
 def test_any_tokens_give_the_tokenizers_own_text(family):
-    tokenizer, draw = family(), random.Random(2)
+    tokenizer, rng = family(), random.Random(2)
     pieces, last = Pieces(tokenizer), tokenizer.encode("one").ids[-1]
     for _ in range(1000):
-        tokens = [*draw.choices(range(tokenizer.get_vocab_size()), k=draw.randint(1, 12)), last]
+        tokens = [*rng.choices(range(tokenizer.get_vocab_size()), k=rng.randint(1, 12)), last]
         assert "".join(pushed(pieces, tokens)) == tokenizer.decode(tokens)
 
 
@@ -113,10 +112,10 @@ def with_a_prefix_for_each_text():
     ],
 )
 def test_a_long_text_is_cut_only_where_its_tokens_stay_the_same(family, is_cut):
-    tokenizer, draw, parts = family(), random.Random(5), []
+    tokenizer, rng, parts = family(), random.Random(5), []
     encoder, fragments = Encoder(tokenizer), [*FRAGMENTS, *4 * [" one", " two", " w7", "<s>"]]
     for run in range(24):
-        text = "".join(draw.choices(fragments, k=run * MIN_PART_CHARACTERS // 6))
+        text = "".join(rng.choices(fragments, k=run * MIN_PART_CHARACTERS // 6))
         special = bool(run % 2)
         expected = tokenizer.encode(text, add_special_tokens=special).ids
         assert encoder.encode(text, special, Budget()) == expected
@@ -150,35 +149,3 @@ def dropping_spaces():
 def test_a_long_run_that_the_tokenizer_swallows_is_not_refused(family, run):
     tokenizer, text = family(), f"one{run * 100_000}<|user|>{run * 100_000}two"
     assert Encoder(tokenizer).encode(text, True, Budget(16)) == tokenizer.encode(text).ids
-
-
-def until_first_stop(text, stops):
-    for end in range(len(text) + 1):
-        if found := [stop for stop in stops if text[:end].endswith(stop)]:
-            return text[: end - max(map(len, found))]
-    return None
-
-
-def test_a_text_ends_at_its_first_stop_however_it_is_split():
-    draw, stopped = random.Random(3), 0
-
-    def word(shortest, longest):
-        return "".join(draw.choices("abc", k=draw.randint(shortest, longest)))
-
-    for _ in range(5000):
-        stops = [word(1, 6) for _ in range(draw.randint(1, 3))]
-        matcher, text, sent = StopMatcher(stops), "", ""
-        for _ in range(8):
-            piece = word(0, 4)
-            text, sent = text + piece, sent + matcher.push(piece)
-            expected = until_first_stop(text, stops)
-            assert matcher.stopped == (expected is not None)
-            if matcher.stopped:
-                assert sent == expected
-                stopped += 1
-                break
-            # Exactly what could still become a stop string is held back.
-            ends = (text[at:] for at in range(len(text) + 1))
-            held = next(end for end in ends if any(stop.startswith(end) for stop in stops))
-            assert (sent + held, matcher.held) == (text, held)
-    assert 1000 < stopped < 4500
