@@ -11,16 +11,25 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from baton.flags import command
+from baton.flags import CONTEXT, command, command_with
 from common.settings import WorkerSettings
 from common.wire.info import Role
 from router.environment import refuse_unread_guards
 
 
 def _up() -> typer.Typer:
-    from baton.up.cli import app
+    from baton.up.settings import UpSettings, all_flags
 
-    return app
+    def run(context: typer.Context, **values: Any) -> None:
+        from baton.up.cluster import run_cluster
+
+        # Children inherit values from the environment, which keeps keys out of process listings.
+        sources = {name: context.get_parameter_source(name) for name in values}
+        typed = [name for name, its in sources.items() if its and its.name == "COMMANDLINE"]
+        run_cluster(UpSettings.split({name: values[name] for name in typed}))
+
+    summary = "Run a router and its workers on this machine. --host and --port are the router's."
+    return command_with([CONTEXT, *all_flags()], run, summary)
 
 
 def _router() -> typer.Typer:
@@ -74,14 +83,9 @@ def _doctor() -> typer.Typer:
 
 
 def _status() -> typer.Typer:
-    from baton.tools.status.settings import StatusSettings
+    from baton.tools.status import StatusSettings, run_status
 
-    def run(settings: StatusSettings) -> None:
-        from baton.tools.status.run import run_status
-
-        run_status(settings)
-
-    return command(StatusSettings, run, "Show a router's workers, and which role limits them.")
+    return command(StatusSettings, run_status, "Show a router's workers and its bottleneck.")
 
 
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {
@@ -124,7 +128,7 @@ app = typer.Typer(
 
 @app.callback()
 def baton(context: typer.Context) -> None:
-    """Serve a language model with prefill and decode on separate workers."""
+    """Serve a language model, with prefill and decode disaggregated onto separate workers."""
     if context.invoked_subcommand in ("up", "router", "prefill-node", "decode-node"):
         refuse_unread_guards(os.environ)
 

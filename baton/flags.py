@@ -8,6 +8,9 @@ import typer
 
 Settings = TypeVar("Settings")
 
+CONTEXT = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+"""Among a command's flags, makes Typer pass its context too."""
+
 
 def flags_of(settings: type) -> dict[str, inspect.Parameter]:
     """The fields of a settings dataclass, each with its `typer.Option` and default."""

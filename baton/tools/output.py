@@ -84,3 +84,8 @@ def check_plot(path: Path | None) -> None:
 def write_json(path: Path | None, report: object) -> None:
     if path:
         path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def printable(text: str) -> str:
+    """Text from a peer or a program, without the control characters that would drive a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -29,7 +29,7 @@ from router.environment import API_KEY_VARIABLES
 from router.settings import RouterSettings
 
 EXIT_SECONDS = 5.0
-"""What a process gets for exiting, beyond its --drain-timeout."""
+"""How long a process may take to exit after its --drain-timeout."""
 
 MOONCAKE_CHATTER = (
     "Logging before InitGoogleLogging()",
@@ -38,8 +38,8 @@ MOONCAKE_CHATTER = (
     "] SocketHandShakePlugin: connect()",
     " is now invalid",
 )
-"""What Mooncake prints on every good start, and each second for every peer that it has ever lost.
-Its log level cannot hide these and keep its errors."""
+"""Harmless lines that Mooncake prints at start, and each second for every peer that it has lost.
+No log level of Mooncake's hides these and still shows its errors."""
 
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,8 @@ def run_cluster(settings: UpSettings) -> None:
         router_settings = RouterSettings(**router_flags)
         _check_port(router_settings)
         env, scratch = _environment(worker), {}
-        if router_settings.processes > 1:  # They share files, which a killed router would leave.
+        if router_settings.processes > 1:
+            # Router processes share temporary files, which they leave behind if killed.
             scratch["TMPDIR"] = stack.enter_context(TemporaryDirectory(prefix="baton-up-"))
         router = ServiceSpec(
             "router",
@@ -178,7 +179,7 @@ def _welcome(router: RouterSettings, model: str) -> str:
 
 
 def _show(hidden: Sequence[str], form: LogFormat, name: str, line: str) -> None:
-    # A client could otherwise hide the lines about its request, by its choice of id.
+    # Lines about requests are always shown, or a client could hide them with an id like chatter.
     if "request_id" in line or not any(text in line for text in hidden):
         shown = as_json_from(name, line) if form == "json" else f"{name} | {line}"
         # One write, so that lines from different processes do not mix.

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Machine:
     gpus: int
-    """Those that workers will use: 0 puts them on the CPU."""
+    """The GPUs that workers will use. With 0 they run on the CPU."""
     cores: int
 
     @classmethod
@@ -50,7 +50,8 @@ def place(
 ) -> list[dict[str, Any]]:
     """Each worker's flags: those that the user has `given`, and its share of the machine.
 
-    Each gets both roles' flags, since it may be switched. `by_role` replaces `given`.
+    A worker also gets the flags that only the other role reads, since its role may be switched.
+    For a role in `by_role`, those flags replace `given`.
     """
     own = [by_role.get(role, given) for role in roles]
     sizes = [flags.get("tp_size", 1) for flags in own]
@@ -75,16 +76,16 @@ def place(
 
 
 def _spans(widths: Sequence[int], gpus: int, chosen: int | None) -> list[range]:
-    """Each worker's cards. Neighbours share, so that the two roles meet on as few as possible."""
+    """Each worker's GPUs. With too few, neighbours share, so that few GPUs have both roles."""
     if max(widths) > gpus:
         raise ValueError(
             f"a worker of {max(widths)} ranks needs as many GPUs, and this machine has {gpus}: "
-            "lower --tp-size, or try it on one card with --ranks-share-gpu"
+            "lower --tp-size, or try it on one GPU with --ranks-share-gpu"
         )
     spans, used = [], min(gpus, sum(widths))
     for index, width in enumerate(widths):
         first = sum(widths[:index]) * used // sum(widths)
-        if used < sum(widths):  # So that workers of one size share all their cards or none.
+        if used < sum(widths):  # Aligned, so workers of one size share all their GPUs or none.
             first = min(first - first % width, used - width)
         first = first if chosen is None else chosen
         spans.append(range(first, first + width))

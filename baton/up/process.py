@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent, and ports that stay theirs."""
+"""Child processes that cannot outlive their parent, and ports reserved for them."""
 
 import os
 import signal
@@ -51,7 +51,7 @@ class Process:
         self._reader.join(timeout=5)
 
     def cause_of_death(self) -> str:
-        """Why it ended, in its own words where it left any. Call this after `kill`."""
+        """Why it ended, from its last output if there is any. Call this after `kill`."""
         code = self._child.returncode
         if code < 0:
             hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
@@ -80,7 +80,7 @@ class Process:
         with self._child.stdout as output:
             for line in filter(None, map(str.rstrip, output)):
                 self._last_lines.append(line)
-                # If our own output is closed, keep reading, or the child would block on its next.
+                # If our own output is closed, keep reading, or the child's writes would block.
                 with suppress(OSError):
                     on_line(line)
 

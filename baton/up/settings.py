@@ -1,4 +1,4 @@
-"""The flags of `baton up`: its own, and by derivation those of the workers and the router."""
+"""The flags of `baton up`: its own, and those of the workers and the router."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class UpSettings:
     router: dict[str, Any]
 
     def flags_by_role(self) -> dict[Role, dict[str, Any]]:
-        """A role of one rank, beside a larger one, goes without the flags for several."""
+        """If only one role has several ranks, the other does not get flags such as --ep-size."""
         size, shape = self.worker.get("tp_size", 1), self.shape
         chosen = {"prefill": shape.prefill_tp_size, "decode": shape.decode_tp_size}
         sizes = {role: chosen[role] or size for role in shape.roles()}

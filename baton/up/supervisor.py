@@ -41,7 +41,7 @@ class ServiceSpec:
     url: str
 
 
-class _Member:
+class _Service:
     """One service and its current process."""
 
     def __init__(self, service: ServiceSpec, timing: Timing, output: Output) -> None:
@@ -94,7 +94,7 @@ class Supervisor:
 
     def __init__(self, services: Sequence[ServiceSpec], output: Output, timing: Timing) -> None:
         self._timing = timing
-        self._members = [_Member(service, timing, output) for service in services]
+        self._running = [_Service(service, timing, output) for service in services]
         # Probes stay on this machine, and the router's certificate names its public host.
         self._http = httpx.Client(timeout=timing.probe, trust_env=False, verify=False)
 
@@ -102,35 +102,35 @@ class Supervisor:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for member in reversed(self._members):
-            member.process.kill()
+        for each in reversed(self._running):
+            each.process.kill()
         self._http.close()
 
     def wait_until_ready(self) -> None:
         """Raises the error of the first service that cannot start."""
-        while any(member.ready_at is None for member in self._members):
+        while any(each.ready_at is None for each in self._running):
             time.sleep(self._timing.start_poll)
-            for member in self._members:
-                if cause := member.check(self._http):
-                    raise ChildProcessError(f"{member.service.name} could not start: {cause}")
+            for each in self._running:
+                if cause := each.check(self._http):
+                    raise ChildProcessError(f"{each.service.name} could not start: {cause}")
 
     def restart_failed(self) -> None:
         """One round of watching. Call it in a loop."""
         time.sleep(self._timing.poll)
-        for member in self._members:
-            if member.restart_at is not None:
-                if time.monotonic() >= member.restart_at:
-                    member.start()
-            elif cause := member.check(self._http):
-                name, pause = member.service.name, member.schedule_restart()
+        for each in self._running:
+            if each.restart_at is not None:
+                if time.monotonic() >= each.restart_at:
+                    each.start()
+            elif cause := each.check(self._http):
+                name, pause = each.service.name, each.schedule_restart()
                 log.warning("Restarting %s in %g s, because: %s", name, pause, cause)
 
     def drain(self, services: Sequence[ServiceSpec], seconds: float) -> None:
         """Ask these services to finish their requests and exit, and wait up to `seconds`."""
-        members = [member for member in self._members if member.service in services]
-        for member in members:
-            member.process.signal(signal.SIGTERM)
+        chosen = [each for each in self._running if each.service in services]
+        for each in chosen:
+            each.process.signal(signal.SIGTERM)
         deadline = time.monotonic() + seconds
-        for member in members:
-            if member.process.exit_code(wait=deadline - time.monotonic()) is None:
-                log.warning("%s has not exited after %g s", member.service.name, seconds)
+        for each in chosen:
+            if each.process.exit_code(wait=deadline - time.monotonic()) is None:
+                log.warning("%s has not exited after %g s", each.service.name, seconds)

@@ -1,6 +1,7 @@
 """Host and port, as users write them."""
 
 import socket
+from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -31,6 +32,15 @@ class Address(NamedTuple):
 def family_of(host: str) -> socket.AddressFamily:
     """A name counts as IPv4."""
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether connecting to this host reaches whichever machine one is on. No name is looked up."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def resolve(host: str) -> str:

@@ -1,6 +1,6 @@
 """The driver and the GPUs, as nvidia-smi reports them."""
 
-import re
+import csv
 from typing import NamedTuple
 
 from baton.tools.doctor.finding import Finding, Findings
@@ -34,10 +34,10 @@ class _Gpu(NamedTuple):
 
 def check_gpus(host: Host, extra: Extra) -> Findings:
     if extra == "cpu":
-        yield _unused(host)
+        yield _idle_gpu(host)
         return
     try:
-        # By itself, because an old driver refuses a query with fields that it does not know.
+        # Asked for alone, because an old driver refuses a query with fields that it lacks.
         driver = _query(host, "driver_version")[0][0]
         if numbers(driver) < (LEAST_DRIVER,):
             detail = f"{driver}, and CUDA {CUDA_MAJOR} needs {LEAST_DRIVER}"
@@ -53,7 +53,7 @@ def check_gpus(host: Host, extra: Extra) -> Findings:
         yield _judge(index, gpu, any(other.usable for other in gpus))
 
 
-def _unused(host: Host) -> Finding:
+def _idle_gpu(host: Host) -> Finding:
     try:
         name = _query(host, "name")[0][0]
     except ProbeFailed:
@@ -80,11 +80,11 @@ def _judge(index: int, gpu: _Gpu, any_usable: bool) -> Finding:
 
 
 def _query(host: Host, *fields: str) -> list[list[str]]:
-    """A row for each GPU, of which there is at least one. Raises Failed."""
+    """A row for each GPU, of which there is at least one. Raises `ProbeFailed`."""
     query = f"--query-gpu={','.join(fields)}"
     text = host.run("nvidia-smi", query, "--format=csv,noheader,nounits")
     lines = [line for line in text.splitlines() if line and not line.startswith("WARNING")]
-    rows = [re.split(r",\s*", line.strip()) for line in lines]
+    rows = list(csv.reader(lines, skipinitialspace=True))
     if not rows or any(len(row) != len(fields) for row in rows):
         raise ProbeFailed(f"lists no GPU: it printed {text[:200]!r}")
     return rows

@@ -20,7 +20,7 @@ _LONGEST_REASON = 300
 
 
 class ProbeFailed(Exception):
-    """A program gave no answer. The text says why, and can follow the program's name."""
+    """A program gave no answer. The text says why, worded to follow the program's name."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,21 @@ class Host:
         return shutil.which(program, path=self.environ.get("PATH", os.defpath))
 
     def run(self, *command: str) -> str:
-        """What it printed. Raises Failed."""
-        # A pipe could be kept open by a grandchild.
+        """The command's output. Raises `ProbeFailed`."""
+        # A file, because a grandchild could keep a pipe open after the command has ended.
         with TemporaryFile("w+", errors="replace") as output:
             try:
-                child = subprocess.Popen(
+                code = subprocess.run(
                     command,
                     env=self.environ,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                )
+                    timeout=self.timeout,
+                ).returncode
             except OSError as error:
                 raise ProbeFailed(f"cannot be run: {error.strerror}") from None
-            try:
-                code = child.wait(self.timeout)
             except subprocess.TimeoutExpired:
-                child.kill()  # Without waiting: one that is stuck in a driver may never end.
                 raise ProbeFailed(f"did not end within --timeout {self.timeout:g}") from None
             output.seek(0)
             text = output.read().strip()
@@ -69,7 +67,7 @@ class Host:
         return text
 
     def probe(self, name: str, *arguments: str) -> Any:
-        """The answer of one of `probes.py`'s functions. Raises Failed."""
+        """The answer of one of `probes.py`'s functions. Raises `ProbeFailed`."""
         with NamedTemporaryFile() as answer:
             # Without -P, the script's neighbour mooncake.py would hide the real package.
             said = self.run(sys.executable, "-P", str(_PROBES), answer.name, name, *arguments)
@@ -79,14 +77,14 @@ class Host:
 
 
 def installed(path: list[str]) -> dict[str, str]:
-    """Of two with one name, the one that an import would find."""
+    """Versions by normalized name. A package installed twice counts where it comes first."""
     found = [package.metadata for package in distributions(path=path)]
     named = [about for about in reversed(found) if "Name" in about and "Version" in about]
     return {re.sub(r"[-_.]+", "-", about["Name"]).lower(): about["Version"] for about in named}
 
 
 def _reason(output: str) -> str:
-    """On one line, and without a traceback's frames."""
+    """A failed program's output on one line, without a traceback's frames."""
     _, traceback, rest = output.rpartition("Traceback (most recent call last):\n")
     if traceback:
         output = re.sub(r"\A(  .*\n)+", "", rest)

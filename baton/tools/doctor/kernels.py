@@ -35,7 +35,7 @@ def check_kernels(host: Host, extra: Extra) -> Findings:
 
 
 def _import(host: Host, package: str, *probe: str) -> dict[str, str]:
-    """The probe's answer. Raises Failed, with a text that stands alone."""
+    """The probe's answer. Raises `ProbeFailed`, with a text that includes the version."""
     if package not in host.packages:
         raise ProbeFailed("not installed")
     try:
@@ -46,7 +46,7 @@ def _import(host: Host, package: str, *probe: str) -> dict[str, str]:
 
 def _torch(host: Host, extra: Extra) -> Finding:
     try:
-        facts = _import(host, "torch", "torch", extra)
+        facts = _import(host, "torch", "torch_build", extra)
     except ProbeFailed as why:
         return Finding("torch", "fail", str(why), install_command(extra))
     if extra == "cpu":
@@ -87,7 +87,7 @@ def _nvcc(host: Host) -> Finding:
 
 
 def _flashinfers_nvcc(host: Host) -> str:
-    """By FlashInfer's own order, in which a wrong CUDA_HOME hides a good nvcc on PATH."""
+    """The nvcc that FlashInfer would pick. A wrong CUDA_HOME hides a good one on PATH."""
     environ = host.environ
     if chosen := environ.get("FLASHINFER_NVCC"):
         return chosen

@@ -1,4 +1,4 @@
-"""Mooncake's wheel, the system libraries that it links to, and the variables that steer it."""
+"""Mooncake's wheel, the system libraries that it links to, and its environment variables."""
 
 from baton.tools.doctor.finding import Finding, Findings, Status
 from baton.tools.doctor.host import Host, ProbeFailed
@@ -21,7 +21,7 @@ _LIBRARIES = {
     "libnuma.so.1": ("libnuma1", "numactl-libs"),
     "libcurl.so.4": ("libcurl4", "libcurl"),
 }
-"""With their packages for apt and dnf."""
+"""Each library, with its package for apt and for dnf."""
 _PROVIDERS = {"libmlx5.so.1": ("ibverbs-providers", "rdma-core")}
 """The CUDA wheel links to this, and without its package libibverbs finds no NIC."""
 _SELECTORS = {"MC_FORCE_TCP": "tcp", "MC_INTRANODE_NVLINK": "ipc"}
@@ -36,10 +36,10 @@ def check_mooncake(host: Host, extra: Extra, transport: Transport) -> Findings:
     else:
         yield _import(host, extra)
     yield from _variables(host, extra, transport)
-    yield _closing()
+    yield _ports()
 
 
-def _closing() -> Finding:
+def _ports() -> Finding:
     check = "mooncake ports"
     if ports.left_open():
         detail = f"{ports.OPEN_VARIABLE} leaves them open to whoever can reach this machine"
@@ -74,7 +74,7 @@ def _wheel(host: Host, extra: Extra) -> Finding:
 
 
 def _reinstall(host: Host, extra: Extra) -> str:
-    # All of them, since removing one takes away files that the other needs too.
+    # The wheels share files, so removing only one would break the other.
     return f"pip uninstall -y {' '.join(mooncake_wheels(host))} && {install_command(extra)}"
 
 

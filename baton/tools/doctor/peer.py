@@ -1,9 +1,8 @@
 """The path to a worker, port by port, as a router or another worker would take it.
 
-Only the given address is contacted, whatever other one the worker names.
+Only the given address is contacted, even if the worker advertises another.
 """
 
-import ipaddress
 import socket
 import time
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import zmq
 
 from baton.tools.doctor.finding import Finding, Findings, Status
 from common.wire import sockets
-from common.wire.address import Address
+from common.wire.address import Address, is_this_machine
 from common.wire.info import WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION, Ping, Pong, ToRouter
 from common.wire.secret import SECRET_VARIABLE, Secret, http_headers
@@ -26,19 +25,19 @@ _SAME_SECRET = f"give every process the same --secret-file or ${SECRET_VARIABLE}
 _NO_WORKER = "give the HTTP port of a worker: by default 8100 for prefill, and 8200 for decode"
 
 
-class _Protocol(msgspec.Struct):
+class _ProtocolOnly(msgspec.Struct):
     protocol: int
 
 
 class _AnyRelease(msgspec.Struct):
     """What can be read from the /info of a worker that speaks another protocol."""
 
-    compatibility: _Protocol
+    compatibility: _ProtocolOnly
 
 
 @dataclass(frozen=True)
-class Caller:
-    """This machine's side."""
+class LocalSide:
+    """What this machine would connect with."""
 
     secret: Secret | None
     timeout: float
@@ -47,23 +46,23 @@ class Caller:
     transport_is_given: bool
 
 
-def check_peer(name: Address, caller: Caller) -> Findings:
+def check_peer(name: Address, local: LocalSide) -> Findings:
     try:
         found = socket.getaddrinfo(*name, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         remedy = "correct the name, or give the worker's IP address"
         yield Finding(f"{name} name", "fail", f"cannot be resolved: {error}", remedy)
         return
-    # As for the router, a name stands for all of its IPv4 addresses, or else its IPv6 ones.
+    # Like the router, use all of a name's IPv4 addresses, or its IPv6 ones if it has none.
     found = [entry for entry in found if entry[0] == socket.AF_INET] or found
     for host in sorted({str(entry[4][0]) for entry in found}):
-        yield from _Visit(Address(host, name.port), caller).findings()
+        yield from _PeerCheck(Address(host, name.port), local).findings()
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _PeerCheck:
     address: Address
-    caller: Caller
+    local: LocalSide
 
     def findings(self) -> Findings:
         try:
@@ -74,7 +73,7 @@ class _Visit:
             return
         if status == 401:
             yield self._found("http", "ok", "answers")
-            detail = "it has another one" if self.caller.secret else "it wants one, and none is set"
+            detail = "it has another one" if self.local.secret else "it wants one, and none is set"
             yield self._found("secret", "fail", detail, _SAME_SECRET)
         elif status == 503:
             remedy = "wait until its /ready answers 200, or see its log"
@@ -104,15 +103,15 @@ class _Visit:
         if secret.status != "fail":
             yield self._messages(info)
         yield self._mooncake(info, secret.status != "fail")
-        if self.caller.transport:
+        if self.local.transport:
             yield self._transport(info.compatibility.transport)
 
     def _get_info(self) -> tuple[int, bytes]:
-        secret, url = self.caller.secret, f"http://{self.address}/info"
+        secret, url = self.local.secret, f"http://{self.address}/info"
         headers = http_headers(secret)
-        # Without trust_env, a proxy's variables would send the token elsewhere.
+        # trust_env=False, or $http_proxy would send the secret's token to the proxy.
         with httpx.stream(
-            "GET", url, headers=headers, timeout=self.caller.timeout, trust_env=False
+            "GET", url, headers=headers, timeout=self.local.timeout, trust_env=False
         ) as response:
             body = b""
             for part in response.iter_raw():
@@ -128,11 +127,11 @@ class _Visit:
         return self._found("http", "fail" if info.state == "sick" else "warn", detail, remedy)
 
     def _secret(self, info: WorkerInfo) -> Finding:
-        if self.caller.secret and not info.has_secret:
+        if self.local.secret and not info.has_secret:
             return self._found("secret", "fail", "it has none, and one is set here", _SAME_SECRET)
-        if self.caller.secret:
+        if self.local.secret:
             return self._found("secret", "ok", "accepted")
-        if _is_local(self.address.host):
+        if is_this_machine(self.address.host):
             return self._found("secret", "skip", "neither side has one")
         detail = "it has none, so whoever reaches it can command it"
         return self._found("secret", "warn", detail, _SAME_SECRET)
@@ -140,7 +139,7 @@ class _Visit:
     def _advertised(self, host: str) -> Finding:
         if host == self.address.host:
             return self._found("address", "ok", f"it tells other workers {host}")
-        if _is_local(host) and not _is_local(self.address.host):
+        if is_this_machine(host) and not is_this_machine(self.address.host):
             detail = f"it tells other workers {host}, which only its own machine reaches"
             remedy = f"start it with --advertise-host {self.address.host}"
             return self._found("address", "fail", detail, remedy)
@@ -165,17 +164,17 @@ class _Visit:
         if (port := info.mooncake_port) is None:
             return self._found("mooncake", "skip", "it does not tell its port")
         if problem := self._connect(port):
-            if not self.caller.transport:
+            if not self.local.transport:
                 detail = f"port {port} is closed to this machine, and a router does not need it"
                 return self._found("mooncake", "skip", detail)
             remedy = "open MC_MIN_RPC_PORT to MC_MAX_RPC_PORT (15000-17000) between workers"
             return self._found("mooncake", "fail", f"port {port}: {problem}", remedy)
-        # A worker on loopback has no gate.
-        if _is_local(info.advertise_host) or not same_secret:
+        # Only a worker that other machines reach has a gate in front of Mooncake's port.
+        if is_this_machine(info.advertise_host) or not same_secret:
             return self._found("mooncake", "ok", f"port {port} takes connections")
-        proof = gate_proof(self.caller.secret, Address(info.advertise_host, port))
+        proof = gate_proof(self.local.secret, Address(info.advertise_host, port))
         try:
-            proof.connect(Address(self.address.host, port), self.caller.timeout).close()
+            proof.connect(Address(self.address.host, port), self.local.timeout).close()
         except OSError as error:
             detail = f"port {port} is not this worker's gate: {_why(error)}"
             remedy = "forward each port of MC_MIN_RPC_PORT to MC_MAX_RPC_PORT to the same number"
@@ -183,28 +182,28 @@ class _Visit:
         return self._found("mooncake", "ok", f"port {port} takes this machine's proof")
 
     def _transport(self, theirs: str) -> Finding:
-        if theirs == (ours := self.caller.transport):
+        if theirs == (ours := self.local.transport):
             return self._found("transport", "ok", theirs)
         detail = f"it uses {theirs}, and a worker here would use {ours}"
         remedy = "only workers with one transport are paired: give both the same --transport"
-        status: Status = "fail" if self.caller.transport_is_given else "warn"
+        status: Status = "fail" if self.local.transport_is_given else "warn"
         return self._found("transport", status, detail, remedy)
 
     def _connect(self, port: int) -> str | None:
-        """Why the port cannot be reached, if so."""
+        """Why the port cannot be reached, or None if it can."""
         if not 0 < port < 65536:
             return "there is no such port"
         try:
-            socket.create_connection((self.address.host, port), self.caller.timeout).close()
+            socket.create_connection((self.address.host, port), self.local.timeout).close()
         except OSError as error:
             return _why(error)
         return None
 
     def _ping(self, port: int) -> Pong | None:
-        address, deadline = Address(self.address.host, port), time.monotonic() + self.caller.timeout
+        address, deadline = Address(self.address.host, port), time.monotonic() + self.local.timeout
         with (
             sockets.Context() as context,
-            sockets.dealer(context, address, self.caller.secret) as dealer,
+            sockets.dealer(context, address, self.local.secret) as dealer,
         ):
             dealer.connect(f"tcp://{address}")
             try:
@@ -219,14 +218,6 @@ class _Visit:
 
     def _found(self, part: str, status: Status, detail: str, remedy: str | None = None) -> Finding:
         return Finding(f"{self.address} {part}", status, detail, remedy)
-
-
-def _is_local(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
 
 
 def _why(error: Exception) -> str:

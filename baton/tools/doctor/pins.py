@@ -1,4 +1,4 @@
-"""The versions that each extra installs. A test holds them to the constraints files."""
+"""The versions that each extra installs. A test compares them with the constraints files."""
 
 import re
 
@@ -22,7 +22,7 @@ CUDA_MAJOR = 13
 
 
 def installed_extra(host: Host) -> Extra | None:
-    """Even a part of one counts, so that a broken worker is not taken for a router."""
+    """A partly installed extra counts, so that a broken worker is not taken for a router."""
     if host.packages.keys() & {"flashinfer-python", "sglang-kernel", WHEELS["cuda"]}:
         return "cuda"
     return "cpu" if "torch" in host.packages or mooncake_wheels(host) else None

@@ -23,8 +23,9 @@ class _Nic:
     name: str
     detail: str
     remedy: str | None = None
-    """None if it can be used."""
+    """None if the NIC can be used."""
     exposed: bool = True
+    """Whether this container has its device file."""
 
 
 def transport_here(host: Host, settings: DoctorSettings) -> Transport:
@@ -153,7 +154,7 @@ def _memlock(host: Host) -> Finding:
 
 def _may_lock(process: Path) -> bool:
     held = re.search(r"CapEff:\s+(\w+)", _read(process / "status"))
-    # The kernel honours the capability only outside user namespaces, which map fewer ids.
+    # The capability has no effect in a user namespace, which shows as a smaller uid_map.
     outside = _read(process / "uid_map").split() in ([], ["0", "0", str(2**32 - 1)])
     return bool(held and int(held[1], 16) >> _CAP_IPC_LOCK & 1 and outside)
 

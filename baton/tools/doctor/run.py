@@ -16,17 +16,17 @@ from baton.tools.doctor.gpu import check_gpus
 from baton.tools.doctor.host import Host
 from baton.tools.doctor.kernels import check_kernels
 from baton.tools.doctor.mooncake import check_mooncake
-from baton.tools.doctor.peer import Caller, check_peer
+from baton.tools.doctor.peer import LocalSide, check_peer
 from baton.tools.doctor.pins import installed_extra
-from baton.tools.doctor.ranks import check_ranks
+from baton.tools.doctor.ranks import check_ranks, check_shm
 from baton.tools.doctor.rdma import check_rdma, transport_here
 from baton.tools.doctor.settings import DoctorSettings, Extra
-from baton.tools.doctor.shm import check_shm
+from baton.tools.output import printable
 from common.wire.address import Address
 from common.wire.secret import Secret
 
 _SPARE_SECONDS = 5.0
-"""Lets a check's own timeout, which says more, come first."""
+"""Added to a check's own timeout, whose message is more specific and so should come first."""
 _STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "fail": "bold red"}
 
 
@@ -65,11 +65,11 @@ def examine(host: Host, settings: DoctorSettings) -> Findings:
     else:
         detail = "checked for a router, which needs no GPU, torch or Mooncake"
         yield Finding("install", "ok", f"{detail}. For workers, give --device")
-    caller = Caller(secret, settings.peer_timeout, transport, settings.transport != "auto")
+    local = LocalSide(secret, settings.peer_timeout, transport, settings.transport != "auto")
     for peer in peers:
-        # A finding may take a connection and then an answer.
-        seconds = 2 * caller.timeout + _SPARE_SECONDS
-        yield from bounded(str(peer), check_peer(peer, caller), seconds)
+        # One finding may wait twice: for a connection, and then for an answer.
+        seconds = 2 * local.timeout + _SPARE_SECONDS
+        yield from bounded(str(peer), check_peer(peer, local), seconds)
 
 
 def _extra(host: Host, settings: DoctorSettings) -> Extra | None:
@@ -85,17 +85,12 @@ def _print_table(findings: Sequence[Finding]) -> None:
     table.add_column("Found", overflow="fold")
     for finding in findings:
         status = Text(finding.status, _STYLES[finding.status])
-        table.add_row(_printable(finding.check), status, _printable(finding.detail))
+        table.add_row(printable(finding.check), status, printable(finding.detail))
     Console(markup=False, width=None if sys.stdout.isatty() else 120).print(table)
     # Below the table and unwrapped, so that a command can be copied.
     if problems := [finding for finding in findings if finding.remedy]:
         print("\nRemedies")
         for finding in problems:
-            print(_printable(f"  {finding.check}: {finding.remedy}"))
+            print(printable(f"  {finding.check}: {finding.remedy}"))
     counts = Counter(finding.status for finding in findings)
     print(f"\nFailures: {counts['fail']}. Warnings: {counts['warn']}.")
-
-
-def _printable(text: str) -> str:
-    """Part of it is what a peer or a program said, which must not drive the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import torch
 
-from baton.tools.doctor.host import Host
-from baton.tools.doctor.shm import check_shm
 from common.distributed.collectives import Collectives
 from common.distributed.group import RankGroup
 from common.distributed.ranks import ALONE, Ranks
+from common.distributed.shm import check_room_for_nccl
 from common.kvcache.host import Copy
 from common.loader.fingerprint import config_digest
 from common.models.registry import read_spec
@@ -121,16 +120,6 @@ def _connect(settings: WorkerSettings, group: RankGroup, device: torch.device, h
         "rank %d of %d, on %s, over %s", group.rank, group.size, device, "NCCL" if gpu else "gloo"
     )
     if gpu:
-        _check_shared_memory()
+        check_room_for_nccl()
     reached_at = host if settings.nnodes > 1 else "127.0.0.1"
     return Collectives(group, reached_at, gpu, settings.ep_size, settings.dp_attention)
-
-
-def _check_shared_memory() -> None:
-    """NCCL's own error names neither cause nor remedy."""
-    for finding in check_shm(Host.this(timeout=5), nccl=True):
-        problem = f"{finding.check}: {finding.detail}: {finding.remedy}"
-        if finding.status == "fail":
-            raise ValueError(problem)
-        if finding.status == "warn":
-            log.warning("%s", problem)

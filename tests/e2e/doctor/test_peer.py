@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from baton.tools.doctor import peer
-from baton.tools.doctor.peer import Caller, check_peer
+from baton.tools.doctor.peer import LocalSide, check_peer
 from baton.up.process import reserve_port
 from common.wire.address import Address
 from common.wire.secret import Secret
@@ -58,7 +58,7 @@ def serve():
 
 def visit(address, secret=SECRET, timeout=30, transport="tcp", given=False):
     """The findings, each named without the address."""
-    found = check_peer(Address.parse(address), Caller(secret, timeout, transport, given))
+    found = check_peer(Address.parse(address), LocalSide(secret, timeout, transport, given))
     return [replace(f, check=f.check.split()[1]) for f in found]
 
 
@@ -146,6 +146,6 @@ def test_another_advertised_address_is_reported_and_not_contacted(serve, info):
 
 
 def test_a_remote_worker_that_advertises_loopback(serve, info, monkeypatch):
-    monkeypatch.setattr(peer, "_is_local", lambda host: host == "127.0.0.2")
+    monkeypatch.setattr(peer, "is_this_machine", lambda host: host == "127.0.0.2")
     found = visit(serve(info | {"advertise_host": "127.0.0.2"}))
     assert_problems(found, {"address": "fail: .*--advertise-host 127.0.0.1"})

@@ -2,9 +2,9 @@
 
 import pytest
 
+from baton.tools.doctor.ranks import check_shm
 from baton.tools.doctor.rdma import check_rdma
 from baton.tools.doctor.settings import DoctorSettings
-from baton.tools.doctor.shm import check_shm
 from tests.e2e.doctor.machine import assert_problems
 
 IPC_LOCK = 1 << 14

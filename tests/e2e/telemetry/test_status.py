@@ -9,8 +9,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from baton.cli import app
-from baton.tools.status.snapshot import Entry, Snapshot
-from baton.tools.status.view import render
+from baton.tools.status import Snapshot, WorkerEntry, render
 from baton.up.process import baton_command, reserve_port
 from tests.support.cluster import environment
 
@@ -38,17 +37,21 @@ def shown(*workers):
 )
 def test_the_verdict_counts_only_ready_workers(prefill, decode, verdict):
     loads = {"prefill": prefill, "decode": decode}
-    workers = [Entry("a:1", role, True, "ready", load=x) for role in loads for x in loads[role]]
-    assert shown(*workers, Entry("b:1", "decode", False, "draining")).startswith(verdict)
+    workers = [
+        WorkerEntry("a:1", role, True, "ready", load=x) for role in loads for x in loads[role]
+    ]
+    assert shown(*workers, WorkerEntry("b:1", "decode", False, "draining")).startswith(verdict)
 
 
 def test_a_lost_prefill_role_comes_before_the_load_that_it_causes():
-    busy = Entry("a:1", "decode", True, "ready", load=1.0)
-    assert shown(busy, Entry("b:1", "prefill", False, "absent")).startswith("No prefill worker")
+    busy = WorkerEntry("a:1", "decode", True, "ready", load=1.0)
+    assert shown(busy, WorkerEntry("b:1", "prefill", False, "absent")).startswith(
+        "No prefill worker"
+    )
 
 
 def test_a_problem_is_shown_as_plain_text():
-    absent = Entry("[::1]:8200", "decode", False, "absent", problem="[/bold]\x1b[2J")
+    absent = WorkerEntry("[::1]:8200", "decode", False, "absent", problem="[/bold]\x1b[2J")
     assert "[::1]:8200: [/bold] [2J" in shown(absent)
 
 

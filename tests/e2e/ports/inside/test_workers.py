@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from baton.tools.doctor.peer import Caller, check_peer
+from baton.tools.doctor.peer import LocalSide, check_peer
 from common.wire.address import Address
 from common.wire.proof import MAX_UNPROVEN, WrongKey
 from common.wire.secret import Secret
@@ -97,7 +97,7 @@ def test_the_gate_wants_the_secret(cluster):
 
 
 def test_the_doctor_proves_the_secret(cluster):
-    caller = Caller(SECRET, timeout=30, transport="tcp", transport_is_given=True)
+    caller = LocalSide(SECRET, timeout=30, transport="tcp", transport_is_given=True)
     found = list(check_peer(Address.parse(cluster.prefills[0].address), caller))
 
     assert_problems(found, {})

@@ -1,1 +1,0 @@
-"""`baton status`: the fleet as one router sees it."""
