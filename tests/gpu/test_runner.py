@@ -28,43 +28,43 @@ SAMPLINGS = [
 ]
 
 
-def random_step(sample, page_size):
-    decodes = sample.choice([0, 1, 2, 17, 40, 100, 200])
+def random_step(rng, page_size):
+    decodes = rng.choice([0, 1, 2, 17, 40, 100, 200])
     chunks = [
-        sample.randrange(1, sample.choice([5, 300, 2500])) for _ in range(sample.randrange(4))
+        rng.randrange(1, rng.choice([5, 300, 2500])) for _ in range(rng.randrange(4))
     ]
-    step, sampling = Step(decodes=decodes), sample.choice(SAMPLINGS)
+    step, sampling = Step(decodes=decodes), rng.choice(SAMPLINGS)
     for row, count in enumerate([1] * decodes + chunks or [1]):
-        start = sample.choice([0, sample.randrange(3000)])
+        start = rng.choice([0, rng.randrange(3000)])
         step.tokens += [5] * count
         step.starts.append(start)
         step.counts.append(count)
         step.page_starts.append(len(step.pages))
-        step.pages += [sample.randrange(64) for _ in range(-(-(start + count) // page_size))]
-        if row < decodes or sample.random() < 0.7:
+        step.pages += [rng.randrange(64) for _ in range(-(-(start + count) // page_size))]
+        if row < decodes or rng.random() < 0.7:
             step.samples.append(row)
             step.samplings.append(sampling)
             if sampling.processes_logits:
                 step.logits_states[len(step.samples) - 1] = LogitsState(
                     sampling, [5] * (start + count), []
                 )
-        if row >= decodes and sample.random() < 0.2:
+        if row >= decodes and rng.random() < 0.2:
             step.scored[row] = ScoredChunk([5] * count, 2)
-    step.copies = [(1, 2)] * sample.randrange(2)
+    step.copies = [(1, 2)] * rng.randrange(2)
     return step
 
 
 def launch_random_steps(monkeypatch, folder):
     import triton
 
-    sample, compiled = random.Random(0), []
+    rng, compiled = random.Random(0), []
     settings = WorkerSettings(str(folder), kv_tokens=4096)
     runner = load(settings, folder, torch.device("cuda", 0)).runner
     runner.cache.pool.zero_()
     hook = lambda **call: compiled.append(call["repr"])  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
     for _ in range(150):
-        step, outcomes = random_step(sample, runner.cache.page_size), []
+        step, outcomes = random_step(rng, runner.cache.page_size), []
         torch.cuda.set_sync_debug_mode("error")
         try:
             runner.launch(step, outcomes.append)
