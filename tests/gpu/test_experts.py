@@ -1,6 +1,6 @@
 """The GPU's layers of experts against the plain torch ones in float32."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 
 import pytest
 import torch
@@ -29,6 +29,7 @@ LAYERS = {
     "shared-fp8-blocks": (1152, 256, 16, "fp8-blocks", {"top_k": 4, "shared": 1, "scale": 2.5}),
     "shared-fp8-groups": (256, 256, 8, "fp8-groups", {"top_k": 2, "shared": 2}),
     "int4": (1152, 384, 16, "int4-zeros", {"top_k": 4, "shared": 1}),
+    "reordered": (256, 192, 8, "int4-reordered", {"top_k": 2}),
     "nvfp4": (320, 192, 16, "nvfp4", {"top_k": 4}),
     "uneven-fp8": (
         *(1168, 80, 30, "fp8"),
@@ -53,7 +54,11 @@ def noise(*shape, scale=1.0):
 
 def random_weights(experts, rows, inputs, kind):
     if kind in PACKINGS:
-        return random_packed(experts * rows, inputs, kind, "cpu")
+        linear = random_packed(experts * rows, inputs, kind, "cpu")
+        if linear.packing.order is None:
+            return linear
+        order = torch.rand(experts, inputs).argsort().int()
+        return replace(linear, packing=replace(linear.packing, order=order))
     weight = noise(experts * rows, inputs, scale=inputs**-0.5)
     return quantized(weight, kind) if kind else Linear(weight)
 

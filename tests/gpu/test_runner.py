@@ -30,9 +30,7 @@ SAMPLINGS = [
 
 def random_step(rng, page_size):
     decodes = rng.choice([0, 1, 2, 17, 40, 100, 200])
-    chunks = [
-        rng.randrange(1, rng.choice([5, 300, 2500])) for _ in range(rng.randrange(4))
-    ]
+    chunks = [rng.randrange(1, rng.choice([5, 300, 2500])) for _ in range(rng.randrange(4))]
     step, sampling = Step(decodes=decodes), rng.choice(SAMPLINGS)
     for row, count in enumerate([1] * decodes + chunks or [1]):
         start = rng.choice([0, rng.randrange(3000)])

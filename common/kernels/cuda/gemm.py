@@ -126,7 +126,7 @@ def _gemm(
     elif CODES is not None:
         total = packed_products(
             *(weight + rows.to(tl.int64) * WORDS, group_scales, zeros, rows, x + tokens * INPUTS),
-            *(tokens < count, begin, SPAN, CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
+            *(None, tokens < count, begin, SPAN, CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
         )
     else:
         total = tl.zeros([ROWS, TOKENS], tl.float32)

@@ -128,6 +128,7 @@ class CudaKernels:
         if isinstance(tile, BlockTile):
             block_gemm(quantize(x), linear, out, add, tile, self._counters, activation)
         else:
+            x = linear.in_order(x) if isinstance(x, Tensor) else x
             gemm(input_of(linear, x), linear, out, add, tile, self._counters, activation)
         return out
 

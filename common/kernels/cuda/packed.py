@@ -75,6 +75,7 @@ def packed_products(
     zeros: tl.tensor,
     rows: tl.tensor,
     values: tl.tensor,
+    order: tl.tensor,
     present: tl.tensor,
     begin: tl.tensor,
     SPAN: tl.constexpr,
@@ -84,7 +85,10 @@ def packed_products(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, tokens] over SPAN inputs from `begin`. `words` and `values` point to rows' starts."""
+    """[rows, tokens] over SPAN inputs from `begin`. `words` and `values` point to rows' starts.
+
+    With an `order`, the values are gathered one by one, which is slow.
+    """
     columns = tl.arange(0, _WIDTH)[:, None]
     total = tl.zeros([rows.shape[0], values.shape[0]], tl.float32)
     for offset in tl.range(0, SPAN, WIDTH, num_stages=STAGES):
@@ -93,7 +97,10 @@ def packed_products(
             inside = present[None, :]
             if INPUTS % _WIDTH:
                 inside &= at + columns < INPUTS
-            right = tl.load(values[None, :] + at + columns, inside, 0.0)
+            features = at + columns
+            if order is not None:
+                features = tl.load(order + features, features < INPUTS, 0)
+            right = tl.load(values[None, :] + features, inside, 0.0)
             left = _weights(words, scales, zeros, rows, at, right.dtype, CODES, GROUP, INPUTS)
             total = tl.dot(left, right, total)
     return total

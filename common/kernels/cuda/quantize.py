@@ -31,11 +31,7 @@ def new_activations(like: Tensor, tokens: int, features: int, fp8: bool) -> Tens
 
 def input_of(linear: Linear, x: Tensor | Quantized) -> Tensor | Quantized:
     """`x` as a product with these weights takes it."""
-    return (
-        quantize(x)
-        if isinstance(x, Quantized) or linear.groups > 1
-        else linear.in_order(x).contiguous()
-    )
+    return quantize(x) if isinstance(x, Quantized) or linear.groups > 1 else x.contiguous()
 
 
 def unpack(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, int]:

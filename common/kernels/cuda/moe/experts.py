@@ -37,7 +37,7 @@ def add_streamed(
     down: GemvTile,
 ) -> None:
     choices = choose(logits, gating, experts, None)
-    inner = x.new_empty(choices.experts.numel(), experts.down.inputs)
+    inner = x.new_empty(choices.experts.numel(), _inner_size(experts))
     stream_up(x, choices, experts.gate_up, inner, up)
     stream_down(inner, choices, experts.down, residual, down)
 
@@ -55,7 +55,7 @@ def add_grouped(
     """Each tile gathers its pairs' tokens itself."""
     members, outputs = _prepare(x, gating, experts, counts)
     whole_groups = experts.down.groups > 1 and up.rows == 2 * SCALE_GROUP
-    inner = new_activations(x, len(outputs), experts.down.inputs, whole_groups)
+    inner = new_activations(x, len(outputs), _inner_size(experts), whole_groups)
     choices = choose(logits, gating, experts, members)
     grouped_gemm(input_of(experts.gate_up, x), members, experts.gate_up, inner, up)
     grouped_gemm(input_of(experts.down, inner), members, experts.down, outputs, down)
@@ -84,6 +84,10 @@ def add_sorted(
     block_gemm(rows, experts.gate_up, inner, False, up, by_expert=order)
     block_gemm(inner, experts.down, outputs, False, down, by_expert=order)
     add_shares(outputs, choices, members, residual)
+
+
+def _inner_size(experts: Experts) -> int:
+    return len(experts.gate_up.weight) // experts.count // 2
 
 
 def _prepare(

@@ -47,7 +47,8 @@ def grouped_gemm(
     _grouped_gemm[(_most_tiles(len(out), experts, tile.pairs) * triton.cdiv(rows, tile.rows),)](
         *(*unpack(x), linear.weight, *scale_arguments(linear), *unpack(out), *members),
         *(members.pairs.shape[1], len(out) // len(x), experts, triton.next_power_of_2(experts)),
-        *(outputs, linear.inputs, words),
+        *(outputs, linear.inputs, words, linear.packing and linear.packing.order),
+        unpack(x)[0].shape[1],
         *(linear.block_rows, rows != outputs, tile.pairs, tile.rows, tile.width, tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -110,6 +111,8 @@ def _grouped_gemm(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     WORDS: tl.constexpr,
+    order: tl.tensor,
+    FEATURES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -145,9 +148,11 @@ def _grouped_gemm(
         by_row, by_pair = scale + rows // BLOCK_ROWS * GROUPS, x_scales + pairs // PAIRS_A_ROW
         total = scaled_products(weights, by_row, values, by_pair, x_stride, present, GROUPS, STAGES)
     elif CODES is not None:
-        words, inputs = weight + rows.to(tl.int64) * WORDS, x + pairs // PAIRS_A_ROW * INPUTS
+        words, inputs = weight + rows.to(tl.int64) * WORDS, x + pairs // PAIRS_A_ROW * FEATURES
+        if order is not None:
+            order += expert * INPUTS
         total = packed_products(
-            *(words, group_scales, zeros, rows, inputs, present, 0, INPUTS),
+            *(words, group_scales, zeros, rows, inputs, order, present, 0, INPUTS),
             *(CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
         )
     else:
