@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Chat templates, tokenizing, grammars, detokenizing and tool parsers."""

@@ -19,7 +19,7 @@ _JOINT = "\n\n"
 class Arrangement(NamedTuple):
     system: Literal["as given", "joined", "in user"] = "as given"
     beside_calls: Literal["as given", "before calls", "own turn"] = "as given"
-    """Where the text of a message with calls goes. The template sees none "before calls"."""
+    """Where a message's text goes if it has calls. "before calls" inserts it after rendering."""
     joins_users: bool = False
 
     def apply(self, messages: list[Message]) -> list[Message]:
@@ -31,7 +31,7 @@ class Arrangement(NamedTuple):
 
 
 def arrangements(messages: list[Message]) -> list[Arrangement]:
-    """Those that could matter to these messages, with the smallest change first."""
+    """The arrangements that would change these messages, with the smallest change first."""
     roles = [message["role"] for message in messages]
     systems = ["as given", "joined"] if "system" in roles[1:] else ["as given"]
     systems += ["in user"] if "system" in roles else []
@@ -115,23 +115,26 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     return [message for group in groups for message in group]
 
 
-def take_texts_beside_calls(messages: list[Message], sign: str) -> tuple[list[Message], list[str]]:
-    """The messages without those texts, and the texts. `sign` ends the name of each first call."""
+def take_texts_beside_calls(
+    messages: list[Message], placeholder: str
+) -> tuple[list[Message], list[str]]:
+    """Remove the text of each message with calls, and append `placeholder` to the name of its first
+    call, so that the place can be found in the prompt."""
     signed, texts = [], []
     for message in messages:
         if message["content"] and "tool_calls" in message:
             texts.append(message["content"])
             first, *others = message["tool_calls"]
-            function = first["function"] | {"name": first["function"]["name"] + sign}
+            function = first["function"] | {"name": first["function"]["name"] + placeholder}
             calls = [first | {"function": function}, *others]
             message = message | {"content": "", "tool_calls": calls}
         signed.append(message)
     return signed, texts
 
 
-def put_texts_before_calls(prompt: str, texts: list[str], sign: str, opening: str) -> str:
+def put_texts_before_calls(prompt: str, texts: list[str], placeholder: str, opening: str) -> str:
     """Put each text where the model wrote it: before the marker that opens its calls."""
-    *heads, tail = prompt.split(sign)
+    *heads, tail = prompt.split(placeholder)
     parts: list[str] = []
     for head, text in zip(heads, texts, strict=True):
         at = head.rindex(opening)

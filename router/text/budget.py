@@ -1,4 +1,4 @@
-"""How far the work on one request's text may go."""
+"""Limits on rendering and tokenizing one request's text."""
 
 import itertools
 import sys
@@ -16,7 +16,7 @@ class PromptTooLong(Exception):
 
     def __init__(self, tokens: int | None = None) -> None:
         self.tokens = tokens
-        """How many it has, if all of it was tokenized."""
+        """The text's token count, if all of it was tokenized."""
 
 
 class Abandoned(Exception):
@@ -31,7 +31,7 @@ class Budget:
     characters: int = sys.maxsize
 
     def check(self, tokens: int = 0) -> None:
-        """Raise unless the work may go on, once the text is known to have so many tokens."""
+        """Raise if the client has left, or if `tokens` is over the limit."""
         if self.abandoned and self.abandoned.is_set():
             raise Abandoned
         if tokens > self.tokens:
@@ -39,7 +39,7 @@ class Budget:
 
     @contextmanager
     def interrupting(self) -> Iterator[None]:
-        """Check from within code that has no checks of its own, such as a template.
+        """Call `check` from within code that does not know of it, such as a template.
 
         This thread's trace function runs at each call of a Python function, and what it raises
         comes out of that call. The code runs at about half its speed.

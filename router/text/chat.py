@@ -1,15 +1,15 @@
-"""What a client asks of a model's text, whichever route it came by."""
+"""A chat, its tools and its constraint, in one form for all routes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
-"""As a template sees it."""
+"""In the form that a chat template takes."""
 
 
 class BadField(ValueError):
-    """The request cannot be served, because of the field that it calls `field`."""
+    """The request gets a 400. `field` is the path of the field at fault."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ class Tool:
     strict: bool = False
     """Whether the arguments must follow `parameters`, even if no call is required."""
     field: str = "tools"
-    """Where the request has these four, such as `tools[0].function`."""
+    """Its path in the request for error messages, such as `tools[0].function`."""
 
 
 @dataclass(frozen=True)

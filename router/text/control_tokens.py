@@ -1,6 +1,7 @@
 """Control tokens, and how to tokenize a prompt so that only its template writes them.
 
-Before a template sees a client's text, a *mark* is put after each character of it that could be
+Before a template sees a client's text, a *mark* of random digits is put after each character of it
+that could be
 part of a control token. A token with a mark in it is then tokenized as ordinary characters.
 
 Transformers' `sanitize_control_tokens` covers only whole tokens in their exact spelling, and not
@@ -25,12 +26,12 @@ from router.text.encoder import Encoder
 from router.text.tool_parsers.parser import END_THINK, THINK
 
 _MARKUP = re.compile(r"\s*[^\w\s].*[^\W_].*[^\w\s]\s*", re.DOTALL)
-"""A name between symbols, which a word or a run of spaces or symbols is not."""
+"""A name between symbols, such as `<think>`. Other added tokens are ordinary text."""
 _USUAL_MARKUP = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?(think|tool_call|tool_response)>")
 """Models are trained on these even where their templates do not write them."""
 _MARKS_PER_TOKEN = 16
 _VALUES_PER_TOKEN = 2
-"""More than any text or JSON has, so that only what cannot fit is refused for its number."""
+"""Upper bounds. A chat with more marks or JSON values than this cannot fit its token budget."""
 
 
 class ControlTokens:
@@ -57,19 +58,20 @@ class ControlTokens:
         self._finder = _copy(tokenizer, models.WordLevel({"": 0}, unk_token=""), added.values())
         self._found = {self._finder.token_to_id(text): text for text in self.ids}
 
-        # A second tokenizer knows the control tokens only by names that no client can guess.
+        # A second tokenizer has secret names for the control tokens, so their usual spelling is
+        # text.
         secret = unique_digits()
         self._names = {text: f"{secret}{id:08}" for text, id in self.ids.items()}
         renamed = {id: _renamed(token, self._names) for id, token in sorted(added.items())}
-        second = _copy(tokenizer, tokenizer.model, renamed.values())
-        second.pre_tokenizer = tokenizer.pre_tokenizer
-        self._second = Encoder(second, encoder.longest_token)
+        renaming = _copy(tokenizer, tokenizer.model, renamed.values())
+        renaming.pre_tokenizer = tokenizer.pre_tokenizer
+        self._renaming = Encoder(renaming, encoder.longest_token)
         # Some models have a control token among their own pieces, and make it from plain text.
         pieces = ((id, tokenizer.model.id_to_token(id)) for id in self._structural)
         self._real_ids = {id: _spelled(tokenizer, piece) for id, piece in pieces if piece}
         ids = {token.content: id for id, token in renamed.items()}
         self._real_ids |= {
-            id: [ids[token.content]] for id, token in second.get_added_tokens_decoder().items()
+            id: [ids[token.content]] for id, token in renaming.get_added_tokens_decoder().items()
         }
 
     def written(self, marked: str) -> list[str]:
@@ -92,7 +94,7 @@ class ControlTokens:
                 return tokens
         renamed = self._rename_written(text, marked)
         # The limit on characters was for the text, and the names are longer than its tokens.
-        tokens = self._second.encode(renamed, False, Budget(budget.tokens, budget.abandoned))
+        tokens = self._renaming.encode(renamed, False, Budget(budget.tokens, budget.abandoned))
         return [real for token in tokens for real in self._real_ids.get(token, (token,))]
 
     def _rename_written(self, text: str, marked: str) -> str:
@@ -123,14 +125,14 @@ class TemplateSource:
         self.text = text
         self.words = set(re.findall(r"\w+", text))
         tokens = []
-        # Such a template fails when it is rendered, and the model still serves completions.
+        # A broken template fails only chats: the model still serves completions.
         with suppress(jinja2.TemplateSyntaxError):
             tokens = list(jinja2.Environment().lexer.tokenize(text))
         self.literals: set[str] = {t.value for t in tokens if t.type in ("data", "string")}
-        """Its fixed texts, which it writes or compares with."""
+        """The fixed texts that it writes or compares with."""
         pairs = list(pairwise(tokens))
         self.keys: set[str] = {name.value for dot, name in pairs if dot.type == "dot"}
-        """What it looks up as attributes."""
+        """The attribute names that it looks up."""
         self.switches: list[str] = sorted(
             {
                 text.value
@@ -142,14 +144,14 @@ class TemplateSource:
 
 
 class MarkRules:
-    """Where the marks go, for one template and tokenizer."""
+    """Which parts of a client's text get marks, for one template and tokenizer."""
 
     def __init__(
-        self, controls: ControlTokens, source: TemplateSource, assistants: Collection[str]
+        self, controls: ControlTokens, source: TemplateSource, assistant_tokens: Collection[str]
     ) -> None:
-        """`assistants` are the control tokens that an assistant writes within its turn."""
+        """`assistant_tokens` are the control tokens that an assistant's message may keep."""
         self.mark = controls.mark
-        self.assistants = frozenset(assistants) - {THINK, END_THINK}
+        self.assistant_tokens = frozenset(assistant_tokens) - {THINK, END_THINK}
         tokens = {*controls.ids, THINK, END_THINK}
         # With every `<` marked, no token can begin in a client's text, even if the template cuts
         # something out of that text or joins it to another.
@@ -157,7 +159,7 @@ class MarkRules:
         # SmolLM3 would cut `/think` out of `/thinkpad`.
         in_words = [rf"{re.escape(switch)}(?=\w)" for switch in source.switches]
         self.pattern = re.compile("|".join([any_of(tokens | openers), *in_words]))
-        # A template that writes `'<' + key + '>'` leaves it to the key to complete a token.
+        # Under a template that writes `'<' + key + '>'`, a client's key could complete a token.
         tails = {literal.rstrip()[-n:] for literal in source.literals for n in range(1, 64)}
         rests = {t[at:] for t in tokens for at in range(1, len(t)) if t[:at] in tails}
         self._rests = {rest.casefold() for rest in rests}
@@ -173,14 +175,14 @@ class MarkRules:
 
 
 class Marker:
-    """Marks one chat. Raises PromptTooLong once that has more pieces than could fit."""
+    """Marks one chat. Raises PromptTooLong if it has more marks or values than could fit."""
 
     def __init__(self, rules: MarkRules, budget: Budget) -> None:
         self._rules = rules
         self._budget = budget
         self._marks = 0
         self.values = 0
-        """How many it has met in JSON."""
+        """The count of JSON values so far."""
 
     def message(self, message: Message) -> Message:
         marked = dict(message)
@@ -188,9 +190,9 @@ class Marker:
             if key in message:
                 marked[key] = self._text(message[key])
         if reasoning := message.get("reasoning_content"):
-            marked["reasoning_content"] = self._text(reasoning, self._rules.assistants)
+            marked["reasoning_content"] = self._text(reasoning, self._rules.assistant_tokens)
         if message["role"] == "assistant":
-            marked["content"] = self._said(message["content"], bool(reasoning))
+            marked["content"] = self._assistant_text(message["content"], bool(reasoning))
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         return marked
@@ -213,12 +215,12 @@ class Marker:
         function = {key: self.json(value) for key, value in call["function"].items()}
         return call | {"id": self._text(call["id"]), "function": function}
 
-    def _said(self, content: str, has_reasoning: bool) -> str:
+    def _assistant_text(self, content: str, has_reasoning: bool) -> str:
         """Only the thinking that opens a message keeps its tags.
 
         Templates drop whatever precedes the last `</think>`, even one that an answer only quotes.
         """
-        kept, answer = self._rules.assistants, content.lstrip()
+        kept, answer = self._rules.assistant_tokens, content.lstrip()
         opening = content[: len(content) - len(answer)] + THINK if answer.startswith(THINK) else ""
         thinking, closing, answer = content[len(opening) :].partition(END_THINK)
         # Without an opening tag, it is thinking only if the prompt could have opened it.

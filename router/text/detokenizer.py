@@ -1,4 +1,4 @@
-"""Turns tokens into text one at a time, at the cost of a dictionary look-up each."""
+"""Turns tokens into text one at a time, with one dictionary look-up for each."""
 
 import codecs
 import re
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
 _LONGEST_PARTIAL = 3
-"""The bytes, and so the tokens, of a character that is not whole."""
+"""An unfinished character has at most this many bytes, and so this many tokens."""
 
 
 class Pieces(dict[int, str | bytes]):
@@ -48,7 +48,7 @@ class Pieces(dict[int, str | bytes]):
         return self.showing(others.union(self._markers.values())) if others else self
 
     def skipped(self, token: int) -> str:
-        """The text of a special token that adds nothing."""
+        """The token's text if it is a special one that is left out of the output."""
         return "" if self[token] else self._special.get(token, "")
 
     def opening(self, token: int) -> str | bytes:

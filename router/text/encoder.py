@@ -17,7 +17,7 @@ from tokenizers import Encoding, Tokenizer
 from router.text.budget import Budget, PromptTooLong
 
 MAX_PARTS = 8
-"""At a time."""
+"""In one call of the tokenizer."""
 MIN_PART_CHARACTERS = 2048
 MAX_PART_CHARACTERS = 16384
 MAX_THREAD_CHARACTERS = 1 << 20
@@ -44,7 +44,7 @@ class TokenizerLost(Exception):
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, longest_token: int | None = None) -> None:
-        """`longest_token` is that of an encoder with the same model, which saves finding it."""
+        """`longest_token` may be copied from an encoder of the same model, to save a search."""
         self._tokenizer = tokenizer
         sample = tokenizer.encode("a")
         own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
@@ -105,12 +105,12 @@ class Encoder:
         return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
     def _may_cut(self, text: str, at: int) -> bool:
-        """Not inside an added token, nor for a tokenizer that treats a text's start specially."""
+        """False inside an added token, or if the tokenizer treats a text's start specially."""
         left, right = text[max(at - self._reach, 0) : at], text[at : at + self._reach]
         return self._ids(left) + self._ids(right) == self._ids(left + right)
 
     def _count(self, text: str, tokens: int, budget: Budget) -> None:
-        """Count a part that is unlikely to fit in slices, and raise once that is certain."""
+        """Count an overlong part slice by slice, and raise as soon as it cannot fit."""
         if len(text.encode()) > 4 * (budget.tokens - tokens):
             text = self._unpadded(text)
             for start in range(0, len(text), _SLICE_CHARACTERS):

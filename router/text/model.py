@@ -6,13 +6,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer
 
 from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
+from common.wire.vocabulary import added_tokens
 from router.text.budget import Budget
 from router.text.chat import Constraint
 from router.text.detokenizer import Pieces
@@ -22,8 +23,6 @@ from router.text.grammar.compiler import Grammar
 from router.text.grammar.writer import GrammarWriter
 from router.text.planner import ChatPlanner, ReasoningParser
 from router.text.template import ChatTemplate
-
-ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII)
 
@@ -37,18 +36,8 @@ class _GenerationConfig(msgspec.Struct):
     min_p: float | None = None
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-    special: bool = False
-
-
-class _Vocabulary(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
 def import_transformers() -> Any:
-    """Transformers' `AutoTokenizer`. This takes seconds, so it is done while workers start."""
+    """Returns `AutoTokenizer`. The import takes seconds, so it is done while workers start."""
     # Transformers imports torch if it can find it, which would triple the time and the memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -59,11 +48,11 @@ def import_transformers() -> Any:
 
 @dataclass(frozen=True)
 class TextOptions:
-    """What an operator may decide in place of the model's files."""
+    """The router's flags that override what the model's files say."""
 
     chat_template: str | None = None
-    """Its Jinja source."""
-    tool_parser: ToolParser = "auto"
+    """Jinja source, not a path."""
+    tool_parser: str = "auto"
     reasoning_parser: ReasoningParser = "auto"
 
 
@@ -100,30 +89,14 @@ class TextModel:
             template.check()
         # Workers read this file as it is, without what Transformers may add to it.
         vocabulary = files.get("tokenizer.json") or tokenizer.to_str().encode()
-        writer, pieces = GrammarWriter(_marker_tokens(vocabulary)), Pieces(tokenizer)
-        model = cls(
-            encoder,
-            pieces,
-            defaults,
-            ChatPlanner(template, options.reasoning_parser, pieces, writer),
-            GrammarChecker(vocabulary, defaults.stop_token_ids),
-            writer,
-        )
-        model.encoder.encode("a " * 4096, False, Budget())  # Starts the tokenizer's threads.
-        return model
+        writer, pieces = GrammarWriter(added_tokens(vocabulary)), Pieces(tokenizer)
+        chats = ChatPlanner(template, options.reasoning_parser, pieces, writer)
+        encoder.encode("a " * 4096, False, Budget())  # Starts the tokenizer's threads.
+        return cls(encoder, pieces, defaults, chats, GrammarChecker(vocabulary), writer)
 
     def grammar(self, constraint: Constraint) -> Grammar:
         """For a completion, which has neither thinking nor calls."""
         return self._writer.write(constraint)
-
-
-def _marker_tokens(tokenizer_json: bytes) -> dict[str, int]:
-    """The tokens that no text in a grammar matches, by llguidance's rule."""
-    return {
-        token.content: token.id
-        for token in msgspec.json.decode(tokenizer_json, type=_Vocabulary).added_tokens
-        if token.special or (token.content.startswith("<") and token.content.endswith(">"))
-    }
 
 
 def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:

@@ -1,4 +1,4 @@
-"""Turns a chat into its prompt, its grammar and the way to read its output."""
+"""Turns a chat into its prompt, its grammar and the parser for its output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from router.text.control_tokens import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.grammar.compiler import Grammar
 from router.text.grammar.writer import AllowedCalls, GrammarWriter
-from router.text.template import ChatTemplate, Rendered
+from router.text.template import ChatTemplate
 from router.text.tool_parsers.formats import TOOL_NAME, TOOL_PARSERS
 from router.text.tool_parsers.parser import (
     AFTER_THINKING,
@@ -37,7 +37,7 @@ class ChatPlan:
 
     @property
     def prompt(self) -> str:
-        """As text, in which the template's control tokens look like those a client spelled."""
+        """For reading only: tokenizing it would turn a client's text into control tokens."""
         return self._controls.unmarked(self._marked_prompt)
 
     def tokens(self, budget: Budget) -> list[int]:
@@ -74,9 +74,9 @@ class ChatPlanner:
         """Raises BadField, PromptTooLong or Abandoned. May run on any thread."""
         tools = _offered(chat)
         variables = self._variables(chat)
-        rendered = self._template.render(chat, tools, variables, budget or Budget())
+        prompt, last_content = self._template.render(chat, tools, variables, budget or Budget())
         calls = self._calls(chat, tools)
-        prompt, thinking = rendered.prompt, self._thinking(chat, rendered)
+        thinking = self._thinking(chat, prompt, last_content)
         unwanted = variables.get("enable_thinking") is False and not chat.continue_final_message
         if thinking == "begun" and unwanted:
             # A template without this switch has left the block open, so it is closed here.
@@ -130,14 +130,13 @@ class ChatPlanner:
             raise BadField("reasoning_effort", message)
         return variables | implied
 
-    def _thinking(self, chat: Chat, rendered: Rendered) -> Thinking:
-        """Tags that a client merely spelled have marks in them, and so are not found."""
+    def _thinking(self, chat: Chat, prompt: str, last_content: str) -> Thinking:
+        """Both texts are marked, so a `<think>` in a user's message is not found here."""
         if self._reasoning == "none":
             return "no"
         if chat.continue_final_message:
-            said = rendered.last_message["content"]
-            return "begun" if said.rfind(THINK) > said.rfind(END_THINK) else "no"
-        end = rendered.prompt[-256:].rstrip()
+            return "begun" if last_content.rfind(THINK) > last_content.rfind(END_THINK) else "no"
+        end = prompt[-256:].rstrip()
         if end.endswith(END_THINK):
             return "no"
         return "begun" if end.endswith(THINK) or self._reasoning == "deepseek-r1" else "may"

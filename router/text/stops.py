@@ -2,44 +2,47 @@
 
 
 class StopMatcher:
-    """The stop string that is completed first wins, and of two such the longer one.
+    """The stop string that ends first wins. If two end together, the longer one does.
 
-    It is looked for in the text that the client sees, and in that text with its skipped special
-    tokens spelled out.
+    Two texts are searched: the one that the client sees, and the same with its skipped special
+    tokens written out, so that `<|im_start|>` can be a stop string.
     """
 
-    __slots__ = ("_spelled", "_stops", "held", "matched", "stopped")
+    __slots__ = ("_stops", "_with_skipped", "held", "matched", "stopped")
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
         self.held = ""
-        """The end of the text so far, which may come to belong to a stop string."""
+        """The end of the text, which is held back because a stop string may begin with it."""
         self.stopped = False
         self.matched: str | None = None
         """The stop string that ended the text."""
-        self._spelled: tuple[str, str] | None = None
-        """Like `held` with skipped tokens, if that differs. The second text has a 1 for each
-        character that the client sees, and a 0 for the others."""
+        self._with_skipped: tuple[str, str] | None = None
+        """`held` with its skipped tokens, if that differs, and a mask of the same length: 1 for
+        each character that the client sees, 0 for the others."""
 
     def push(self, text: str, skipped: str = "", may_stop: bool = True) -> str:
         """The text that is now known to come before any stop string.
 
-        A token brings `text`, or else is `skipped`. Unless it `may_stop`, a stop string that it
-        completes stays in the text.
+        A token has `text`, or is a special one whose text is `skipped`. `may_stop` is false up to
+        `min_tokens`, and a stop string that ends there stays in the text.
         """
         seen = self.held + text
         safe, stop = self._search(seen, len(text), may_stop)
-        if skipped or self._spelled:
-            spelled, marks = self._spelled or (self.held, "1" * len(self.held))
-            spelled, marks = spelled + text + skipped, marks + "1" * len(text) + "0" * len(skipped)
+        if skipped or self._with_skipped:
+            spelled, visible = self._with_skipped or (self.held, "1" * len(self.held))
+            spelled, visible = (
+                spelled + text + skipped,
+                visible + "1" * len(text) + "0" * len(skipped),
+            )
             start, spelled_stop = self._search(spelled, len(text + skipped), may_stop)
-            also_safe = len(seen) - marks.count("1", start)
+            also_safe = len(seen) - visible.count("1", start)
             if spelled_stop and (not stop or also_safe < safe):
                 safe, stop = also_safe, spelled_stop
             elif not stop:
                 safe = min(safe, also_safe)
-            same = marks[start:] == "1" * (len(seen) - safe)
-            self._spelled = None if same else (spelled[start:], marks[start:])
+            same = visible[start:] == "1" * (len(seen) - safe)
+            self._with_skipped = None if same else (spelled[start:], visible[start:])
         self.stopped, self.matched = stop is not None, stop
         self.held = "" if stop else seen[safe:]
         return seen[:safe]

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
@@ -32,7 +33,7 @@ from router.text.tool_parsers.formats import TOOL_PARSERS, ToolFormat
 CACHED_ARRANGEMENTS = 4096
 LONG_CHAT_MESSAGES = 500
 LONG_CHAT_VALUES = 20_000
-"""Beyond either, rendering takes long enough to be interrupted when the client leaves."""
+"""A chat with more of either renders slowly, so rendering stops if its client leaves."""
 
 _RESERVED_NAMES = {
     *("self", "messages", "conversations", "custom_tools"),
@@ -46,15 +47,8 @@ _SAMPLE_TOOL = Tool(
 )
 _REMEDY = "start the router with a --chat-template that has them"
 _ANSWER = {"role": "assistant", "content": "sample_answer"}
-_ASSISTANTS_MARKUP = re.compile(r"think|thought|tool.call|\bcode\b", re.IGNORECASE)
-"""In the names of tokens that a model writes, even where its template does not."""
-
-
-class Rendered(NamedTuple):
-    """Both have marks in the client's text."""
-
-    prompt: str
-    last_message: Message
+_ASSISTANT_MARKUP = re.compile(r"think|thought|tool.call|\bcode\b", re.IGNORECASE)
+"""Finds the control tokens that a model writes within its turn by their names."""
 
 
 class _Options(NamedTuple):
@@ -102,8 +96,8 @@ class ChatTemplate:
         plain = "".join(self._try(chat, offer_tool=self._needs_tools) for chat in chats)
         written = "\0".join([*self.source.literals, plain, sample])
         self.controls = ControlTokens(tokenizer.backend_tokenizer, encoder, written, end_tokens)
-        self._rules = MarkRules(self.controls, self.source, self._assistants_tokens(plain))
-        self._sign = unique_digits()
+        self._rules = MarkRules(self.controls, self.source, self._assistant_tokens(plain))
+        self._placeholder = unique_digits()
         self._arrangements: dict[bytes, Arrangement] = {}
 
     def reads(self, variable: str) -> bool:
@@ -115,7 +109,8 @@ class ChatTemplate:
 
     def render(
         self, chat: Chat, tools: Sequence[Tool], variables: Mapping[str, Any], budget: Budget
-    ) -> Rendered:
+    ) -> tuple[str, str]:
+        """The prompt and the last message's content, both with marks in the client's text."""
         if not self.source.text:
             raise BadField("messages", "this model has no chat template: use /v1/completions")
         if tools and not self._shows_tools:
@@ -136,7 +131,7 @@ class ChatTemplate:
         is_long = len(messages) > LONG_CHAT_MESSAGES or marker.values > LONG_CHAT_VALUES
         with budget.interrupting() if is_long else nullcontext():
             prompt = self._render(messages, self._arrangement(messages, options), options)
-        return Rendered(prompt, messages[-1])
+        return prompt, messages[-1]["content"]
 
     def _arrangement(self, messages: list[Message], options: _Options) -> Arrangement:
         """The smallest change with which the template shows all of the chat."""
@@ -171,11 +166,11 @@ class ChatTemplate:
         messages = arrangement.apply(messages)
         texts: list[str] = []
         if arrangement.beside_calls == "before calls" and self.tool_format:
-            messages, texts = take_texts_beside_calls(messages, self._sign)
+            messages, texts = take_texts_beside_calls(messages, self._placeholder)
         has_calls = any("tool_calls" in message for message in messages)
         if has_calls and self._one_call_a_turn:
             messages = one_call_a_turn(messages)
-        # Only a list, even an empty one, selects the variant that shows earlier calls.
+        # Transformers picks the `tool_use` template only if `tools` is a list, even an empty one.
         as_list = self._needs_tools or (has_calls and self._has_tool_variant)
         try:
             prompt = self._tokenizer.apply_chat_template(
@@ -188,23 +183,23 @@ class ChatTemplate:
             )
             if texts and self.tool_format:
                 return put_texts_before_calls(
-                    prompt, texts, self._sign, self.tool_format.markers[0]
+                    prompt, texts, self._placeholder, self.tool_format.markers[0]
                 )
             return prompt
         except Abandoned:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
-            problem = self.controls.unmarked(str(error)).replace(self._sign, "")[:500]
+            problem = self.controls.unmarked(str(error)).replace(self._placeholder, "")[:500]
             message = f"the model's chat template refused the messages: {problem}"
             raise BadField("messages", message) from None
 
-    def _assistants_tokens(self, plain_chat: str) -> set[str]:
+    def _assistant_tokens(self, plain_chat: str) -> set[str]:
         """The control tokens of thinking and calls, and none that ends or opens a turn."""
         written = self.controls.written
         question, call, _ = _sample_calls(1, self._sample_function["arguments"])
         turn = self._try([question, call | {"reasoning_content": "sample_thought"}])
         inside = set(written(turn.rpartition(question["content"])[2])[:-1])
-        named = set(filter(_ASSISTANTS_MARKUP.search, self.controls.ids))
+        named = set(filter(_ASSISTANT_MARKUP.search, self.controls.ids))
         markers = self.tool_format.markers if self.tool_format else ()
         return {*markers, *named, *inside.difference(written(plain_chat))} - self.controls.ends
 
@@ -255,7 +250,7 @@ def _left_out(field: str) -> BadField:
 
 
 def _describe(tool: Tool) -> Message:
-    """Some templates fail on a tool without all three."""
+    """Some templates fail on a tool that lacks a description or parameters."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
@@ -270,11 +265,8 @@ def _sample_calls(count: int, arguments: object) -> list[Message]:
 
 
 def _choose_tool_format(name: str, sample: str) -> ToolFormat | None:
-    families = TOOL_PARSERS.values() if name == "auto" else [TOOL_PARSERS.get(name, ())]
-    shown = (
-        tool_format
-        for family in families
-        for tool_format in family
-        if tool_format.sign.search(sample)
-    )
-    return next(shown, TOOL_PARSERS[name][0] if name in TOOL_PARSERS else None)
+    """By the value of `--tool-parser`, and the template's rendering of a sample call."""
+    named = TOOL_PARSERS.get(name, ())
+    candidates = itertools.chain(*TOOL_PARSERS.values()) if name == "auto" else named
+    matching = (each for each in candidates if each.sample_pattern.search(sample))
+    return next(matching, named[0] if named else None)

@@ -1,4 +1,4 @@
-"""Checks grammars before any worker sees them, in other processes, and remembers the verdicts."""
+"""Compiles each grammar in another process before any worker sees it, and caches the result."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import weakref
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -20,10 +20,10 @@ from router.text.grammar.compiler import CompilerResult, CompilerTask, CutOutput
 
 QUICK_COMPILERS = 2
 QUICK_CPU_SECONDS = 0.2
-"""A grammar that takes longer starts again in a queue for slow ones, and lets the others pass."""
+"""A grammar that takes longer starts again in the slow queue, so it holds up no quick one."""
 CPU_SECONDS = 3.0
 CACHED_GRAMMARS = 1024
-CACHED_CHARACTERS = 16 << 20
+CACHED_CHARACTERS = 64 << 20
 _LONGEST_PROBLEM = 500
 
 
@@ -34,27 +34,27 @@ class CompilerLost(Exception):
 class GrammarChecker:
     """To be used from one event loop at a time."""
 
-    def __init__(
-        self, tokenizer_json: bytes, end_tokens: tuple[int, ...], cpu_seconds: float = CPU_SECONDS
-    ) -> None:
+    def __init__(self, tokenizer_json: bytes, cpu_seconds: float = CPU_SECONDS) -> None:
         self.special_texts = frozenset(t.content for t in added_tokens(tokenizer_json) if t.special)
-        """Of the tokens that are no text to a grammar."""
+        """The special tokens, which a grammar never accepts as text."""
         self._tokenizer_json = tokenizer_json
         self._cpu_seconds = cpu_seconds
         self._quick = ThreadPoolExecutor(QUICK_COMPILERS, "grammar")
         self._slow = ThreadPoolExecutor(1, "slow-grammar")
         self._idle: list[_CompilerProcess] = []
-        self._verdicts: OrderedDict[Grammar, Future[CompilerResult]] = OrderedDict()
+        self._compiling: dict[Grammar, asyncio.Task[CompilerResult]] = {}
+        self._cache: OrderedDict[Grammar, CompilerResult] = OrderedDict()
         self._characters = 0
-        self._tokenizer_problem = ""
 
     async def compile(self, grammar: Grammar) -> str:
         """The grammar as `Sampling` takes it. Raises BadField or CompilerLost."""
-        future = self._verdict(grammar)
-        if not future.done():
-            # Other requests may be waiting for the same verdict.
-            await asyncio.shield(asyncio.wrap_future(future))
-        result = future.result()
+        if result := self._cache.get(grammar):
+            self._cache.move_to_end(grammar)
+        else:
+            if grammar not in self._compiling:
+                self._compiling[grammar] = asyncio.create_task(self._compile_into_cache(grammar))
+            # Other requests may be waiting for the same result.
+            result = await asyncio.shield(self._compiling[grammar])
         if not result.problem:
             return result.compiled
         field = grammar.parts[result.part or 0].field
@@ -63,44 +63,33 @@ class GrammarChecker:
         raise BadField(field, f"{field} cannot be enforced: {result.problem[:_LONGEST_PROBLEM]}")
 
     async def is_whole(self, output: CutOutput) -> bool:
-        """Whether it satisfies its grammar. Raises CompilerLost."""
-        future: Future[CompilerResult] = Future()
-        self._quick.submit(self._settle, future, output, QUICK_CPU_SECONDS)
-        return not (await asyncio.shield(asyncio.wrap_future(future))).problem
+        """Whether the output satisfies its grammar. Raises CompilerLost."""
+        return not (await self._run(output)).problem
 
-    def _verdict(self, grammar: Grammar) -> Future[CompilerResult]:
-        future = self._verdicts.get(grammar)
-        if future is None:
-            self._characters += _size(grammar)
-        if future is None or (future.done() and future.exception()):
-            future = self._verdicts[grammar] = Future()
-            self._quick.submit(self._settle, future, grammar, QUICK_CPU_SECONDS)
-        self._verdicts.move_to_end(grammar)
-        while len(self._verdicts) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
-            self._characters -= _size(self._verdicts.popitem(last=False)[0])
-        return future
-
-    def _settle(
-        self, future: Future[CompilerResult], subject: Grammar | CutOutput, cpu_seconds: float
-    ) -> None:
+    async def _compile_into_cache(self, grammar: Grammar) -> CompilerResult:
         try:
-            result = self._judge(CompilerTask(subject, cpu_seconds))
-        except Exception as error:  # Whatever it is, those who wait must hear of it.
-            problem = f"the grammar compiler was lost ({error!r}): send the request again"
-            future.set_exception(CompilerLost(problem))
-            return
-        if result.out_of_time and cpu_seconds < self._cpu_seconds:
-            self._slow.submit(self._settle, future, subject, self._cpu_seconds)
-        else:
-            future.set_result(result)
+            result = self._cache[grammar] = await self._run(grammar)
+        finally:
+            del self._compiling[grammar]
+        self._characters += _size(grammar, result)
+        while len(self._cache) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
+            self._characters -= _size(*self._cache.popitem(last=False))
+        return result
 
-    def _judge(self, task: CompilerTask) -> CompilerResult:
-        process = self._take_idle() or self._start()
-        if process is None:
-            return CompilerResult(problem=self._tokenizer_problem)
-        result = msgspec.msgpack.decode(
-            process.ask(msgspec.msgpack.encode(task)), type=CompilerResult
-        )
+    async def _run(self, subject: Grammar | CutOutput) -> CompilerResult:
+        run = asyncio.get_running_loop().run_in_executor
+        result = await run(self._quick, self._ask, CompilerTask(subject, QUICK_CPU_SECONDS))
+        if result.out_of_time:
+            result = await run(self._slow, self._ask, CompilerTask(subject, self._cpu_seconds))
+        return result
+
+    def _ask(self, task: CompilerTask) -> CompilerResult:
+        try:
+            process = self._take_idle() or _CompilerProcess(self._tokenizer_json)
+            result = process.ask(task)
+        except (EOFError, OSError) as error:
+            problem = f"the grammar compiler was lost ({error!r}): send the request again"
+            raise CompilerLost(problem) from None
         self._idle.append(process)
         return result
 
@@ -111,21 +100,11 @@ class GrammarChecker:
             return process
         return None
 
-    def _start(self) -> "_CompilerProcess | None":
-        if not self._tokenizer_problem:
-            process = _CompilerProcess()
-            if not (problem := process.ask(self._tokenizer_json)):
-                return process
-            self._tokenizer_problem = (
-                f"llguidance cannot use this model's tokenizer: {problem.decode()}"
-            )
-        return None
-
 
 class _CompilerProcess:
     """The process ends when this object is dropped, or the router dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer_json: bytes) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -137,10 +116,11 @@ class _CompilerProcess:
                 process_group=0,  # Ctrl-C is for the router, which still has requests to finish.
             )
         weakref.finalize(self, _stop, self._process, self._connection)
+        self._connection.send_bytes(tokenizer_json)
 
-    def ask(self, task: bytes) -> bytes:
-        self._connection.send_bytes(task)
-        return self._connection.recv_bytes()
+    def ask(self, task: CompilerTask) -> CompilerResult:
+        self._connection.send_bytes(msgspec.msgpack.encode(task))
+        return msgspec.msgpack.decode(self._connection.recv_bytes(), type=CompilerResult)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -152,5 +132,7 @@ def _stop(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
     process.wait()
 
 
-def _size(grammar: Grammar) -> int:
-    return len(grammar.frame or "") + sum(len(part.source) for part in grammar.parts)
+def _size(grammar: Grammar, result: CompilerResult) -> int:
+    """A short schema can compile to megabytes, so the result counts too."""
+    sources = sum(len(part.source) for part in grammar.parts)
+    return len(grammar.frame or "") + sources + len(result.compiled) + len(result.problem)

@@ -22,7 +22,7 @@ from router.text.grammar.schema.writer import SchemaWriter
 
 MEMORY_BYTES = 4 << 30
 STACK_BYTES = 1 << 20
-"""Less than any thread of a worker has."""
+"""Less than a worker's threads have, so what compiles here cannot overflow their stacks."""
 MAX_COMPILED_BYTES = 8 << 20
 
 _TOO_LARGE = "it is too large or too deeply nested to compile: simplify it"
@@ -31,7 +31,7 @@ _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 _EXCERPT = re.compile(r"\n +\d+ \| .*", re.DOTALL)
 _SAMPLING_OPTION = re.compile(r"^[ \t]*[\w?!-]+ *\[[^\]\n]*\b(temperature|stop) *=", re.MULTILINE)
 _LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>')
-"""A special token's name, and the strings, comments and regexes in which it would be none."""
+"""Finds `<token>` in Lark. It matches strings, comments and regexes too, so as to skip them."""
 
 
 class GrammarPart(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ class Grammar(msgspec.Struct, frozen=True, tag=True):
 
 
 class CutOutput(msgspec.Struct, tag=True):
-    """An output that was ended by the client's stop, of which its grammar knows nothing."""
+    """An output that a stop string or stop token ended, perhaps before it was complete."""
 
     compiled: str
     tokens: list[int]
@@ -73,7 +73,7 @@ class CompilerResult(msgspec.Struct):
     compiled: str = ""
     problem: str = ""
     part: int | None = None
-    """The one that has the problem, if it is not the whole."""
+    """The index of the part that has the problem. None if it is the whole grammar's."""
     out_of_time: bool = False
 
 
@@ -97,7 +97,7 @@ class Compiler:
                 return CompilerResult(problem=_TOO_LARGE, part=index)
             except Exception as error:  # The GBNF converter raises plain Exceptions.
                 return CompilerResult(problem=str(error), part=index)
-        # Each is tried alone too, since a first mask shows only what can come first.
+        # Each part is tried alone too: the whole grammar's first mask does not reach later parts.
         for index, entry in entries.items():
             if problem := self._problem(_encode([entry])):
                 own = grammar.parts[index].kind == "grammar"
@@ -115,7 +115,7 @@ class Compiler:
         )
 
     def check(self, output: CutOutput) -> CompilerResult:
-        """It has a problem unless the grammar lets the output end where it was cut."""
+        """The result has a problem unless the grammar lets the output end where it was cut."""
         text, at, tokens = output.text.encode(), 0, []
         for token in output.tokens:
             spelling = self._vocabulary.decode_bytes([token])
@@ -150,7 +150,7 @@ class Compiler:
 
 
 def _without_lines(problem: str) -> str:
-    """For Lark that the client never saw."""
+    """Drops the positions and excerpts of Lark that the client did not write."""
     return _EXCERPT.sub("", _POSITION.sub("", problem))
 
 
@@ -166,16 +166,16 @@ def _serve(router: Connection) -> None:
     try:
         compiler = Compiler(router.recv_bytes())
     except ValueError as error:
-        router.send_bytes(str(error).encode())
-        return
-    router.send_bytes(b"")
+        problem = f"llguidance cannot use this model's tokenizer: {error}"
+        while router.recv_bytes():
+            router.send_bytes(msgspec.msgpack.encode(CompilerResult(problem=problem)))
     while True:
         task = msgspec.msgpack.decode(router.recv_bytes(), type=CompilerTask)
         if not (fork := os.fork()):
             _answer(task, compiler, router)
         status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
         if status in (-signal.SIGKILL, -signal.SIGTERM):
-            return  # That says nothing about the grammar.
+            return  # Killed from outside, which is not the grammar's fault.
         if status:
             router.send_bytes(msgspec.msgpack.encode(_explain(status, task.cpu_seconds)))
 

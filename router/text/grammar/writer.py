@@ -4,13 +4,14 @@ What the client wrote stays in parts of its own, which the frame around them onl
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from llguidance import regex_to_lark
 
+from common.wire.vocabulary import AddedToken
 from router.text.chat import BadField, Constraint, Tool
 from router.text.grammar.compiler import Grammar, GrammarPart
 from router.text.tool_parsers.formats import ToolFormat
@@ -31,8 +32,8 @@ class AllowedCalls:
 
 
 class GrammarWriter:
-    def __init__(self, marker_tokens: Mapping[str, int]) -> None:
-        self._tokens = marker_tokens
+    def __init__(self, added: Iterable[AddedToken] = ()) -> None:
+        self._tokens = {token.content: token.id for token in added}
 
     def write(
         self,
@@ -40,7 +41,7 @@ class GrammarWriter:
         calls: AllowedCalls | None = None,
         thinking: Thinking = "no",
     ) -> Grammar:
-        """Any thinking, then calls or an answer. One of the first two arguments is needed."""
+        """A grammar for any thinking, then calls or an answer. Needs `constraint` or `calls`."""
         parts = [_answer(constraint, calls)] if constraint else []
         if calls:
             arguments = {tool.name: f"@part{i}" for i, tool in enumerate(calls.tools, len(parts))}
@@ -69,12 +70,12 @@ class GrammarWriter:
 
     def _reply(self, calls: AllowedCalls, constrained: bool) -> list[str]:
         marker = calls.tool_format.markers[0]
-        opening = self._spell(marker) + ("" if calls.tool_format.marks_calls else "?")
+        opening = self._spell(marker) + ("" if calls.tool_format.needs_marker else "?")
         if calls.required:
             return [f"reply: {opening} calls"]
         if constrained:
             return [f"reply: @part0 | {opening} calls"]
-        if calls.tool_format.marks_calls:
+        if calls.tool_format.needs_marker:
             text = f"TEXT: {_without(marker)}"
             return ["reply: TEXT | lead calls", text, *self._through("lead", marker)]
         text = rf"TEXT: /{_ANY}/ & ~/[ \t\r\n]*(\{{|{_pattern(marker)}){_ANY}/"
@@ -84,7 +85,7 @@ class GrammarWriter:
         """A rule for free text up to and including the marker's first appearance."""
         if marker not in self._tokens:
             return [f"{name}[lazy]: /{_ANY}{_pattern(marker)}/"]
-        # The parser could not tell the marker's token from the same text in ordinary tokens.
+        # The marker may not be spelled in ordinary tokens, which the parser would take for it.
         text = name.upper()
         return [f"{name}: {text}? {self._spell(marker)}", f"{text}: {_without(marker)}"]
 
@@ -103,7 +104,7 @@ def _pattern(text: str) -> str:
 def _answer(constraint: Constraint, calls: AllowedCalls | None) -> GrammarPart:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
-        also = _no_call(calls) if calls and not calls.tool_format.marks_calls else True
+        also = _no_call(calls) if calls and not calls.tool_format.needs_marker else True
         return GrammarPart(field, "json", _source(value, field), json.dumps(also), padded=True)
     if constraint.kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(c, str) for c in value)):
@@ -120,7 +121,7 @@ def _answer(constraint: Constraint, calls: AllowedCalls | None) -> GrammarPart:
 
 
 def _no_call(calls: AllowedCalls) -> dict[str, Any]:
-    """A schema for JSON that no parser takes for a call, which would escape its tool's schema."""
+    """Forbids an answer that looks like a call, since its arguments would go unchecked."""
     names = "|".join(_pattern(tool.name) for tool in calls.tools)
     other_name = {"name": {"pattern": f"^(?!(?:{names})$)"}}
     no_arguments = {"arguments": False, "parameters": False}

@@ -22,7 +22,7 @@ class CallBegun:
 
 @dataclass(slots=True)
 class Arguments:
-    """More of the JSON of the latest call."""
+    """The next piece of the JSON of the latest call's arguments."""
 
     index: int
     text: str

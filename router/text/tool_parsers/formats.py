@@ -1,4 +1,7 @@
-"""How each family of models writes tool calls: to recognise it, to read it, and as a grammar."""
+"""The tool formats: how each is detected in a template, parsed, and written as a grammar.
+
+For a new one, add a `ToolFormat` to `TOOL_PARSERS`, and its name to `router/settings.py`.
+"""
 
 import hashlib
 import json
@@ -9,8 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from router.text.tool_parsers.reader import CallReader
-from router.text.tool_parsers.scanner import Step
+from router.text.tool_parsers.reader import CallReader, Step
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NAME_CHARACTERS = re.compile(r"[\w.:/-]*", re.ASCII)
@@ -22,11 +24,11 @@ Spell = Callable[[str], str]
 
 class ToolFormat(ABC):
     markers: ClassVar[tuple[str, ...]]
-    """The first opens the calls."""
-    sign: ClassVar[re.Pattern[str]]
-    """Found in what such a model's template makes of a conversation with a call."""
-    marks_calls: ClassVar[bool] = True
-    """If not, the marker is optional, and only an answer's beginning can be a call."""
+    """The tags of the format. The first one opens the calls."""
+    sample_pattern: ClassVar[re.Pattern[str]]
+    """Matches a sample call, as the chat template of a model with this format renders it."""
+    needs_marker: ClassVar[bool] = True
+    """If false, the opening marker is optional, and calls come only at an answer's start."""
 
     def new_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
@@ -55,7 +57,7 @@ class Hermes(ToolFormat):
     """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`, as Qwen writes it too."""
 
     markers = ("<tool_call>", "</tool_call>")
-    sign = re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"')
+    sample_pattern = re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"')
 
     def _read_calls(self, reader: CallReader) -> Step[None]:
         if (yield from reader.json_call(self.markers[1])):
@@ -73,8 +75,8 @@ class Llama3(ToolFormat):
     """An answer that is `{"name": "f", "parameters": {...}}`, or several with `;` between."""
 
     markers = ("<|python_tag|>",)
-    sign = re.compile(r'\{"name": "\w+", "parameters": \{"\w+": "sample')
-    marks_calls = False
+    sample_pattern = re.compile(r'\{"name": "\w+", "parameters": \{"\w+": "sample')
+    needs_marker = False
 
     def read(self, reader: CallReader) -> Step[None]:
         yield from self._read_calls(reader)
@@ -101,7 +103,7 @@ class Mistral(ToolFormat):
     """`[TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]`. It reads the newer form too."""
 
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-    sign = re.compile(r"\[TOOL_CALLS\]\s*\[\s*\{")
+    sample_pattern = re.compile(r"\[TOOL_CALLS\]\s*\[\s*\{")
 
     def new_id(self) -> str:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -134,7 +136,7 @@ class Mistral(ToolFormat):
         parts: list[str] = []
         yield from scanner.run(_NAME_CHARACTERS, parts.append)
         name = "".join(parts)
-        scanner.hold(name)
+        scanner.buffer(name)
         if (yield from scanner.take(id_marker)):
             yield from scanner.run(_NAME_CHARACTERS)
         yield from scanner.take(arguments_marker)
@@ -151,7 +153,7 @@ class Mistral(ToolFormat):
 class NewerMistral(Mistral):
     """`[TOOL_CALLS]f[ARGS]{...}` for each call, in some models with `[CALL_ID]...` after `f`."""
 
-    sign = re.compile(r"\[TOOL_CALLS\]\w+(\[CALL_ID\]\w+)?\[ARGS\]")
+    sample_pattern = re.compile(r"\[TOOL_CALLS\]\w+(\[CALL_ID\]\w+)?\[ARGS\]")
 
     def rule(self, arguments: Mapping[str, str], parallel: bool, spell: Spell) -> str:
         opening, id_marker, arguments_marker = map(spell, self.markers)
@@ -165,14 +167,14 @@ TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
     "mistral": (Mistral(), NewerMistral()),
     "llama3": (Llama3(),),
 }
-"""By the name that an operator gives. The first of each is taken if the template shows none."""
+"""By `--tool-parser` name. The chat template picks among variants, and the first is the default."""
 
 
 def _named(arguments: Mapping[str, str], key: str) -> str:
     """A call's JSON up to the end of its arguments.
 
-    Each JSON token is a lexeme. The lexer never goes back, so a longer one would turn any answer
-    that begins like a call into one.
+    Each JSON token is a lexeme of its own. The lexer never backtracks, so with a longer lexeme any
+    answer that begins like a call would be forced to become one.
     """
 
     def quoted(text: str) -> str:

@@ -7,8 +7,7 @@ from typing import Literal
 
 from router.text.tool_parsers.events import CallBegun, Content, Event
 from router.text.tool_parsers.formats import ToolFormat
-from router.text.tool_parsers.reader import CallReader
-from router.text.tool_parsers.scanner import Step
+from router.text.tool_parsers.reader import CallReader, Step
 
 THINK, END_THINK = "<think>", "</think>"
 AFTER_THINKING = "\n\n"
@@ -26,7 +25,7 @@ class OutputLayout:
     """None if no tool may be called."""
     tools: Collection[str] = ()
     constrained: bool = False
-    """An answer that does not start with a call follows a grammar, and may quote any marker."""
+    """Whether the content follows a grammar. A marker inside such content is only text."""
 
     @property
     def markers(self) -> frozenset[str]:
@@ -63,7 +62,7 @@ class OutputParser:
         return _joined(events) if len(events) > 1 else events
 
     def finish(self) -> list[Event]:
-        """What was held back. Nothing may be pushed afterwards."""
+        """The events for the text that was held back. Nothing may be pushed afterwards."""
         self._reader.scanner.ended = True
         return self.push("")
 
@@ -80,7 +79,7 @@ class OutputParser:
         self._only_content = True
 
     def _may_call(self, tool_format: ToolFormat) -> Step[bool]:
-        if not self._layout.constrained or not tool_format.marks_calls:
+        if not self._layout.constrained or not tool_format.needs_marker:
             return True
         return (yield from self._reader.scanner.sees(tool_format.markers[0]))
 

@@ -1,15 +1,102 @@
-"""The pieces of which every tool format's parser is made."""
+"""The building blocks from which each tool format's parser is made.
+
+Their methods are generators, which pause until enough text has come to decide. So a parser is
+written as if it had the whole text, and no result depends on where the stream was cut.
+"""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Generator
+from typing import TypeVar
 
 import msgspec
 
+from router.text.stops import start_of_prefix
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event, Reasoning
-from router.text.tool_parsers.scanner import Scanner, Sink, Step
 
+_Result = TypeVar("_Result")
+Step = Generator[None, None, _Result]
+Sink = Callable[[str], None]
+
+_SPACE = re.compile(r"[ \t\r\n]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _IN_OBJECT = re.compile(r'[^"{}\[<]*')
+
+
+class Scanner:
+    """Consumes the text. What is not given to a sink is buffered until it is released."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._text = ""
+        self._at = 0
+        self._buffered: list[str] = []
+
+    def feed(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def buffer(self, text: str) -> None:
+        self._buffered.append(text)
+
+    def release(self) -> str:
+        text, self._buffered = "".join(self._buffered), []
+        return text
+
+    def release_all(self, sink: Sink) -> None:
+        """What is buffered, and what has not been consumed yet."""
+        self.advance(len(self._text))
+        if text := self.release():
+            sink(text)
+
+    def advance(self, count: int, sink: Sink | None = None) -> None:
+        if text := self._text[self._at : self._at + count]:
+            self._at += len(text)
+            (sink or self.buffer)(text)
+
+    def peek(self) -> Step[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def sees(self, literal: str) -> Step[bool]:
+        while True:
+            ahead = self._text[self._at : self._at + len(literal)]
+            if ahead == literal or self.ended or not literal.startswith(ahead):
+                return ahead == literal
+            yield
+
+    def take(self, literal: str) -> Step[bool]:
+        if found := (yield from self.sees(literal)):
+            self.advance(len(literal))
+        return found
+
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Step[None]:
+        """Consume what a pattern of the form `[...]*` matches."""
+        while True:
+            if match := characters.match(self._text, self._at):
+                self.advance(match.end() - self._at, sink)
+            if self._at < len(self._text) or self.ended:
+                return
+            yield
+
+    def space(self) -> Step[None]:
+        return self.run(_SPACE)
+
+    def until(self, marker: str, sink: Sink) -> Step[bool]:
+        """Consume the text before the marker, and buffer the marker. False if it never comes."""
+        while (found := self._text.find(marker, self._at)) < 0:
+            if self.ended:
+                self.advance(len(self._text), sink)
+                return False
+            self.advance(start_of_prefix(self._text[self._at :], marker), sink)
+            yield
+        self.advance(found - self._at, sink)
+        self.advance(len(marker))
+        return True
+
+    def rest(self, sink: Sink) -> Step[None]:
+        while (yield from self.peek()):
+            self.advance(len(self._text), sink)
 
 
 class _TrimmedText:
@@ -32,8 +119,8 @@ class _TrimmedText:
 
 
 class CallReader:
-    """A call begins once it has a known name and its arguments open. Until then its text is held,
-    and if it turns out to be no call, that text is given back as content."""
+    """A call begins once it has a known name and its arguments open. Until then its text is
+    buffered, and it becomes content if it turns out to be no call."""
 
     def __init__(self, names: Collection[str], new_id: Callable[[], str]) -> None:
         self.scanner = Scanner()
@@ -93,7 +180,7 @@ class CallReader:
             else:
                 yield from self._object(parts.append, boundary)
             fields[key] = "".join(parts)
-            scanner.hold(fields[key])
+            scanner.buffer(fields[key])
             return True
         # Some models write the arguments as a string of JSON, as OpenAI's API does.
         value = yield from self._text()
@@ -109,7 +196,7 @@ class CallReader:
         parts: list[str] = []
         yield from self._string(parts.append)
         source = "".join(parts)
-        self.scanner.hold(source)
+        self.scanner.buffer(source)
         try:
             return msgspec.json.decode(source, type=str)
         except msgspec.DecodeError:

@@ -17,7 +17,7 @@ from router.text.grammar.schema.rules import Unenforceable
 Schema = dict[str, Any] | bool
 """As parsed, with a Fraction for each number that has a point or an exponent."""
 Scalar = tuple[str, Any]
-"""A type and a value. Python would take `true` for 1."""
+"""A JSON type and a value. The type keeps `true` and 1 apart, which Python finds equal."""
 
 MAX_BRANCHES = 20_000
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
@@ -30,8 +30,9 @@ _PLAIN: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (*_NUMBER, bool)),
     **dict.fromkeys(["pattern", "format"], (str,)),
     **dict.fromkeys(["properties", "patternProperties"], (dict,)),
-    **dict.fromkeys(["additionalProperties", "additionalItems"], _SCHEMA),
-    **dict.fromkeys(["prefixItems", "required"], (list,)),
+    **dict.fromkeys(["additionalProperties", "additionalItems", "propertyNames"], _SCHEMA),
+    "prefixItems": (list,),
+    "required": (list, bool),
     "items": (*_SCHEMA, list),
 }
 """The keywords that stay in a branch, with the types that their values may have."""
@@ -39,13 +40,13 @@ _RESOLVED = {"$ref": (str,), **dict.fromkeys(["allOf", "anyOf", "oneOf", "enum"]
 _ANYTHING: tuple[Schema, ...] = (True, {})
 _UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
-    "propertyNames": (*_ANYTHING, {"type": "string"}),
+    "not": (*_ANYTHING, False),
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], _ANYTHING),
     **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], ({},)),
-    **dict.fromkeys(["not", "if", "contains", "$dynamicRef", "$recursiveRef"], ()),
+    **dict.fromkeys(["if", "contains", "$dynamicRef", "$recursiveRef"], ()),
 }
-"""Each with the values that forbid nothing."""
-_DEPTH_TO_TELL_APART = 4
+"""Keywords that are refused, except with these values, which forbid nothing or everything."""
+_DISJOINT_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class Branch:
 
     parts: tuple[dict[str, Any], ...] = ()
     types: frozenset[str] = TYPES
-    """With `number`, it has `integer` too."""
+    """If it has `number`, it has `integer` too."""
     values: Mapping[Scalar, Any] | None = None
-    """If only these are allowed: each as the schema wrote it."""
+    """The only values allowed, as the schema wrote them. None without `enum` or `const`."""
     options: Mapping[int, int] = field(default_factory=dict)
     """Which option it takes of each `oneOf`, by the id of that list."""
 
@@ -70,7 +71,11 @@ class Branch:
 
     @cached_property
     def required(self) -> dict[str, None]:
-        return dict.fromkeys(name for names in self.all("required") for name in names)
+        names = [name for each in self.all("required") if isinstance(each, list) for name in each]
+        # Draft 3 says `"required": true` in the property's own schema.
+        own = (item for each in self.all("properties") for item in each.items())
+        names += [name for name, s in own if isinstance(s, dict) and s.get("required") is True]
+        return dict.fromkeys(names)
 
     def property_schemas(self, name: str) -> list[Schema]:
         patterns = [pattern for each in self.all("patternProperties") for pattern in each]
@@ -87,7 +92,7 @@ class Branch:
         return schemas
 
     def meet(self, other: "Branch") -> "Branch | None":
-        """What satisfies both, or None if plainly nothing does."""
+        """The intersection, or None if their types, values or `oneOf` options conflict."""
         values = other.values if self.values is None else self.values
         if self.values is not None and other.values is not None:
             values = {key: value for key, value in self.values.items() if key in other.values}
@@ -106,13 +111,13 @@ class Branch:
 class Document:
     """A schema with all that it refers to. If `lenient`, what cannot be enforced is skipped."""
 
-    def __init__(self, root: dict[str, Any], lenient: bool) -> None:
-        self.lenient = lenient
+    def __init__(self, root: dict[str, Any], lenient: bool, coerce_one_of: bool) -> None:
+        self._lenient, self._checks_one_of = lenient, not (lenient or coerce_one_of)
         self._draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
         self._resolvers: dict[int, Any] = {}
         """By the id of a schema, since an `$id` around it changes what its `$ref` means."""
         self._branches: dict[int, tuple[Schema, list[Branch]]] = {}
-        """By the id of a schema, which is kept so that no other gets that id."""
+        """By the id of a schema. The schema is kept alive, so that its id is not reused."""
         self._open: set[int] = set()
         self._root = self._draft.create_resource(root)
 
@@ -120,13 +125,12 @@ class Document:
         """A value satisfies all of the schemas if it satisfies one of these."""
         branches = self._product(map(self._of, schemas))
         for one, other in combinations([b for b in branches if b.options], 2):
-            if not self._are_apart(one, other) and one.differs_in_an_option(other):
-                self.refuse("one value may fit two options of a oneOf: write anyOf")
-                break
+            if not self._are_disjoint(one, other) and one.differs_in_an_option(other):
+                raise Unenforceable("one value may fit two options of a oneOf: write anyOf")
         return branches
 
     def refuse(self, problem: str) -> None:
-        if not self.lenient:
+        if not self._lenient:
             raise Unenforceable(problem)
 
     def items(self, part: dict[str, Any]) -> tuple[list[Schema], Schema]:
@@ -134,7 +138,7 @@ class Document:
         items = part.get("items", True)
         if isinstance(items, list):
             return items, part.get("additionalItems", True)
-        if "prefixItems" in part and self._draft is not DRAFT202012:
+        if "prefixItems" in part and "items" in part and self._draft is not DRAFT202012:
             self.refuse("prefixItems is no keyword of the draft that $schema names")
         return part.get("prefixItems", []), items
 
@@ -142,7 +146,8 @@ class Document:
         if isinstance(schema, bool):
             return [Branch()] if schema else []
         if not isinstance(schema, dict):
-            raise ValueError(f"a schema must be an object or a boolean, not {schema!r:.50}")
+            self.refuse(f"a schema must be an object or a boolean, not {schema!r:.50}")
+            return [Branch()]
         if id(schema) in self._open:
             return []  # It refers to itself, with no array or object between.
         if id(schema) not in self._branches:
@@ -160,14 +165,23 @@ class Document:
         yield from map(self._of, schema.get("allOf", ()))
         if "anyOf" in schema:
             yield [branch for option in schema["anyOf"] for branch in self._of(option)]
-        if (options := schema.get("oneOf")) is not None:
-            taken = [[Branch(options={id(options): index})] for index in range(len(options))]
-            pairs = zip(taken, map(self._of, options), strict=True)
-            yield [branch for pair in pairs for branch in self._product(pair)]
+        if "oneOf" in schema:
+            yield list(self._one_of(schema["oneOf"]))
+            match schema.get("discriminator"):
+                # pydantic needs this property to parse a union, even if it has a default.
+                case {"propertyName": str(name)}:
+                    yield [Branch(({"required": [name]},))]
+        if schema.get("not") in _ANYTHING:
+            yield []
         if "enum" in schema:
             yield _enumerated(schema["enum"])
         if "const" in schema:
             yield _enumerated([schema["const"]])
+
+    def _one_of(self, options: list[Schema]) -> Iterator[Branch]:
+        for index, option in enumerate(options):
+            taken = Branch(options={id(options): index} if self._checks_one_of else {})
+            yield from self._product([[taken], self._of(option)])
 
     def _product(self, factors: Iterable[list[Branch]]) -> list[Branch]:
         branches = [Branch()]
@@ -177,7 +191,7 @@ class Document:
                 raise ValueError(f"its options combine in more than {MAX_BRANCHES} ways")
         return branches
 
-    def _are_apart(self, one: Branch, other: Branch, depth: int = _DEPTH_TO_TELL_APART) -> bool:
+    def _are_disjoint(self, one: Branch, other: Branch, depth: int = _DISJOINT_DEPTH) -> bool:
         """Whether no value fits both, as their types, constants or required properties show."""
         if one.values is not None and other.values is not None:
             return one.values.keys().isdisjoint(other.values)
@@ -186,7 +200,7 @@ class Document:
             return both is None
         return any(
             all(
-                self._are_apart(own, theirs, depth - 1)
+                self._are_disjoint(own, theirs, depth - 1)
                 for own in self._product(map(self._of, one.property_schemas(name)))
                 for theirs in self._product(map(self._of, other.property_schemas(name)))
             )
@@ -194,10 +208,11 @@ class Document:
         )
 
     def _check(self, schema: dict[str, Any]) -> None:
-        for keyword, value in schema.items():
+        for keyword, value in list(schema.items()):
             kinds = _PLAIN.get(keyword) or _RESOLVED.get(keyword)
             if kinds and not (type(value) in kinds and _is_sensible(keyword, value)):
-                raise ValueError(f"{keyword} cannot be {str(value)[:50]}")
+                self.refuse(f"{keyword} cannot be {str(value)[:50]}")
+                del schema[keyword]
             if keyword in _UNENFORCEABLE and value not in _UNENFORCEABLE[keyword]:
                 self.refuse(f"the keyword {keyword} is not supported")
 
@@ -234,15 +249,14 @@ def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _is_sensible(keyword: str, value: Any) -> bool:
     if keyword in _COUNTS:
         return value >= 0 and value % 1 == 0
-    if keyword in ("required", "type") and isinstance(value, list):
-        return all(isinstance(name, str) for name in value)
+    if keyword in ("required", "type") and not isinstance(value, bool):
+        names = [value] if isinstance(value, str) else value
+        return all(isinstance(n, str) and (keyword == "required" or n in TYPES) for n in names)
     return keyword != "multipleOf" or value > 0
 
 
 def _types(names: str | Iterable[str]) -> frozenset[str]:
     types = frozenset([names] if isinstance(names, str) else names)
-    if unknown := types - TYPES:
-        raise ValueError(f"there is no type {min(unknown)!r:.50}")
     return types | {"integer"} if "number" in types else types
 
 

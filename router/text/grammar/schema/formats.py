@@ -1,4 +1,4 @@
-"""The patterns of the values of `format` that can be enforced."""
+"""The values of `format` that can be enforced, as patterns. Some are pydantic's and OpenAPI's."""
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -17,6 +17,8 @@ _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 _HEX = "[0-9a-fA-F]"
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_UUID_OF_VERSION = f"^{_HEX}{{8}}-{_HEX}{{4}}-%d{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
+_B64 = "[A-Za-z0-9+/]"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 
 
@@ -53,6 +55,11 @@ FORMATS = {
     "hostname": f"^(?=[a-zA-Z0-9.-]{{1,253}}$){_HOST}$",
     "ipv4": f"^{_IPV4}$",
     "ipv6": f"^{_ipv6()}$",
-    "uri": f"^{_uri()}$",
+    "ipvanyaddress": f"^(?:{_IPV4}|{_ipv6()})$",
+    **dict.fromkeys(["uri", "url"], f"^{_uri()}$"),
     "uuid": f"^{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
+    **{f"uuid{version}": _UUID_OF_VERSION % version for version in range(1, 9)},
+    **dict.fromkeys(["base64", "byte"], f"^(?:{_B64}{{4}})*(?:{_B64}{{2}}==|{_B64}{{3}}=)?$"),
 }
+FREE_FORMATS = {"", "unknown", "binary", "password", "path", "file-path", "directory-path"}
+"""Any string has these formats."""

@@ -18,19 +18,19 @@ from router.text.grammar.schema.rules import Rules
 
 Number = int | Fraction
 _Bound = tuple[Number, bool]
-"""A lower one, and whether it is exclusive."""
+"""A lower bound, and whether it is exclusive."""
 _Size = TypeVar("_Size", int, Fraction)
 
 _LARGEST = Fraction(repr(sys.float_info.max))
 _SMALL_EXPONENT = r"(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?[eE](?:-[0-9]+|\+?0*[0-9]{1,2})"
 _SHORT_MANTISSA = "/[^eE]{1,32}[eE].*/"
-"""A model that has begun a numeral beyond the bounds must soon come to its exponent."""
+"""Or a model could add digits for ever to a numeral that only an exponent brings into range."""
 _DIGITS_OF_A_MULTIPLE = 24
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """Those that a branch allows."""
+    """The numbers that a branch allows."""
 
     lower: tuple[_Bound, ...]
     upper: tuple[_Bound, ...]

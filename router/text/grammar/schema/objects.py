@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from router.text.grammar.schema.rules import Rules
 
 EARLY_EXTRAS = 4
-"""So many undeclared properties may come while a required one is missing. A model that has not
+"""At most this many undeclared properties may come while a required one is missing. A model that
+has not
 been shown the schema would otherwise invent names for ever, since it cannot close the object."""
 
 _EXTRAS = "[61:64]"
@@ -34,7 +35,7 @@ class Members:
 
     @property
     def have_flags(self) -> bool:
-        """Whether there is one for every declared property."""
+        """Whether the parameter has room for a flag for every declared property."""
         return len(self.required) + len(self.optional) + self.counter_bits <= _FLAGS
 
 
@@ -44,7 +45,7 @@ def write_object(rules: Rules, members: Members, ordered: bool) -> str:
     if not (required or members.optional or members.counter_bits):
         extra = _any_of(rules, members.extra)
         return f"OPEN ({extra} (COMMA {extra})*)? CLOSE" if extra else "OPEN CLOSE"
-    # The flags suffice for so many required properties at a time.
+    # More required properties than flags come in groups, one group after another.
     groups = [required[at : at + room] for at in range(0, len(required), room)] or [[]]
     flagged = members.optional[: room - len(required)] if len(groups) == 1 else []
     unflagged = _any_of(rules, members.optional[len(flagged) :])
@@ -113,7 +114,8 @@ class _PropertyGroup:
         return options
 
     def _continuations(self, added: int) -> list[str]:
-        """After a property, which adds 0 or 1 to the counter. A comma needs one that can follow."""
+        """What follows a property that adds `added` to the counter. A comma is allowed only if
+        another property is."""
         more = f"COMMA {self._property}::" + (f"incr({self._counter})" if added else "_")
         if not self.closes:
             return [f"{more} %if not({self._complete})", f"COMMA %if {self._complete}"]

@@ -40,7 +40,7 @@ class _RegexGroup:
 
 
 _Item = _RegexGroup | str
-"""A text is `^`, `$`, or a finished regex."""
+"""A string is `^`, `$`, or a regex that is already translated."""
 
 
 @cache
@@ -59,7 +59,7 @@ def is_found(pattern: str, text: str) -> bool:
 
 
 def _parse(tokens: deque[str], flags: str) -> list[list[_Item]]:
-    """Up to the end of the group."""
+    """The alternatives up to the end of the current group."""
     options: list[list[_Item]] = [[]]
     while tokens and (token := tokens.popleft()) != ")":
         items, setting = options[-1], _FLAGS.fullmatch(token)
@@ -95,7 +95,8 @@ def _terminal(items: list[_Item]) -> str:
 
 
 def _sequence(items: list[_Item], before: str | None, after: str | None) -> str:
-    """`before` and `after` match what an anchor would rule out. None where none can stand."""
+    """`before` and `after` match the text around the items, which `^` and `$` remove. They are None
+    inside a pattern, where no anchor is supported."""
     if before is not None and items[:1] == ["^"]:
         return _sequence(items[1:], "", after)
     if after is not None and items[-1:] == ["$"]:
@@ -125,9 +126,9 @@ def _item(item: _Item, before: str | None, after: str | None) -> str:
 
 @cache
 def _characters(atom: str, flags: str) -> Ranges:
-    """Those that a class, an escape or a literal matches.
+    """The characters that a class, an escape or a literal matches.
 
-    To JavaScript `\\d` and `\\w` are ASCII, and to Python they are not. These satisfy both.
+    To JavaScript `\\d` and `\\w` are ASCII, and to Python they are not. The result suits both.
     """
     if "i" not in flags and re.fullmatch(r"[^.]|\\\W", atom):
         return ((ord(atom[-1]), ord(atom[-1])),)

@@ -36,10 +36,10 @@ def either(patterns: Iterable[str]) -> str:
 
 @cache
 def spellings(characters: Ranges, escapes_letters: bool = False) -> str:
-    """One of the characters.
+    """A regex for any of the characters, as JSON may spell it.
 
-    By default a letter has no escape. Where few characters are allowed, a model that wants none of
-    them would often take the backslash, and then lose its way in the text that it has written.
+    By default letters cannot be escaped. A model that wants none of the allowed characters would
+    often start an escape instead, and then write nonsense.
     """
     options = []
     if plain := _within(characters, _UNESCAPED):
@@ -99,7 +99,7 @@ def _surrogate_pairs(ranges: Ranges) -> list[str]:
 
 @cache
 def fixed_width(ranges: Ranges, width: int, base: int) -> str:
-    """Numerals of so many digits, in either case."""
+    """Numerals of exactly `width` digits. Hex digits may have either case."""
     if not width:
         return ""
     if ranges == ((0, base**width - 1),):
@@ -114,7 +114,7 @@ def fixed_width(ranges: Ranges, width: int, base: int) -> str:
 
 
 def naturals(low: int, high: int | None) -> str:
-    """Without leading zeros. `low` is not negative."""
+    """Whole numerals from `low`, which is not negative, to `high`, without leading zeros."""
     width = len(str(low))
     if high is not None and high < 10**width:
         return fixed_width(((low, high),), width, 10)

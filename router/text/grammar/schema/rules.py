@@ -8,7 +8,7 @@ from common.wire.vocabulary import LIMITS
 
 
 class Unenforceable(ValueError):
-    """A valid keyword, to which no grammar can hold a model."""
+    """A schema has a keyword or value that no grammar can enforce."""
 
 
 class Rules:

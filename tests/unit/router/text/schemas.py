@@ -137,6 +137,12 @@ class Generator:
             schema["additionalProperties"] = False
         elif rng.random() < 0.5:
             schema["additionalProperties"], instance["más"] = self._pair(0)
+        if rng.random() < 0.3:
+            names = {"enum": [*instance, *rng.sample(TEXTS, 2)]}
+            short = {"maxLength": max(map(len, instance), default=1)}
+            schema["propertyNames"] = rng.choice(
+                [names, short, {"anyOf": [names, {"pattern": "^x"}]}]
+            )
         least = min(len(instance), len(schema["required"]) + 1)
         return schema | self._some(minProperties=least, maxProperties=len(instance)), instance
 

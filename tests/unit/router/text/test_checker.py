@@ -10,16 +10,16 @@ from router.text.chat import BadField, Constraint
 from router.text.grammar import compiler
 from router.text.grammar.checker import CompilerLost, GrammarChecker
 from router.text.grammar.writer import GrammarWriter
-from tests.e2e.router.vocabularies import END, byte_level, word_level
+from tests.e2e.router.vocabularies import byte_level, word_level
 from tests.support.cluster import running
 
 
 def checker(family=byte_level, **limits):
-    return GrammarChecker(family().to_str().encode(), (END,), **limits)
+    return GrammarChecker(family().to_str().encode(), **limits)
 
 
 def grammar(kind, value):
-    return GrammarWriter({}).write(Constraint(kind, value, "the_field"))
+    return GrammarWriter().write(Constraint(kind, value, "the_field"))
 
 
 def compilers():
@@ -99,6 +99,18 @@ def test_a_grammar_is_compiled_once_even_if_one_who_waits_for_it_leaves():
     assert asyncio.run(subject.compile(GOOD)) == compiled
     assert not compilers() - before
     assert "b+" in asyncio.run(subject.compile(grammar("regex", "b+")))
+
+
+def test_the_cache_counts_what_grammars_compile_to(monkeypatch):
+    monkeypatch.setattr("router.text.grammar.checker.CACHED_CHARACTERS", 1000)
+    subject, before = checker(), compilers()
+    short = grammar("json_schema", {"format": "uri"})
+    assert len(asyncio.run(subject.compile(short))) > 1000
+    (process,) = compilers() - before
+    process.kill()
+    process.wait()
+    asyncio.run(subject.compile(short))
+    assert compilers() - before
 
 
 def test_the_processes_end_with_their_model():

@@ -84,7 +84,7 @@ def test_a_constraint_allows_only_its_texts(kind, value, allowed, refused):
 @pytest.mark.parametrize(
     ("kind", "value", "problem"),
     [
-        ("json_schema", {"type": "thing"}, "no type 'thing'$"),
+        ("json_schema", {"type": "thing"}, "type cannot be thing$"),
         ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"$ref": "#/$defs/absent"}, "absent"),
         ("json_schema", {"$ref": "#"}, "no text satisfies it"),
@@ -229,8 +229,13 @@ def test_a_json_answer_cannot_pass_for_a_call_that_has_no_marker():
     assert not subject.allows(both, '{"name": "find", "parameters": {"age": 1}}')
 
 
-def test_a_tool_that_is_not_strict_may_have_a_pattern_that_cannot_be_enforced():
-    tools = [Tool("f", None, {"properties": {"a": {"type": "string", "pattern": r"\bx"}}})]
+@pytest.mark.parametrize(
+    "schema",
+    [{"type": "string", "pattern": r"\bx"}, {"type": "str"}, {"enum": None}, "string"],
+    ids=str,
+)
+def test_a_tool_that_is_not_strict_may_have_a_schema_that_cannot_be_enforced(schema):
+    tools = [Tool("f", None, {"properties": {"a": schema}})]
     hermes = model(families.HERMES)
     call = '<tool_call>\n{"name": "f", "arguments": {"a": "x"}}\n</tool_call>'
     assert hermes.allows(hermes.plan(Chat(HELLO, tools, "required")).grammar, call)

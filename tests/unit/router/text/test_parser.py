@@ -11,7 +11,7 @@ from router.text.stops import StopMatcher
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Reasoning
 from router.text.tool_parsers.formats import Hermes, Llama3, Mistral
 from router.text.tool_parsers.parser import OutputLayout, OutputParser
-from router.text.tool_parsers.scanner import Scanner
+from router.text.tool_parsers.reader import Scanner
 from tests.e2e.router.vocabularies import byte_fallback, byte_level
 from tests.unit.router.text import families
 from tests.unit.router.text.outputs import HELLO, Model, Output, read

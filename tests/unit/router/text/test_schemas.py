@@ -1,12 +1,18 @@
 """A schema's grammar allows the valid JSON that a model may write, and nothing else."""
 
+import datetime
 import functools
+import ipaddress
 import itertools
 import json
+import pathlib
 import random
 import re
+import uuid
 from decimal import Decimal
+from typing import Annotated, Literal
 
+import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher
@@ -26,7 +32,7 @@ CLOSERS = [TOKENIZER.token_to_id(character) for character in '"}],:']
 
 
 def compile_schema(schema):
-    return COMPILER.compile(GrammarWriter({}).write(Constraint("json_schema", schema, "schema")))
+    return COMPILER.compile(GrammarWriter().write(Constraint("json_schema", schema, "schema")))
 
 
 class Grammar:
@@ -185,6 +191,39 @@ CASES = [
     ),
     ({"items": [{"const": 1}], "additionalItems": False}, ["[]", "[1]"], ["[1, 1]", "[2]"]),
     ({"propertyNames": {"type": "string"}, "uniqueItems": False}, ['{"a": 1}', "[1, 1]"], []),
+    (
+        {"propertyNames": {"enum": ["a", "é"]}, "additionalProperties": {"type": "null"}},
+        ["{}", r'{"\u00e9": null, "a": null}'],
+        ['{"b": null}', '{"a": 1}', '{"a": null, "a": null}'],
+    ),
+    (
+        {"propertyNames": {"pattern": "^a", "maxLength": 2}, "properties": {"b": {}, "ab": {}}},
+        ['{"a": 1, "ab": 2, "ac": 3}'],
+        ['{"b": 1}', '{"abc": 1}', '{"c": 1}'],
+    ),
+    ({"propertyNames": False}, ["{}"], ['{"a": 1}']),
+    (closed(a={"not": {}}, b={"not": False}), ['{"b": 1}'], ['{"a": 1}']),
+    ({"format": "starts_with", "pattern": "^a.*"}, ['"ab"'], ['"b"']),
+    ({"format": "base64"}, ['"YQ=="', '""'], ['"YQ"']),
+    (closed(a={"required": True}), ['{"a": 1}'], ["{}"]),
+    (
+        {
+            "x-guidance": {
+                "whitespace_flexible": False,
+                "item_separator": ", ",
+                "key_separator": ": ",
+            }
+        },
+        ['{"a": [1, 2]}'],
+        ['{"a":1}', "[1,2]", "[ 1]"],
+    ),
+    ({"x-guidance": {"whitespace_pattern": "[ ]{1,2}"}}, ["[1,  2]", "[1]"], ["[\n1]", "[   1]"]),
+    ({"x-guidance": {"lenient": True}, "uniqueItems": True, "type": "array"}, ["[1, 1]"], ["1"]),
+    (
+        {"x-guidance": {"coerce_one_of": True}, "oneOf": [{"type": "integer"}, {"type": "number"}]},
+        ["1", "1.5"],
+        ["null"],
+    ),
 ]
 
 
@@ -192,6 +231,40 @@ CASES = [
 def test_a_schema_allows_only_its_texts(schema, allowed, refused):
     grammar = Grammar(schema)
     assert [text for text in allowed + refused if grammar.allows(text)] == allowed
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = 9
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    puppies: list["Dog"] = []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], Dog(puppies=[Dog()])),
+        (dict[Literal["a", "b"], int], {"b": 1}),
+        (dict[Annotated[str, pydantic.Field(max_length=3)], bool], {"äb": True}),
+        (dict[uuid.UUID, None], {uuid.UUID(int=7): None}),
+        (pydantic.UUID4, uuid.UUID(int=7, version=4)),
+        (pydantic.IPvAnyAddress, ipaddress.ip_address("2001:db8::1")),
+        (tuple[pathlib.Path, bytes], (pathlib.Path("a/b"), b"c")),
+        (datetime.date | None, datetime.date(2024, 2, 29)),
+    ],
+    ids=lambda case: str(case)[:30],
+)
+def test_pydantic_parses_every_answer_and_its_own_json_passes(annotation, value):
+    adapter, rng = pydantic.TypeAdapter(annotation), random.Random(0)
+    grammar = Grammar(adapter.json_schema())
+    assert grammar.allows(adapter.dump_json(value).decode())
+    answers = list(filter(None, (grammar.answer(rng) for _ in range(10))))
+    assert answers
+    for answer in answers:
+        adapter.validate_json(answer)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +283,7 @@ def test_a_schema_allows_only_its_texts(schema, allowed, refused):
         ({"properties": {"a": 1}}, "must be an object or a boolean"),
         ({"type": "integer", "minimum": 1, "maximum": 6, "multipleOf": 7}, "no text satisfies"),
         ({"$ref": "other.json"}, "not found in the schema"),
-        ({"x-guidance": {"coerce_one_of": True}}, "x-guidance may only set"),
+        ({"x-guidance": {"json_allowed_escapes": "n"}}, "x-guidance cannot set"),
     ],
     ids=lambda case: str(case)[:40],
 )

@@ -2,12 +2,14 @@
 
 import json
 import re
+import typing
 
 import pytest
 
+from router.settings import ToolParser
 from router.text.chat import BadField, Chat, Tool
 from router.text.model import TextModel
-from router.text.tool_parsers.formats import Hermes, Llama3, Mistral, NewerMistral
+from router.text.tool_parsers.formats import TOOL_PARSERS, Hermes, Llama3, Mistral, NewerMistral
 from tests.e2e.router.vocabularies import TEMPLATE, byte_level, model_files
 from tests.unit.router.text import families
 from tests.unit.router.text.outputs import HELLO, Model, model
@@ -44,6 +46,10 @@ def refusal(subject, chat):
 def test_the_parsers_are_picked_from_the_template(template, tool_format, thinking):
     layout = model(getattr(families, template)).plan(Chat(HELLO, TOOLS)).layout
     assert (type(layout.tool_format), layout.thinking) == (tool_format, thinking)
+
+
+def test_the_flag_offers_every_tool_parser():
+    assert set(typing.get_args(ToolParser)) == {"auto", "none", *TOOL_PARSERS}
 
 
 def test_an_operator_overrides_template_and_parsers():
