@@ -1,24 +1,20 @@
 """Progress on standard error, tables on standard output, and JSON in a file."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from baton.tools.bench import BenchError
-
 
 class Progress:
     """Counts finished requests: in place on a terminal, and with a line now and then elsewhere.
 
-    It has no thread, which would take the interpreter from the client at random moments.
+    rich's progress bar has a thread, which would delay the measured requests at random moments.
     """
 
     def __init__(self, label: str, total: int) -> None:
@@ -61,24 +57,6 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.{1 if value >= 100 else 2}f}"
     return "-" if value is None else str(value)
-
-
-def check_writable(path: Path | None, *inputs: Path | None) -> None:
-    """Finds a bad path before the measurement, instead of losing its result or an input."""
-    if not path:
-        return
-    if any(each and each.resolve() == path.resolve() for each in inputs):
-        raise BenchError(f"{path} is an input, and would be overwritten: write to another file")
-    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise BenchError(f"cannot write {path}: check that its folder exists and is writable")
-
-
-def check_plot(path: Path | None) -> None:
-    check_writable(path)
-    if path and path.suffix not in (".png", ".svg", ".pdf"):
-        raise BenchError("--plot takes a file name that ends in .png, .svg or .pdf")
-    if path and not find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
 def write_json(path: Path | None, report: object) -> None:

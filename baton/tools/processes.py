@@ -1,4 +1,4 @@
-"""The child processes of a benchmark."""
+"""The child processes of a benchmark or a plan."""
 
 import multiprocessing
 import os

@@ -1,27 +1,27 @@
-"""The named workloads, and what the flags make of them."""
+"""The named workloads of `baton bench` and `baton plan`."""
 
 from dataclasses import dataclass, replace
 
-from baton.tools.bench import BenchError
-from baton.tools.bench.settings import LoadSettings, positive_numbers, refuse_flags
+TTFT_TARGET_MS, ITL_TARGET_MS = 1000.0, 50.0
+"""The default targets for goodput."""
 
 
 @dataclass(frozen=True)
 class LatencyTargets:
-    """What makes a request good. None sets no limit."""
+    """What a request must meet for goodput. None sets no limit. The names are JSON keys."""
 
     first_token_ms: float
     ms_per_prompt_token: float = 0.0
-    """Added to `first_token_ms`."""
+    """Added to `first_token_ms` for each token of the prompt."""
     mean_gap_ms: float | None = None
     longest_pause_ms: float | None = None
 
     def __str__(self) -> str:
-        text = f"first token in {self.first_token_ms:g} ms"
+        text = f"TTFT of {self.first_token_ms:g} ms"
         if self.ms_per_prompt_token:
             text += f" plus 1 s for each {1000 / self.ms_per_prompt_token:,.0f} prompt tokens"
         if self.mean_gap_ms is not None:
-            text += f", mean gap of {self.mean_gap_ms:g} ms"
+            text += f", mean ITL of {self.mean_gap_ms:g} ms"
         if self.longest_pause_ms is not None:
             text += f", no pause over {self.longest_pause_ms:g} ms"
         return text
@@ -36,17 +36,17 @@ class Workload:
     output_tokens: int
     concurrency: int | None
     requests: int
-    """Or conversations, each of `turns` requests."""
+    """With several `turns`, the number of conversations."""
     rate: float | None = None
     turns: int = 1
     turn_tokens: int = 0
     """What each turn of a conversation adds to the prefix of `input_tokens`, before its answer."""
     speed: float | None = None
-    """For a trace, how much faster than recorded. Its lengths and rate are means."""
+    """For a trace: how much faster than recorded. Its lengths and rate are then means."""
     mix: tuple[tuple[int, int], ...] = ()
     """Prompt lengths and how often each comes, where they differ. `input_tokens` is their mean."""
     targets: LatencyTargets | None = None
-    """Its own, which replace those of the flags."""
+    """If set, these replace the targets of the flags."""
 
     @property
     def load(self) -> str:
@@ -91,62 +91,3 @@ OTHERS = (
     Workload("conversation", 8000, 128, 1, requests=3, turns=10, turn_tokens=128),
 )
 CUSTOM = Workload("custom", 256, 64, concurrency=4, requests=16)
-
-
-def plan(settings: LoadSettings) -> list[Workload]:
-    """Each chosen workload at each load, with the flags overriding its shape. None for a trace."""
-    settings.check()
-    if settings.trace:
-        return []
-    shapes = [
-        replace(
-            base,
-            input_tokens=settings.input_tokens or base.input_tokens,
-            output_tokens=settings.output_tokens or base.output_tokens,
-            requests=settings.requests or base.requests,
-            turns=(base.turn_tokens and settings.turns) or base.turns,
-            turn_tokens=base.turn_tokens and (settings.turn_tokens or base.turn_tokens),
-        )
-        for base in _chosen(settings.workload)
-    ]
-    if (settings.turns or settings.turn_tokens) and not any(s.turn_tokens for s in shapes):
-        raise BenchError("--turns and --turn-tokens are for --workload conversation")
-    if any(shape.mix for shape in shapes):
-        refuse_flags(settings, ["input_tokens"], "on mixed, which has lengths of its own")
-    if all(shape.targets for shape in shapes):
-        flags = ["ttft_target_ms", "gap_target_ms"]
-        refuse_flags(settings, flags, "on mixed, which has targets of its own")
-    return [workload for shape in shapes for workload in _sweep(shape, settings)]
-
-
-def flag_targets(settings: LoadSettings) -> LatencyTargets:
-    return LatencyTargets(settings.ttft_target_ms, mean_gap_ms=settings.gap_target_ms)
-
-
-def _chosen(lists: list[str] | None) -> list[Workload]:
-    if not lists:
-        return [CUSTOM]
-    known = {workload.name: [workload] for workload in (*NAMED, *OTHERS)}
-    known["all"] = list(NAMED)
-    names = ",".join(lists).split(",")
-    try:
-        return [workload for name in names for workload in known[name.strip()]]
-    except KeyError as name:
-        raise BenchError(f"there is no workload {name}: choose from {', '.join(known)}") from None
-
-
-def _sweep(shape: Workload, settings: LoadSettings) -> list[Workload]:
-    if settings.rate is not None:
-        rates = positive_numbers("--rate", settings.rate, float)
-        return [replace(shape, concurrency=None, rate=rate) for rate in rates]
-    if settings.concurrency is None:
-        at_once = shape.concurrency and min(shape.concurrency, shape.requests)
-        return [replace(shape, concurrency=at_once)]
-    levels = positive_numbers("--concurrency", settings.concurrency, int)
-    if settings.requests and settings.requests < max(levels):
-        raise BenchError(
-            f"{settings.requests} requests cannot be {max(levels)} at once: raise --requests"
-        )
-    return [
-        replace(shape, concurrency=n, rate=None, requests=max(shape.requests, n)) for n in levels
-    ]

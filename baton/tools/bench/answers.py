@@ -11,31 +11,31 @@ from tokenizers import Tokenizer
 from baton.tools.bench.client import Exchange
 
 CHANCE_TOKENS = 4
-"""What unrelated prompts may have in common: a start token, and a word or two by chance."""
+"""The cached tokens that a new prompt may have by chance: a start token, and a word or two."""
 
 
 class BadAnswer(Exception):
-    pass
+    """A request failed. The text is the reason, by which failures are counted."""
 
 
-class _Choice(msgspec.Struct):
+class _ChunkChoice(msgspec.Struct):
     text: str | None = None
     token_ids: list[int] | None = None
 
 
-class _Details(msgspec.Struct):
+class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _ChunkUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_ChunkChoice] | None = None
+    usage: _ChunkUsage | None = None
     error: Any = None
 
 
@@ -54,8 +54,8 @@ class TimedAnswer:
     def was_cached(self) -> bool:
         return (self.cached_tokens or 0) > CHANCE_TOKENS
 
-    def gaps(self) -> list[float]:
-        """Tokens that arrive together share the wait for them, so that bursts flatter nobody."""
+    def itls(self) -> list[float]:
+        """The inter-token latencies. Tokens that arrive together share the wait before them."""
         bursts = [(at, len(list(tokens))) for at, tokens in itertools.groupby(self.arrivals)]
         return [
             (at - before) / tokens
@@ -66,7 +66,7 @@ class TimedAnswer:
     def longest_pause(self) -> float:
         return max((at - before for before, at in itertools.pairwise(self.arrivals)), default=0.0)
 
-    def mean_gap(self) -> float:
+    def mean_itl(self) -> float:
         return (self.arrivals[-1] - self.arrivals[0]) / max(len(self.arrivals) - 1, 1)
 
 
@@ -100,6 +100,14 @@ def read_answer(exchange: Exchange, output_tokens: int, tokenizer: Tokenizer | N
     return TimedAnswer(usage.prompt_tokens, arrivals, seconds, cached, "".join(texts), ids)
 
 
+def expect_answer(exchange: Exchange, output_tokens: int) -> TimedAnswer:
+    """For measurements that one failed request ends."""
+    try:
+        return read_answer(exchange, output_tokens, None)
+    except BadAnswer as error:
+        raise ValueError(f"a request failed: {error}") from None
+
+
 def _chunks(exchange: Exchange) -> Iterator[tuple[float, _Chunk]]:
     """Each server-sent event, with the time of the read that completed it."""
     decoder = msgspec.json.Decoder(_Chunk)
@@ -117,7 +125,8 @@ def _chunks(exchange: Exchange) -> Iterator[tuple[float, _Chunk]]:
 def _tokens_in(texts: list[str], total: int, tokenizer: Tokenizer | None) -> list[int]:
     """How many of the `total` tokens each chunk carried, which the API does not say.
 
-    Each has one. The rest go to the chunks that tokenize into more, or else to the longer ones.
+    Each chunk gets one. The rest are shared out by the chunks' lengths, in tokens if there is a
+    tokenizer and else in characters.
     """
     spare = total - len(texts)
     if spare <= 0:

@@ -21,7 +21,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _with_flags(settings: type) -> Callable[[Command], Command]:
-    """Has Typer pass the fields of `settings`, as flags, for a function's `**flags`."""
+    """Gives a command one flag for each field of `settings`, passed in its `**flags`."""
 
     def decorate(function: Command) -> Command:
         *own, _ = inspect.signature(function).parameters.values()
@@ -56,7 +56,7 @@ def router(**flags: Any) -> None:
 @app.command()
 @_with_flags(RoutingSettings)
 def routing(**flags: Any) -> None:
-    """Measure the router's time for a request, and its index, beside many simulated workers."""
+    """Measure the router's CPU time per request, in large simulated fleets."""
     run_routing_bench(RoutingSettings(**flags))
 
 

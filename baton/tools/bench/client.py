@@ -7,8 +7,6 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from baton.tools.bench import BenchError
-
 
 @dataclass
 class Exchange:
@@ -77,12 +75,12 @@ class Client:
             async with self._session.get(url) as response:
                 status, text = response.status, await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise BenchError(f"cannot reach {url} ({error}): check --url") from None
+            raise ValueError(f"cannot reach {url} ({error}): check --url") from None
         try:
             return str(msgspec.json.decode(text)["data"][0]["id"])
         except (msgspec.DecodeError, LookupError, TypeError):
             remedy = "check --api-key" if status in (401, 403) else "check --url, or give --model"
-            raise BenchError(f"{url} names no model ({status} {text[:200]}): {remedy}") from None
+            raise ValueError(f"{url} names no model ({status} {text[:200]}): {remedy}") from None
 
     async def get_json(self, route: str) -> Any:
         """None if the server has no such route, or keeps it closed."""
@@ -101,7 +99,7 @@ class Client:
             return None
 
     async def send(self, exchange: Exchange, due: float | None = None) -> None:
-        # If this client is late, the request has waited all the same.
+        # Counted from when it was due, or a client that falls behind would hide the delay.
         exchange.started = min(time.perf_counter(), due or float("inf"))
         try:
             async with self._session.post(f"{self._api}/completions", data=exchange.body) as answer:

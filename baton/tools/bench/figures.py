@@ -10,7 +10,7 @@ from baton.tools.workloads import LatencyTargets, Workload
 GOOD_SHARE = 0.9
 
 Figures = dict[str, float | None]
-"""None where there was nothing to measure, such as gaps in answers of one token."""
+"""None where there was nothing to measure, such as the ITL of answers of one token."""
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Result:
     errors: Counter[str] = field(default_factory=Counter)
     """How many requests failed, by reason."""
     unexpected_hits: int = 0
-    """How many prompts were meant to be new, and were partly cached."""
+    """How many prompts were meant to be new, but were partly cached."""
 
     def medians(self) -> Figures:
         names = self.runs[0] if self.runs else {}
@@ -32,7 +32,7 @@ def is_good(answer: TimedAnswer, targets: LatencyTargets) -> bool:
     first_token_ms = targets.first_token_ms + targets.ms_per_prompt_token * answer.prompt_tokens
     limits = (
         (answer.arrivals[0], first_token_ms),
-        (answer.mean_gap(), targets.mean_gap_ms),
+        (answer.mean_itl(), targets.mean_gap_ms),
         (answer.longest_pause(), targets.longest_pause_ms),
     )
     return all(most_ms is None or seconds * 1000 <= most_ms for seconds, most_ms in limits)
@@ -51,7 +51,7 @@ def summarize(
         "output_tokens_per_s": sum(len(answer.arrivals) for answer in answers) / seconds,
         **percentiles("first_token", [answer.arrivals[0] for answer in answers]),
         **percentiles("second_token", [answer.arrivals[1] for answer in longer]),
-        **percentiles("gap", [gap for answer in longer for gap in answer.gaps()]),
+        **percentiles("gap", [itl for answer in longer for itl in answer.itls()]),
         "longest_pause_ms": max((a.longest_pause() * 1000 for a in longer), default=None),
         **percentiles("request", [answer.seconds for answer in answers]),
         "goodput_per_s": good / seconds,
@@ -61,7 +61,7 @@ def summarize(
 
 
 def cached_share(answers: list[TimedAnswer]) -> float | None:
-    """Of the prompts' tokens. Some servers leave the count out when it is 0."""
+    """The cached share of the prompt tokens. Some servers leave the count out when it is 0."""
     if all(answer.cached_tokens is None for answer in answers):
         return None
     cached = sum(answer.cached_tokens or 0 for answer in answers)

@@ -1,45 +1,54 @@
-"""`baton bench fit`: from a live worker's steps to the cost file that `baton plan` reads."""
+"""`baton bench fit`: times a live worker's steps, and writes the costs file for `baton plan`."""
 
+import asyncio
 import itertools
 import math
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import uvloop
 
-from baton.tools.bench import BenchError
-from baton.tools.bench.client import Client
+from baton.tools.bench.answers import expect_answer
+from baton.tools.bench.client import Client, Exchange
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts
-from baton.tools.bench.runs import Endpoint
-from baton.tools.bench.settings import FitSettings, positive_numbers
-from baton.tools.bench.steps import Stepper
-from baton.tools.bench.workers import Workers, listed_workers
-from baton.tools.output import check_writable, note, print_table
+from baton.tools.bench.runs import LoadTarget, UnrelatedPrompts
+from baton.tools.bench.settings import FitSettings
+from baton.tools.bench.workers import WorkerCounters, listed_workers
+from baton.tools.options import check_writable, number_list
+from baton.tools.output import note, print_table
 from baton.tools.plan.costs import Costs, Observation, fit, save
 from baton.tools.plan.shape import Shape, read_shape
 from baton.tools.processes import allow_many_sockets
+from baton.tools.workloads import Workload
 from common.wire.address import Address
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret
 
 TIMEOUT_SECONDS = 600
 PROMPT_LOADS = ((3, 1), (6, 3))
-"""How many prompts, and how many at once: steps that begin on an idle device, and a queue."""
+"""Numbers of prompts and how many at once, to time steps on an idle device and with a queue."""
 SPARE_OUTPUT = 512
-"""What a batch's first request may generate while the others arrive."""
+"""Extra output tokens, so that a batch's first request still runs when the last has arrived."""
 RESERVED_TOKENS = 512
 """What admission keeps for each request by default, besides its output."""
 POOR_FIT = 0.15
+COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens")
+SETTLING_STEPS = 4
+"""The first steps at a new size are not timed, since they may allocate or compile."""
+IDLE_SECONDS = 60
+NOT_ALONE = "it must be the cluster's only worker, and have no other clients"
 
 Measured = dict[str, Observation]
-"""By description."""
+"""By the step's description in the table."""
 
 
 def run_fit(settings: FitSettings) -> None:
     check_writable(settings.out)
     sizes = [
-        sorted(set(positive_numbers(flag, text, int)))
+        sorted(set(number_list(flag, text, int)))
         for flag, text in (
             ("--prompt-tokens", settings.prompt_tokens),
             ("--batch-sizes", settings.batch_sizes),
@@ -77,22 +86,22 @@ async def _measure(
 
     async with Client(settings.url, settings.api_key, TIMEOUT_SECONDS) as client:
         model = await client.first_model()
-        worker = Workers([await _only_worker(settings, client)], secret)
+        worker = WorkerCounters([await _only_worker(settings, client)], secret)
         info, shape = _describe(worker)
         lengths, points = _fitting(info, lengths, batches, contexts, settings.steps)
         prompts = IdPrompts(min(DEFAULT_MAX_TOKEN_ID, info.vocab_size - 1))
-        stepper = Stepper(Endpoint(client, model, prompts, None, None), worker)
+        timer = StepTimer(LoadTarget(client, model, prompts, None, None), worker)
         for tokens in lengths:
-            await stepper.prompts(tokens, 1, 1)  # A warm-up.
+            await timer.prompts(tokens, 1, 1)  # A warm-up.
             for count, at_once in PROMPT_LOADS:
-                seen = await stepper.prompts(tokens, count, at_once)
+                seen = await timer.prompts(tokens, count, at_once)
                 record(f"prompts of {tokens:,}, {at_once} at once", seen)
         chunk = max(seen.prompt_tokens for seen in measured.values())
         for rows, tokens in points:
             # The first request generates a token in each step of the others' prompts.
             output = settings.steps + SPARE_OUTPUT + math.ceil((rows - 1) * tokens / chunk)
             output = min(output, info.max_model_len - tokens, info.kv_tokens_total // rows - tokens)
-            seen = await stepper.decodes(rows, tokens, settings.steps, output)
+            seen = await timer.decodes(rows, tokens, settings.steps, output)
             record(f"decode, {rows} at once after {tokens:,}", seen)
     return measured, fit(
         list(measured.values()),
@@ -106,23 +115,23 @@ async def _measure(
 async def _only_worker(settings: FitSettings, client: Client) -> Address:
     decodes = await listed_workers(client, "decode")
     if len(decodes) > 1 or await listed_workers(client, "prefill"):
-        raise BenchError("a fit needs a cluster of one worker: start it with baton up --colocated")
+        raise ValueError("a fit needs a cluster of one worker: start it with baton up --colocated")
     if settings.decode is not None:
         return Address.parse(settings.decode)
     if not decodes:
-        raise BenchError(f"{settings.url} lists no worker within reach: give --decode host:port")
+        raise ValueError(f"{settings.url} lists no worker within reach: give --decode host:port")
     return decodes[0]
 
 
-def _describe(worker: Workers) -> tuple[WorkerInfo, Shape]:
+def _describe(worker: WorkerCounters) -> tuple[WorkerInfo, Shape]:
     (address,) = worker.addresses
     try:
         info = msgspec.json.decode(worker.get(address, "/info").content, type=WorkerInfo)
         files = msgspec.msgpack.decode(worker.get(address, "/model").content, type=ModelFiles)
     except msgspec.DecodeError:
-        raise BenchError(f"{address} is not a Baton worker: check --decode") from None
+        raise ValueError(f"{address} is not a Baton worker: check --decode") from None
     if info.ranks > 1:
-        raise BenchError("baton plan simulates workers of one GPU: fit a worker without --tp-size")
+        raise ValueError("baton plan simulates workers of one GPU: fit a worker without --tp-size")
     served = info.compatibility
     width = 4 if served.dtype == "float32" else 2
     with tempfile.TemporaryDirectory() as folder:
@@ -153,7 +162,7 @@ def _fitting(
         f"and {info.max_running_requests} requests at once"
     )
     if len(kept) < 2 or min(len({point[axis] for point in points}) for axis in (0, 1)) < 2:
-        raise BenchError(
+        raise ValueError(
             "a fit needs two each of --prompt-tokens, --batch-sizes and --contexts "
             f"within the worker's limits: {limits}"
         )
@@ -162,3 +171,91 @@ def _fitting(
     if left_out:
         note(f"Left out, with {limits}: {'; '.join(left_out)}")
     return kept, points
+
+
+class StepTimer:
+    """Makes an idle colocated worker take steps of one kind, and reads their time from /stats."""
+
+    def __init__(self, target: LoadTarget, worker: WorkerCounters) -> None:
+        self._target, self._worker = target, worker
+
+    async def prompts(self, tokens: int, count: int, at_once: int) -> Observation:
+        """The mean step of prompts that each get a single token."""
+        run = UnrelatedPrompts(self._target, Workload("prompts", tokens, 1, at_once, count))
+        before = self._worker.stats(*COUNTERS)
+        await run.drive()
+        grown = _growth(before, self._worker.stats(*COUNTERS))
+        run.finish()
+        if run.errors:
+            raise ValueError(f"a prompt of {tokens:,} tokens failed: {next(iter(run.errors))}")
+        if (grown["prefill_tokens"], grown["generated_tokens"]) != (count * tokens, count):
+            raise ValueError(
+                f"the worker computed {grown['prefill_tokens']:,.0f} prompt tokens and generated "
+                f"{grown['generated_tokens']:,.0f}, not {count * tokens:,} and {count}: {NOT_ALONE}"
+            )
+        steps = grown["steps"]
+        return Observation(
+            grown["step_seconds"] / steps,
+            prompt_tokens=count * tokens / steps,
+            prompt_context=count * tokens * (tokens + 1) / 2 / steps,
+        )
+
+    async def decodes(self, rows: int, tokens: int, steps: int, most_output: int) -> Observation:
+        """The mean of at least `steps` steps in which all `rows` requests generate."""
+        target, start = self._target, self._worker.stats(*COUNTERS)
+        exchanges = [target.exchange(target.prompts.make(tokens), most_output) for _ in range(rows)]
+        streams = [asyncio.create_task(target.client.send(exchange)) for exchange in exchanges]
+
+        async def until(condition: Callable[[], bool]) -> None:
+            while not condition():
+                if ended := next((each for each in exchanges if each.ended), None):
+                    expect_answer(ended, most_output)
+                    raise ValueError(
+                        f"a request had all its {most_output:,} tokens before its batch was "
+                        "measured: lower --batch-sizes or --steps"
+                    )
+                await asyncio.sleep(0.005)
+
+        async def after(count: int) -> dict[str, float]:
+            # Polling /stats would slow the worker, so wait by counting a stream's tokens.
+            goal = _events(exchanges[0]) + count
+            await until(lambda: _events(exchanges[0]) >= goal)
+            return await asyncio.to_thread(self._worker.stats, *COUNTERS)
+
+        try:
+            await until(lambda: all(exchange.reads for exchange in exchanges))
+            before = last = await after(SETTLING_STEPS)
+            # The tokens that arrive first may be from steps that were taken before.
+            while (missing := int(before["steps"] + steps - last["steps"])) > 0:
+                last = await after(missing)
+        finally:
+            for stream in streams:
+                stream.cancel()
+            await asyncio.wait(streams)
+        await self._idle()
+
+        grown = _growth(before, last)
+        if self._worker.stats("draft_tokens")["draft_tokens"]:
+            raise ValueError("baton plan does not simulate --speculative: fit a worker without it")
+        # The counters are not read at one instant, so they may be a step apart.
+        if grown["prefill_tokens"] or abs(grown["generated_tokens"] / rows - grown["steps"]) > 1:
+            raise ValueError(f"the worker's steps did not each have {rows} rows: {NOT_ALONE}")
+        generated = _growth(start, before)["generated_tokens"] + grown["generated_tokens"] / 2
+        seconds = grown["step_seconds"] / grown["steps"]
+        return Observation.of_decode(rows, tokens + generated / rows, seconds)
+
+    async def _idle(self) -> None:
+        """Wait until the cancelled requests have gone, and the last of their steps has ended."""
+        deadline = time.monotonic() + IDLE_SECONDS
+        while any(self._worker.stats("requests_active", "kv_tokens_used").values()):
+            if time.monotonic() > deadline:
+                raise ValueError(f"the worker is still busy after {IDLE_SECONDS} s: {NOT_ALONE}")
+            await asyncio.sleep(0.02)
+
+
+def _growth(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    return {name: after[name] - before[name] for name in before}
+
+
+def _events(exchange: Exchange) -> int:
+    return sum(data.count(b"data:") for data in exchange.reads)

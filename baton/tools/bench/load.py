@@ -8,30 +8,29 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.client import Client
-from baton.tools.bench.conversation import Conversations
 from baton.tools.bench.figures import Figures, Result, summarize
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts, TextPrompts, load_tokenizer
 from baton.tools.bench.replay import Replay, Selection, plan_replays, select
-from baton.tools.bench.report import as_json, print_results
-from baton.tools.bench.runs import Endpoint, Run, Unrelated
-from baton.tools.bench.settings import LoadSettings
-from baton.tools.bench.workers import Workers, listed_workers, parse_workers
+from baton.tools.bench.report import as_json, plot_results, print_results
+from baton.tools.bench.runs import Conversations, LoadTarget, UnrelatedPrompts, WorkloadRun
+from baton.tools.bench.settings import LoadSettings, choose_workloads, flag_targets
+from baton.tools.bench.workers import WorkerCounters, listed_workers, parse_workers
 from baton.tools.output import Progress, note, write_json
 from baton.tools.processes import allow_many_sockets
 from baton.tools.traces import TraceRequest, read_trace
-from baton.tools.workloads import Workload, flag_targets, plan
+from baton.tools.workloads import Workload
 
 BUSY_CLIENT = 0.9
+"""The share of a core above which this client may be the limit."""
 
 
 @dataclass(frozen=True)
-class Generator:
+class LoadGenerator:
     settings: LoadSettings
-    target: Endpoint
+    target: LoadTarget
     trace: list[TraceRequest]
-    workers: Workers | None
+    workers: WorkerCounters | None
 
     async def measure(self, workload: Workload) -> Result:
         """The workload's runs, unless its warm-up fails."""
@@ -47,12 +46,12 @@ class Generator:
             note(f"{label}: {count} failed: {reason}")
         return result
 
-    async def run(self, workload: Workload, label: str) -> tuple[Run, Figures]:
+    async def run(self, workload: Workload, label: str) -> tuple[WorkloadRun, Figures]:
         run, requests = self._prepare(workload), workload.requests * workload.turns
         moved_before = self._kv_bytes()
-        progress = Progress(label, requests)
+        run.on_done = Progress(label, requests).advance
         started, cpu_before = time.perf_counter(), time.thread_time()
-        await run.drive(progress.advance)
+        await run.drive()
         seconds, cpu = time.perf_counter() - started, time.thread_time() - cpu_before
         moved = self._kv_bytes()
 
@@ -73,36 +72,34 @@ class Generator:
             megabytes = (moved - moved_before) / 1e6
         return run, figures | {"kv_megabytes": megabytes, "client_cpu": cpu / seconds}
 
-    def _prepare(self, workload: Workload) -> Run:
+    def _prepare(self, workload: Workload) -> WorkloadRun:
         if workload.speed:
             return Replay(self.target, workload, self.trace)
-        return (Conversations if workload.turn_tokens else Unrelated)(self.target, workload)
+        return (Conversations if workload.turn_tokens else UnrelatedPrompts)(self.target, workload)
 
     def _kv_bytes(self) -> float | None:
         try:
             return self.workers.kv_bytes_received() if self.workers else None
-        except BenchError as error:  # No reason to lose the run's other figures.
+        except ValueError as error:  # No reason to lose the run's other figures.
             note(f"warning: the KV bytes moved are unknown: {error}")
             return None
 
 
 def run_load(settings: LoadSettings) -> None:
-    workloads = plan(settings)
+    workloads = choose_workloads(settings)
     units = settings.trace_time_unit, settings.trace_block_tokens
     trace = read_trace(settings.trace, *units)[: settings.requests] if settings.trace else []
     if trace and len(trace) < (settings.requests or 0):
-        raise BenchError(f"{settings.trace} has only {len(trace):,} requests: lower --requests")
+        raise ValueError(f"{settings.trace} has only {len(trace):,} requests: lower --requests")
     allow_many_sockets()
     model, results, selection = uvloop.run(_measure_all(settings, workloads, trace))
     print_results(settings, model, results, selection)
     if settings.plot:
-        from baton.tools.bench.plot import draw
-
-        draw(results, model, settings.plot)
+        plot_results(results, model, settings.plot)
     if failed := sum(result.errors.total() for result in results):
         refused = any(e.startswith(("HTTP 400", "HTTP 422")) for r in results for e in r.errors)
         hint = "; if the server takes no token ids, or not these, give --tokenizer"
-        raise BenchError(
+        raise ValueError(
             f"{failed} of the requests failed, for the reasons above"
             + (hint if refused and not settings.tokenizer else "")
         )
@@ -110,9 +107,9 @@ def run_load(settings: LoadSettings) -> None:
 
 def _read_schema(path: Path) -> object:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=dict)
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict)
     except (OSError, ValueError) as error:
-        raise BenchError(f"--json-schema takes a file with a JSON object ({error})") from None
+        raise ValueError(f"--json-schema takes a file with a JSON object ({error})") from None
 
 
 async def _measure_all(
@@ -135,8 +132,8 @@ async def _measure_all(
         if conversations := [workload for workload in workloads if workload.turn_tokens]:
             _check_length(conversations[0], await client.context(model))
         workers = await _decode_workers(settings, client, wanted=bool(trace or conversations))
-        target = Endpoint(client, model, prompts, tokenizer, schema)
-        generator = Generator(settings, target, trace, workers)
+        target = LoadTarget(client, model, prompts, tokenizer, schema)
+        generator = LoadGenerator(settings, target, trace, workers)
         for workload in workloads:
             results.append(await generator.measure(workload))
             # After each workload, so that an interrupted benchmark keeps what it has measured.
@@ -148,19 +145,21 @@ def _check_length(conversation: Workload, context: int | None) -> None:
     turn = conversation.turn_tokens + conversation.output_tokens
     length = conversation.input_tokens + conversation.turns * turn
     if context and length > context:
-        raise BenchError(
+        raise ValueError(
             f"a conversation grows to {length:,} tokens, beyond the context of {context:,}: "
             "lower --input-tokens or --turns"
         )
 
 
-async def _decode_workers(settings: LoadSettings, client: Client, wanted: bool) -> Workers | None:
+async def _decode_workers(
+    settings: LoadSettings, client: Client, wanted: bool
+) -> WorkerCounters | None:
     if settings.decode is not None:
-        workers = Workers(parse_workers(settings.decode))
+        workers = WorkerCounters(parse_workers(settings.decode))
         workers.kv_bytes_received()  # A wrong address shows now, and not after the run.
         return workers
     if wanted and (listed := await listed_workers(client, "decode")):
-        return Workers(listed)
+        return WorkerCounters(listed)
     if wanted:
         note("The KV bytes moved are not counted: that needs a Baton cluster and --decode")
     return None

@@ -12,11 +12,9 @@ from typing import Generic, TypeVar
 
 from tokenizers import Tokenizer
 
-from baton.tools.bench import BenchError
-
 DEFAULT_MAX_TOKEN_ID = 9999
 CANDIDATE_WORDS = 16_384
-"""Enough for thousands of different first words, and checked in a fraction of a second."""
+"""Tokens to try as words: enough for thousands of first words, and quick to check."""
 
 Item = TypeVar("Item")
 Prompt = str | list[int]
@@ -31,7 +29,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         else:
             tokenizer = Tokenizer.from_pretrained(name)
     except Exception as error:  # The library raises nothing more specific.
-        raise BenchError(
+        raise ValueError(
             f"cannot load the tokenizer {name} ({error}): "
             "give --tokenizer a model's name, or a folder with a tokenizer.json"
         ) from None
@@ -41,7 +39,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 class Prompts(ABC, Generic[Item]):
-    """Random sequences of one-token items, whose first items differ until each has been first."""
+    """Random sequences of one-token items. Each starts with another item, until all are used."""
 
     def __init__(self, items: Sequence[Item], added: int = 0) -> None:
         self.items = items
@@ -52,7 +50,7 @@ class Prompts(ABC, Generic[Item]):
     def first(self) -> Item:
         return next(self._firsts)
 
-    def draw(self, count: int) -> list[Item]:
+    def sample(self, count: int) -> list[Item]:
         return random.choices(self.items, k=count)
 
     @abstractmethod
@@ -61,8 +59,8 @@ class Prompts(ABC, Generic[Item]):
     def make(self, tokens: int) -> Prompt:
         """A prompt of so many tokens, counting those that are added."""
         if tokens <= self.added:
-            raise BenchError(f"this tokenizer's shortest prompt has {self.added + 1} tokens")
-        return self.join([self.first(), *self.draw(tokens - self.added - 1)])
+            raise ValueError(f"this tokenizer's shortest prompt has {self.added + 1} tokens")
+        return self.join([self.first(), *self.sample(tokens - self.added - 1)])
 
 
 class IdPrompts(Prompts[int]):
@@ -76,10 +74,10 @@ class IdPrompts(Prompts[int]):
 
 class TextPrompts(Prompts[str]):
     def __init__(self, tokenizer: Tokenizer) -> None:
-        words = list(one_token_words(tokenizer))
+        words = _one_token_words(tokenizer)
         super().__init__(words, added=len(tokenizer.encode(words[0])) - 1)
         if len(tokenizer.encode(self.make(1000))) != 1000:
-            raise BenchError(
+            raise ValueError(
                 "this tokenizer merges tokens across spaces, so random text has no exact length: "
                 "leave out --tokenizer to send token ids"
             )
@@ -88,14 +86,14 @@ class TextPrompts(Prompts[str]):
         return " ".join(items)
 
 
-def one_token_words(tokenizer: Tokenizer) -> dict[str, int]:
-    """Words that are one token both at the start and after a space, with the latter's id."""
+def _one_token_words(tokenizer: Tokenizer) -> list[str]:
+    """Words that are one token both at the start and after a space."""
     size = tokenizer.get_vocab_size()
     ids = random.sample(range(size), min(size, CANDIDATE_WORDS))
     texts = {text.strip() for text in tokenizer.decode_batch([[token] for token in ids])}
     candidates = [text for text in texts if text.isascii() and text.isalnum()]
     pairs = tokenizer.encode_batch([f"{w} {w}" for w in candidates], add_special_tokens=False)
-    words = {w: pair.ids[1] for w, pair in zip(candidates, pairs, strict=True) if len(pair) == 2}
+    words = [word for word, pair in zip(candidates, pairs, strict=True) if len(pair) == 2]
     if len(words) < 2:
-        raise BenchError("this tokenizer has no words of one token: leave out --tokenizer")
+        raise ValueError("this tokenizer has no words of one token: leave out --tokenizer")
     return words

@@ -1,24 +1,25 @@
-"""The results of `baton bench`, as a table and as JSON."""
+"""The results of `baton bench`, as a table, a plot and JSON."""
 
+import itertools
 from dataclasses import asdict
+from pathlib import Path
 
 from baton.tools.bench.figures import GOOD_SHARE, Result, highest_good_rates
 from baton.tools.bench.replay import Selection
-from baton.tools.bench.settings import LoadSettings
+from baton.tools.bench.settings import LoadSettings, flag_targets
 from baton.tools.output import print_table
-from baton.tools.workloads import flag_targets
 
 ROWS = (
     ("requests/s", "requests_per_s"),
     ("prompt tokens/s", "prompt_tokens_per_s"),
     ("output tokens/s", "output_tokens_per_s"),
-    ("first token p50, ms", "first_token_p50_ms"),
-    ("first token p90, ms", "first_token_p90_ms"),
-    ("first token p99, ms", "first_token_p99_ms"),
+    ("TTFT p50, ms", "first_token_p50_ms"),
+    ("TTFT p90, ms", "first_token_p90_ms"),
+    ("TTFT p99, ms", "first_token_p99_ms"),
     ("second token p50, ms", "second_token_p50_ms"),
     ("second token p99, ms", "second_token_p99_ms"),
-    ("gap p50, ms", "gap_p50_ms"),
-    ("gap p99, ms", "gap_p99_ms"),
+    ("ITL p50, ms", "gap_p50_ms"),
+    ("ITL p99, ms", "gap_p99_ms"),
     ("longest pause, ms", "longest_pause_ms"),
     ("goodput, requests/s", "goodput_per_s"),
     ("share within targets", "good_fraction"),
@@ -32,6 +33,7 @@ ROWS_IF_MEASURED = (
     ("later turns: share cached", "later_turn_cached_share"),
     ("KV cache moved, MB", "kv_megabytes"),
 )
+PANELS = (("first_token", "TTFT, ms"), ("gap", "ITL, ms"))
 
 
 def as_json(
@@ -97,3 +99,27 @@ def print_results(
                 f"part of {result.unexpected_hits} prompts that were meant to be new, "
                 "so these figures overstate its speed"
             )
+
+
+def plot_results(results: list[Result], title: str, path: Path) -> None:
+    """Latency against load."""
+    from matplotlib.figure import Figure  # An optional extra.
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title)
+    units = {"offered a second" if result.workload.rate else "at once" for result in results}
+    for axes, (prefix, label) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+        sweeps = itertools.groupby(results, lambda result: result.workload.name)
+        for color, (name, sweep) in enumerate(sweeps):
+            points = {r.workload.rate or r.workload.concurrency or 0: r.medians() for r in sweep}
+            loads = sorted(points)
+            for percentile, style in (("p50", "o-"), ("p99", "x--")):
+                values = [points[load].get(f"{prefix}_{percentile}_ms") for load in loads]
+                line = [float("nan") if value is None else value for value in values]
+                axes.plot(loads, line, style, color=f"C{color}", label=f"{name} {percentile}")
+        axes.set_xlabel("Requests " + ", or ".join(sorted(units)))
+        axes.set_ylabel(label)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path)

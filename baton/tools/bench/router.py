@@ -8,21 +8,16 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from statistics import median
 
 import httpx
 import psutil
 import uvloop
 
-from baton.tools.bench import BenchError
-from baton.tools.bench.answers import BadAnswer, read_answer
+from baton.tools.bench.answers import expect_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
 from baton.tools.bench.prompts import TextPrompts, load_tokenizer
-from baton.tools.bench.settings import (
-    MAX_STREAMS,
-    RouterBenchSettings,
-    positive_numbers,
-    refuse_infinite,
-)
+from baton.tools.bench.settings import MAX_STREAMS, RouterBenchSettings
 from baton.tools.bench.simulated import (
     ENDLESS_TOKENS,
     MODEL_NAME,
@@ -33,7 +28,8 @@ from baton.tools.bench.simulated import (
     simulated_workers,
     tiny_tokenizer,
 )
-from baton.tools.output import check_writable, note, print_table, write_json
+from baton.tools.options import check_writable, number_list, refuse_infinite
+from baton.tools.output import note, print_table, write_json
 from baton.tools.processes import allow_many_sockets, child
 from baton.up.process import baton_command, reserve_port
 from common.wire.address import Address
@@ -41,7 +37,7 @@ from common.wire.info import Role
 from router.environment import API_KEY_VARIABLES
 
 START_SECONDS = 120
-# A light load, so that a pause is the long prompt's doing and not a backlog.
+# The load beside the long prompts is light, so that a backlog cannot cause a pause.
 WATCHED_STREAMS = 32
 WATCHED_STEP_SECONDS = 0.01
 QUIET_SECONDS = 0.5
@@ -49,19 +45,19 @@ LONG_PROMPTS = 3
 
 ROWS = (
     ("tokens/s", "tokens_per_s"),
-    ("tokens an event", "tokens_per_event"),
+    ("tokens per event", "tokens_per_event"),
     ("cores used by the router", "router_cores"),
     ("  by the busiest client", "busiest_client_cores"),
     ("  by the busiest worker", "busiest_worker_cores"),
     ("long prompt's answer, ms", "long_prompt_ms"),
-    ("longest gap meanwhile, ms", "longest_gap_ms"),
-    ("longest gap before it, ms", "quiet_longest_gap_ms"),
+    ("longest ITL meanwhile, ms", "longest_gap_ms"),
+    ("longest ITL before it, ms", "quiet_longest_gap_ms"),
 )
 
 
 def run_router_bench(settings: RouterBenchSettings) -> None:
     refuse_infinite(settings)
-    counts = positive_numbers("--processes", settings.processes, int)
+    counts = number_list("--processes", settings.processes, int)
     check_writable(settings.json)
     allow_many_sockets()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the router is stopped too.
@@ -81,7 +77,7 @@ def run_router_bench(settings: RouterBenchSettings) -> None:
         write_json(settings.json, report)
     print_table(
         f"The router against simulated workers, on {report['cores']} cores\n"
-        f"Rate over {settings.streams:,} streams; gaps in {WATCHED_STREAMS} streams with steps of "
+        f"Rate over {settings.streams:,} streams; ITL in {WATCHED_STREAMS} streams with steps of "
         f"{WATCHED_STEP_SECONDS * 1000:g} ms, around a prompt of "
         f"{settings.long_prompt_tokens:,} tokens",
         ["router processes", *map(str, counts)],
@@ -101,10 +97,10 @@ def _measure(
         running_router(workers, processes) as (router, pid),
     ):
         note(f"--processes {processes}: long prompts")
-        gaps = uvloop.run(_gaps(router, prompts, settings.long_prompt_tokens))
+        stalls = uvloop.run(_stalls(router, prompts, settings.long_prompt_tokens))
         note(f"--processes {processes}: {settings.streams} streams")
         clients = min(settings.clients or processes + 1, settings.streams)
-        return _rate(settings, clients, shared, router, pid, workers) | gaps
+        return _rate(settings, clients, shared, router, pid, workers) | stalls
 
 
 @contextmanager
@@ -120,7 +116,7 @@ def running_router(workers: list[StandInProcess], processes: int) -> Iterator[tu
 
     def ready(http: httpx.Client) -> bool:
         if router.poll() is not None:
-            raise BenchError("the router did not start, for the reason above")
+            raise ValueError("the router did not start, for the reason above")
         with suppress(httpx.TransportError):
             seen = (http.get(f"http://{w.address}/stats").json()["routers"] for w in workers)
             # Each new connection reaches one of the processes, at random.
@@ -133,9 +129,9 @@ def running_router(workers: list[StandInProcess], processes: int) -> Iterator[tu
             _wait_until(lambda: ready(http), "the router was not ready")
         yield address, router.pid
     finally:
-        family = _family(router.pid)
+        tree = _process_tree(router.pid)
         router.terminate()
-        for process in psutil.wait_procs(family, timeout=5)[1]:
+        for process in psutil.wait_procs(tree, timeout=5)[1]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         router.wait()
@@ -160,14 +156,14 @@ def _rate(
 
         def streaming() -> bool:
             if not all(counter.is_alive() for counter in counters):
-                raise BenchError("a client failed, for the reason above")
+                raise ValueError("a client failed, for the reason above")
             return all(shared.tokens_received)
 
         def totals() -> list[float]:
-            """The time, tokens, events, and the CPU time of router, clients and workers."""
+            """The time, tokens, merged tokens, and the CPU time of router, clients and workers."""
             streaming()
             pids = [router_pid, *(c.pid or 0 for c in counters), *(w.pid for w in workers)]
-            cpu = [sum(sum(p.cpu_times()[:2]) for p in _family(pid)) for pid in pids]
+            cpu = [sum(sum(p.cpu_times()[:2]) for p in _process_tree(pid)) for pid in pids]
             return [time.monotonic(), sum(shared.tokens_received), sum(shared.tokens_merged), *cpu]
 
         _wait_until(streaming, "not every stream had a token")
@@ -178,7 +174,7 @@ def _rate(
         seconds, tokens, merged, *cpu = (b - a for a, b in zip(before, totals(), strict=True))
     events = tokens - merged
     if events <= 0:
-        raise BenchError(f"no token arrived in {settings.seconds:g} s: raise --seconds")
+        raise ValueError(f"no token arrived in {settings.seconds:g} s: raise --seconds")
     return {
         "tokens_per_s": tokens / seconds,
         "tokens_per_event": tokens / events,
@@ -188,7 +184,9 @@ def _rate(
     }
 
 
-async def _gaps(router: Address, prompts: TextPrompts, prompt_tokens: int) -> dict[str, float]:
+async def _stalls(router: Address, prompts: TextPrompts, prompt_tokens: int) -> dict[str, float]:
+    """How long other streams pause while the router tokenizes long prompts."""
+
     def exchanges(count: int, prompt_tokens: int, output_tokens: int) -> list[Exchange]:
         texts = (prompts.make(prompt_tokens) for _ in range(count))
         return [Exchange(completion_request(MODEL_NAME, text, output_tokens)) for text in texts]
@@ -210,20 +208,17 @@ async def _gaps(router: Address, prompts: TextPrompts, prompt_tokens: int) -> di
             stream.cancel()
         await asyncio.wait(streams)
     if ended:
-        raise BenchError(f"a stream ended early with {ended[0].error or ended[0].reads[-2:]}")
-    try:
-        answers = [read_answer(exchange, 2, None) for exchange in long]
-    except BadAnswer as error:
-        raise BenchError(f"the long prompt failed: {error}") from None
+        raise ValueError(f"a stream ended early with {ended[0].error or ended[0].reads[-2:]}")
+    answers = [expect_answer(exchange, 2) for exchange in long]
     return {
-        "long_prompt_ms": sorted(answer.seconds for answer in answers)[len(answers) // 2] * 1000,
-        "longest_gap_ms": _longest_gap(watched, long[0].started, end) * 1000,
-        "quiet_longest_gap_ms": _longest_gap(watched, quiet, long[0].started) * 1000,
+        "long_prompt_ms": median(answer.seconds for answer in answers) * 1000,
+        "longest_gap_ms": _longest_itl(watched, long[0].started, end) * 1000,
+        "quiet_longest_gap_ms": _longest_itl(watched, quiet, long[0].started) * 1000,
     }
 
 
-def _longest_gap(streams: list[Exchange], start: float, end: float) -> float:
-    """Among the gaps that ended in this period, or were still open at its end."""
+def _longest_itl(streams: list[Exchange], start: float, end: float) -> float:
+    """Among the waits for a token that ended in this period, or were open at its end."""
     return max(
         after - before
         for stream in streams
@@ -232,7 +227,7 @@ def _longest_gap(streams: list[Exchange], start: float, end: float) -> float:
     )
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def _process_tree(pid: int) -> list[psutil.Process]:
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
@@ -244,5 +239,5 @@ def _wait_until(condition: Callable[[], bool], otherwise: str) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise BenchError(f"{otherwise} after {START_SECONDS} s")
+            raise ValueError(f"{otherwise} after {START_SECONDS} s")
         time.sleep(0.05)

@@ -1,33 +1,16 @@
 """The settings of the benchmarks. Each field is one flag."""
 
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, fields
-from math import isinf, isnan
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from typer import Option
 
-from baton.flags import flag_name
-from baton.tools.bench import BenchError
-from baton.tools.output import check_plot, check_writable
-from baton.tools.traces import TimeUnit
+from baton.tools import options, workloads
+from baton.tools.options import JsonFile, PlotFile, SecretFile, number_list, refuse_flags
+from baton.tools.workloads import LatencyTargets, Workload
 
 MAX_STREAMS = 20_000
-
-Number = TypeVar("Number", int, float)
-
-JsonFile = Annotated[
-    Path | None, Option("--json", dir_okay=False, help="Also write the figures to this file.")
-]
-TraceTimeUnit = Annotated[
-    TimeUnit | None, Option(help="The unit of the trace's times. Default: its format's.")
-]
-TraceBlockTokens = Annotated[
-    int | None,
-    Option(min=2, max=1 << 20, help="Tokens for each of its hash_ids. Default: its format's."),
-]
-TRACE_UNITS = ("trace_time_unit", "trace_block_tokens")
 
 
 @dataclass(frozen=True)
@@ -39,7 +22,7 @@ class LoadSettings:
     api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None
     tokenizer: Annotated[
         str | None,
-        Option(help="The served model's name or folder: send text. Default: send token ids."),
+        Option(help="The model's name or folder, to send text. Default: send token ids."),
     ] = None
     max_token_id: Annotated[
         int | None, Option(min=20, help="Without --tokenizer: the largest id. Default: 9999.")
@@ -53,10 +36,10 @@ class LoadSettings:
         ),
     ] = None
     input_tokens: Annotated[
-        int | None, Option(min=1, help="Tokens a prompt. Default: the workload's, or 256.")
+        int | None, Option(min=1, help="Tokens per prompt. Default: the workload's, or 256.")
     ] = None
     output_tokens: Annotated[
-        int | None, Option(min=1, help="Tokens an answer. Default: the workload's, or 64.")
+        int | None, Option(min=1, help="Tokens per answer. Default: the workload's, or 64.")
     ] = None
     concurrency: Annotated[
         str | None,
@@ -64,20 +47,20 @@ class LoadSettings:
     ] = None
     rate: Annotated[
         str | None,
-        Option(help="Poisson arrivals a second, instead of a closed loop; a list is a sweep."),
+        Option(help="Poisson arrivals per second, in place of --concurrency; a list is a sweep."),
     ] = None
     requests: Annotated[
         int | None,
-        Option(min=1, help="Requests or conversations a run. Default: the workload's, or 16."),
+        Option(min=1, help="Requests or conversations per run. Default: the workload's, or 16."),
     ] = None
-    turns: Annotated[int | None, Option(min=2, help="Turns a conversation. Default: 10.")] = None
+    turns: Annotated[int | None, Option(min=2, help="Turns per conversation. Default: 10.")] = None
     turn_tokens: Annotated[
         int | None, Option(min=1, help="New prompt tokens in each turn. Default: 128.")
     ] = None
     runs: Annotated[int, Option(min=1, help="Report each figure's median over so many runs.")] = 1
     json_schema: Annotated[
         Path | None,
-        Option(exists=True, dir_okay=False, help="Bind every answer to this JSON schema."),
+        Option(exists=True, dir_okay=False, help="Constrain every answer to this JSON schema."),
     ] = None
 
     trace: Annotated[
@@ -88,18 +71,18 @@ class LoadSettings:
             help="Replay this Mooncake, Azure, Bailian or BurstGPT trace, or its first --requests.",
         ),
     ] = None
-    trace_time_unit: TraceTimeUnit = None
-    trace_block_tokens: TraceBlockTokens = None
+    trace_time_unit: options.TraceTimeUnit = None
+    trace_block_tokens: options.TraceBlockTokens = None
     speed: Annotated[
         str | None,
         Option(help="Replay so many times faster; a list is a sweep. Or give a mean --rate."),
     ] = None
     overlong: Annotated[
         Literal["skip", "clip"] | None,
-        Option(help="For a trace's requests beyond the context. Default: refuse the trace."),
+        Option(help="What to do with requests longer than the context. Default: refuse them."),
     ] = None
     max_model_len: Annotated[
-        int | None, Option(min=2, help="That context, in tokens. Default: from /v1/models.")
+        int | None, Option(min=2, help="The context length. Default: from /v1/models.")
     ] = None
     decode: Annotated[
         str | None,
@@ -110,11 +93,11 @@ class LoadSettings:
     ] = None
 
     ttft_target_ms: Annotated[
-        float, Option(min=0, help="Goodput: the longest acceptable time to the first token.")
-    ] = 1000.0
+        float, Option(min=0, help="Goodput: the longest acceptable TTFT.")
+    ] = workloads.TTFT_TARGET_MS
     gap_target_ms: Annotated[
-        float, Option(min=0, help="Goodput: the longest acceptable mean gap in an answer.")
-    ] = 50.0
+        float, Option(min=0, help="Goodput: the longest acceptable mean ITL of an answer.")
+    ] = workloads.ITL_TARGET_MS
     timeout: Annotated[
         float, Option(min=0.1, help="Seconds of silence after which a request has failed.")
     ] = 120.0
@@ -122,35 +105,91 @@ class LoadSettings:
         bool, Option(help="Reuse connections, as API clients do, or open one for each request.")
     ] = True
     json: JsonFile = None
-    plot: Annotated[
-        Path | None, Option(dir_okay=False, help="Draw latency against load: .png, .svg or .pdf.")
-    ] = None
+    plot: PlotFile = None
 
     def check(self) -> None:
         """Refuses what cannot work or would be ignored, before anything is measured."""
-        refuse_infinite(self, unbounded=("ttft_target_ms", "gap_target_ms"))
+        options.refuse_infinite(self, unbounded=("ttft_target_ms", "gap_target_ms"))
         if self.trace:
             shape = ["workload", "input_tokens", "output_tokens", "turns", "turn_tokens"]
             refuse_flags(self, [*shape, "concurrency"], "with --trace")
         else:
-            refuse_flags(
-                self, ["speed", "overlong", "max_model_len", *TRACE_UNITS], "without --trace"
-            )
+            replay = ["speed", "overlong", "max_model_len", *options.TRACE_UNITS]
+            refuse_flags(self, replay, "without --trace")
         if self.rate is not None and self.speed is not None:
-            raise BenchError("give a trace --speed or --rate, not both")
+            raise ValueError("give a trace --speed or --rate, not both")
         if self.rate is not None and self.concurrency is not None:
-            raise BenchError(
+            raise ValueError(
                 "give --concurrency for a closed loop or --rate for an open one, not both"
             )
         if self.tokenizer and self.max_token_id:
-            raise BenchError("--max-token-id is for prompts of ids, and --tokenizer sends text")
-        check_writable(self.json, self.trace, self.json_schema)
-        check_plot(self.plot)
+            raise ValueError("--max-token-id is for prompts of ids, and --tokenizer sends text")
+        options.check_writable(self.json, self.trace, self.json_schema)
+        options.check_plot(self.plot)
+
+
+def choose_workloads(settings: LoadSettings) -> list[Workload]:
+    """Each chosen workload at each load, as changed by the flags. Empty for a trace."""
+    settings.check()
+    if settings.trace:
+        return []
+    shapes = [
+        replace(
+            base,
+            input_tokens=settings.input_tokens or base.input_tokens,
+            output_tokens=settings.output_tokens or base.output_tokens,
+            requests=settings.requests or base.requests,
+            turns=(base.turn_tokens and settings.turns) or base.turns,
+            turn_tokens=base.turn_tokens and (settings.turn_tokens or base.turn_tokens),
+        )
+        for base in _named(settings.workload)
+    ]
+    if (settings.turns or settings.turn_tokens) and not any(s.turn_tokens for s in shapes):
+        raise ValueError("--turns and --turn-tokens are for --workload conversation")
+    if any(shape.mix for shape in shapes):
+        refuse_flags(settings, ["input_tokens"], "on mixed, which has lengths of its own")
+    if all(shape.targets for shape in shapes):
+        flags = ["ttft_target_ms", "gap_target_ms"]
+        refuse_flags(settings, flags, "on mixed, which has targets of its own")
+    return [workload for shape in shapes for workload in _sweep(shape, settings)]
+
+
+def flag_targets(settings: LoadSettings) -> LatencyTargets:
+    return LatencyTargets(settings.ttft_target_ms, mean_gap_ms=settings.gap_target_ms)
+
+
+def _named(lists: list[str] | None) -> list[Workload]:
+    if not lists:
+        return [workloads.CUSTOM]
+    known = {workload.name: [workload] for workload in (*workloads.NAMED, *workloads.OTHERS)}
+    known["all"] = list(workloads.NAMED)
+    names = ",".join(lists).split(",")
+    try:
+        return [workload for name in names for workload in known[name.strip()]]
+    except KeyError as name:
+        raise ValueError(f"there is no workload {name}: choose from {', '.join(known)}") from None
+
+
+def _sweep(shape: Workload, settings: LoadSettings) -> list[Workload]:
+    if settings.rate is not None:
+        rates = number_list("--rate", settings.rate, float)
+        return [replace(shape, concurrency=None, rate=rate) for rate in rates]
+    if settings.concurrency is None:
+        at_once = shape.concurrency and min(shape.concurrency, shape.requests)
+        return [replace(shape, concurrency=at_once)]
+    levels = number_list("--concurrency", settings.concurrency, int)
+    if settings.requests and settings.requests < max(levels):
+        raise ValueError(
+            f"{settings.requests} requests cannot be {max(levels)} at once: raise --requests"
+        )
+    return [
+        replace(shape, concurrency=n, rate=None, requests=max(shape.requests, n)) for n in levels
+    ]
 
 
 @dataclass(frozen=True)
 class FitSettings:
-    out: Annotated[Path, Option(dir_okay=False, help="The cost file to write.")] = Path(
+    out: Annotated[Path, Option(dir_okay=False, help="The costs file to write.")] = Path(
         "costs.json"
     )
     device_name: Annotated[str, Option(help="What plans call the device, such as H100.")] = (
@@ -163,17 +202,16 @@ class FitSettings:
         str | None, Option(help="That worker's host:port. Default: from the router's /workers.")
     ] = None
     api_key: Annotated[str | None, Option(help="The router's bearer token.")] = None
-    secret_file: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
-    ] = None
+    secret_file: SecretFile = None
     prompt_tokens: Annotated[str, Option(help="The prompt lengths to time.")] = (
         "256,1024,2048,4096,8192,16384"
     )
-    batch_sizes: Annotated[str, Option(help="The rows of the decode steps to time.")] = (
+    batch_sizes: Annotated[str, Option(help="The decode batch sizes to time.")] = (
         "1,8,32,64,128,256"
     )
-    contexts: Annotated[str, Option(help="Their prompt lengths.")] = "128,1024,4096,16384"
+    contexts: Annotated[str, Option(help="The prompt lengths in those batches.")] = (
+        "128,1024,4096,16384"
+    )
     steps: Annotated[int, Option(min=4, max=2048, help="Decode steps to time at each size.")] = 64
 
 
@@ -190,7 +228,7 @@ class RouterBenchSettings:
         int | None, Option(min=1, help="Client processes. Default: one more than the router's.")
     ] = None
     long_prompt_tokens: Annotated[
-        int, Option(min=1, max=1_000_000, help="The prompt that must not stall other streams.")
+        int, Option(min=1, max=1_000_000, help="A prompt to send meanwhile, to time stalls.")
     ] = 100_000
     tokenizer: Annotated[
         str | None, Option(help="A model's name or folder. Default: a tiny generated tokenizer.")
@@ -209,19 +247,19 @@ class TransferSettings:
         Option(help="auto: rdma where there is a NIC, else tcp."),
     ] = "auto"
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], Option(help="Where pages are. auto: a GPU if there is one.")
+        Literal["auto", "cpu", "cuda"], Option(help="The pages' memory. auto: a GPU if any.")
     ] = "auto"
     ib_device: Annotated[str | None, Option(help="RDMA devices, comma-separated.")] = None
-    page_size: Annotated[int, Option(min=1, help="Tokens a page.")] = 64
+    page_size: Annotated[int, Option(min=1, help="Tokens per page.")] = 64
     layers: Annotated[int, Option(min=1, help="The model's layers. Default: Qwen3-8B's.")] = 36
-    kv_heads: Annotated[int, Option(min=1, help="Its key and value heads.")] = 8
-    head_dim: Annotated[int, Option(min=1, help="The size of each.")] = 128
-    kv_bytes: Annotated[int, Option(min=1, help="Bytes a value: 2 for bf16, 1 for fp8.")] = 2
+    kv_heads: Annotated[int, Option(min=1, help="The model's KV heads.")] = 8
+    head_dim: Annotated[int, Option(min=1, help="The size of a head.")] = 128
+    kv_bytes: Annotated[int, Option(min=1, help="Bytes per value: 2 for bf16, 1 for fp8.")] = 2
     bands: Annotated[
-        str, Option(help="Pull the pages in so many bands of layers; a comma list tries each.")
+        str, Option(help="Pull the pages in so many layer groups; a comma list tries each.")
     ] = "1,4"
     scattered: Annotated[
-        bool, Option("--scattered", help="No two pages merge into a run, as in a worn pool.")
+        bool, Option("--scattered", help="Keep pages apart, as in a fragmented pool.")
     ] = False
 
     serve: Annotated[
@@ -230,16 +268,13 @@ class TransferSettings:
     peer: Annotated[str | None, Option(help="Pull from the --serve at this host:port.")] = None
 
     url: Annotated[
-        str | None, Option(help="Measure the hand-off's tail on the idle cluster of this router.")
+        str | None, Option(help="Instead, time hand-offs in this router's idle cluster.")
     ] = None
     decode: Annotated[
         str | None, Option(help="With --url: its decode workers' host:port, comma-separated.")
     ] = None
     api_key: Annotated[str | None, Option(help="With --url: the router's bearer token.")] = None
-    secret_file: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
-    ] = None
+    secret_file: SecretFile = None
 
     def check(self) -> None:
         """Refuses the flags that the chosen measurement would ignore."""
@@ -253,30 +288,3 @@ class TransferSettings:
         else:
             mode, used = "without --url", pool | {"peer", "bands", "scattered", "runs", "json"}
         refuse_flags(self, [field.name for field in fields(self) if field.name not in used], mode)
-
-
-def refuse_flags(settings: object, names: Iterable[str], when: str) -> None:
-    """These fields must have their defaults."""
-    for name in names:
-        if getattr(settings, name) != getattr(type(settings), name):
-            raise BenchError(f"{flag_name(name)} has no effect {when}")
-
-
-def refuse_infinite(settings: object, unbounded: Container[str] = ()) -> None:
-    """Typer's ranges let `inf` and `nan` pass. Only the `unbounded` fields may be `inf`."""
-    for name, value in vars(settings).items():
-        if isinstance(value, float) and (isnan(value) or (isinf(value) and name not in unbounded)):
-            raise BenchError(f"{flag_name(name)} takes a finite number, not {value}")
-
-
-def positive_numbers(flag: str, text: str, kind: type[Number]) -> list[Number]:
-    """The numbers of a comma list."""
-    what = "whole numbers" if kind is int else "numbers"
-    problem = BenchError(f"{flag} takes positive {what} separated by commas, not {text!r}")
-    try:
-        numbers = [kind(part) for part in text.split(",")]
-    except ValueError:
-        raise problem from None
-    if not all(0 < number < float("inf") for number in numbers):
-        raise problem
-    return numbers

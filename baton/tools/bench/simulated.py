@@ -16,7 +16,6 @@ import uvloop
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.sim.stand_in import OpenJob, StandInServer, stand_in_info
-from baton.tools.bench import BenchError
 from baton.tools.bench.client import completion_request
 from baton.tools.processes import child
 from common.wire.address import Address
@@ -58,7 +57,7 @@ class SimulatedModel:
             if text.isascii() and text.strip().isalnum() and text.count(MARK) == 1
         ]
         if not outputs:
-            raise BenchError(
+            raise ValueError(
                 f"clients count tokens by the letter {MARK}, which this vocabulary lacks: "
                 "give another --tokenizer, or none"
             )
@@ -151,7 +150,7 @@ def simulated_workers(
                 for role, pipe, pid in starting
             ]
         except EOFError:
-            raise BenchError("a simulated worker did not start, for the reason above") from None
+            raise ValueError("a simulated worker did not start, for the reason above") from None
         yield workers
 
 

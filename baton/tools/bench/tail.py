@@ -1,22 +1,22 @@
-"""`baton bench transfer --url`: from a prefill's end until its request is ready on decode."""
+"""`baton bench transfer --url`: the time from a prefill's end until decode has the pages."""
 
 import statistics
 
 import uvloop
 
-from baton.tools.bench import BenchError
-from baton.tools.bench.answers import BadAnswer, read_answer
+from baton.tools.bench.answers import expect_answer
 from baton.tools.bench.client import Client, Exchange, completion_request
 from baton.tools.bench.prompts import IdPrompts
 from baton.tools.bench.settings import TransferSettings
-from baton.tools.bench.workers import Workers, parse_workers
-from baton.tools.output import Progress, check_writable, print_table, write_json
+from baton.tools.bench.workers import WorkerCounters, parse_workers
+from baton.tools.options import check_writable
+from baton.tools.output import Progress, print_table, write_json
 from common.wire.secret import Secret
 
 OUTPUT_TOKENS = 2
-"""The fewest that need a hand-off."""
+"""The shortest answer that needs a hand-off."""
 MAX_TOKEN_ID = 255
-"""Within every vocabulary."""
+"""Every vocabulary has the ids up to this."""
 TIMEOUT_SECONDS = 600
 COUNTERS = ("handoffs", "handoff_tail_seconds", "kv_bytes_received")
 
@@ -24,14 +24,14 @@ COUNTERS = ("handoffs", "handoff_tail_seconds", "kv_bytes_received")
 def run_tail_bench(settings: TransferSettings) -> None:
     check_writable(settings.json)
     if not settings.url or not settings.decode:
-        raise BenchError("--url needs --decode host:port; the router's GET /workers lists them")
-    workers = Workers(parse_workers(settings.decode), Secret.load(settings.secret_file))
+        raise ValueError("--url needs --decode host:port; the router's GET /workers lists them")
+    workers = WorkerCounters(parse_workers(settings.decode), Secret.load(settings.secret_file))
     runs = uvloop.run(_measure(settings, settings.url, workers))
     median = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     write_json(settings.json, {"tokens": settings.tokens, "median": median, "runs": runs})
     rows = (
         ("end of prefill to ready on decode, ms", "tail_ms"),
-        ("first token, ms", "first_token_ms"),
+        ("TTFT, ms", "first_token_ms"),
         ("second token, ms", "second_token_ms"),
         ("KV cache moved, MB", "megabytes"),
     )
@@ -43,7 +43,7 @@ def run_tail_bench(settings: TransferSettings) -> None:
 
 
 async def _measure(
-    settings: TransferSettings, url: str, workers: Workers
+    settings: TransferSettings, url: str, workers: WorkerCounters
 ) -> list[dict[str, float]]:
     prompts = IdPrompts(MAX_TOKEN_ID)
     progress, runs = Progress("hand-offs", settings.runs + 1), []
@@ -56,25 +56,22 @@ async def _measure(
             await client.send(exchange)
             runs.append(_figures(exchange, before, workers.stats(*COUNTERS)))
             progress.advance()
-    return runs[1:]  # The first one pays for the workers' first contact.
+    return runs[1:]  # The first also opens the connection between the workers.
 
 
 def _figures(
     exchange: Exchange, before: dict[str, float], after: dict[str, float]
 ) -> dict[str, float]:
-    try:
-        answer = read_answer(exchange, OUTPUT_TOKENS, None)
-    except BadAnswer as error:
-        raise BenchError(f"a request failed: {error}") from None
+    answer = expect_answer(exchange, OUTPUT_TOKENS)
     if answer.was_cached:
-        raise BenchError(
+        raise ValueError(
             f"the cluster had cached {answer.cached_tokens} tokens of a prompt that was meant to "
             "be new, so this was no whole hand-off: start its workers with --no-prefix-cache"
         )
     first, second = answer.arrivals
     handoffs, tail_seconds, moved = (after[name] - before[name] for name in COUNTERS)
     if handoffs != 1:
-        raise BenchError(
+        raise ValueError(
             f"the decode workers counted {handoffs:g} hand-offs during one request: the cluster "
             "must be idle and have a prefill worker, and --decode must name all decode workers"
         )

@@ -1,6 +1,5 @@
 """Asks Baton's workers what they have counted."""
 
-import ipaddress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -8,13 +7,12 @@ import httpx
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.client import Client
-from common.wire.address import Address
+from common.wire.address import Address, is_this_machine
 from common.wire.secret import Secret, http_headers
 
 
-class _Listed(msgspec.Struct):
+class _ListedWorker(msgspec.Struct):
     address: str
     role: str
 
@@ -24,26 +22,18 @@ def parse_workers(text: str) -> list[Address]:
 
 
 async def listed_workers(client: Client, role: str) -> list[Address]:
-    """Empty if the server is not Baton, keeps the list closed, or has them on its own loopback."""
+    """Empty if the server is not Baton, hides its workers, or has them on a remote loopback."""
     try:
-        listed = msgspec.convert(await client.get_json("/workers"), list[_Listed])
+        listed = msgspec.convert(await client.get_json("/workers"), list[_ListedWorker])
         workers = [Address.parse(each.address) for each in listed if each.role == role]
     except ValueError:
         return []
-    remote = not _is_loopback(urlsplit(client.url).hostname or "")
-    return [] if remote and any(_is_loopback(worker.host) for worker in workers) else workers
+    remote = not is_this_machine(urlsplit(client.url).hostname or "")
+    return [] if remote and any(is_this_machine(worker.host) for worker in workers) else workers
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-class Workers:
-    """Its calls block, so they belong between the times that a client measures."""
+class WorkerCounters:
+    """Its methods block, so call them outside a measured time."""
 
     def __init__(self, addresses: list[Address], secret: Secret | None = None) -> None:
         self.addresses = addresses
@@ -56,9 +46,9 @@ class Workers:
                 f"http://{worker}{route}", headers=self._headers, trust_env=False, verify=False
             )
         except httpx.TransportError as error:
-            raise BenchError(f"cannot reach {worker} ({error}): check --decode") from None
+            raise ValueError(f"cannot reach {worker} ({error}): check --decode") from None
         if response.status_code in (401, 403):
-            raise BenchError(
+            raise ValueError(
                 f"{worker} needs the cluster's secret: check --secret-file, "
                 "or export one BATON_SECRET for the cluster and this command"
             )
@@ -94,5 +84,5 @@ class Workers:
         return total
 
 
-def _no_decode_worker(worker: Address) -> BenchError:
-    return BenchError(f"{worker} is not a running decode worker: check --decode")
+def _no_decode_worker(worker: Address) -> ValueError:
+    return ValueError(f"{worker} is not a running decode worker: check --decode")

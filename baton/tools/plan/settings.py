@@ -8,16 +8,19 @@ from typing import Annotated
 from typer import Option
 
 from baton.flags import flag_name
-from baton.tools.bench.settings import (
+from baton.tools.options import (
     TRACE_UNITS,
     JsonFile,
-    LoadSettings,
+    PlotFile,
     TraceBlockTokens,
     TraceTimeUnit,
+    check_plot,
+    check_writable,
+    number_list,
     refuse_flags,
 )
-from baton.tools.output import check_plot, check_writable
 from baton.tools.plan.deployment import Admission
+from baton.tools.workloads import ITL_TARGET_MS, TTFT_TARGET_MS
 from common.settings import WorkerSettings
 from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
@@ -60,10 +63,10 @@ class PlanSettings:
 
     ttft_ms: Annotated[
         float, Option("--ttft-ms", "--ttft-target-ms", help="The longest time to the first token.")
-    ] = LoadSettings.ttft_target_ms
+    ] = TTFT_TARGET_MS
     gap_ms: Annotated[
         float, Option("--gap-ms", "--gap-target-ms", help="The longest mean gap in an answer.")
-    ] = LoadSettings.gap_target_ms
+    ] = ITL_TARGET_MS
     gap_percentile: Annotated[
         float | None,
         Option(min=1, max=100, help="This percentile of an answer's gaps must meet --gap-ms too."),
@@ -115,17 +118,15 @@ class PlanSettings:
     )
 
     json: JsonFile = None
-    plot: Annotated[
-        Path | None, Option(dir_okay=False, help="Draw the layouts' goodput: .png, .svg or .pdf.")
-    ] = None
+    plot: PlotFile = None
 
     @property
     def prefill_counts(self) -> list[int] | None:
-        return _numbers("--prefill", self.prefill, 0, self.gpus - 1)
+        return _numbers("--prefill", self.prefill, range(self.gpus))
 
     @property
     def chunk_sizes(self) -> list[int] | None:
-        return _numbers("--colocated-chunks", self.colocated_chunks, 1, 1 << 20)
+        return _numbers("--colocated-chunks", self.colocated_chunks, range(1, (1 << 20) + 1))
 
     def check(self) -> None:
         """Refuses what cannot work or would be ignored, before anything slow happens."""
@@ -161,12 +162,5 @@ class PlanSettings:
         check_plot(self.plot)
 
 
-def _numbers(flag: str, text: str | None, least: int, most: int) -> list[int] | None:
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and least <= int(part) <= most for part in parts):
-        raise ValueError(
-            f"{flag} takes whole numbers from {least} to {most}, separated by commas, not {text!r}"
-        )
-    return list(dict.fromkeys(map(int, parts)))
+def _numbers(flag: str, text: str | None, within: range) -> list[int] | None:
+    return None if text is None else list(dict.fromkeys(number_list(flag, text, int, within)))

@@ -5,9 +5,8 @@ import pytest
 from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
 from baton.tools.bench.client import Exchange
 from baton.tools.bench.figures import is_good, summarize
-from baton.tools.bench.settings import LoadSettings
+from baton.tools.bench.settings import LoadSettings, choose_workloads, flag_targets
 from baton.tools.bench.simulated import tiny_tokenizer
-from baton.tools.workloads import flag_targets, plan
 
 
 def event(**chunk):
@@ -28,7 +27,7 @@ def exchange(reads, tokens):
 def test_empty_chunks_and_comments_are_not_tokens():
     reads = {1: text(""), 2: b": ping\n\n", 3: text("a"), 4: text(""), 5: text("b"), 9: text("")}
     answer = read_answer(exchange(reads, 2), 2, None)
-    assert (answer.arrivals, answer.gaps(), answer.prompt_tokens) == ([3, 5], [2], 7)
+    assert (answer.arrivals, answer.itls(), answer.prompt_tokens) == ([3, 5], [2], 7)
 
 
 @pytest.mark.parametrize("tokenizer", [None, tiny_tokenizer()])
@@ -36,7 +35,7 @@ def test_tokens_of_one_chunk_share_its_wait(tokenizer):
     reads = {1: text(" Z11"), 7: text(" Z12 Z13 Z14"), 8: text(" Z15")}
     answer = read_answer(exchange(reads, 5), 5, tokenizer)
     assert answer.arrivals == [1, 7, 7, 7, 8]
-    assert (answer.gaps(), answer.longest_pause()) == ([2, 2, 2, 1], 6)
+    assert (answer.itls(), answer.longest_pause()) == ([2, 2, 2, 1], 6)
 
 
 def test_the_tokenizer_tells_a_long_token_from_two_short_ones():
@@ -49,7 +48,7 @@ def test_an_event_arrives_with_its_last_byte_even_inside_a_character():
     cut = whole.index("é".encode()) + 1
     reads = {1: whole[:cut], 2: whole[cut:] + text("b"), 4: text("c")}
     answer = read_answer(exchange(reads, 3), 3, None)
-    assert (answer.arrivals, answer.gaps()) == ([2, 2, 4], [2])
+    assert (answer.arrivals, answer.itls()) == ([2, 2, 4], [2])
 
 
 def test_an_answer_without_any_text_is_timed_by_its_chunks():
@@ -77,7 +76,7 @@ def test_a_broken_stream_is_no_answer(data, reason):
     ],
 )
 def test_mixed_allows_longer_prompts_more_time_and_nobody_a_pause(prompt_tokens, arrivals, good):
-    (mixed,) = plan(LoadSettings(workload=["mixed"]))
+    (mixed,) = choose_workloads(LoadSettings(workload=["mixed"]))
     assert is_good(TimedAnswer(prompt_tokens, arrivals, arrivals[-1]), mixed.targets) == good
 
 

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.settings import TransferSettings
 from baton.tools.bench.simulated import tiny_tokenizer
 from baton.tools.bench.tail import run_tail_bench
@@ -51,21 +50,21 @@ def test_text_that_comes_back_as_other_tokens_is_reported(load, server, tokenize
 
 
 def test_a_server_that_returns_no_ids_needs_a_tokenizer(load, server, capsys):
-    with pytest.raises(BenchError, match="failed"):
+    with pytest.raises(ValueError, match="failed"):
         load(server, **SMALL)
     assert "give --tokenizer" in capsys.readouterr().err and len(server.requests) == 1
 
 
 def test_the_turns_after_a_failed_one_have_failed(load, server):
     server.returns_ids, server.fault = True, {WARM_UP + 2: "refuse"}.get
-    with pytest.raises(BenchError, match="2 of the requests failed"):
+    with pytest.raises(ValueError, match="2 of the requests failed"):
         load(server, **SMALL)
     assert len(server.requests) == WARM_UP + 2
 
 
 def test_a_conversation_that_would_outgrow_the_context_does_not_begin(load, server):
     server.described = {"max_model_len": 73}
-    with pytest.raises(BenchError, match="grows to 74 tokens"):
+    with pytest.raises(ValueError, match="grows to 74 tokens"):
         load(server, **SMALL)
     assert not server.requests
 
@@ -77,5 +76,5 @@ def test_hits_on_prompts_that_were_meant_to_be_new_are_reported(load, server, ca
     assert "WARNING" in capsys.readouterr().out
 
     server.stats = lambda: {"handoffs": 0, "handoff_tail_seconds": 0, "kv_bytes_received": 0}
-    with pytest.raises(BenchError, match="had cached 64 tokens"):
+    with pytest.raises(ValueError, match="had cached 64 tokens"):
         run_tail_bench(TransferSettings(url=server.url, decode=server.url))

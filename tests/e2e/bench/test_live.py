@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.tools.bench import BenchError, fit
+from baton.tools.bench import fit
 from baton.tools.bench.settings import FitSettings
 from baton.tools.plan.costs import load as load_costs
 from tests.support.cluster import SECRET, Cluster
@@ -66,12 +66,12 @@ def test_a_fit_describes_the_worker_and_the_steps_that_it_took(
 
 
 def test_a_fit_that_would_mislead_is_refused(cluster, fit_on, monkeypatch):
-    with pytest.raises(BenchError, match="baton up --colocated"):
+    with pytest.raises(ValueError, match="baton up --colocated"):
         fit_on(cluster.routers[0])
-    with pytest.raises(BenchError, match="needs two each"):
+    with pytest.raises(ValueError, match="needs two each"):
         fit_on(cluster.routers[1], contexts="8,5000")
-    with pytest.raises(BenchError, match="computed 0 prompt tokens"):
+    with pytest.raises(ValueError, match="computed 0 prompt tokens"):
         fit_on(cluster.routers[1], decode=cluster.prefills[0].address)
     monkeypatch.delenv("BATON_SECRET")
-    with pytest.raises(BenchError, match="needs the cluster's secret"):
+    with pytest.raises(ValueError, match="needs the cluster's secret"):
         fit_on(cluster.routers[1])

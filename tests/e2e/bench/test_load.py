@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.simulated import tiny_tokenizer
 
 
@@ -51,7 +50,7 @@ def test_long_mid_and_mixed_run_in_one_command(bench, server):
         *report["results"][2]["median"]
     }
     assert "250 ms plus 1 s for each 16,384 prompt tokens, no pause over 50 ms" in done.stdout
-    assert "first token p90" in done.stdout
+    assert "TTFT p90" in done.stdout
 
 
 def test_a_sweep_of_concurrency_is_plotted(bench, server, tmp_path):
@@ -123,5 +122,5 @@ def test_flags_before_a_command_are_not_ignored(bench):
 
 def test_a_wrong_path_in_the_url_is_suspected(load, server):
     server.url += "/chat"
-    with pytest.raises(BenchError, match=r"names no model \(404.*check --url"):
+    with pytest.raises(ValueError, match=r"names no model \(404.*check --url"):
         load(server)

@@ -6,10 +6,9 @@ import operator
 
 import pytest
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.prompts import IdPrompts, Prompts
 from baton.tools.bench.replay import Replay, TracePrompts, plan_replays, select
-from baton.tools.bench.runs import Endpoint
+from baton.tools.bench.runs import LoadTarget
 from baton.tools.bench.settings import LoadSettings
 from baton.tools.traces import TraceRequest
 
@@ -57,15 +56,15 @@ def test_requests_are_due_at_the_traces_times_over_the_speed():
     by_speed = plan_replays(TRACE, LoadSettings(speed="1,4"))
     assert [(w.speed, w.rate) for w in by_speed] == [(1, 2), (4, 8)]
     assert plan_replays(TRACE, LoadSettings(rate="2,8")) == by_speed
-    run = Replay(Endpoint(None, "m", IdPrompts(99), None, None), by_speed[1], TRACE)
+    run = Replay(LoadTarget(None, "m", IdPrompts(99), None, None), by_speed[1], TRACE)
     assert list(run.arrivals()) == [0, 0.125, 0.25, 0.25, 0.5]
-    with pytest.raises(BenchError, match="arrive at once"):
+    with pytest.raises(ValueError, match="arrive at once"):
         plan_replays(TRACE[:1], LoadSettings(rate="2"))
 
 
 def test_requests_beyond_the_context_are_refused_skipped_or_clipped():
     assert select(TRACE, 2436, None).requests == TRACE
-    with pytest.raises(BenchError, match=r"3 of 5 requests exceed .* --overlong"):
+    with pytest.raises(ValueError, match=r"3 of 5 requests exceed .* --overlong"):
         select(TRACE, 1000, None)
     skipped = select(TRACE, 1000, "skip")
     assert (skipped.skipped, [r.at for r in skipped.requests]) == (3, [0, 0])
@@ -76,7 +75,7 @@ def test_requests_beyond_the_context_are_refused_skipped_or_clipped():
         TraceRequest(0.5, 500, 500, (0,)),
         *TRACE[2:4],
     ]
-    with pytest.raises(BenchError, match="give --max-model-len"):
+    with pytest.raises(ValueError, match="give --max-model-len"):
         select(TRACE, None, "clip")
 
 
@@ -117,5 +116,5 @@ def test_a_bailian_trace_is_replayed_in_seconds_with_prefixes_of_16_tokens(bench
 def test_no_rate_is_good_if_its_requests_miss_the_target(load, server, trace_file):
     report = load(server, trace=trace_file, speed="100", ttft_target_ms=0, max_model_len=4096)
     assert report["highest_good_rate"] == {"trace": None}
-    with pytest.raises(BenchError, match="has only 5 requests"):
+    with pytest.raises(ValueError, match="has only 5 requests"):
         load(server, trace=trace_file, requests=6)

@@ -8,9 +8,8 @@ import threading
 
 import pytest
 
-from baton.tools.bench import BenchError
-from baton.tools.bench.pages import bench_proof
 from baton.tools.bench.settings import TransferSettings
+from baton.tools.bench.transfer import bench_proof
 from baton.up.process import reserve_port
 from common.wire.proof import ProvenListener
 from tests.support import ROOT
@@ -19,15 +18,41 @@ SMALL = ["--tokens=200", "--layers=5", "--kv-heads=2", "--device=cpu", "--transp
 SMALL_BYTES = 4 * 64 * 5 * 2 * 2 * 128 * 2
 
 
-def test_on_one_host(bench):
-    done, report = bench("transfer", *SMALL, "--bands", "1,3", "--scattered", "--runs", 2)
-    assert done.returncode == 0, done.stderr
+WITH_A_KNOWN_CLOCK = """
+from types import SimpleNamespace
+from baton.cli import app
+from baton.tools.bench import transfer
+
+now, start = 0.0, transfer.PageReader.start
+
+def clock():
+    global now
+    return (now := now + 0.001)
+
+def start_and_take_time(reader, read):
+    global now
+    now += sum(block.length for block in read.blocks) / 1e9
+    start(reader, read)
+
+transfer.time, transfer.PageReader.start = SimpleNamespace(perf_counter=clock), start_and_take_time
+app()
+"""
+"""Real transfers, timed by a clock on which each takes 1 ms, and Mooncake's 1 ns more per byte."""
+
+
+def test_on_one_host_each_layer_group_is_one_read_and_the_figures_follow_from_the_times(tmp_path):
+    flags = [*SMALL, "--bands=1,3", "--scattered", "--runs=2", f"--json={tmp_path}/report.json"]
+    command = [sys.executable, "-c", WITH_A_KNOWN_CLOCK, "bench", "transfer", *flags]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=200)
+
+    report, bytes_ms = json.loads((tmp_path / "report.json").read_text()), SMALL_BYTES / 1e6
     assert (report["transport"], report["bytes"]) == ("tcp", SMALL_BYTES)
-    whole, banded = report["results"]
-    assert (whole["bands"], banded["bands"]) == (1, 3)
-    assert whole["last_band_ms"] == pytest.approx(whole["ms"])
-    assert banded["last_band_ms"] < banded["ms"]
-    assert whole["of_socket"] == pytest.approx(whole["gb_per_s"] / report["socket"]["gb_per_s"])
+    assert report["socket"] == pytest.approx({"ms": 1, "gb_per_s": bytes_ms})
+    # Five layers make groups of one, two and two.
+    for result, groups, last_share in zip(report["results"], (1, 3), (1, 2 / 5), strict=True):
+        ms = groups + bytes_ms
+        times = {"bands": groups, "ms": ms, "last_band_ms": 1 + last_share * bytes_ms}
+        assert result == pytest.approx(times | {"gb_per_s": bytes_ms / ms, "of_socket": 1 / ms})
 
 
 @pytest.fixture(scope="module")
@@ -100,5 +125,5 @@ def test_the_tail_is_the_growth_of_the_decode_workers_counters(bench, server):
     "flags", [{"url": "u", "bands": "2"}, {"serve": "h:1", "peer": "h:1"}, {"decode": "h:1"}]
 )
 def test_a_flag_of_another_measurement_is_refused(flags):
-    with pytest.raises(BenchError, match="has no effect"):
+    with pytest.raises(ValueError, match="has no effect"):
         TransferSettings(**flags).check()

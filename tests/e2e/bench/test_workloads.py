@@ -5,32 +5,36 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from baton.tools.bench import BenchError
 from baton.tools.bench.prompts import IdPrompts, TextPrompts, load_tokenizer
-from baton.tools.bench.settings import LoadSettings
-from baton.tools.workloads import plan
+from baton.tools.bench.settings import LoadSettings, choose_workloads
 
 
 def test_flags_override_a_named_workload_and_sweep_it():
-    workloads = plan(LoadSettings(workload=["chat"], output_tokens=9, concurrency="8,256"))
+    workloads = choose_workloads(
+        LoadSettings(workload=["chat"], output_tokens=9, concurrency="8,256")
+    )
     shapes = [(w.input_tokens, w.output_tokens, w.concurrency, w.requests) for w in workloads]
     assert shapes == [(1024, 9, 8, 192), (1024, 9, 256, 256)]
 
 
 def test_mixed_keeps_its_proportions_and_is_an_open_loop_unless_told_otherwise():
-    (mixed,) = plan(LoadSettings(workload=["mixed"], requests=20))
+    (mixed,) = choose_workloads(LoadSettings(workload=["mixed"], requests=20))
     assert (mixed.rate, mixed.concurrency) == (8, None)
     assert mixed.prompt_lengths() == [512] * 14 + [4096] * 5 + [16_384]
-    (closed,) = plan(LoadSettings(workload=["mixed"], concurrency="4"))
+    (closed,) = choose_workloads(LoadSettings(workload=["mixed"], concurrency="4"))
     assert (closed.rate, closed.concurrency) == (None, 4)
 
 
 def test_a_target_may_be_unbounded():
-    assert plan(LoadSettings(ttft_target_ms=float("inf"))) == plan(LoadSettings())
+    assert choose_workloads(LoadSettings(ttft_target_ms=float("inf"))) == choose_workloads(
+        LoadSettings()
+    )
 
 
 def test_all_is_the_workloads_without_shared_prefixes():
-    *five, conversation = plan(LoadSettings(workload=["all,conversation"], turns=4, turn_tokens=9))
+    *five, conversation = choose_workloads(
+        LoadSettings(workload=["all,conversation"], turns=4, turn_tokens=9)
+    )
     assert [w.name for w in five] == ["single", "handoff", "prefill", "batch", "chat"]
     assert {(w.turns, w.turn_tokens) for w in five} == {(1, 0)}
     assert (conversation.input_tokens, conversation.turns, conversation.turn_tokens) == (8000, 4, 9)
@@ -57,13 +61,13 @@ def test_all_is_the_workloads_without_shared_prefixes():
     ],
 )
 def test_impossible_flags_are_refused(flags, message):
-    with pytest.raises(BenchError, match=message):
-        plan(LoadSettings(**flags))
+    with pytest.raises(ValueError, match=message):
+        choose_workloads(LoadSettings(**flags))
 
 
 def test_text_has_an_exact_length_under_bpe_with_a_start_token():
-    draw = random.Random(0)
-    words = ["".join(draw.choices(string.ascii_lowercase[:6], k=3)) for _ in range(3000)]
+    letters = random.Random(0)
+    words = ["".join(letters.choices(string.ascii_lowercase[:6], k=3)) for _ in range(3000)]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -84,5 +88,5 @@ def test_prompts_differ_from_the_first_token_on_and_between_invocations():
 
 
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
-    with pytest.raises(BenchError, match=f"cannot load the tokenizer {tmp_path}"):
+    with pytest.raises(ValueError, match=f"cannot load the tokenizer {tmp_path}"):
         load_tokenizer(str(tmp_path))
