@@ -3,15 +3,16 @@
 The scheduler writes a step. Runners and kernels read it, and know nothing else of the scheduler.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from common.sampling.state import LogitsState
 from common.wire.messages import Logprobs, Sampling
 
 BAD_TOKEN = -1
-"""Drawn from logits that are not numbers."""
+"""What sampling gives if the logits are not numbers."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,13 @@ class ScoredChunk(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """Decode rows whose tokens are guessed to follow that of `row`, each after the one before."""
+    """The draft tokens of the sequence in `row`. Each is a decode row, from `first_row` on."""
 
     row: int
     first_row: int
     tokens: int
     after_sample: int
-    """The draw of the step before that gave `row` its token, from which a draft head goes on."""
+    """The sample of the previous step that gave `row` its token. A draft head starts there."""
 
     @property
     def rows(self) -> list[int]:
@@ -50,7 +51,7 @@ class Step:
     """All that a runner needs. A row is consecutive tokens of one sequence."""
 
     tokens: list[int] = field(default_factory=list)
-    """Row after row. `~i` stands for draw i of the step before, which only the device knows."""
+    """Row after row. `~i` stands for sample i of the previous step, which only the device knows."""
     starts: list[int] = field(default_factory=list)
     """By row, the position of its first token."""
     counts: list[int] = field(default_factory=list)
@@ -61,29 +62,50 @@ class Step:
     decodes: int = 0
     """The first so many rows are one generated token each; the others are chunks of prompts."""
     samples: list[int] = field(default_factory=list)
-    """The rows after which a token is drawn."""
+    """The rows after which a token is sampled."""
     samplings: list[Sampling] = field(default_factory=list)
-    """By draw."""
+    """By sample."""
     logits_states: dict[int, LogitsState] = field(default_factory=dict)
-    """By draw."""
+    """By sample."""
     scored: dict[int, ScoredChunk] = field(default_factory=dict)
     """By row."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """Pages to copy beforehand, each from the first to the second."""
     layer_groups: tuple[int, ...] = ()
-    """Report when this many layers are done."""
+    """Send a `LayersDone` after each of these numbers of layers."""
     drafts: list[Draft] = field(default_factory=list)
     """A runner with a draft head writes their tokens into `tokens`."""
     following: dict[int, int] = field(default_factory=dict)
-    """By row without a draw, the prompt's next token."""
+    """By row without a sample, the prompt's next token."""
 
     @property
     def context(self) -> int:
-        """For each token, the tokens that it attends to."""
+        """The number of tokens that each token attends to, summed over the step."""
         decodes = self.decodes
         chunks = zip(self.starts[decodes:], self.counts[decodes:], strict=True)
         in_chunks = sum(count * start + count * (count + 1) // 2 for start, count in chunks)
         return sum(self.starts[:decodes]) + decodes + in_chunks
+
+    def current_logits_states(
+        self, sampled_before: Callable[[], list[int]]
+    ) -> dict[int, LogitsState]:
+        """`logits_states`, after giving each the newest token of its row if it lacks that.
+
+        `sampled_before` waits for the previous step's tokens. Call this after launching the
+        forward pass, so that the device keeps working while masks are computed.
+        """
+        if not self.logits_states:
+            return self.logits_states
+        ends, before = list(accumulate(self.counts)), None
+        for sample, state in self.logits_states.items():
+            row = self.samples[sample]
+            if state.length < self.starts[row] + self.counts[row]:
+                token = self.tokens[ends[row] - 1]
+                if token < 0:
+                    before = before or sampled_before()
+                    token = max(0, before[~token])  # After a BAD_TOKEN, this step is discarded.
+                state.add_output(token)
+        return self.logits_states
 
 
 class LayersDone(NamedTuple):
@@ -93,7 +115,7 @@ class LayersDone(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """The oldest running step has ended. The fields are by draw."""
+    """The oldest running step has ended. The fields are by sample."""
 
     tokens: list[int]
     logprobs: dict[int, Logprobs]

@@ -1,1 +1,1 @@
-"""Decode policy: admission, preallocation and retraction."""
+"""The decode role: admission, continuous batching, retraction and speculative decoding."""

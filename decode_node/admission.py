@@ -12,7 +12,8 @@ from common.scheduler.reuse import Reuse
 from common.scheduler.sequence import Sequence
 from common.wire.prefix import reusable_pages
 
-FAMILY_SHARE = 0.25
+FORKS_SHARE = 0.25
+"""A request with many choices waits for no more than this share of the rows and pages."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Estimates:
     clip: int
     """The most output that is expected of a request."""
     reserve: int
-    """The most room to grow that is kept for each."""
+    """The most headroom, in tokens, that is kept for each request to grow into."""
 
     def output(self, sequence: Sequence) -> int:
         return min(sequence.limit, self.clip)
@@ -29,7 +30,7 @@ class Estimates:
         return min(self.output(sequence), self.reserve, sequence.limit - sequence.generated)
 
     def ended(self, sequence: Sequence) -> None:
-        """A running request has gone. A clip learns nothing from that."""
+        """A running request has ended. Only learned estimates use that."""
 
     def budget(
         self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int
@@ -38,7 +39,7 @@ class Estimates:
 
 
 def shared_pages(pool: PagePool, sequence: Sequence) -> int:
-    """Those that forks share. Each computes the prompt's last token again, to draw after it."""
+    """The pages that forks share: all but the last, since each recomputes the last token."""
     return reusable_pages(len(sequence.tokens), pool.page_size)
 
 
@@ -60,10 +61,10 @@ class PageBudget:
         return max(0, self._fitting(sequence, reuse)) if expected <= self._reachable else 0
 
     def choices_to_admit(self, sequence: Sequence, reuse: Reuse, free_rows: int, rows: int) -> int:
-        """A family waits to be admitted whole, but for no more than a share of the worker."""
+        """How many choices to admit now. 0 means that they wait, to be admitted together."""
         wanted = len(sequence.with_forks)
         count = min(wanted, free_rows, self.choices(sequence, reuse))
-        share = min(rows, self.choices_in(self._pool.total, sequence)) * FAMILY_SHARE
+        share = min(rows, self.choices_in(self._pool.total, sequence)) * FORKS_SHARE
         return count if count >= min(wanted, share) else 0
 
     def choices_in(self, pages: int, sequence: Sequence) -> int:
@@ -71,12 +72,12 @@ class PageBudget:
         shared = shared_pages(self._pool, sequence)
         return (pages - shared) // (self._pages_to_come(sequence) - shared)
 
-    def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
-        """Set aside what the sequence and its forks need."""
+    def admit(self, sequence: Sequence, reuse: Reuse) -> None:
+        """Reserve what the sequence and its forks need."""
         pool, shared = self._pool, shared_pages(self._pool, sequence)
         self._spare -= shared + len(sequence.with_forks) * (self._pages_to_come(sequence) - shared)
         self._spare += reuse.held
-        if by_transfer:
+        if sequence.source:
             self._reachable -= pool.pages_for(len(sequence.tokens)) - len(reuse.found)
 
     def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:

@@ -19,7 +19,7 @@ from decode_node.admission import Estimates, PageBudget, shared_pages
 
 REMEMBERED = 1000
 ENOUGH = 64
-"""With fewer outputs to go by, admission is the clipped one."""
+"""Until this many outputs have ended, admission uses the clipped estimate."""
 LOWEST_QUANTILE = 0.5
 """Predictions lean long, since a retraction costs more than a wait."""
 
@@ -42,10 +42,10 @@ class LearnedEstimates(Estimates):
         return PeakBudget(pool, self, admitted, in_transfer)
 
     def still_to_come(self, sequence: Sequence) -> int:
-        """The length of one of the recent outputs that got further than this one has.
+        """The tokens it is predicted to add, from the recent outputs that grew longer than it is.
 
-        Each sequence keeps to a quantile of its own, so that together they end as spread out as
-        those did, and asking again never finds room by luck.
+        Each sequence always uses the same quantile of those, which its attempt number picks. So
+        the predictions are as spread out as real lengths, and asking again finds no room by luck.
         """
         generated, ordered = sequence.generated, self._ordered
         shorter = bisect_right(ordered, generated)
@@ -75,8 +75,8 @@ class PeakBudget(PageBudget):
         self._futures = [self._future(sequence) for sequence in admitted]
         self._just_admitted: list[Sequence] = []
 
-    def admit(self, sequence: Sequence, reuse: Reuse, by_transfer: bool) -> None:
-        super().admit(sequence, reuse, by_transfer)
+    def admit(self, sequence: Sequence, reuse: Reuse) -> None:
+        super().admit(sequence, reuse)
         self._just_admitted += sequence.with_forks
 
     def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
@@ -99,8 +99,8 @@ class PeakBudget(PageBudget):
         return np.append(0, steps), np.append(pool.free, pool.free + returned - grown)
 
     def _future(self, sequence: Sequence) -> tuple[int, int]:
-        """When it ends, and how many of its present pages are then free. Shared ones come first."""
+        """In how many steps it ends, and how many of its present pages that frees."""
         assert sequence.block_table
-        pages, block_tables = sequence.block_table.pages, self._pool.ref_counts
-        shared = bisect_left(pages, True, key=lambda page: block_tables[page] == 1)
+        pages, ref_counts = sequence.block_table.pages, self._pool.ref_counts
+        shared = bisect_left(pages, True, key=lambda page: ref_counts[page] == 1)
         return self._to_come(sequence), len(pages) - shared

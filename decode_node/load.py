@@ -1,16 +1,16 @@
-"""How far a decode worker's streams slow each other down.
+"""The load on a decode worker's device, measured as how much batching has slowed its steps.
 
-A device that is always busy need not be full: a GPU steps a hundred streams almost as fast as one.
-What a further worker would win back is the time that a step takes beyond a lone stream's. So the
-device counts as full once that has doubled a step.
+A device that is always busy need not be full: a GPU decodes a hundred streams almost as fast as
+one. Another worker could only win back the time by which a step exceeds that of a single stream.
+So the device counts as full when its steps take twice as long as a single stream's would.
 """
 
 from common.scheduler.batch import Batch
 
 WINDOW_STEPS = 8
-"""Steps are timed so many together, since two results may reach the engine at once."""
+"""Steps are timed in groups of this many, since two results may reach the engine at once."""
 FEWEST_TO_FILL = 5
-"""Fewer streams never fill a device. If they are slow, it is for their context or a busy host."""
+"""Fewer streams never count as full. Only long contexts or a busy host slow them."""
 
 
 class Slowdown:
@@ -21,9 +21,9 @@ class Slowdown:
         self._steps = self._tokens = self._prompt_tokens = 0
         self._seconds = 0.0
         self._lone_step: float | None = None
-        """In seconds."""
+        """The seconds of the fastest decode steps so far. A single stream is no slower."""
         self._smallest: tuple[float, float] | None = None
-        """The tokens and seconds of the smallest steps so far."""
+        """The mean tokens and seconds of the window with the smallest decode steps so far."""
 
     def device_idle(self, now: float) -> None:
         self._began = now
@@ -50,10 +50,10 @@ class Slowdown:
         self.load = max(0.0, min(1.0, slowdown, (tokens - 1) / (FEWEST_TO_FILL - 1)))
 
     def _estimate_lone_step(self, tokens: float, seconds: float) -> float:
-        """Where no stream has run alone, by the line through the smallest step and this one.
+        """A single stream's step time, extrapolated from the smallest steps and the present ones.
 
-        Until steps of two sizes have been seen, each token is taken to cost the same. That errs
-        towards a worker that is needed.
+        Until those differ enough in size, time is taken as proportional to tokens. That overstates
+        the load, which is safer than having an autoscaler remove a worker that is needed.
         """
         few, took = self._smallest or (tokens, seconds)
         each = max(0.0, seconds - took) / (tokens - few) if tokens >= 2 * few else took / few

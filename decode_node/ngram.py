@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from common.scheduler.sequence import Sequence
 
 MATCHES = 3, 6, 12
-"""The lengths of ending that are looked for. The longest that is found counts."""
+"""The n-gram lengths to look for. The longest match is used."""
 WINDOW = 16_384
 """How far back to look, which bounds the time."""
 
@@ -13,7 +13,7 @@ WINDOW = 16_384
 class NgramProposer:
     """It keeps each token as a character, since `str.rfind` needs no index to be quick."""
 
-    # Quotations begin and end abruptly.
+    # A short memory, since a model starts and stops quoting its prompt abruptly.
     cost, memory = 0.0, 4
 
     def __init__(self) -> None:
@@ -28,8 +28,8 @@ class NgramProposer:
             follows = at + size
         return [*map(ord, islice(cycle(text[follows : follows + most]), most))] if follows else []
 
-    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
-        """The tokens are all that it needs."""
+    def launched(self, sequences: list[Sequence]) -> None:
+        """Prompt lookup does not depend on what the device has run."""
 
     def forget(self, sequence: Sequence) -> None:
         self._texts.pop(sequence.attempt, None)

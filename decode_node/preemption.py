@@ -1,8 +1,8 @@
-"""Which sequences give way to a short request, when long ones hold all rows or pages.
+"""Which sequences are preempted for a short request, when long ones hold all rows or pages.
 
-Preempting costs a pause and perhaps a recomputation. So it is only for a request that has waited,
-and only at the expense of one with much more left to do. Equals never preempt each other, except
-for a probe on a worker where nothing has moved.
+A preemption pauses its victim and may cost a recomputation. So only a request that has waited
+preempts, and only a sequence with much more work left. Requests of one class never preempt each
+other, except for a probe on a worker where no request has ended for a while.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from common.kvcache.pages import PagePool
 from common.scheduler.reuse import Reuse, look_up
-from common.scheduler.sequence import Sequence
+from common.scheduler.sequence import Sequence, Status
 from common.wire.request_class import (
     PATIENCE_SECONDS,
     RECENT_SECONDS,
@@ -23,13 +23,13 @@ from decode_node.waiting import WaitingQueue
 
 REVIEW_SECONDS = 0.1
 TURN_SECONDS = 1.0
-"""A sequence keeps its place for at least so long."""
+"""A sequence is not preempted within this time of its admission."""
 STALL_SECONDS = 2.0
-"""While requests end more often than this, a probe waits for the row of one."""
+"""While requests end more often than this, a probe waits for a free row and preempts nobody."""
 MARGIN = 2
-"""Who gives way has this many times the work left, and its class over this many times the rows."""
+"""A victim must have this many times the work left, and its class over this many times the rows."""
 FEWEST_EXPECTED, MOST_EXPECTED = 64, 4096
-"""The tokens that an open-ended answer is taken to have left: while recent, and otherwise."""
+"""The tokens expected of an open-ended answer while its request is recent, and after that."""
 PROMPT_WEIGHT = 0.25
 """A prompt token's share of the work of a generated one."""
 
@@ -37,12 +37,12 @@ PROMPT_WEIGHT = 0.25
 class Preemption(NamedTuple):
     sequence: Sequence
     choices: int
-    """How many of its family get a row."""
+    """How many of it and its forks get a row."""
     victims: list[Sequence]
 
 
 class Preemptor:
-    """`admitted` and `running` are the policy's, by attempt."""
+    """`admitted` and `running` are the decode scheduler's own queues, by attempt."""
 
     def __init__(
         self,
@@ -57,9 +57,9 @@ class Preemptor:
         self._next_review = 0.0
         self._ended_at, self._has_ended = -inf, False
         self.pending: Preemption | None = None
-        """The one whose victims have given way, until its sequence has their place."""
+        """A preemption whose victims have gone, and whose sequence has not been admitted yet."""
         self.victims = 0
-        """How many there have been."""
+        """How many sequences have been preempted so far."""
 
     def due(self, now: float) -> Preemption | None:
         if self._has_ended:
@@ -71,7 +71,7 @@ class Preemptor:
         return preemption
 
     def ended(self, sequence: Sequence) -> None:
-        """A running one has. One that preempted only gives back the place that it took."""
+        """Note that a running sequence has ended. A short one that preempted does not count."""
         self._has_ended |= len(sequence.tokens) >= sequence.spared_below
 
     def begin(self, preemption: Preemption) -> None:
@@ -79,13 +79,13 @@ class Preemptor:
         self.victims += sum(len(victim.with_forks) for victim in preemption.victims)
 
     def finish(self, now: float) -> None:
-        """If the room was not enough, as when a read still holds pages, it may be so later."""
+        """End the pending preemption. If it did not free enough, wait before trying another."""
         assert self.pending
         sequence, self.pending = self.pending.sequence, None
         if sequence.attempt not in self._admitted:
             self._next_review = now + PATIENCE_SECONDS
-        for member in sequence.with_forks:
-            member.spared_below = len(member.tokens) + SHORT_ANSWER
+        for choice in sequence.with_forks:
+            choice.spared_below = len(choice.tokens) + SHORT_ANSWER
 
     def _for_other_class(self, now: float) -> Preemption | None:
         rows = self._queue.rows
@@ -93,7 +93,7 @@ class Preemptor:
             held = rows[sequence.request_class]
             richer = {each for each, count in rows.items() if count > MARGIN * held}
             if richer and now - sequence.queued_at >= PATIENCE_SECONDS:
-                rivals = [s for s in self._may_give_way(now) if s.request_class in richer]
+                rivals = [s for s in self._preemptible(now) if s.request_class in richer]
                 if preemption := self._plan(sequence, rivals, now):
                     return preemption
         return None
@@ -102,27 +102,27 @@ class Preemptor:
         stalled = now - self._ended_at >= STALL_SECONDS
         if stalled and now - self._queue.admitted_at >= PATIENCE_SECONDS:
             for sequence in self._queue.probes(now):
-                if preemption := self._plan(sequence, self._may_give_way(now), now):
+                if preemption := self._plan(sequence, self._preemptible(now), now):
                     return preemption
         return None
 
-    def _may_give_way(self, now: float) -> list[Sequence]:
-        """Those that lose no more than time by it.
+    def _preemptible(self, now: float) -> list[Sequence]:
+        """The sequences that may be preempted, chosen so that none starts over for ever.
 
-        One that runs must have generated a token since it got its pages. Of those whose prompts
-        are not computed yet, each class keeps its oldest. So none starts over for ever.
+        A running one must have generated a token since it got its pages. Among those whose prompts
+        are not computed yet, the oldest of each class is spared.
         """
         willing: list[Sequence] = []
         kept: set[RequestClass] = set()
         forks: set[Sequence] = set()
         for attempt, sequence in self._admitted.items():
             if attempt in self._running:
-                may = len(sequence.tokens) > sequence.placed
+                may = len(sequence.tokens) > sequence.placed_length
             else:
                 may = sequence.request_class in kept and sequence not in forks
                 kept.add(sequence.request_class)
                 forks.update(sequence.forks)
-            if may and now - (sequence.admitted_at or 0.0) >= TURN_SECONDS:
+            if may and now - sequence.admitted_at >= TURN_SECONDS:
                 willing.append(sequence)
         return willing
 
@@ -139,8 +139,8 @@ class Preemptor:
         rows = self._max_rows - len(self._admitted) - choices
         pages = pool.free - pages_needed(pool, sequence, reuse, choices)
         wanted, dropped, victims = set(reuse.found), Counter[int](), []
-        # Equals give way from the last admitted, whose prompt is the furthest from being computed.
-        for victim in sorted(reversed(rivals), key=self._reluctance):
+        # Among equals, the last admitted goes first, since least of its prompt is computed.
+        for victim in sorted(reversed(rivals), key=self._victim_order):
             victims.append(victim)
             rows += len(victim.with_forks)
             for page in _pages_of(victim.with_forks):
@@ -150,10 +150,11 @@ class Preemptor:
                 return Preemption(sequence, choices, victims)
         return None
 
-    def _reluctance(self, sequence: Sequence) -> tuple[int, bool, int, int]:
-        """Larger requests give way first, then prompts, which pause no stream.
+    def _victim_order(self, sequence: Sequence) -> tuple[int, bool, int, int]:
+        """The order of victims. Requests with more choices go first.
 
-        Then come answers that have proved long, and of those the cheapest to compute again.
+        Next come prompts, since no stream pauses for them. Then come answers that have turned out
+        long, and among those the cheapest to compute again.
         """
         if sequence.attempt not in self._running:
             return -sequence.request_class.choices, False, 0, 0
@@ -162,20 +163,23 @@ class Preemptor:
 
 
 def pages_needed(pool: PagePool, sequence: Sequence, reuse: Reuse, choices: int) -> int:
-    """The free pages with which it can start. Each fork has a last page of its own."""
+    """The free pages that it needs to start. Each fork has a last page of its own."""
     return pool.pages_for(len(sequence.tokens)) - reuse.held + choices - 1
 
 
 def _outweighs(rival: Sequence, sequence: Sequence, work: float, now: float) -> bool:
-    """An open-ended request is taken to be short while it is recent, beside older ones alone."""
-    recent = now - sequence.arrived_at <= RECENT_SECONDS and sequence.admitted_at is None
+    """Whether `rival` has much more work left than `sequence`, which has `work`.
+
+    Against older rivals, a recent open-ended request is assumed to be short.
+    """
+    recent = now - sequence.arrived_at <= RECENT_SECONDS and sequence.status is not Status.RETRACTED
     if recent and rival.arrived_at <= sequence.arrived_at:
         work = _work_left(sequence, FEWEST_EXPECTED)
     return _work_left(rival, MOST_EXPECTED) >= MARGIN * work
 
 
 def _work_left(sequence: Sequence, open_ended: int) -> float:
-    """Of its whole request, in generated tokens. An open-ended answer has at most so many."""
+    """For all choices, in generated tokens. An open-ended answer counts at most `open_ended`."""
     its, output = sequence.request_class, sequence.limit - sequence.generated
     prompt = max(0, len(sequence.tokens) - sequence.num_computed_tokens) * PROMPT_WEIGHT
     return its.choices * (prompt + (min(output, open_ended) if its.open_ended else output))

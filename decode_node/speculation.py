@@ -1,8 +1,8 @@
-"""When to guess tokens ahead, and how many.
+"""Speculative decoding: when to add draft tokens to a step, and how many.
 
-A guess is one more decode row of its sequence, and counts only if it equals the token that the row
-before it draws. How far a sequence has got is then unknown until the step ends, so such a step
-overlaps with no other. That is worth it only while enough guesses are right.
+A draft token is one more decode row of its sequence. It is accepted only if it equals the token
+that the row before it samples. A sequence's length is then unknown until the step ends, so such a
+step overlaps with no other. That pays only while enough draft tokens are accepted.
 """
 
 from math import ceil
@@ -15,35 +15,35 @@ from decode_node.ngram import NgramProposer
 
 DEFAULT_DRAFT_TOKENS = {"ngram": 7, "eagle": 3, "mtp": 1}
 STEP_ROWS = 64
-"""Up to about so many, reading the weights is all of a step's cost."""
+"""Up to about this many rows, a step costs no more than reading the weights."""
 WORTH = 0.4
-"""The right guesses to expect for each running sequence, below which none is made."""
+"""A step drafts only if this many accepted tokens are expected for each running sequence."""
 RECOVERY = 0.003
-"""What a sequence's expectation gains with each token not guessed, so that it is tried again."""
+"""A sequence's expected acceptance rises by this with each token, so that it is tried again."""
 
 
 class Proposer(Protocol):
     cost: float
-    """What each token of a step's longest guess adds to `WORTH`."""
+    """What each token of a step's longest draft adds to `WORTH`."""
     memory: int
-    """About so many steps make up what is expected of a sequence."""
+    """A sequence's expected acceptance is a moving average over about this many steps."""
 
     def draft(self, sequence: Sequence, most: int) -> list[int]:
-        """What may follow the tokens that are known."""
+        """Up to `most` tokens that may follow those that the sequence has."""
 
-    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
-        """Those of the newest step."""
+    def launched(self, sequences: list[Sequence]) -> None:
+        """Takes the sequences of the newest step."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
 
 class HeadProposer:
-    """A draft head goes on from the state that the last step has left on the device.
+    """A draft head continues from the hidden states that the last step left on the device.
 
-    So its guesses are only places here, which the runner fills.
+    So the scheduler only adds placeholders, and the runner fills them in.
     """
 
-    # Each token is a pass of the head. It is right at a steady rate, so bad luck should not end it.
+    # Each token costs a pass of the head. Its acceptance rate is steady, so the memory is long.
     cost, memory = 0.1, 12
 
     def __init__(self) -> None:
@@ -52,15 +52,15 @@ class HeadProposer:
     def draft(self, sequence: Sequence, most: int) -> list[int]:
         return [0] * most if sequence in self._latest else []
 
-    def num_computed_tokens(self, sequences: list[Sequence]) -> None:
+    def launched(self, sequences: list[Sequence]) -> None:
         self._latest = sequences
 
     def forget(self, sequence: Sequence) -> None:
-        """The next step replaces all."""
+        """It keeps nothing beyond the newest step."""
 
 
 Plan = dict[Sequence, tuple[list[int], int]]
-"""The guesses, and the draw of the newest step that they follow."""
+"""Each sequence's draft tokens, and the sample of the newest step that they follow."""
 
 
 class Speculator:
@@ -68,18 +68,18 @@ class Speculator:
         self._proposer, self._most, self._pool = proposer, most, pool
         self._rows = min(STEP_ROWS, max_rows)
         self._records: dict[int, tuple[float, int]] = {}
-        """By attempt: its mean of right guesses, and its length when it last guessed."""
+        """By attempt: its mean of accepted tokens, and its length when it last drafted."""
         self._awaited: Plan = {}
         self.verifying = False
         self.drafted = self.accepted = 0
 
     def plan(self, rows: list[Sequence], device_idle: bool) -> Plan:
-        """The guesses worth making. While a step runs, any are a reason to wait for its end."""
+        """The drafts that are worth making. If there are any, the step in flight must end first."""
         room = min(self._most, self._rows // len(rows) - 1) if rows else 0
         plan: Plan = {}
         gain = 0.0
         for sequence in rows if room > 0 else ():
-            # A guide's state follows the tokens one at a time, and cannot be taken back.
+            # A logits state follows the tokens one at a time, and cannot be rolled back.
             if sequence.logits_state:
                 continue
             expected = self._expected(sequence)
@@ -97,29 +97,28 @@ class Speculator:
         return plan
 
     def add(self, batch: Batch, plan: Plan) -> None:
-        """Complete any step. Guesses get rows as far as that leaves each sequence a free page."""
+        """For every step. Drafts get pages only while a free one is left for each sequence."""
         pool, rows = self._pool, list(batch.sequences) if plan else []
         for row, sequence in enumerate(rows):
             if sequence in plan:
-                (drafts, after_sample), block_table = plan[sequence], batch.block_tables[row]
+                (drafts, after_sample), table = plan[sequence], batch.block_tables[row]
                 wanted = pool.pages_for(sequence.num_computed_tokens + len(drafts))
-                while len(block_table.pages) < wanted and pool.free > len(rows):
-                    pool.grow(block_table)
-                if drafts := drafts[
-                    : len(block_table.pages) * pool.page_size - sequence.num_computed_tokens
-                ]:
+                while len(table.pages) < wanted and pool.free > len(rows):
+                    pool.grow(table)
+                room = len(table.pages) * pool.page_size - sequence.num_computed_tokens
+                if drafts := drafts[:room]:
                     batch.add_drafts(row, drafts, after_sample)
         self.verifying = bool(batch.step.drafts)
-        self._proposer.num_computed_tokens(batch.sequences)
+        self._proposer.launched(batch.sequences)
 
     def settled(self, batch: Batch) -> None:
         """The step's tokens have been added to their sequences."""
         self.verifying = False
-        for draft, right in zip(batch.step.drafts, batch.right, strict=True):
+        for draft, accepted in zip(batch.step.drafts, batch.accepted, strict=True):
             self.drafted += draft.tokens
-            self.accepted += right
+            self.accepted += accepted
             if batch.is_current(draft.row):
-                self._observe(batch.sequences[draft.row], right)
+                self._observe(batch.sequences[draft.row], accepted)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence.attempt, None)
@@ -131,9 +130,9 @@ class Speculator:
         mean, since = self._records.get(sequence.attempt, (hope, length))
         return max(mean, min(hope, mean + (length - since) * RECOVERY))
 
-    def _observe(self, sequence: Sequence, right: int) -> None:
+    def _observe(self, sequence: Sequence, accepted: int) -> None:
         mean = self._expected(sequence)
-        mean += (right - mean) / self._proposer.memory
+        mean += (accepted - mean) / self._proposer.memory
         self._records[sequence.attempt] = mean, len(sequence.tokens)
 
 

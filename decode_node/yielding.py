@@ -1,12 +1,13 @@
 """When a decode worker leaves a shared GPU to the prefill workers.
 
-A step takes time from the prompts that would make the batch larger, but waiting for them pauses
-the streams. So only a burst that finds the worker idle is waited for, as a batch job's does.
+A decode step takes GPU time from the prompts that would enlarge its batch, but waiting for them
+raises the ITL. So by default the worker waits only during a burst of prompts that found it idle,
+as when a batch job starts.
 """
 
 
 class Yielding:
-    """Steps are up to `seconds` apart. With `always`, later prompts are waited for too."""
+    """Delays a step until `seconds` after the last. With `always`, also outside a burst."""
 
     def __init__(self, seconds: float, always: bool) -> None:
         self._seconds, self._always = seconds, always

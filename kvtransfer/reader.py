@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from kvtransfer.handoff import Read
 from kvtransfer.mooncake import Mooncake, ReadStatus
 from kvtransfer.ranges import ByteRange, split_blocks
-from kvtransfer.receiver import Read
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,8 @@ class _Flight:
         read, ticket = work.read, None
         if not work.failed and not read.cancelled:
             source, offset, length = work.blocks.popleft()
-            ticket = self._mooncake.begin_read(read.segment, read.base + source, offset, length)
+            segment, base = read.segment, read.pools[0].base
+            ticket = self._mooncake.begin_read(segment, base + source, offset, length)
         if ticket is None:
             work.failed = True
             return False

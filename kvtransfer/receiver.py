@@ -1,12 +1,13 @@
-"""The decode side of a hand-off, without I/O: claim, read what is offered, release, be confirmed.
+"""The decode side of a hand-off: it claims a prompt, reads what is offered and releases the lease.
 
-Bytes may be used only after the confirmation, since the prefill worker may have reused the pages
-while they were read. Each read is a user of its destination pages until it has ended, because a
-cancelled read goes on writing: that is the quarantine.
+The pages may be used only after the confirmation, since the prefill worker may have reused its own
+while they were read. Mooncake cannot cancel a read, so each read retains its destination until it
+has ended. Pages that only a cancelled read still retains are *in quarantine*.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
 from typing import Protocol
 
 from common.wire.messages import (
@@ -16,61 +17,34 @@ from common.wire.messages import (
     Claim,
     Confirm,
     Lease,
-    Message,
     Offer,
     RankPool,
     Refuse,
     Release,
     ToDecode,
 )
-from kvtransfer.ranges import ByteRange, PageLayout, page_blocks
+from kvtransfer.handoff import Handoff, HandoffState, Pages, Read, Transfer
+from kvtransfer.ranges import page_blocks
 
 QUARANTINE_SECONDS = 60.0
 """A cancelled read that has not ended by then makes the worker unhealthy."""
 
 
-class Pages(Protocol):
-    """Pages of the local pool, which are not reused while anyone has retained them."""
-
-    pages: list[int]
-
-    def retain(self) -> None: ...
-
-    def release(self) -> None: ...
-
-
 @dataclass(eq=False)
-class Read:
-    """Blocks to copy from the pool at `base` in the process named `segment`."""
-
-    segment: str
-    base: int
-    blocks: list[ByteRange]
-    cancelled: bool = False
-    """Tells the reader to begin no more blocks."""
-    bytes_arrived: bool = False
-    """Set by the reader after each block, and cleared by whoever watches progress."""
-    pools: tuple[RankPool, ...] = ()
-    """If the source has several ranks. `blocks` are then as if one pool had all their heads."""
-
-
-@dataclass(eq=False)
-class _Pull:
-    attempt: int
+class _Pull(Handoff):
     source: str
     destination: Pages
     lacking: int
-    """How many of its last pages are to be read."""
-    heard_at: float
-    sent_at: float = 0.0
-    answered: bool = False
-    lease: Lease | None = None
-    pages_asked: int = 0
-    """The first so many pages were there or are asked for, and `layers_asked` of the others."""
+    """How many of the destination's last pages are to be read. The others were cached."""
+    pages_asked: int
+    """The first so many pages are cached, or have had a read started for all their layers."""
     layers_asked: int = 0
+    """For the other pages, reads have been started for so many layers."""
+    pools: tuple[RankPool, ...] = ()
     reads: set[Read] = field(default_factory=set)
-    released_at: float | None = None
-    cancelled_at: float | None = None
+    sent_at: float = 0.0
+    released_at: float = inf
+    cancelled_at: float = inf
 
 
 class ReceiverEvents(Protocol):
@@ -82,22 +56,17 @@ class ReceiverEvents(Protocol):
     def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None: ...
 
 
-@dataclass(frozen=True)
-class ReceiverSetup:
-    layout: PageLayout
-    compatibility: str
-    progress_timeout: float
-    send: Callable[[str, Message], None]
-    start_read: Callable[[Read], None]
-
-
 class KVReceiver:
-    def __init__(self, setup: ReceiverSetup, outcomes: ReceiverEvents) -> None:
-        self._setup, self._outcomes = setup, outcomes
+    """Without a `transfer`, no pull may be begun."""
+
+    def __init__(self, transfer: Transfer | None, events: ReceiverEvents) -> None:
+        self.transfer, self._events = transfer, events
+        self.compatibility = transfer.compatibility if transfer else ""
         self._pulls: dict[int, _Pull] = {}
+        """The open ones, by attempt."""
         self._reads: dict[Read, _Pull] = {}
         self._progress_at: dict[str, float] = {}
-        """By segment with reads open. A read queued behind others that move is not stalled."""
+        """By worker that is being read. A read queued behind others that move is not stalled."""
         self.bytes_received = 0
         self.read_seconds = 0.0
         """For how long any read has been open, counted up to `_counted_to`."""
@@ -109,12 +78,13 @@ class KVReceiver:
     def __len__(self) -> int:
         return len(self._pulls)
 
-    def expect(self, compatibility: str) -> None:
-        """After a change of weights, with no hand-off open."""
-        self._setup = replace(self._setup, compatibility=compatibility)
+    @property
+    def _transfer(self) -> Transfer:
+        assert self.transfer
+        return self.transfer
 
     def pages_in_transfer(self) -> int:
-        """Pages that cannot be taken back: those of open pulls, and those in quarantine."""
+        """Pages that no retraction can free: those of open pulls, and those in quarantine."""
         return sum(self.pages_by_state().values())
 
     def pages_by_state(self) -> dict[str, int]:
@@ -127,14 +97,15 @@ class KVReceiver:
         }
 
     def begin(self, attempt: int, source: str, destination: Pages, cached: int, now: float) -> None:
-        """Fill all but the first `cached` pages of `destination`, which must leave one."""
+        """Claim the prompt, to fill the pages after the first `cached`. There must be some."""
         lacking = len(destination.pages) - cached
-        pull = _Pull(attempt, source, destination, lacking, heard_at=now, pages_asked=cached)
+        pull = _Pull(source, destination, lacking, cached, attempt=attempt, heard_at=now)
         self._pulls[attempt] = pull
-        self._say(pull, now)
+        self._send_state(pull, now)
 
     def cancel(self, attempt: int) -> None:
         if pull := self._pulls.pop(attempt, None):
+            pull.move(HandoffState.CANCELLED)
             for read in pull.reads:
                 read.cancelled = True
 
@@ -143,7 +114,9 @@ class KVReceiver:
             return
         match message:
             case Offer(lease=lease):
-                pull.heard_at, pull.answered = now, True
+                pull.heard_at = now
+                if pull.state is HandoffState.UNCLAIMED:
+                    pull.move(HandoffState.CLAIMED)
                 if lease:
                     self._offered(pull, lease, now)
             case Confirm():
@@ -151,39 +124,23 @@ class KVReceiver:
             case Refuse():
                 self._fail(pull, message.cause, message.detail)
 
-    def read_ended(self, read: Read, ok: bool, now: float) -> None:
-        self.read_seconds += now - self._counted_to
-        self._counted_to = now
-        pull = self._reads.pop(read)
-        pull.reads.remove(read)
-        pull.destination.release()
-        if ok:
-            self._progress_at[read.segment] = now
-            self.bytes_received += sum(block.length for block in read.blocks)
-        if read.cancelled:
-            return
-        if ok:
-            self._release_if_read(pull, now)
-        else:
-            self._fail(pull, Cause.TRANSFER, f"cannot read KV pages from {read.segment}")
-
     def tick(self, now: float) -> None:
         self._note_progress(now)
         for pull in list(self._pulls.values()):
-            segment = pull.lease.segment if pull.lease and pull.reads else None
+            segment = pull.pools[0].segment if pull.reads else None
             silent = now - pull.heard_at > SILENCE_SECONDS
-            if silent and not pull.answered:
+            if silent and pull.state is HandoffState.UNCLAIMED:
                 self._fail(pull, Cause.TRANSFER, f"{pull.source} does not answer claims")
             elif silent:
                 self._fail(pull, Cause.LOST, f"{pull.source} no longer answers for this request")
-            elif segment and now - self._progress_at[segment] > self._setup.progress_timeout:
+            elif segment and now - self._progress_at[segment] > self._transfer.timeout:
                 self._fail(pull, Cause.TRANSFER, f"reading KV pages from {segment} has stalled")
             elif now - pull.sent_at >= HEARTBEAT_SECONDS:
-                self._say(pull, now)
+                self._send_state(pull, now)
 
     def fault(self, now: float) -> str | None:
         for read, pull in self._reads.items():
-            if pull.cancelled_at is not None and now - pull.cancelled_at > QUARANTINE_SECONDS:
+            if now - pull.cancelled_at > QUARANTINE_SECONDS:
                 return f"a cancelled read from {read.segment} has not ended; restart this worker"
         return None
 
@@ -192,67 +149,88 @@ class KVReceiver:
         for read, pull in self._reads.items():
             if read.bytes_arrived:
                 read.bytes_arrived, self._progress_at[read.segment] = False, now
-            if read.cancelled and pull.cancelled_at is None:
-                pull.cancelled_at = now
+            if pull.state is HandoffState.CANCELLED:
+                pull.cancelled_at = min(pull.cancelled_at, now)
 
     def _offered(self, pull: _Pull, lease: Lease, now: float) -> None:
-        layout, ours = self._setup.layout, pull.destination.pages
-        if pull.lease and pull.lease.id != lease.id:
+        """Start a read of whatever is ready and has not been asked for."""
+        layout, ours = self._transfer.layout, pull.destination.pages
+        if pull.state is HandoffState.CLAIMED:
+            pull.move(HandoffState.LEASED)
+            pull.lease_id, pull.pools = lease.id, lease.pools
+        if pull.lease_id != lease.id:
             return self._fail(pull, Cause.LOST, f"{pull.source} computed the prompt anew")
         if not _well_formed(lease, len(ours), layout.layers):
             return self._fail(pull, Cause.TRANSFER, f"{pull.source} offered impossible pages")
-        pull.lease = pull.lease or lease
         start, end = pull.pages_asked, max(pull.pages_asked, lease.ready_pages)
-        rest = range(pull.layers_asked, layout.layers)
-        band = range(pull.layers_asked, lease.ready_layers)
-        blocks = page_blocks(layout, lease.pages[start:end], ours[start:end], rest)
-        blocks += page_blocks(layout, lease.pages[end:], ours[end:], band)
+        remaining_layers = range(pull.layers_asked, layout.layers)
+        new_layers = range(pull.layers_asked, lease.ready_layers)
+        blocks = page_blocks(layout, lease.pages[start:end], ours[start:end], remaining_layers)
+        blocks += page_blocks(layout, lease.pages[end:], ours[end:], new_layers)
         if start < end == len(ours):
-            self._outcomes.prefilled(pull.attempt)
+            self._events.prefilled(pull.attempt)
         pull.pages_asked, pull.layers_asked = end, max(pull.layers_asked, lease.ready_layers)
         if blocks:
-            first = pull.lease
-            self._start(pull, Read(first.segment, first.base, blocks, pools=first.pools), now)
+            self._start_read(pull, Read(pull.pools, blocks), now)
         self._release_if_read(pull, now)
 
-    def _start(self, pull: _Pull, read: Read, now: float) -> None:
+    def _start_read(self, pull: _Pull, read: Read, now: float) -> None:
         if not self._reads:
             self._counted_to = now
         pull.destination.retain()
         pull.reads.add(read)
         self._reads[read] = pull
         self._progress_at.setdefault(read.segment, now)
-        self._setup.start_read(read)
+        self._transfer.start_read(read, partial(self._read_ended, read))
+
+    def _read_ended(self, read: Read, ok: bool, now: float) -> None:
+        self.read_seconds += now - self._counted_to
+        self._counted_to = now
+        pull = self._reads.pop(read)
+        pull.reads.remove(read)
+        pull.destination.release()
+        if ok:
+            self._progress_at[read.segment] = now
+            self.bytes_received += sum(block.length for block in read.blocks)
+        if pull.state is HandoffState.CANCELLED:
+            return
+        if ok:
+            self._release_if_read(pull, now)
+        else:
+            self._fail(pull, Cause.TRANSFER, f"cannot read KV pages from {read.segment}")
 
     def _release_if_read(self, pull: _Pull, now: float) -> None:
         whole = pull.pages_asked == len(pull.destination.pages)
-        if whole and not pull.reads and pull.released_at is None:
+        if pull.state is HandoffState.LEASED and whole and not pull.reads:
+            pull.move(HandoffState.RELEASED)
             pull.released_at = now
-            self._say(pull, now)
+            self._send_state(pull, now)
 
     def _confirmed(self, pull: _Pull, confirm: Confirm, now: float) -> None:
-        if pull.released_at is not None and pull.lease and pull.lease.id == confirm.lease:
+        if pull.state is HandoffState.RELEASED and pull.lease_id == confirm.lease:
+            pull.move(HandoffState.CONFIRMED)
             del self._pulls[pull.attempt]
             self.handoffs += 1
             self.tail_seconds += confirm.held_seconds + now - pull.released_at
-            self._outcomes.pulled(confirm)
+            self._events.pulled(confirm)
 
-    def _say(self, pull: _Pull, now: float) -> None:
+    def _send_state(self, pull: _Pull, now: float) -> None:
+        """It is repeated every heartbeat, since any message may be lost."""
         pull.sent_at = now
-        if pull.lease and pull.released_at is not None:
-            self._setup.send(pull.source, Release(pull.attempt, pull.lease.id))
+        if pull.state is HandoffState.RELEASED:
+            self._transfer.send(pull.source, Release(pull.attempt, pull.lease_id))
         else:
-            self._setup.send(pull.source, Claim(pull.attempt, self._setup.compatibility))
+            self._transfer.send(pull.source, Claim(pull.attempt, self.compatibility))
 
     def _fail(self, pull: _Pull, cause: Cause, detail: str) -> None:
         self.cancel(pull.attempt)
-        self._outcomes.pull_failed(pull.attempt, cause, detail)
+        self._events.pull_failed(pull.attempt, cause, detail)
 
 
 def _well_formed(lease: Lease, pages: int, layers: int) -> bool:
     return (
         len(lease.pages) == pages
-        and max(lease.pages) < min((pool.pages for pool in lease.pools), default=lease.pool_pages)
+        and max(lease.pages) < min(pool.pages for pool in lease.pools)
         and lease.ready_pages <= pages
         and lease.ready_layers < layers
     )

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from kvtransfer.handoff import Read
 from kvtransfer.heads import HeadSource, held_heads, sources
 from kvtransfer.mooncake import Mooncake
 from kvtransfer.ranges import ByteRange, split_blocks
 from kvtransfer.reader import Ended, PageReader
-from kvtransfer.receiver import Read
 from kvtransfer.staging import StagingBuffer
 
 SLOTS_PER_PEER = 2
@@ -43,8 +43,7 @@ class _Piece(Read):
 
     def __init__(self, whole: _Whole, source: HeadSource, runs: Sequence[ByteRange]) -> None:
         read = whole.read
-        place = read.pools[source.rank] if read.pools else read
-        self.segment, self.base, self.blocks = place.segment, place.base, []
+        self.pools, self.blocks = (read.pools[source.rank],), []
         self.whole, self.source, self.runs = whole, source, runs
         self.worker = read.segment
         self.slot: int | None = None
@@ -99,13 +98,13 @@ class Resharder:
 
     def start(self, read: Read, ended: Ended) -> None:
         """`ended(read, ok)` is called once, on any thread, when nothing more will be written."""
-        if not read.pools and len(self._held) == self._holder.heads:
+        if len(read.pools) == 1 and len(self._held) == self._holder.heads:
             return self._reader.start(read, ended)  # Both sides hold whole pages.
         holder, whole = self._holder, _Whole(read, ended)
         # Ranks take different replicas, and where those outnumber them, the next read the rest.
         self._turn += holder.size
         try:
-            found = sources(holder.heads, self._held, len(read.pools) or 1, self._turn)
+            found = sources(holder.heads, self._held, len(read.pools), self._turn)
         except ValueError as error:
             log.error("cannot read from %s: %s", read.segment, error)
             return ended(read, False)

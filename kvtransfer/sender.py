@@ -1,12 +1,11 @@
-"""The prefill side of a hand-off, without I/O: take claims, offer pages, confirm releases.
+"""The prefill side of a hand-off: it takes claims, offers pages and confirms releases.
 
-A lease may be revoked at any time. The decode worker then gets no confirmation, and so never
-uses what it read.
+It may end a lease at any time. The decode worker then gets no confirmation, and so never uses
+what it read.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from random import Random
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from common.wire.messages import (
@@ -18,11 +17,10 @@ from common.wire.messages import (
     Logprobs,
     Message,
     Offer,
-    RankPool,
     Refuse,
     Release,
 )
-from kvtransfer.receiver import Pages
+from kvtransfer.handoff import Handoff, HandoffState, Pages, Transfer
 
 
 class FirstToken(NamedTuple):
@@ -31,19 +29,18 @@ class FirstToken(NamedTuple):
 
 
 @dataclass(eq=False)
-class Handoff:
-    """One attempt's hand-off. The prefill policy updates it, then calls `KVSender.offer`."""
+class Outgoing(Handoff):
+    """The prefill scheduler records its progress here, and then calls `KVSender.offer`."""
 
-    attempt: int
     source: Pages | None = None
     ready_pages: int = 0
     ready_layers: int = 0
+    """These two mean the same as in `Lease`."""
     first: FirstToken | None = None
     cached: int = 0
     computed_at: float = 0.0
-    claimant: bytes | None = None
-    heard_at: float = 0.0
-    lease_id: int | None = None
+    claimant: bytes = b""
+    """The decode worker's connection, from CLAIMED on."""
 
     @property
     def whole(self) -> bool:
@@ -55,75 +52,67 @@ class SenderEvents(Protocol):
 
     def delivered(self, attempt: int) -> None: ...
 
-    def abandoned(self, attempt: int) -> None: ...
-
-
-@dataclass(frozen=True)
-class SenderSetup:
-    segment: str
-    base: int
-    pool_pages: int
-    compatibility: str
-    send: Callable[[bytes, Message], None]
-    random: Random
-    pools: tuple[RankPool, ...] = ()
-    """By rank, if there are several."""
+    def abandoned(self, attempt: int) -> None:
+        """The decode worker has stopped repeating its claim."""
 
 
 class KVSender:
-    def __init__(self, setup: SenderSetup, outcomes: SenderEvents) -> None:
-        self._setup, self._outcomes = setup, outcomes
-        self.handoffs: dict[int, Handoff] = {}
+    def __init__(
+        self, transfer: Transfer, reply: Callable[[bytes, Message], None], events: SenderEvents
+    ) -> None:
+        self._transfer, self._reply, self._events = transfer, reply, events
+        self._compatibility = transfer.compatibility
+        self.handoffs: dict[int, Outgoing] = {}
+        """The open ones, by attempt."""
         self._early_claims: dict[int, tuple[bytes, float]] = {}
         """Claims that overtook the router's order."""
         self._confirmed: dict[int, tuple[Confirm, float]] = {}
         """Kept for a while, since a confirmation may be lost and asked for again."""
 
-    def expect(self, compatibility: str) -> None:
-        """After a change of weights, with no hand-off open."""
-        self._setup = replace(self._setup, compatibility=compatibility)
+    def set_compatibility(self, digest: str) -> None:
+        """Only while no hand-off is open."""
+        self._compatibility = digest
         self._early_claims.clear()
 
     def pages_leased(self) -> int:
-        """Safe on any thread. Prompts may share pages."""
-        leased = [h.source for h in list(self.handoffs.values()) if h.lease_id is not None]
+        """Safe on any thread. A page that prompts share counts once."""
+        leased = [h.source for h in list(self.handoffs.values()) if h.state is HandoffState.LEASED]
         return len({page for source in leased if source for page in source.pages})
 
     def open(self, attempt: int) -> None:
-        self.handoffs[attempt] = handoff = Handoff(attempt)
+        self.handoffs[attempt] = handoff = Outgoing(attempt=attempt)
         if early := self._early_claims.pop(attempt, None):
             self._claim(handoff, *early)
 
-    def close(self, attempt: int) -> None:
+    def cancel(self, attempt: int) -> None:
         """End the hand-off if it is open.
 
-        Its claimant learns that from the router. If it were told directly, its report could reach
-        the router before this worker's own, which has the real cause.
+        The decode worker learns that from the router. If it were told directly, its report could
+        reach the router before this worker's own, which has the real cause.
         """
-        handoff = self.handoffs.pop(attempt, None)
-        if handoff and handoff.source and handoff.lease_id is not None:
-            handoff.source.release()
+        if handoff := self.handoffs.get(attempt):
+            self._close(handoff, HandoffState.CANCELLED)
 
-    def offer(self, handoff: Handoff) -> None:
-        """Tell the claimant, if there is one, all that is ready."""
-        setup, source, lease = self._setup, handoff.source, None
-        if not handoff.claimant:
+    def offer(self, handoff: Outgoing) -> None:
+        """Tell the decode worker all that is ready, if it has claimed the prompt."""
+        if handoff.state is HandoffState.UNCLAIMED:
             return
-        if source:
-            if handoff.lease_id is None:
-                handoff.lease_id = setup.random.getrandbits(63)
+        lease = None
+        if source := handoff.source:
+            if handoff.state is HandoffState.CLAIMED:
+                handoff.move(HandoffState.LEASED)
+                handoff.lease_id = self._transfer.random.getrandbits(63)
                 source.retain()
             ready = handoff.ready_pages, handoff.ready_layers
-            where = setup.segment, setup.base, 0 if setup.pools else setup.pool_pages
-            lease = Lease(handoff.lease_id, *where, source.pages, *ready, setup.pools)
-        setup.send(handoff.claimant, Offer(handoff.attempt, lease))
+            lease = Lease(handoff.lease_id, self._transfer.pools, source.pages, *ready)
+        self._reply(handoff.claimant, Offer(handoff.attempt, lease))
 
     def receive(self, peer: bytes, message: Claim | Release, now: float) -> None:
         if isinstance(message, Release):
             self._release(peer, message, now)
-        elif message.compatibility != self._setup.compatibility:
+        elif message.compatibility != self._compatibility:
             detail = "the two workers differ in model, dtype, page layout or transport"
-            self._setup.send(peer, Refuse(message.attempt, Cause.TRANSFER, detail))
+            self._reply(peer, Refuse(message.attempt, Cause.TRANSFER, detail))
         elif handoff := self.handoffs.get(message.attempt):
             self._claim(handoff, peer, now)
         else:
@@ -133,28 +122,37 @@ class KVSender:
         cutoff = now - SILENCE_SECONDS
         self._early_claims = {k: v for k, v in self._early_claims.items() if v[1] >= cutoff}
         self._confirmed = {k: v for k, v in self._confirmed.items() if v[1] >= cutoff}
-        for handoff in [h for h in self.handoffs.values() if h.claimant and h.heard_at < cutoff]:
-            self.close(handoff.attempt)
-            self._outcomes.abandoned(handoff.attempt)
+        for handoff in list(self.handoffs.values()):
+            if handoff.state is not HandoffState.UNCLAIMED and handoff.heard_at < cutoff:
+                self._close(handoff, HandoffState.CANCELLED)
+                self._events.abandoned(handoff.attempt)
 
-    def _claim(self, handoff: Handoff, peer: bytes, now: float) -> None:
-        new = handoff.claimant is None
+    def _claim(self, handoff: Outgoing, peer: bytes, now: float) -> None:
         handoff.claimant, handoff.heard_at = peer, now
-        if new:
-            self._outcomes.claimed(handoff.attempt)
+        if handoff.state is HandoffState.UNCLAIMED:
+            handoff.move(HandoffState.CLAIMED)
+            self._events.claimed(handoff.attempt)
         self.offer(handoff)
 
     def _release(self, peer: bytes, release: Release, now: float) -> None:
         attempt, handoff = release.attempt, self.handoffs.get(release.attempt)
-        if handoff and handoff.lease_id == release.lease and handoff.first and handoff.whole:
-            held = now - handoff.computed_at
-            confirm = Confirm(attempt, release.lease, *handoff.first, held, handoff.cached)
+        held = handoff and (handoff.state, handoff.lease_id) == (HandoffState.LEASED, release.lease)
+        if handoff and held and handoff.first and handoff.whole:
+            handoff.move(HandoffState.RELEASED)
+            seconds = now - handoff.computed_at
+            confirm = Confirm(attempt, release.lease, *handoff.first, seconds, handoff.cached)
             self._confirmed[attempt] = confirm, now
-            self._setup.send(peer, confirm)  # First, since a stream waits for it.
-            self.close(attempt)
-            self._outcomes.delivered(attempt)
+            self._reply(peer, confirm)  # First, since a stream waits for it.
+            self._close(handoff, HandoffState.CONFIRMED)
+            self._events.delivered(attempt)
         elif (kept := self._confirmed.get(attempt)) and kept[0].lease == release.lease:
-            self._setup.send(peer, kept[0])
+            self._reply(peer, kept[0])
         else:
             detail = "the lease had ended before its pages were read"
-            self._setup.send(peer, Refuse(attempt, Cause.LOST, detail))
+            self._reply(peer, Refuse(attempt, Cause.LOST, detail))
+
+    def _close(self, handoff: Outgoing, end: HandoffState) -> None:
+        del self.handoffs[handoff.attempt]
+        if handoff.source and handoff.state in (HandoffState.LEASED, HandoffState.RELEASED):
+            handoff.source.release()
+        handoff.move(end)

@@ -1,1 +1,1 @@
-"""Prefill policy: queue order, claims, and leases on finished pages."""
+"""The prefill role: which prompts are computed next, and the leases on their pages."""

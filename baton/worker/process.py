@@ -14,7 +14,6 @@ from functools import partial
 from baton.worker.ranks.follow import Follower, Probes
 from baton.worker.ranks.rank import choose_own_device, load_rank
 from baton.worker.ranks.start import Assignment, check_host, form_group
-from baton.worker.server import FAREWELL_SECONDS as FAREWELL_SECONDS
 from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
 from common.models.registry import fetch_model
@@ -28,9 +27,6 @@ from kvtransfer.mooncake import choose_transport
 from router.environment import warn_of_unread_variables
 
 log = logging.getLogger(__name__)
-
-WEIGHT_VERSION = WorkerSettings.weight_version
-"""Without --weight-version, and until an update."""
 
 
 def run_worker(role: Role, settings: WorkerSettings) -> None:
@@ -69,24 +65,24 @@ def run_rank(assignment: Assignment) -> None:
         )
         load = partial(load_rank, given, group, folder, device, transport, assignment.access)
         if listeners:
-            duty: Server | Follower = Server(assignment, listeners, group, folder, load)
+            server: Server | Follower = Server(assignment, listeners, group, folder, load)
         else:
-            duty = Follower(assignment.own_settings, group, load())
+            server = Follower(assignment.own_settings, group, load())
         _tune_interpreter()
         group.begin_serving()
-        _drain_on_signals(duty)
+        _drain_on_signals(server)
         if probes:
             probes.is_ready = True
-        duty.serve()
+        server.serve()
 
 
-def _drain_on_signals(duty: Server | Follower) -> None:
+def _drain_on_signals(server: Server | Follower) -> None:
     """A second Ctrl-C ends the process at once."""
 
     def drain(number: int, frame: object) -> None:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-        duty.drain()
+        server.drain()
 
     for stop in signal.SIGTERM, signal.SIGINT:
         signal.signal(stop, drain)

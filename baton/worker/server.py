@@ -1,6 +1,6 @@
-"""Puts a rank that takes requests together, from engine, policies and transfer, and runs it.
+"""Connects an engine to a worker's sockets, device and transfer, and runs it.
 
-That is a worker's first rank, or with data-parallel attention each.
+A worker's first rank does this. With data-parallel attention, every rank does.
 """
 
 import hashlib
@@ -15,12 +15,11 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
+from baton.engine import build_engine
 from baton.worker.ranks.lead import Lead
 from baton.worker.ranks.orders import Leave
 from baton.worker.ranks.rank import Rank
 from baton.worker.ranks.start import Assignment
-from baton.worker.roles import Parts, make_roles
-from baton.worker.updates import attach_updates, origins_of, rank_jobs
 from common.distributed.group import RankGroup
 from common.kvcache.host import Copy
 from common.kvcache.pages import PagePool
@@ -28,13 +27,15 @@ from common.kvcache.prefix import PrefixCache
 from common.loader.checkpoint import text_files
 from common.models.registry import read_spec
 from common.sampling.processors import Processors
-from common.scheduler.requests import RequestTable
-from common.scheduler.scheduler import Engine
 from common.settings import DEFAULT_PORTS
 from common.telemetry.traces import open_tracer
+from common.weight_update.rank import RankUpdate
+from common.weight_update.routes import update_routes
 from common.wire.address import Address, resolve
-from common.wire.info import ModelFiles, WorkerInfo
+from common.wire.info import Compatibility, ModelFiles, WorkerInfo
+from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
+from common.wire.updates import weights_id
 from common.worker.device import Device
 from common.worker.dp_attention import DpAttention
 from common.worker.engine import Loop
@@ -43,15 +44,16 @@ from common.worker.http import Serving, WorkerHttp
 from common.worker.messenger import Messenger
 from common.worker.metrics import WorkerMetrics
 from common.worker.stages import StageTimer
+from kvtransfer.handoff import LAYER_GROUPS, Read, ReadEnded, Transfer, layer_group_ends
 
 log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 0.3
-"""For the last messages to leave."""
+"""How long a drained worker waits before it exits, so that its last messages are sent."""
 
 
 class Listeners:
-    """Its ports, and what else can be opened or refused before the model is loaded."""
+    """A worker's ports, and whatever else can be opened before the model loads, to fail early."""
 
     def __init__(self, assignment: Assignment) -> None:
         settings = assignment.own_settings
@@ -65,7 +67,7 @@ class Listeners:
 
 
 class Server:
-    """It calls `load` itself, so that the tokenizer is read meanwhile."""
+    """It calls `load` itself, so that the tokenizer is read while the model loads."""
 
     def __init__(
         self,
@@ -75,57 +77,58 @@ class Server:
         folder: Path,
         load: Callable[[], Rank],
     ) -> None:
-        settings, loop = assignment.own_settings, Loop(listeners.messenger)
-        self._settings, self._listeners, self._group, self._leaving = (
-            settings,
-            listeners,
-            group,
-            False,
-        )
+        self._settings = settings = assignment.own_settings
+        self._listeners, self._group, self._leaving = listeners, group, False
+        self._loop = loop = Loop(listeners.messenger)
         files, vocab_size = text_files(folder), read_spec(folder, settings.model_impl).vocab_size
         grammar_worker = GrammarWorker(
             folder / "tokenizer.json", vocab_size, listeners.processors, loop.post
         )
-        timer = StageTimer(listeners.tracer)
-        self._parts = parts = self._make_parts(load(), loop, timer)
-        loaded, pool = parts.rank.loaded, parts.pool
-
-        self._roles = make_roles(parts)
-        policies = self._roles(parts.compatibility)
-        first, timeout = policies[assignment.role], settings.step_timeout
-        instance = secrets.randbits(63)
-        engine = Engine(
-            instance, loaded.limits, pool, parts.requests, first, timeout, grammar_worker.equip
+        self._rank = rank = load()
+        # With data-parallel attention, a rank's steps and pages are its own.
+        self._lead = Lead(RankGroup() if settings.dp_attention else group, rank)
+        timer, runner = StageTimer(listeners.tracer), rank.loaded.runner
+        self._engine = engine = build_engine(
+            assignment.role,
+            settings,
+            rank.loaded.limits,
+            self._make_pool(),
+            listeners.messenger.reply,
+            self._make_transfer(),
+            instance=secrets.randbits(63),
+            weights=weights_id(rank.loaded.checkpoint, settings.weight_version),
+            observer=timer,
+            make_logits_states=grammar_worker.make_logits_states,
         )
-        if pool.cache and settings.host_cache_gb:
-            _add_host_tier(pool.cache, parts, engine)
-
         failed = group.fail if group.size > 1 else None
-        self._device = device = Device(loaded.runner, loop, engine, parts.lead.launch, failed)
-        self._jobs = rank_jobs(settings, loaded)
-        self._run: Callable[[], None] = partial(loop.run, engine, device.launch)
+        self._device = device = Device(runner, loop, engine, self._lead.launch, failed)
+        self._run: Callable[[], None] = partial(
+            loop.run, engine, device.launch, lambda: engine.lifecycle.drained
+        )
         if settings.dp_attention:
-            self._run = DpAttention(group, loop, engine, device, loaded.runner, pool.total).run
+            spare_page = engine.scheduler.pool.total
+            self._run = DpAttention(group, loop, engine, device, runner, spare_page).run
         group.on(Leave, lambda rank, leave: self.drain())
 
-        info = self._describe(assignment.host, engine, files)
-        metrics = WorkerMetrics(engine, loop, timer)
+        info, metrics = self._describe(assignment.host, files), WorkerMetrics(engine, loop, timer)
         self._serving = Serving(
-            engine, loop, info, files, device.profile, policies, settings.drain_timeout, metrics
+            engine, loop, info, files, device.profile, settings.drain_timeout, metrics
         )
         grammar_worker.wait_until_ready()
 
     def serve(self) -> NoReturn:
         """Exits at once, since Mooncake's and CUDA's teardown can hang while a peer is reading."""
-        listeners, parts = self._listeners, self._parts
-        serving, loaded = self._serving, parts.rank.loaded
-        attach_updates(
-            listeners.http, serving, self._settings, self._everywhere, self._roles, loaded
-        )
-        listeners.http.serving = serving
-        log.info(
-            "ready on %s with a KV pool of %d tokens", listeners.address, parts.pool.tokens_total
-        )
+        listeners, settings, loaded = self._listeners, self._settings, self._rank.loaded
+        http, jobs = listeners.http, RankUpdate(loaded, settings).jobs
+
+        def on_all_ranks(job: str, payload: bytes) -> None:
+            self._device.between_steps(partial(self._lead.run_job, jobs, job, payload))
+
+        # The routes come first, so that a worker that is ready always takes updates.
+        http.add_routes(update_routes(http, self._serving, settings, loaded, on_all_ranks))
+        http.serving = self._serving
+        tokens = self._engine.scheduler.pool.tokens_total
+        log.info("ready on %s with a KV pool of %d tokens", listeners.address, tokens)
         try:
             self._run()
         except Exception:
@@ -139,78 +142,100 @@ class Server:
         os._exit(0)
 
     def drain(self) -> None:
-        """The whole worker. Safe on any thread, and in a signal handler."""
-        self._parts.loop.post(self._drain)
+        """Drain all ranks, and then exit. Safe on any thread, and in a signal handler."""
+        self._loop.post(self._drain)
 
     def _drain(self, now: float) -> None:
-        engine, seconds = self._serving.engine, self._settings.drain_timeout
-        if not engine.exiting:
-            log.info("draining %d requests for up to %g s", len(engine.requests.sequences), seconds)
-        engine.drain(now + seconds)
+        lifecycle, seconds = self._engine.lifecycle, self._settings.drain_timeout
+        if not lifecycle.exiting:
+            held = len(self._engine.scheduler.requests.sequences)
+            log.info("draining %d requests for up to %g s", held, seconds)
+        lifecycle.shut_down(now + seconds)
         if self._settings.dp_attention and not self._leaving:
             self._leaving = True
             self._group.tell(Leave())
 
-    def _everywhere(self, job: str, payload: bytes) -> None:
-        self._device.between_steps(partial(self._parts.lead.run_job, self._jobs, job, payload))
+    def _make_pool(self) -> PagePool:
+        settings, memory = self._settings, self._rank.loaded.runner.cache
+        pages = len(memory.pool) - settings.dp_attention  # Filler steps write to the last page.
+        if not pages:
+            raise ValueError("--dp-attention keeps one page for itself: raise --kv-tokens")
+        cache = PrefixCache(settings.weight_version) if settings.prefix_cache else None
+        if cache and settings.host_cache_gb:
+            slots, start = self._lead.host_tier(settings.host_cache_gb, self._copy_ended)
+            cache.add_host_tier(slots, start)
+            if slots <= pages:
+                log.warning(
+                    "the host cache also holds what is in the KV pool of %.3g GB, so a "
+                    "--host-cache-gb below that keeps little but retracted requests",
+                    memory.pool.nbytes * settings.local_ranks / 1e9,
+                )
+        return PagePool(pages, memory.page_size, cache)
 
-    def _make_parts(self, rank: Rank, loop: Loop, timer: StageTimer) -> Parts:
-        settings, memory = self._settings, rank.loaded.runner.cache
-        pages, followers, messenger = len(memory.pool), self._group, self._listeners.messenger
-        if settings.dp_attention:  # Its pages are its own, and the last is for fillers.
-            pages, followers = pages - 1, RankGroup()
-            if not pages:
-                raise ValueError("--dp-attention keeps one page for itself: raise --kv-tokens")
-        prefixes = PrefixCache(settings.weight_version) if settings.prefix_cache else None
-        pool, requests = (
-            PagePool(pages, memory.page_size, prefixes),
-            RequestTable(messenger.reply, timer),
-        )
-        return Parts(settings, rank, Lead(followers, rank), messenger, loop, pool, requests)
+    def _copy_ended(self, copy: Copy, ok: bool) -> None:
+        lifecycle, fault = self._engine.lifecycle, "a copy of KV pages failed"
+        self._loop.post(lambda now: copy.done() if ok else lifecycle.break_down(fault))
 
-    def _describe(self, host: str, engine: Engine, files: ModelFiles) -> WorkerInfo:
-        settings, listeners, group, parts = (
-            self._settings,
-            self._listeners,
-            self._group,
-            self._parts,
+    def _make_transfer(self) -> Transfer:
+        def start_read(read: Read, ended: ReadEnded) -> None:
+            self._lead.read(read, lambda _, ok: self._loop.post(partial(ended, ok)))
+
+        settings, rank = self._settings, self._rank
+        groups = settings.transfer_bands or (1 if rank.transport == "ipc" else LAYER_GROUPS)
+        return Transfer(
+            self._compatibility().digest(),
+            rank.layout,
+            self._lead.pools,
+            self._listeners.messenger.send,
+            start_read,
+            settings.transfer_timeout,
+            layer_group_ends(rank.layout.layers, groups),
         )
+
+    def _compatibility(self) -> Compatibility:
+        """It describes whole pages, so workers pair whatever their numbers of ranks."""
+        settings, rank = self._settings, self._rank
+        return Compatibility(
+            protocol=PROTOCOL_VERSION,
+            transport=rank.transport,
+            checkpoint=rank.loaded.checkpoint,
+            weight_version=settings.weight_version,
+            dtype=str(rank.loaded.dtype).removeprefix("torch."),
+            kv_dtype=settings.kv_dtype,
+            quantization=settings.quantization,
+            page_size=rank.loaded.runner.cache.page_size,
+            page_bytes=rank.layout.page_bytes,
+            draft=rank.loaded.draft,
+        )
+
+    def _describe(self, host: str, files: ModelFiles) -> WorkerInfo:
+        settings, listeners, group = self._settings, self._listeners, self._group
+        scheduler, lifecycle = self._engine.scheduler, self._engine.lifecycle
         own = str(Address(host, listeners.address.port))
         addresses = group.exchange(own, str) if settings.dp_attention else []
+        flags = settings.model, settings.revision, settings.load_format, settings.weight_version
         return WorkerInfo(
-            role=engine.policy.role,
-            instance=engine.instance,
-            state=engine.state,
+            role=scheduler.role.name,
+            instance=lifecycle.instance,
+            state=lifecycle.state,
             advertise_host=host,
-            message_port=parts.messenger.port,
+            message_port=listeners.messenger.port,
             served_model_name=settings.served_model_name or settings.model,
-            vocab_size=engine.limits.vocab_size,
-            max_model_len=engine.limits.max_model_len,
-            kv_tokens_total=parts.pool.tokens_total,
-            max_running_requests=engine.limits.max_rows,
-            compatibility=parts.compatibility,
+            vocab_size=scheduler.limits.vocab_size,
+            max_model_len=scheduler.limits.max_model_len,
+            kv_tokens_total=scheduler.pool.tokens_total,
+            max_running_requests=scheduler.limits.max_rows,
+            compatibility=self._compatibility(),
             logits_processors=listeners.processors.names,
             has_secret=listeners.secret is not None,
             prefix_cache=settings.prefix_cache,
-            text_digest=hashlib.sha256(msgpack.encode(files)).hexdigest()[:16],
-            origins=origins_of(settings, parts.rank.loaded),
-            mooncake_port=parts.rank.mooncake.port,
+            text_digest=_digest(msgpack.encode(files)),
+            origins=(self._rank.loaded.checkpoint, _digest(repr(flags).encode())),
+            mooncake_port=self._rank.mooncake.port,
             ranks=group.size,
             siblings=() if group.rank else tuple(addresses[1:]),
         )
 
 
-def _add_host_tier(prefixes: PrefixCache, parts: Parts, engine: Engine) -> None:
-    def ended(copy: Copy, ok: bool) -> None:
-        fault = "a copy of KV pages failed"
-        parts.loop.post(lambda now: copy.done() if ok else engine.break_down(fault))
-
-    slots, start = parts.lead.host_tier(parts.settings.host_cache_gb, ended)
-    prefixes.add_host_tier(slots, start)
-    if slots <= parts.pool.total:
-        pool = parts.rank.loaded.runner.cache.pool.nbytes * parts.settings.local_ranks / 1e9
-        log.warning(
-            "the host cache also holds what is in the KV pool of %.3g GB, so a --host-cache-gb "
-            "below that keeps little but retracted requests",
-            pool,
-        )
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -56,7 +56,8 @@ class CpuRunner:
         hidden = model.forward(embedded, attend, None if whole else keep, cached)
         prompts = score_prompts(step, hidden, model.logits, self._limits.max_rows)
         logits = model.logits(hidden[keep] if whole else hidden)
-        processed, failures = process_logits(logits, step, lambda: self._sampled)
+        states = step.current_logits_states(lambda: self._sampled)
+        processed, failures = process_logits(logits, states)
         sampled = torch.tensor(sample(processed, step.samplings, keys_of(step)))
         if step.samples:
             model.ranks.broadcast(sampled)

@@ -209,7 +209,8 @@ class CudaRunner:
         if not step.samples:
             return self._when_done(lambda: StepResult([], {}, collect_prompts(step, prompts)))
         logits, sampled = self.model.logits(hidden), self._sampled[: len(hidden)]
-        processed, failures = process_logits(logits, step, self._sampled_before)
+        states = step.current_logits_states(self._sampled_before)
+        processed, failures = process_logits(logits, states)
         sample(processed, step.samplings, samples, sampled)
         del processed
         self.model.ranks.broadcast(sampled)

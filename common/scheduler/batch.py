@@ -1,4 +1,4 @@
-"""Fills a step from sequences, and sorts its results back to them."""
+"""Builds a step from sequences, and maps its results back to them."""
 
 import sys
 from itertools import accumulate
@@ -13,7 +13,7 @@ from common.wire.messages import Logprobs
 
 
 class Samples(NamedTuple):
-    """The next token of each of some sequences, in columns. Several of one come in a run."""
+    """New tokens and their sequences, in columns. A sequence's tokens are adjacent."""
 
     sequences: list[Sequence]
     tokens: list[int]
@@ -25,7 +25,7 @@ class Samples(NamedTuple):
 
 
 class Batch:
-    """A step, and the sequences in it. It is a user of their pages until it has settled."""
+    """A step, and the sequences in it. It retains their block tables until it has settled."""
 
     def __init__(self, limits: BatchLimits, page_size: int) -> None:
         self.step = Step()
@@ -33,8 +33,8 @@ class Batch:
         self.block_tables: list[BlockTable] = []
         self.limits, self._page_size = limits, page_size
         self.prompt_tokens = 0
-        self.right: list[int] = []
-        """Once it has ended: by guess, how many of its tokens were right."""
+        self.accepted: list[int] = []
+        """Once the step has ended: how many tokens of each of its drafts were accepted."""
 
     @property
     def full(self) -> bool:
@@ -42,13 +42,11 @@ class Batch:
         return len(self.sequences) >= limits.max_rows or self.prompt_tokens >= limits.chunk_tokens
 
     def set_decodes(self, sequences: list[Sequence]) -> None:
-        """Begin the step with each sequence's newest token, which must be in its last page."""
+        """Begin the step with a decode row for each sequence, which must have a page for it."""
         step, rows = self.step, len(sequences)
         self.sequences = sequences
-        self.block_tables = block_tables = cast(
-            list[BlockTable], [s.block_table for s in sequences]
-        )
-        retain_all(block_tables)
+        self.block_tables = tables = cast(list[BlockTable], [s.block_table for s in sequences])
+        retain_all(tables)
         step.decodes, step.counts, step.samples = rows, [1] * rows, list(range(rows))
         step.tokens = [
             ~s.sample_index if s.num_computed_tokens == len(s.tokens) else s.tokens[-1]
@@ -59,18 +57,16 @@ class Batch:
         step.logits_states = {
             row: s.logits_state for row, s in enumerate(sequences) if s.logits_state
         }
-        step.page_starts = list(
-            accumulate([len(block_table.pages) for block_table in block_tables], initial=0)
-        )[:-1]
+        step.page_starts = list(accumulate([len(table.pages) for table in tables], initial=0))[:-1]
         pages = step.pages
-        for block_table in block_tables:
-            pages += block_table.pages
+        for table in tables:
+            pages += table.pages
         for row, sequence in enumerate(sequences):
             sequence.sample_index = row
             sequence.num_computed_tokens += 1
 
     def add_drafts(self, row: int, tokens: list[int], after_sample: int) -> None:
-        """Before any chunk. The row's sequence must have pages for them."""
+        """Add a decode row for each draft token, before any chunk. They must have pages."""
         step = self.step
         step.drafts.append(Draft(row, step.decodes, len(tokens), after_sample))
         step.tokens += tokens
@@ -80,17 +76,14 @@ class Batch:
 
     def add_chunk(self, sequence: Sequence, most: int = sys.maxsize) -> bool:
         """Add as much of the prompt as there is room for. Returns whether that was all of it."""
-        start, room = (
-            sequence.num_computed_tokens,
-            min(most, self.limits.chunk_tokens - self.prompt_tokens),
-        )
+        start = sequence.num_computed_tokens
+        room = min(most, self.limits.chunk_tokens - self.prompt_tokens)
         chunk = sequence.tokens[start : start + room]
         last = start + len(chunk) == len(sequence.tokens)
         if sequence.scores_prompt:
             targets = sequence.tokens[start + 1 : start + 1 + len(chunk)]
-            self.step.scored[len(self.sequences)] = ScoredChunk(
-                targets, sequence.sampling.logprobs or 0
-            )
+            alternatives = sequence.sampling.logprobs or 0
+            self.step.scored[len(self.sequences)] = ScoredChunk(targets, alternatives)
         if not last:
             self.step.following[len(self.sequences)] = sequence.tokens[start + len(chunk)]
         self.step.tokens += chunk
@@ -103,7 +96,7 @@ class Batch:
         return self.sequences[row].block_table is self.block_tables[row]
 
     def keep_prompt_scores(self, result: StepResult) -> None:
-        """Gather them chunk by chunk, and put them all into the first token's logprobs."""
+        """Collect a prompt's logprobs chunk by chunk, to be sent with its first token's."""
         for row, scores in result.prompt_scores.items():
             if not self.is_current(row):
                 continue
@@ -115,10 +108,10 @@ class Batch:
                 sequence.prompt_scores = []
 
     def current_samples(self, result: StepResult) -> Samples:
-        """The result, without the tokens of rows that are no longer current or guessed wrong."""
+        """The step's tokens, except those of stale rows and those after a rejected draft token."""
         sequences, block_tables, rows = self.sequences, self.block_tables, self.step.samples
         if len(result.tokens) != len(rows):
-            raise RuntimeError(f"a step of {len(rows)} draws gave {len(result.tokens)} tokens")
+            raise RuntimeError(f"a step of {len(rows)} samples gave {len(result.tokens)} tokens")
         if self.step.drafts:
             kept = self._verify(result.tokens)
         elif len(rows) == len(sequences) and [s.block_table for s in sequences] == block_tables:
@@ -136,9 +129,10 @@ class Batch:
         )
 
     def _verify(self, sampled: list[int]) -> list[int]:
-        """The draws that count, each sequence's in a run.
+        """Accept each draft token that equals the token sampled before it, up to the first miss.
 
-        Sequences go back to the last of them. In decode rows, a draw has its row's number.
+        Returns the samples to keep, grouped by sequence, and rolls each sequence back to its last
+        one. Every decode row is sampled, so a row's index is also that of its sample.
         """
         step = self.step
         chains = {row: [row] for row in range(step.drafts[0].first_row)}
@@ -149,12 +143,10 @@ class Batch:
                 if token != step.tokens[row] or token in sequence.sampling.stop_token_ids:
                     break
                 chain.append(row)
-            self.right.append(len(chain) - 1)
+            self.accepted.append(len(chain) - 1)
             if self.is_current(draft.row):
-                sequence.num_computed_tokens, sequence.sample_index = (
-                    step.starts[chain[-1]] + 1,
-                    chain[-1],
-                )
+                sequence.num_computed_tokens = step.starts[chain[-1]] + 1
+                sequence.sample_index = chain[-1]
         return [row for chain in chains.values() for row in chain]
 
     def _add_row(self, sequence: Sequence, count: int, sample: bool) -> None:

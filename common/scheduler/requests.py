@@ -1,30 +1,41 @@
-"""The attempts that a worker holds, and what it tells their routers."""
+"""The sequences that a worker holds, their statuses, and what it tells their routers."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
 from common.scheduler.batch import Samples
-from common.scheduler.observer import Observer
-from common.scheduler.sequence import Sequence
-from common.wire.messages import Cause, Failed, FinishReason, Message, Tokens
+from common.scheduler.sequence import TRANSITIONS, Sequence, Status
+from common.wire.messages import Cause, Failed, FinishReason, Generate, Message, Prefill, Tokens
 
 Value = TypeVar("Value")
 
 REMEMBER_SECONDS = 60.0
 """For at least this long, an order for an attempt that has ended is ignored.
 
-Were it obeyed, the router could not tell the second run's tokens from the first's, and the
-first run's confirmation would vouch for pages that were read after their lease had ended.
+If it ran again, the router could not tell the second run's tokens from the first's. And the first
+run's confirmation would vouch for pages that were read after their lease had ended.
 """
 
 
+class Observer:
+    """Hooks for metrics, logs and traces. No decision may depend on them."""
+
+    def moved(self, sequence: Sequence) -> None:
+        """It has a new status."""
+
+    def gave_up(self, sequence: Sequence, cause: Cause, detail: str) -> None:
+        """It is about to end, and its router has been told why."""
+
+    def stepped(self, tokens: int) -> None:
+        """A step has ended, whose decode rows generated so many tokens."""
+
+
 class RequestTable:
-    def __init__(
-        self, send: Callable[[bytes, Message], None], observer: Observer | None = None
-    ) -> None:
-        self.send, self.observer = send, observer or Observer()
+    def __init__(self, send: Callable[[bytes, Message], None], observer: Observer) -> None:
+        self.send, self.observer = send, observer
         self.sequences: dict[int, Sequence] = {}
+        """By attempt."""
         self._ended: set[int] = set()
         self._ended_earlier: set[int] = set()
         self._forget_at = 0.0
@@ -32,10 +43,24 @@ class RequestTable:
     def knows(self, attempt: int) -> bool:
         return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
 
+    def add(self, order: Prefill | Generate, router: bytes, now: float) -> Sequence:
+        """Make the order's sequence and its forks."""
+        sequence = self.sequences[order.job.attempt] = Sequence(order.job, router, now)
+        for fork in order.forks if isinstance(order, Generate) else ():
+            if not self.knows(fork.attempt):
+                self.sequences[fork.attempt] = sequence.add_fork(order.job, fork)
+        return sequence
+
+    def move(self, sequence: Sequence, status: Status) -> None:
+        if status not in TRANSITIONS[sequence.status]:
+            raise RuntimeError(f"a sequence cannot go from {sequence.status.name} to {status.name}")
+        sequence.status = status
+        self.observer.moved(sequence)
+
     def emit(self, samples: Samples) -> list[Sequence]:
         """Send the tokens, in one message for each router. Returns the sequences that they end.
 
-        Each token must be the one that follows its sequence's `tokens`, or its token before.
+        They must not have been added to their sequences yet.
         """
         sequences, tokens, logprobs = samples
         attempts = [s.attempt for s in sequences]
@@ -66,9 +91,8 @@ class RequestTable:
     def end(self, sequence: Sequence) -> None:
         del self.sequences[sequence.attempt]
         self.bar(sequence.attempt)
-        sequence.ended = True
+        self.move(sequence, Status.ENDED)
         sequence.drop_pages()
-        self.observer.ended(sequence)
 
     def bar(self, attempt: int) -> None:
         """Take no order for this attempt."""

@@ -1,4 +1,4 @@
-"""A sequence's dealings with the prefix cache, which are the same in both roles."""
+"""How a sequence finds pages in the prefix cache and adds its own, in either role."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from common.wire.prefix import Key, page_keys, reusable_pages, root_key
 
 
 class Reuse(NamedTuple):
-    """What the cache has of a sequence. It holds until the pool next changes."""
+    """A sequence's cached prefix. It is valid until the pool next changes."""
 
     found: list[int | None]
+    """Its pages, with None for each that is only in host memory."""
     held: int
-    """How many of those pages others hold, so that they cost no free page."""
+    """How many of them other sequences use already, so that they cost no free page."""
 
 
 def look_up(pool: PagePool, sequence: Sequence) -> Reuse:
@@ -40,11 +41,9 @@ def place(
     block_table = sequence.block_table = pool.take(
         pool.pages_for(len(sequence.tokens)), found, transferred
     )
-    sequence.num_computed_tokens, sequence.placed = (
-        len(found) * pool.page_size,
-        len(sequence.tokens),
-    )
-    # After an eviction it finds its own work, which is no hit.
+    sequence.num_computed_tokens = len(found) * pool.page_size
+    sequence.placed_length = len(sequence.tokens)
+    # After an eviction or a retraction it finds its own pages, which must not count as hits.
     sequence.cached = min(sequence.cached, sequence.num_computed_tokens)
     keys = sequence.keys[: len(found)]
 
@@ -64,14 +63,17 @@ def place(
 
 
 def publish(pool: PagePool, sequence: Sequence, length: int) -> None:
-    """The KV cache of its first `length` tokens is in its pages, and no step still writes it."""
+    """Cache the full pages of its first `length` tokens. No step may still be writing those."""
     if pool.cache and sequence.block_table:
         pool.publish(sequence.block_table, _keys(pool, sequence, length // pool.page_size))
 
 
 def publish_output(pool: PagePool, sequence: Sequence) -> None:
-    """Before it gives up its pages. A token drawn from them shows that all before it is there."""
-    if len(sequence.tokens) > sequence.placed:
+    """Cache a sequence that is about to lose its pages, if it has generated a token from them.
+
+    That token proves that the KV cache of all the tokens before it has been written.
+    """
+    if len(sequence.tokens) > sequence.placed_length:
         publish(pool, sequence, len(sequence.tokens) - 1)
 
 

@@ -1,4 +1,4 @@
-"""Whose prompt tokens go into a step first."""
+"""Which class of requests gets its prompt tokens into a step first."""
 
 from collections.abc import Iterable
 
@@ -8,14 +8,14 @@ from common.wire.request_class import RequestClass
 
 
 class RoundRobin:
-    """Classes take turns, so a short prompt waits for a chunk of a long one and not for all."""
+    """Classes take turns, so a short prompt waits for only one chunk of a long one."""
 
     def __init__(self) -> None:
         self._led_at: dict[RequestClass, int] = {}
         self._steps = 0
 
     def order(self, classes: Iterable[RequestClass]) -> list[RequestClass]:
-        """From the one that has gone longest without leading a step."""
+        """The class that has gone longest without being first in a step comes first."""
         return sorted(classes, key=lambda each: self._led_at.get(each, 0))
 
     def sort(self, sequences: Iterable[Sequence]) -> list[Sequence]:
@@ -23,7 +23,7 @@ class RoundRobin:
         return sorted(sequences, key=lambda each: self._led_at.get(each.request_class, 0))
 
     def note(self, batch: Batch) -> None:
-        """A class that only got the room that another left in this step keeps its place."""
+        """Send the class of the step's first chunk to the back. The others keep their places."""
         if batch.prompt_tokens:
             self._steps += 1
             self._led_at[batch.sequences[batch.step.decodes].request_class] = self._steps

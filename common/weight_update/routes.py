@@ -8,21 +8,36 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 
+from common.runner.load import Loaded
+from common.settings import WorkerSettings
+from common.weight_update.lineage import Lineage
+from common.weight_update.staging import OnAllRanks, WeightStaging
 from common.weight_update.updater import CatchingUp, Failure, Updater
 from common.wire.updates import CATCHING_UP, Commit, FromDisk, FromGroup, JoinGroup, LeaveGroup
+from common.worker.http import Serving, WorkerHttp
 from common.worker.lifecycle import Conflict
 
 Serial = Annotated[int, Path(gt=0, lt=2**63)]
+NO_UPDATES = "a worker with --dp-attention takes no live update: restart it on the new weights"
 
 
-def update_routes(updater: Updater | str) -> APIRouter:
-    """A string says why this worker takes no update."""
+def update_routes(
+    http: WorkerHttp,
+    serving: Serving,
+    settings: WorkerSettings,
+    loaded: Loaded,
+    on_all_ranks: OnAllRanks,
+) -> APIRouter:
+    parameters = loaded.runner.model.parameters
+    staging = WeightStaging(on_all_ranks, parameters, serving.files, settings.model_impl)
+    lineage = Lineage(loaded.checkpoint)
+    updater = Updater(http, serving.engine, staging, on_all_ranks, lineage, parameters.covered_by)
     routes = APIRouter()
 
     @routes.post("/update/{serial}/{step}")
     async def take_step(serial: Serial, step: str, request: Request) -> Response:
-        if isinstance(updater, str):
-            raise HTTPException(400, updater)
+        if settings.dp_attention:
+            raise HTTPException(400, NO_UPDATES)
         body = await request.body()
         try:
             answer = await asyncio.to_thread(_take, updater, serial, step, body)

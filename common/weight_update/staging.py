@@ -16,7 +16,7 @@ from common.weight_update.rank import PENDING
 from common.wire.info import ModelFiles
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 
-Everywhere = Callable[[str, bytes], None]
+OnAllRanks = Callable[[str, bytes], None]
 """Runs the job of that name on every rank, between steps, and waits for all. Raises ValueError
 if any rank's job did."""
 
@@ -32,9 +32,9 @@ class WeightStaging:
     """Its methods block, and raise ValueError for what is refused."""
 
     def __init__(
-        self, everywhere: Everywhere, parameters: Parameters, files: ModelFiles, impl: str
+        self, on_all_ranks: OnAllRanks, parameters: Parameters, files: ModelFiles, impl: str
     ) -> None:
-        self._everywhere, self._parameters = everywhere, parameters
+        self._on_all_ranks, self._parameters = on_all_ranks, parameters
         self._files, self._impl = files, impl
         self.groups: set[str] = set()
         self._written, self._names = 0, list[str]()
@@ -56,7 +56,7 @@ class WeightStaging:
             self._check_names(self._names)
         self._written += len(part)
         self._check_size(self._written)
-        self._everywhere("write", part)
+        self._on_all_ranks("write", part)
 
     def from_written(self) -> list[str]:
         if not self._written:
@@ -80,7 +80,7 @@ class WeightStaging:
 
     def leave(self, order: LeaveGroup) -> None:
         self.groups.discard(order.group)
-        self._everywhere("leave", order.group.encode())
+        self._on_all_ranks("leave", order.group.encode())
 
     def back_up(self) -> None:
         """The tensors that the staged ones would overwrite."""
@@ -88,7 +88,7 @@ class WeightStaging:
 
     def discard(self) -> None:
         self._written = 0
-        self._everywhere("discard", b"")
+        self._on_all_ranks("discard", b"")
 
     def _in_group(self, group: str, job: str, order: object, failure: str) -> None:
         try:
@@ -100,10 +100,10 @@ class WeightStaging:
             ) from None
 
     def _run(self, job: str, payload: bytes = b"") -> None:
-        self._everywhere(job, payload)
+        self._on_all_ranks(job, payload)
         while True:
             try:
-                return self._everywhere("settle", b"")
+                return self._on_all_ranks("settle", b"")
             except ValueError as error:
                 if PENDING not in str(error):
                     raise

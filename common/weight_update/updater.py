@@ -12,11 +12,9 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import replace
 
-from common.scheduler.scheduler import Engine
 from common.weight_update.lineage import Covers, Lineage
-from common.weight_update.staging import Everywhere, WeightStaging
+from common.weight_update.staging import OnAllRanks, WeightStaging
 from common.weight_update.trial import trial_pages
-from common.wire.info import Compatibility
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.updates import (
     CLAIM_SECONDS,
@@ -25,8 +23,8 @@ from common.wire.updates import (
     FromDisk,
     FromGroup,
     Staged,
-    weights_id,
 )
+from common.worker.engine import Engine
 from common.worker.http import WorkerHttp
 from common.worker.lifecycle import Conflict, Pause, Update
 
@@ -51,14 +49,13 @@ class Updater:
         http: WorkerHttp,
         engine: Engine,
         staging: WeightStaging,
-        everywhere: Everywhere,
+        on_all_ranks: OnAllRanks,
         lineage: Lineage,
         covers: Covers,
-        adopt: Callable[[Compatibility], object],
     ) -> None:
-        """`adopt` has the hand-offs take other weights for theirs."""
-        self._http, self.staging, self._everywhere = http, staging, everywhere
-        self._engine, self._lineage, self._covers, self._adopt = engine, lineage, covers, adopt
+        self._http, self.staging, self._on_all_ranks = http, staging, on_all_ranks
+        self._lifecycle, self._trial_pages = engine.lifecycle, trial_pages(engine.scheduler.pool)
+        self._lineage, self._covers = lineage, covers
         self._serial, self._catching_up = 0, False
         self._lapse: threading.Timer | None = None
         self._claiming, self._working = threading.Lock(), threading.Lock()
@@ -70,7 +67,7 @@ class Updater:
     def claim(self, serial: int, catch_up: bool = False) -> Claimed:
         with self._claiming:
             self._check_health()
-            if self._engine.exiting:
+            if self._lifecycle.exiting:
                 raise Failure("it is shutting down")
             if self._serial and self._catching_up:
                 raise CatchingUp("it is catching up on the update before")
@@ -96,7 +93,7 @@ class Updater:
             if self._serial != serial:
                 return
             try:
-                self._http.on_loop(lambda now: self._engine.set_update(None))
+                self._http.on_loop(lambda now: self._lifecycle.set_update(None))
                 self.staging.discard()
             finally:
                 self._next, self._sent, self._serial = None, set(), 0
@@ -105,7 +102,7 @@ class Updater:
         with self._working:
             self._check(serial)
             if isinstance(answer := work(), Staged):
-                self._http.on_loop(lambda now: self._engine.set_update(Update(serial)))
+                self._http.on_loop(lambda now: self._lifecycle.set_update(Update(serial)))
             return answer
 
     def from_disk(self, order: FromDisk) -> Staged:
@@ -129,18 +126,18 @@ class Updater:
         """
         self.staging.back_up()
         begun: Future[list[int]] = Future()
-        pause = Pause(trial_pages(self._engine.pool), begun.set_result)
+        pause = Pause(self._trial_pages, begun.set_result)
         try:
-            self._http.on_loop(lambda now: self._engine.set_pause(pause))
+            self._http.on_loop(lambda now: self._lifecycle.set_pause(pause))
             self._await(begun)
-            self._everywhere("verify", b"")
+            self._on_all_ranks("verify", b"")
             try:
-                self._everywhere("assign", b"")
+                self._on_all_ranks("assign", b"")
                 self._run_trial(begun.result())
             finally:
                 self._run_or_break_down("restore")
         finally:
-            self._http.started().loop.post(lambda now: self._engine.set_pause(None))
+            self._http.started().loop.post(lambda now: self._lifecycle.set_pause(None))
 
     def commit(self, order: Commit) -> str | None:
         """Returns why the worker is sick, if it was so before and still is."""
@@ -150,20 +147,20 @@ class Updater:
         behind = order.checkpoint != order.update.checkpoint
         try:
             self._wait_until_idle(order)
-            was_sick = bool(self._engine.fault)
+            was_sick = bool(self._lifecycle.fault)
             if self._next:
                 self._take(self._next, serves=not behind)
         except Exception as error:
-            self._http.on_loop(lambda now: self._engine.set_update(None))
+            self._http.on_loop(lambda now: self._lifecycle.set_update(None))
             raise Failure(str(error)) from None
         # A commit without tensors tells it of an update that it has missed.
         goes_on = behind and self._sent
         self._sent_while_behind = self._sent_while_behind | self._sent if goes_on else set()
-        fault = self._engine.fault
+        fault = self._lifecycle.fault
         self._http.on_loop(lambda now: self._renew_worker(order))
         log.info("now has weight version %r (%s)", order.weight_version, order.checkpoint)
         deadline = time.monotonic() + SILENCE_SECONDS
-        while not self._engine.routers_are_back and time.monotonic() < deadline:
+        while not self._lifecycle.routers_are_back and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         if fault and not was_sick:
             raise Failure(f"it is sick: {fault}")
@@ -174,7 +171,7 @@ class Updater:
             raise Conflict("it has restarted, or heard nothing of this update for too long")
 
     def _check_health(self) -> None:
-        if (fault := self._engine.fault) and not self._engine.curable:
+        if (fault := self._lifecycle.fault) and not self._lifecycle.curable:
             raise Failure(f"it is sick: {fault}")
 
     def _overwrite(self, names: Collection[str]) -> Staged:
@@ -193,35 +190,37 @@ class Updater:
 
         def close(now: float) -> None:
             deadline = None if grace is None else now + grace
-            self._engine.set_update(Update(self._serial, lambda: idle.set_result(None), deadline))
+            self._lifecycle.set_update(
+                Update(self._serial, lambda: idle.set_result(None), deadline)
+            )
 
         self._http.on_loop(close)
         self._await(idle)
 
     def _take(self, lineage: Lineage, serves: bool) -> None:
         """With the pool idle. A worker that `serves` the weights is as healthy as their trial."""
-        self._everywhere("verify", b"")
+        self._on_all_ranks("verify", b"")
         self._run_or_break_down("assign")
         self._lineage = lineage
         self._run_or_break_down("clear_pool")
         if not serves:
             return
-        self._http.on_loop(lambda now: self._engine.flush_cache())
+        self._http.on_loop(lambda now: self._lifecycle.flush_cache())
         try:
-            self._run_trial(list(range(trial_pages(self._engine.pool))))
+            self._run_trial(list(range(self._trial_pages)))
         except ValueError as error:
             fault = str(error)
-            self._http.on_loop(lambda now: self._engine.break_down(fault, curable=True))
+            self._http.on_loop(lambda now: self._lifecycle.break_down(fault, curable=True))
         else:
-            self._http.on_loop(lambda now: self._engine.cure())
+            self._http.on_loop(lambda now: self._lifecycle.cure())
 
     def _run_trial(self, pages: list[int]) -> None:
         """The engine does not know of this step, so its failures are reported here."""
         stuck = ["a trial of weights has outlasted --step-timeout"]
-        watchdog = threading.Timer(self._engine.step_timeout, self._break_down, stuck)
+        watchdog = threading.Timer(self._lifecycle.step_timeout, self._break_down, stuck)
         watchdog.start()
         try:
-            self._everywhere("try", json.encode(pages))
+            self._on_all_ranks("try", json.encode(pages))
         except RuntimeError as error:
             log.exception("the device failed")
             self._break_down(fault := f"the device failed: {type(error).__name__}")
@@ -231,7 +230,7 @@ class Updater:
 
     def _run_or_break_down(self, job: str) -> None:
         try:
-            self._everywhere(job, b"")
+            self._on_all_ranks(job, b"")
         except Exception as error:
             log.exception("the update failed halfway")
             fault = f"a weight update failed halfway, so restart it ({str(error)[:200]})"
@@ -239,7 +238,7 @@ class Updater:
             raise Failure(fault) from None
 
     def _break_down(self, fault: str) -> None:
-        self._http.on_loop(lambda now: self._engine.break_down(fault))
+        self._http.on_loop(lambda now: self._lifecycle.break_down(fault))
 
     def _describe_as(self, order: Commit) -> None:
         serving = self._http.started()
@@ -250,6 +249,4 @@ class Updater:
 
     def _renew_worker(self, order: Commit) -> None:
         self._describe_as(order)
-        self._adopt(self._http.started().info.compatibility)
-        checkpoint, version = order.checkpoint, order.weight_version
-        self._engine.renew(secrets.randbits(63), weights_id(checkpoint, version), version)
+        self._lifecycle.renew(secrets.randbits(63), self._http.started().info.compatibility)

@@ -285,32 +285,28 @@ class Release(Message, frozen=True):
 
 
 class RankPool(msgspec.Struct, frozen=True, array_like=True):
-    """One rank's part of a KV pool, as in `Lease`."""
+    """Where one rank's part of a KV pool can be read."""
 
     segment: str
+    """The rank's Mooncake address."""
     base: Id
+    """Where the pool starts in its memory."""
     pages: Count
 
 
-class Lease(msgspec.Struct, frozen=True, omit_defaults=True):
+class Lease(msgspec.Struct, frozen=True):
     """Pages that stay unchanged until released, and how much of them is final so far."""
 
     id: Id
     """Random, so that neither another process nor another computation can confirm it."""
-    segment: str
-    """The prefill worker's Mooncake address."""
-    base: Id
-    """Where its pool starts in its memory."""
-    pool_pages: Count
-    """0 with `pools`, so that a worker that does not know of those refuses the lease."""
+    pools: Annotated[tuple[RankPool, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+    """By rank. Several ranks divide each page's heads between them."""
     pages: list[Count]
     """All the prompt's pages, in order."""
     ready_pages: Count
     """The first so many pages are final in every layer."""
     ready_layers: Count
     """The other pages are final in the first so many layers."""
-    pools: Annotated[tuple[RankPool, ...], Meta(max_length=MAX_RANKS)] = ()
-    """By rank, if several divide each page's heads."""
 
 
 class Offer(Message, frozen=True):

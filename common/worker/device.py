@@ -12,26 +12,26 @@ from queue import SimpleQueue
 import torch
 
 from common.runner.runner import Outcome, Runner
-from common.scheduler.scheduler import Engine
 from common.step import Step
-from common.worker.engine import Loop
+from common.worker.engine import Engine, Loop
 
 log = logging.getLogger(__name__)
 
 
 class Device:
-    """`launch` stands in for the runner's own, and `failed` for breaking the engine down."""
+    """`launch` starts a step on all ranks. If that fails, the worker turns sick, unless `failed`
+    is given to handle it."""
 
     def __init__(
         self,
         runner: Runner,
         loop: Loop,
         engine: Engine,
-        launch: Callable[[Step, Callable[[Outcome], None]], None] | None = None,
-        failed: Callable[[Exception], None] | None = None,
+        launch: Callable[[Step, Callable[[Outcome], None]], None],
+        failed: Callable[[Exception], None] | None,
     ) -> None:
         self._runner, self._loop, self._engine = runner, loop, engine
-        self._launch, self._failed = launch or runner.launch, failed or self._break_down
+        self._launch, self._failed = launch, failed or self._break_down
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         for work in self._launch_next, self._await_next:
@@ -41,16 +41,16 @@ class Device:
         self.enqueue(partial(self._launch, step, self._outcomes.put))
 
     def enqueue(self, call: Callable[[], None]) -> None:
-        """For the thread that launches steps. If it raises, the device has failed."""
+        """Have the thread that launches steps make this call. If it raises, the device failed."""
         self._calls.put(call)
 
     def profile(self, seconds: float, path: Path) -> None:
         """Write a Chrome trace of the coming seconds. Blocks the calling thread."""
-        # It sees only the thread that started it.
+        # The profiler records only the thread that started it.
         profiler = torch.profiler.profile()
-        self.between_steps(profiler.start, self._engine.step_timeout)
+        self.between_steps(profiler.start, self._engine.lifecycle.step_timeout)
         time.sleep(seconds)
-        self.between_steps(profiler.stop, self._engine.step_timeout)
+        self.between_steps(profiler.stop, self._engine.lifecycle.step_timeout)
         profiler.export_chrome_trace(str(path))
 
     def between_steps(self, call: Callable[[], None], timeout: float | None = None) -> None:
@@ -71,7 +71,7 @@ class Device:
         self._calls.get()()
 
     def _await_next(self) -> None:
-        self._loop.post(partial(self._engine.report, self._outcomes.get()()))
+        self._loop.post(partial(self._engine.settle, self._outcomes.get()()))
 
     def _repeat(self, work: Callable[[], None]) -> None:
         try:
@@ -84,4 +84,4 @@ class Device:
     def _break_down(self, error: Exception) -> None:
         log.error("the device failed", exc_info=error)
         fault = f"the device failed: {type(error).__name__}"
-        self._loop.post(lambda now: self._engine.break_down(fault))
+        self._loop.post(lambda now: self._engine.lifecycle.break_down(fault))

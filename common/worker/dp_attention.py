@@ -1,18 +1,17 @@
 """Data-parallel attention: every rank has an engine, and all share each forward pass's experts.
 
 Passes are numbered. A rank that launches one says so, and a rank with nothing to compute then
-runs a filler for it. Nobody waits for an answer, and while all are idle nothing is sent.
+runs a one-token filler step. Nobody waits for an answer, and idle ranks send nothing.
 """
 
 from functools import partial
 
 from common.distributed.group import RankGroup, Signal
 from common.runner.runner import Outcome, Runner
-from common.scheduler.scheduler import Engine
 from common.step import Step
 from common.wire.messages import Sampling
 from common.worker.device import Device
-from common.worker.engine import Loop
+from common.worker.engine import Engine, Loop
 
 
 class Begun(Signal, frozen=True):
@@ -56,12 +55,12 @@ class DpAttention:
         self._device.launch(step)
 
     def _after_turn(self) -> bool:
-        # Running steps may bring another. A filler in its place would leave this rank a pass
-        # behind, and the others to fill in for it.
-        while self._launched < self._begun and not self._engine.running:
+        # A step in flight may be followed by another real one, so wait for it. A filler now would
+        # push that step into a later pass, for which all other ranks would need fillers.
+        while self._launched < self._begun and not self._engine.scheduler.in_flight:
             self._launched += 1
             self._device.enqueue(self._filler)
-        if self._engine.drained and self._group.rank not in self._drained:
+        if self._engine.lifecycle.drained and self._group.rank not in self._drained:
             self._drained.add(self._group.rank)
             if self._group.rank:
                 self._group.tell(Drained())

@@ -1,22 +1,67 @@
-"""The engine loop: the one thread that makes a worker's decisions.
+"""The engine, which is a scheduler and its lifecycle, and the loop that drives it.
 
-It never waits for the device or for a transfer, so a long forward pass delays no heartbeat.
-Other threads reach the engine by posting a call to this one.
+The loop is the one thread that makes a worker's decisions. It never waits for the device or for a
+transfer, so a long forward pass delays no heartbeat. Other threads post calls to it.
 """
 
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
 
-from common.scheduler.scheduler import Engine
-from common.step import Step
-from common.wire.messages import SILENCE_SECONDS
+from common.scheduler.scheduler import BadLogits, Scheduler
+from common.step import LayersDone, Step, StepResult
+from common.wire.messages import SILENCE_SECONDS, Generate, ListCache, Message, Ping, Prefill
+from common.worker.lifecycle import Lifecycle
 from common.worker.messenger import Messenger
 
 TICK_SECONDS = 0.05
 LOAD_TICKS = 100
+
+
+@dataclass(frozen=True)
+class Engine:
+    """It takes events and the time, and does no I/O. So a simulation can drive it too."""
+
+    scheduler: Scheduler
+    lifecycle: Lifecycle
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        scheduler, lifecycle = self.scheduler, self.lifecycle
+        match message:
+            case Prefill(job) | Generate(job):
+                if scheduler.requests.knows(job.attempt):  # The order was repeated, or is late.
+                    return
+                scheduler.add(message, peer, lifecycle.refusal(message, peer), now)
+                if job.suspect and job.attempt in scheduler.requests.sequences:
+                    lifecycle.pong(peer)  # The router must know before the job can do harm.
+            case Ping():
+                lifecycle.pinged(peer, message, now)
+            case ListCache():
+                lifecycle.list_cache(peer)
+            case _:
+                scheduler.receive(peer, message, now)
+
+    def schedule(self, now: float) -> Step | None:
+        """The next step to launch, if any."""
+        return self.scheduler.schedule(now) if self.lifecycle.before_step() else None
+
+    def settle(self, event: LayersDone | StepResult, now: float) -> None:
+        try:
+            self.scheduler.settle(event, now)
+        except BadLogits as error:
+            self.lifecycle.break_down(str(error), curable=True)
+
+    def tick(self, now: float) -> None:
+        self.scheduler.tick(now)
+        self.lifecycle.tick(now)
+
+    def longest_wait(self, now: float, most: float) -> float:
+        """How long its driver may wait for an event before it calls `schedule` again."""
+        resume_at = self.scheduler.role.resume_at
+        return most if resume_at is None or resume_at < now else min(most, resume_at - now)
 
 
 class Loop:
@@ -27,7 +72,7 @@ class Loop:
         messenger.wake_on(self._wakeup)
         self._ticked_at: float | None = None
         self.load = 0.0
-        """The policy's, smoothed over about `LOAD_TICKS` ticks."""
+        """The worker's load, smoothed over about `LOAD_TICKS` ticks."""
 
     @property
     def stalled(self) -> bool:
@@ -39,19 +84,17 @@ class Loop:
         os.eventfd_write(self._wakeup, 1)
 
     def run(
-        self,
-        engine: Engine,
-        launch: Callable[[Step], None],
-        finished: Callable[[], bool] | None = None,
+        self, engine: Engine, launch: Callable[[Step], None], finished: Callable[[], bool]
     ) -> None:
-        """Serve until the engine has drained, or until `finished` says so after a turn."""
-        while not (finished() if finished else engine.drained):
-            patience = engine.patience(time.monotonic(), TICK_SECONDS)
-            for peer, message in self._messenger.receive(patience):
+        """Serve until `finished` says so after a turn."""
+        scheduler = engine.scheduler
+        while not finished():
+            timeout = engine.longest_wait(time.monotonic(), TICK_SECONDS)
+            for peer, message in self._messenger.receive(timeout):
                 engine.receive(peer, message, time.monotonic())
             with suppress(BlockingIOError):
                 os.eventfd_read(self._wakeup)
-            while not self._posted.empty():
+            while not self._posted.empty():  # Among these, the device settles its steps.
                 self._posted.get()(time.monotonic())
             now = time.monotonic()
             while step := engine.schedule(now):
@@ -59,5 +102,6 @@ class Loop:
             if self._ticked_at is None or now - self._ticked_at >= TICK_SECONDS:
                 self._ticked_at = now
                 engine.tick(now)
-                self.load += (engine.policy.load(bool(engine.running)) - self.load) / LOAD_TICKS
+                load = scheduler.role.load(bool(scheduler.in_flight))
+                self.load += (load - self.load) / LOAD_TICKS
                 self._messenger.close_idle(now)

@@ -43,13 +43,13 @@ class GrammarWorker:
         if error := self._grammars.exception():
             log.warning("grammars will be refused, since the tokenizer does not suit: %s", error)
 
-    def equip(self, sequences: list[Sequence], done: Done) -> None:
+    def make_logits_states(self, sequences: list[Sequence], done: Done) -> None:
         """Give guides to choices with the same tokens, then have the engine loop call `done`."""
 
         def work() -> None:
             problem = None
             try:
-                self._equip(sequences)
+                self._make_states(sequences)
             except Exception as error:
                 problem = str(error)
             self._post(partial(done, problem))
@@ -58,7 +58,7 @@ class GrammarWorker:
         slow = sampling.grammar is not None or sampling.processors
         (self._slow if slow else self._quick).submit(work)
 
-    def _equip(self, sequences: list[Sequence]) -> None:
+    def _make_states(self, sequences: list[Sequence]) -> None:
         grammars, first = None, None
         matchers: Iterator[LLMatcher | None] = repeat(None)
         sampling, split = sequences[0].sampling, sequences[0].prompt_length

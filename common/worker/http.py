@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -19,14 +19,12 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from common.scheduler.policy import RoleScheduler
-from common.scheduler.scheduler import Engine
 from common.wire.address import Address, family_of
 from common.wire.browsers import by_foreign_name, from_page
 from common.wire.info import ModelFiles, Role, WorkerInfo
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
-from common.worker.engine import Loop
+from common.worker.engine import Engine, Loop
 from common.worker.lifecycle import Conflict, Drain
 from common.worker.metrics import WorkerMetrics
 
@@ -44,14 +42,13 @@ class Serving:
     info: WorkerInfo
     files: ModelFiles
     profile: Callable[[float, Path], None]
-    policies: Mapping[Role, RoleScheduler]
     drain_timeout: float
     metrics: WorkerMetrics
 
 
 class _Connection(HttpToolsProtocol):
-    """Makes room by closing the one that has been idle longest. Anybody may connect, and idle
-    connections would otherwise use up the descriptors that hand-offs need."""
+    """Beyond `MAX_CONNECTIONS`, closes the connection that has been idle longest. Anybody may
+    connect, and idle connections would otherwise use up the descriptors that hand-offs need."""
 
     def __init__(self, by_last_request: dict["_Connection", None], **uvicorn: Any) -> None:
         super().__init__(**uvicorn)
@@ -100,27 +97,29 @@ class WorkerHttp:
         threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
 
     def add_routes(self, routes: APIRouter) -> None:
-        """They ask for the token of the cluster secret, and without one refuse web pages."""
+        """These need the cluster secret's token. Without a secret, they refuse only web pages."""
         self._app.include_router(routes, dependencies=[Depends(self._authorize)])
 
     def describe(self) -> WorkerInfo:
         engine = self.started().engine
-        # The instance changes last, so whoever has a new one has what goes with it.
-        instance, role, info = engine.instance, engine.policy.role, self.started().info
-        present = {"instance": instance, "role": role, "state": engine.state}
+        # The engine changes its instance id last, so a new id never goes with an old role or info.
+        instance = engine.lifecycle.instance
+        role, info = engine.scheduler.role.name, self.started().info
+        present = {"instance": instance, "role": role, "state": engine.lifecycle.state}
         started_as = None if role == info.role else info.role
         return msgspec.structs.replace(info, **present, started_as=started_as)
 
     async def health(self) -> Response:
         if serving := self.serving:
-            fault = "the engine loop has stalled" if serving.loop.stalled else serving.engine.fault
-            if fault:
+            if serving.loop.stalled:
+                raise HTTPException(503, "the engine loop has stalled")
+            if fault := serving.engine.lifecycle.fault:
                 raise HTTPException(503, fault)
         return _json({"status": "ok"})
 
     async def ready(self) -> Response:
         await self.health()
-        if (state := self.started().engine.state) != "ready":
+        if (state := self.started().engine.lifecycle.state) != "ready":
             raise HTTPException(503, state)
         return _json({"status": state})
 
@@ -136,32 +135,26 @@ class WorkerHttp:
         return Response(body, media_type="application/msgpack")
 
     async def stats(self) -> Response:
-        serving = self.started()
-        return _json({"role": serving.engine.policy.role} | serving.engine.stats())
+        scheduler = self.started().engine.scheduler
+        return _json({"role": scheduler.role.name} | scheduler.stats())
 
     def flush_cache(self) -> Response:
-        engine = self.started().engine
-        return self._obey(lambda now: engine.flush_cache())
+        lifecycle = self.started().engine.lifecycle
+        return self._obey(lambda now: lifecycle.flush_cache())
 
     def drain(self, seconds: Seconds = None) -> Response:
         """Unlike on SIGTERM, the process stays."""
-        engine, grace = self.started().engine, self._grace(seconds)
-        return self._obey(lambda now: engine.set_duty(Drain(now + grace)))
+        lifecycle, grace = self.started().engine.lifecycle, self._grace(seconds)
+        return self._obey(lambda now: lifecycle.set_drain(Drain(now + grace)))
 
     def resume(self) -> Response:
-        engine = self.started().engine
-        return self._obey(lambda now: engine.set_duty(None))
+        lifecycle = self.started().engine.lifecycle
+        return self._obey(lambda now: lifecycle.set_drain(None))
 
     def role(self, to: Role, seconds: Seconds = None) -> Response:
-        """Drains first. Asking again does no harm, since several routers may."""
-        serving, grace = self.started(), self._grace(seconds)
-        engine, successor = serving.engine, (serving.policies[to], secrets.randbits(63))
-
-        def switch(now: float) -> None:
-            same = engine.policy.role == to
-            engine.set_duty(None if same else Drain(now + grace, successor=successor))
-
-        return self._obey(switch)
+        """Drains first. Several routers may ask for the same switch, which does no harm."""
+        lifecycle, grace = self.started().engine.lifecycle, self._grace(seconds)
+        return self._obey(lambda now: lifecycle.switch_role(to, secrets.randbits(63), now + grace))
 
     def profile(self, seconds: Annotated[float, Query(gt=0, le=60)] = 1.0) -> Response:
         serving = self.started()
@@ -171,7 +164,8 @@ class WorkerHttp:
             raise HTTPException(409, "a profile is being taken")
         try:
             self._profile_dir.mkdir(parents=True, exist_ok=True)
-            path = self._profile_dir / f"{serving.engine.policy.role}-{time.time_ns()}.json.gz"
+            role = serving.engine.scheduler.role.name
+            path = self._profile_dir / f"{role}-{time.time_ns()}.json.gz"
             serving.profile(seconds, path)
         finally:
             self._profiling.release()

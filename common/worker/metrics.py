@@ -11,10 +11,10 @@ from prometheus_client.core import (
     Metric,
 )
 
-from common.scheduler.scheduler import Engine
+from common.scheduler.scheduler import Scheduler
 from common.wire.info import Role
 from common.wire.messages import State
-from common.worker.engine import Loop
+from common.worker.engine import Engine, Loop
 from common.worker.stages import StageTimer
 
 GAUGES = {
@@ -31,9 +31,9 @@ COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here",
     "cache_hit_tokens": "Tokens found in the cache, and so neither computed here nor pulled",
     "host_hit_tokens": "Those of them that came from host memory",
-    "generated_tokens": "Tokens drawn here",
-    "draft_tokens": "Tokens guessed ahead by --speculative",
-    "accepted_draft_tokens": "Those of them that were right",
+    "generated_tokens": "Tokens sampled here",
+    "draft_tokens": "Draft tokens proposed by --speculative",
+    "accepted_draft_tokens": "Draft tokens that were accepted",
     "kv_bytes_received": "Bytes of KV cache pulled from prefill workers",
     "transfer_seconds": "Time in which any KV pages were being read",
     "handoffs": "Hand-offs completed",
@@ -53,28 +53,28 @@ class WorkerMetrics:
     timer: StageTimer
 
     def collect(self) -> Iterator[Metric]:
-        engine = self.engine
-        for name, value in engine.stats().items():
+        scheduler = self.engine.scheduler
+        for name, value in scheduler.stats().items():
             kind = GaugeMetricFamily if name in GAUGES else CounterMetricFamily
             yield kind(f"baton_worker_{name}", (GAUGES | COUNTERS)[name], value)
-        role, state = engine.policy.role, engine.state
+        role, state = scheduler.role.name, self.engine.lifecycle.state
         yield _gauge("role", "1 for its role", "role", {r: r == role for r in get_args(Role)})
         yield _gauge("state", "1 for its state", "state", {s: s == state for s in get_args(State)})
-        yield _gauge("kv_pages", "The KV pool's pages", "state", pages_by_state(engine))
+        yield _gauge("kv_pages", "The KV pool's pages", "state", pages_by_state(scheduler))
         yield GaugeMetricFamily("baton_worker_load", "Its capacity in use, to 1", self.loop.load)
 
         name, meaning = "baton_worker_stage_seconds", "Requests' time in each stage"
         stages = HistogramMetricFamily(name, meaning, labels=["stage"])
         for stage, tally in self.timer.stages.items():
-            stages.add_metric([stage], tally.buckets(), tally.sum)
+            stages.add_metric([stage.value], tally.buckets(), tally.sum)
         yield stages
-        name, gaps = "baton_worker_token_gap_seconds", self.timer.token_gaps
-        yield HistogramMetricFamily(name, "Time between tokens", gaps.buckets(), gaps.sum)
+        name, itl = "baton_worker_token_gap_seconds", self.timer.itl
+        yield HistogramMetricFamily(name, "Inter-token latency (ITL)", itl.buckets(), itl.sum)
 
 
-def pages_by_state(engine: Engine) -> dict[str, int]:
-    """They add up to the pool even if it changes meanwhile: each takes from what is left."""
-    pool, handoff = engine.pool, engine.policy.handoff_pages()
+def pages_by_state(scheduler: Scheduler) -> dict[str, int]:
+    """The pool may change while this runs, so each count is capped to keep the sum at its size."""
+    pool, handoff = scheduler.pool, scheduler.role.handoff_pages()
     free = pool.free
     cached = min(free, len(pool.cache.idle) if pool.cache else 0)
     pages, used = {"blank": free - cached, "cached": cached}, pool.total - free

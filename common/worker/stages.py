@@ -4,15 +4,15 @@ import logging
 import time
 from bisect import bisect_left
 from itertools import accumulate
-from typing import get_args
 
-from common.scheduler.observer import Observer, Stage
-from common.scheduler.sequence import Sequence
+from common.scheduler.requests import Observer
+from common.scheduler.sequence import Sequence, Status
 from common.telemetry.buckets import GAP_SECONDS, STAGE_SECONDS
 from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
 from common.wire.messages import Cause
 
+STAGES = [status for status in Status if status not in (Status.NEW, Status.FORK, Status.ENDED)]
 _ROUTINE = Cause.REJECTED, Cause.UNCACHED, Cause.BUSY, Cause.PREEMPTED
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,21 @@ class Tally:
 
 class StageTimer(Observer):
     def __init__(self, tracer: Tracer | None) -> None:
-        self.stages: dict[Stage, Tally] = {s: Tally(STAGE_SECONDS) for s in get_args(Stage)}
-        self.token_gaps = Tally(GAP_SECONDS)
+        self.stages: dict[Status, Tally] = {stage: Tally(STAGE_SECONDS) for stage in STAGES}
+        self.itl = Tally(GAP_SECONDS)
         self._tracer = tracer
-        self._present: dict[Sequence, tuple[Stage, float]] = {}
+        self._present: dict[Sequence, tuple[Status, float]] = {}
+        """The stage that is being timed, and when it began."""
         self._decoding = 0
         self._token_at = 0.0
 
-    def enter(self, sequence: Sequence, stage: Stage) -> None:
+    def moved(self, sequence: Sequence) -> None:
         self._leave(sequence)
-        self._present[sequence] = stage, (now := time.monotonic())
-        if stage == "decode":
-            if not self._decoding:  # The time for which the worker was idle is nobody's gap.
+        if sequence.ended:
+            return
+        self._present[sequence] = sequence.status, (now := time.monotonic())
+        if sequence.status is Status.DECODE:
+            if not self._decoding:  # The time for which the worker was idle is not part of an ITL.
                 self._token_at = now
             self._decoding += 1
 
@@ -58,30 +61,27 @@ class StageTimer(Observer):
         level = logging.DEBUG if cause in _ROUTINE else logging.INFO
         log.log(level, "gave up the request (%s)", why, extra=_about(sequence))
 
-    def ended(self, sequence: Sequence) -> None:
-        self._leave(sequence)
-
-    def stepped(self, decodes: int) -> None:
-        if decodes and self._decoding:
+    def stepped(self, tokens: int) -> None:
+        if tokens and self._decoding:
             now = time.monotonic()
-            self.token_gaps.add(now - self._token_at, decodes)
+            self.itl.add(now - self._token_at, tokens)
             self._token_at = now
 
     def _leave(self, sequence: Sequence, error: str | None = None) -> None:
         if not (present := self._present.pop(sequence, None)):
             return
         stage, seconds = present[0], time.monotonic() - present[1]
-        self._decoding -= stage == "decode"
+        self._decoding -= stage is Status.DECODE
         self.stages[stage].add(seconds)
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s took %.4f s", stage, seconds, extra=_about(sequence))
         if self._tracer and (trace_id := sequence.origin.trace_id):
             attributes: dict[str, str | int] = {"baton.tokens": len(sequence.tokens)}
-            if stage in ("prefill", "local_prefill"):
+            if stage in (Status.PREFILL, Status.LOCAL_PREFILL):
                 attributes["baton.cached_tokens"] = sequence.cached
-            # The router gives an attempt's span the attempt's own number.
+            # The router uses the attempt's number as the id of that attempt's span.
             parent = Parent(trace_id, sequence.attempt)
-            self._tracer.record(stage, parent, seconds, attributes, error)
+            self._tracer.record(stage.value, parent, seconds, attributes, error)
 
 
 def _about(sequence: Sequence) -> dict[str, object]:

@@ -2,8 +2,7 @@
 
 from common.wire.messages import Sampling
 from router.core.sequence import ModelKey, RoutedSequence
-from tests.simulation.model import END_TOKEN, continuations, logprobs_of
-from tests.simulation.timeline import Violation
+from tests.simulation.model import END_TOKEN, Violation, continuations, logprobs_of
 
 
 class Client:

@@ -4,14 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
+from baton.sim.cluster import SimCluster
 from router.core.dispatcher import DispatchSettings
 from router.core.poison import SUSPECT_AFTER_DEATHS
 from tests.simulation.client import Client
 from tests.simulation.faults import DEADLY, Faults
+from tests.simulation.model import Violation
 from tests.simulation.network import Network
 from tests.simulation.router import Router
 from tests.simulation.scenario import draw
-from tests.simulation.timeline import Timeline, Violation
 from tests.simulation.updates import Updates
 from tests.simulation.worker import Worker
 
@@ -26,29 +27,30 @@ ENGINE_COUNTERS = (
 )
 
 
-class Cluster:
+class Cluster(SimCluster):
     """`count_users=False` leaves out the audit of page counts, to see what follows without it."""
 
     def __init__(self, scenario, random=None, trace=False, count_users=True):
+        super().__init__()
         self.scenario, self.random = scenario, random or Random(0)
         self._trace, self.count_users = trace, count_users
-        self.timeline, self.tally = Timeline(), Counter()
+        self.tally = Counter()
         self.network = Network(self.timeline, self.random, trace)
         # A request that is alone at death after death cannot be told from the one that kills.
         accidents = sum(fault.kind in DEADLY for fault in scenario.faults)
         deaths = DispatchSettings.max_worker_deaths + accidents
         self.policy = DispatchSettings(max_worker_deaths=deaths, **scenario.routing)
-        self.peers = {}
-        """By connection identity: the process at its far end, its handler and its name for it."""
-        self.workers = {}
         for number, spec in enumerate(scenario.workers):
-            self._start_worker(f"{spec.role}{number}:1", spec)
+            Worker(self, f"{spec.role}{number}:1", spec)
         self.routers = [Router(self, f"router{number}") for number in range(scenario.routers)]
         self.faults = Faults(self)
         self._updates = Updates(self)
         self.clients, self.poisons = [], {}
         for spec in scenario.requests:
             self.request(spec)
+
+    def carry(self, *route_and_message):
+        self.network.send(*route_and_message)
 
     def request(self, spec):
         """Returns the first choice's client. Only that one is poison."""
@@ -86,11 +88,11 @@ class Cluster:
         self.note("workers ended", worker.name)
         self._add_counters(worker)
         for router in self.routers:
-            if notice is not None and (link := router.links.get(worker.name)):
+            if notice is not None and (connection := router.connections.get(worker.name)):
                 delay = notice + self.network.latency(worker.name, router.name)
-                router.post(delay, router.disconnected, link)
+                router.post(delay, router.disconnected, connection)
         delay = self.scenario.restart_seconds * (0.5 + self.random.random())
-        self.timeline.after(delay, self._start_worker, worker.name, worker.spec)
+        self.timeline.after(delay, Worker, self, worker.name, worker.spec)
 
     def restart_router(self, number):
         self.routers[number].crash()
@@ -123,14 +125,11 @@ class Cluster:
         for worker in self.workers.values():
             if worker.alive:
                 self._add_counters(worker)
-        self.tally["events"] = self.timeline.events
+        self.tally["events"] = self.timeline.posted
         return self.tally
 
-    def _start_worker(self, name, spec):
-        self.workers[name] = Worker(self, name, spec)
-
     def _add_counters(self, worker):
-        stats = worker.engine.stats()
+        stats = worker.scheduler.stats()
         self.tally.update({name: stats.get(name, 0) for name in ENGINE_COUNTERS})
 
     def _serves(self):

@@ -3,8 +3,7 @@
 from collections import deque
 
 from common.step import BAD_TOKEN, LayersDone, StepResult
-from tests.simulation.model import LAYERS, candidates, cell, logprobs_of, origin
-from tests.simulation.timeline import Violation
+from tests.simulation.model import LAYERS, Violation, candidates, cell, logprobs_of, origin
 
 
 class Device:
@@ -16,25 +15,21 @@ class Device:
         self._sampled = []
 
     def launch(self, step):
-        limits = self._worker.engine.limits
+        limits = self._worker.scheduler.limits
         if (
             len(step.starts) > limits.max_rows
             or sum(step.counts[step.decodes :]) > limits.chunk_tokens
         ):
             raise Violation(f"a step is beyond the worker's limits: {step}")
-        writers = self._worker.engine.running[-1].block_tables
+        writers = self._worker.scheduler.in_flight[-1].block_tables
         self._steps.append((step, writers))
         if len(self._steps) == 1:
             self._compute(0)
 
     def _compute(self, done):
-        """Go on with the oldest step, up to its next band."""
+        """Go on with the oldest step, up to its next layer group."""
         step = self._steps[0][0]
-        until = (
-            next((group for group in step.layer_groups if group > done), LAYERS)
-            if step.layer_groups
-            else LAYERS
-        )
+        until = next((group for group in step.layer_groups if group > done), LAYERS)
         seconds = self.step_seconds * (0.5 + self._cluster.random.random())
         self._worker.post(seconds * (until - done) / LAYERS, self._computed, done, until)
 
@@ -49,12 +44,12 @@ class Device:
         self._write(step, writers, range(done, until))
         if until < LAYERS:
             self._compute(until)
-            return worker.engine.report(LayersDone(until), worker.timeline.now)
+            return worker.settle(LayersDone(until))
         result = self._sample(step)
         self._steps.popleft()
         if self._steps:
             self._compute(0)
-        worker.engine.report(result, worker.timeline.now)
+        worker.settle(result)
 
     def _copy(self, step, writers):
         memory, size = self._memory, self._memory.page_cells
@@ -67,7 +62,7 @@ class Device:
     def _write(self, step, writers, layers):
         memory, size, index = self._memory, self._memory.page_size, 0
         for row, start in enumerate(step.starts):
-            salt = self._worker.engine.running[0].sequences[row].cache_salt
+            salt = self._worker.scheduler.in_flight[0].sequences[row].cache_salt
             for position in range(start, start + step.counts[row]):
                 token = step.tokens[index]
                 if token < 0:
@@ -105,7 +100,7 @@ class Device:
         return StepResult(tokens, logprobs)
 
     def _meet_poison(self, step):
-        sequences = self._worker.engine.running[0].sequences
+        sequences = self._worker.scheduler.in_flight[0].sequences
         for row, sampling in zip(step.samples, step.samplings, strict=True):
             poison = self._cluster.poisons.get(sampling.seed)
             if not poison or self.nan:

@@ -75,7 +75,7 @@ class Faults:
         self._timeline.after(seconds, back)
 
     def flush(self, worker, seconds):
-        worker.post(0, worker.engine.flush_cache)
+        worker.post(0, worker.lifecycle.flush_cache)
 
     def crash_router(self, worker, seconds):
         self._cluster.restart_router(self._random.randrange(len(self._cluster.routers)))

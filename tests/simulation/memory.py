@@ -3,8 +3,7 @@
 from collections import Counter
 
 from common.kvcache.pages import PagePool
-from tests.simulation.model import GARBAGE, LAYERS
-from tests.simulation.timeline import Violation
+from tests.simulation.model import GARBAGE, LAYERS, Violation
 
 
 class Memory(PagePool):

@@ -12,6 +12,10 @@ END_TOKEN = 0
 GARBAGE = -7
 
 
+class Violation(AssertionError):
+    """The system has broken one of its promises."""
+
+
 def cell(token, position, layer, before):
     """Like real KV it depends on the tokens before it, through the previous position's cell.
 
@@ -48,9 +52,7 @@ def logprobs_of(token):
     return Logprobs(-float(token), [token], [-float(token)])
 
 
-class Guesser(HeadProposer):
-    """Mostly right."""
-
+class MostlyRightProposer(HeadProposer):
     cost, memory = 0.0, 4
 
     def __init__(self, random, worker):

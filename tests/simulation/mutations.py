@@ -2,6 +2,7 @@
 
 from common.scheduler import reuse
 from common.wire.messages import Confirm
+from kvtransfer.handoff import HandoffState
 from kvtransfer.receiver import KVReceiver
 from kvtransfer.sender import KVSender
 from router.core.dispatcher import Dispatcher
@@ -33,8 +34,8 @@ def no_confirmation(monkeypatch):
 
     def release_if_read(self, pull, now):
         real_release(self, pull, now)
-        if pull.released_at is not None:
-            lease = pull.lease.id
+        if pull.state is HandoffState.RELEASED:
+            lease = pull.lease_id
             self.receive(Confirm(pull.attempt, lease, *first_tokens[lease]), now)
 
     real_offer, real_release = KVSender.offer, KVReceiver._release_if_read
@@ -46,9 +47,9 @@ def no_wait_before_caching(monkeypatch):
     """A prompt's pages are cached as soon as they are claimed, and not once they are confirmed."""
 
     def begin(self, attempt, source, destination, cached, now):
-        policy = self._outcomes
-        sequence = policy._admitted[attempt]
-        reuse.publish(policy._pool, sequence, len(sequence.tokens))
+        scheduler = self._events
+        sequence = scheduler._admitted[attempt]
+        reuse.publish(scheduler._pool, sequence, len(sequence.tokens))
         real_begin(self, attempt, source, destination, cached, now)
 
     real_begin = KVReceiver.begin

@@ -1,14 +1,9 @@
 """Carries encoded messages: in order when calm; lost, repeated and late in a storm."""
 
-import msgspec
-
-from common.wire.messages import ToDecode, ToRouter, ToWorker
+from baton.sim.cluster import over_the_wire
 
 LATENCY = 0.0005
 MAX_LATENCY = 20 * LATENCY
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(ToWorker | ToRouter | ToDecode).decode
 
 
 class Network:
@@ -28,8 +23,8 @@ class Network:
 
     def latency(self, sender, receiver):
         """Routes differ, so that one peer's message can overtake another's without any fault."""
-        drawn = max(LATENCY, MAX_LATENCY * self._random.random() ** 3)
-        return self._latency.setdefault((sender, receiver), drawn)
+        chosen = max(LATENCY, MAX_LATENCY * self._random.random() ** 3)
+        return self._latency.setdefault((sender, receiver), chosen)
 
     def storm(self, seconds):
         choice = self._random.choice
@@ -44,13 +39,15 @@ class Network:
             print(f"{self._timeline.now:9.4f} {route[0]} > {route[1]} {message}")
         if self._cut_until and self.is_cut(*route):
             return
-        frame, random = _encode(message), self._random.random
+        random = self._random.random
         latency = self._latency.get(route) or self.latency(*route)
         if self._timeline.now < self._storm_until:
             if random() < self._repeat:
-                receiver.post(latency + random() * self._delay, deliver, origin, _decode(frame))
+                receiver.post(
+                    latency + random() * self._delay, deliver, origin, over_the_wire(message)
+                )
             if random() < self._loss:
                 return
             if random() < self._late:
                 latency += random() * self._delay
-        receiver.post(latency, deliver, origin, _decode(frame))
+        receiver.post(latency, deliver, origin, over_the_wire(message))

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from baton.sim import cluster
 from common.wire.messages import Cause, Failed, Generate, Logprobs, Pong, Sampling, Tokens
 from router.core.actions import Abort, Emit, Incident, Replanned, Send
 from router.core.dispatcher import Dispatcher, DispatchSettings
@@ -12,9 +13,13 @@ from router.core.health import SLOW_WINDOWS, WINDOW_SECONDS, Pace
 from router.core.sequence import ModelKey, RoutedSequence
 from tests.simulation.model import VOCABULARY
 from tests.simulation.scenario import WorkerSpec
-from tests.simulation.worker import describe
+from tests.simulation.worker import parts_of
 
 STOP = 9
+
+
+def describe(name, spec, instance):
+    return cluster.describe(name, spec.role, instance, parts_of(spec))
 
 
 class Rig:

@@ -7,8 +7,8 @@ import pytest
 from common.wire.messages import Claim, Confirm, Generate, Offer, Prefill, Tokens
 from router.core.fleet import SLOW_WORKER_SECONDS
 from tests.simulation.cluster import Cluster
+from tests.simulation.model import Violation
 from tests.simulation.scenario import Poison, RequestSpec, Scenario, WorkerSpec
-from tests.simulation.timeline import Violation
 
 P, D = WorkerSpec("prefill", pages=100), WorkerSpec("decode", pages=100)
 PROMPT = list(range(1, 11))
@@ -16,7 +16,7 @@ PROMPT = list(range(1, 11))
 
 def start(*workers, **settings):
     cluster = Cluster(Scenario(list(workers), **settings))
-    cluster.timeline.run(0.5)
+    cluster.timeline.run_for(0.5)
     return cluster
 
 
@@ -27,7 +27,7 @@ def ask(cluster, tokens=8, count=1, **settings):
 
 def busiest(cluster, role):
     workers = [worker for worker in cluster.workers.values() if worker.spec.role == role]
-    return max(workers, key=lambda worker: len(worker.engine.requests.sequences))
+    return max(workers, key=lambda worker: len(worker.scheduler.requests.sequences))
 
 
 def spy(cluster, lose=lambda message: False):
@@ -48,14 +48,14 @@ def spy(cluster, lose=lambda message: False):
 def test_a_lost_worker_is_noticed_in_time_and_its_request_goes_on(role, fault, seconds):
     cluster = start(*[replace(spec, step_seconds=0.1) for spec in (P, P, D, D)], restart_seconds=60)
     [client] = ask(cluster, tokens=100)
-    cluster.timeline.run(0.03 if role == "prefill" else 1)
+    cluster.timeline.run_for(0.03 if role == "prefill" else 1)
     worker = busiest(cluster, role)
     getattr(cluster.faults, fault)(worker, 30)
-    cluster.timeline.run(seconds)
+    cluster.timeline.run_for(seconds)
     assert worker.name not in cluster.routers[0].core.fleet.workers
     assert cluster.count("retries") >= 1
     seen = len(client.tokens)
-    cluster.timeline.run(0.5)
+    cluster.timeline.run_for(0.5)
     assert len(client.tokens) > seen
     assert cluster.finish()["requests: length"] == 1
 
@@ -79,10 +79,10 @@ def test_a_request_queued_on_a_live_peer_never_times_out(narrow):
 def test_workers_drop_the_requests_of_a_router_that_died():
     cluster = start(P, replace(D, step_seconds=0.1, max_rows=2))
     ask(cluster, tokens=300, count=6)
-    cluster.timeline.run(1)
+    cluster.timeline.run_for(1)
     assert not any(worker.clean for worker in cluster.workers.values())
     cluster.restart_router(0)
-    cluster.timeline.run(5)
+    cluster.timeline.run_for(5)
     assert all(worker.clean for worker in cluster.workers.values())
 
 
@@ -112,7 +112,7 @@ def test_deaths_between_tokens_never_add_up_against_a_request():
     cluster = start(P, D, D, restart_seconds=0.05)
     ask(cluster, tokens=380)
     for _ in range(8):
-        cluster.timeline.run(0.6)
+        cluster.timeline.run_for(0.6)
         busiest(cluster, "decode").crash()
     tally = cluster.finish()
     assert tally["retries: worker_lost"] > cluster.policy.max_worker_deaths
@@ -123,11 +123,11 @@ def test_deaths_between_tokens_never_add_up_against_a_request():
 def test_a_sick_worker_leaves_and_its_streams_move(fault, seconds):
     cluster = start(P, D, D)
     ask(cluster, tokens=80, count=4)
-    cluster.timeline.run(0.3)
+    cluster.timeline.run_for(0.3)
     worker = busiest(cluster, "decode")
     getattr(cluster.faults, fault)(worker, 0)
-    cluster.timeline.run(seconds)
-    assert worker.engine.state == "sick"
+    cluster.timeline.run_for(seconds)
+    assert worker.lifecycle.state == "sick"
     assert worker.name not in [w.address for w in cluster.routers[0].core.fleet.serving("decode")]
     tally = cluster.finish()
     assert (tally["retries: sick"], tally["requests: length"]) == (2, 4)
@@ -144,7 +144,7 @@ def test_a_worker_far_slower_than_its_peer_is_left_out_for_a_while(role):
     assert cluster.timeline.run_until(lambda: len(fleet.serving(role)) == 1, 25)
     assert fleet.serving(role)[0].address != slow.name
     slow.device.step_seconds /= 20
-    cluster.timeline.run(SLOW_WORKER_SECONDS + 1)
+    cluster.timeline.run_for(SLOW_WORKER_SECONDS + 1)
     assert len(fleet.serving(role)) == 2
     tally = cluster.finish()
     assert (tally["incidents: worker_slow"], tally["requests: length"]) == (1, 240)
@@ -154,7 +154,7 @@ def test_a_worker_far_slower_than_its_peer_is_left_out_for_a_while(role):
 def test_a_draining_worker_finishes_or_hands_over_its_streams(grace, handed_over):
     cluster = start(P, D, D, restart_seconds=60)
     ask(cluster, tokens=100, count=2)
-    cluster.timeline.run(0.3)
+    cluster.timeline.run_for(0.3)
     worker = busiest(cluster, "decode")
     worker.drain(grace)
     ask(cluster, count=4, at=0.05)
@@ -179,7 +179,7 @@ def test_a_prefill_worker_that_died_during_a_read_is_paired_again_once_restarted
     ask(cluster)
     assert cluster.timeline.run_until(lambda: decode.transfers.open, 1, every=0.001)
     prefill.crash(notice=0.3)
-    cluster.timeline.run(2)
+    cluster.timeline.run_for(2)
     assert cluster.tally["incidents: transfer_failed"] == 1
     ask(cluster)
     assert cluster.finish()["handoffs"] == 1
@@ -188,24 +188,24 @@ def test_a_prefill_worker_that_died_during_a_read_is_paired_again_once_restarted
 def test_a_request_waits_for_a_worker_as_long_as_stated():
     cluster = start(D, restart_seconds=1000)
     ask(cluster, tokens=100)
-    cluster.timeline.run(0.1)
+    cluster.timeline.run_for(0.1)
     busiest(cluster, "decode").crash()
-    cluster.timeline.run(cluster.policy.worker_wait - 1)
+    cluster.timeline.run_for(cluster.policy.worker_wait - 1)
     with pytest.raises(Violation, match="no worker that can serve"):
-        cluster.timeline.run(2)
+        cluster.timeline.run_for(2)
 
 
 def test_a_repeated_order_does_not_reuse_the_confirmation_of_an_ended_lease():
     cluster = start(replace(P, pages=3), D)
     sent = spy(cluster, lose=lambda message: isinstance(message, Tokens) and message.positions[0])
     [client] = ask(cluster, tokens=3)
-    cluster.timeline.run(0.2)
+    cluster.timeline.run_for(0.2)
     del cluster.network.send
     repeats = [each for each in sent if isinstance(each[-1], Generate | Offer)]
     assert any(isinstance(each[-1], Confirm) for each in sent)
     cluster.request(RequestSpec(PROMPT[::-1], 1, at=0))  # It overwrites the prefill worker's pages.
     for each in repeats:
-        cluster.timeline.run(0.1)
+        cluster.timeline.run_for(0.1)
         cluster.network.send(*each)
     cluster.finish()
     assert len(client.tokens) == 3
@@ -242,11 +242,11 @@ def test_choices_share_one_prefill_and_its_pages(workers, tokens):
     cluster = start(*[replace(spec, step_seconds=1) for spec in workers])
     [first] = ask(cluster, tokens=tokens, choices=4)
     decode = busiest(cluster, "decode")
-    cluster.timeline.run(0.3)
+    cluster.timeline.run_for(0.3)
     assert decode.memory.tokens_used == (3 + 3) * D.page_size  # The prompt, and a page a fork.
 
     assert cluster.finish(calm=True)["handoffs"] == len(workers) - 1
-    stats = [worker.engine.stats() for worker in cluster.workers.values()]
+    stats = [worker.scheduler.stats() for worker in cluster.workers.values()]
     assert sum(each["prefill_tokens"] for each in stats) == len(PROMPT)
     assert len({choice.tokens[0] for choice in first.choices}) == 4
 
@@ -261,7 +261,7 @@ def test_more_choices_than_a_worker_runs_at_once_all_finish():
 def test_choices_whose_hand_off_fails_share_the_next_one(fault):
     cluster = start(*[replace(P, step_seconds=0.2)] * 2, replace(D, max_rows=16))
     ask(cluster, choices=12)
-    cluster.timeline.run(0.05)
+    cluster.timeline.run_for(0.05)
     if fault == "crash":
         busiest(cluster, "prefill").crash()
     else:

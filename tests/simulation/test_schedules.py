@@ -4,8 +4,8 @@ import pytest
 
 from tests.simulation import mutations
 from tests.simulation.cluster import run_schedule
+from tests.simulation.model import Violation
 from tests.simulation.scenario import FAULT_WEIGHTS
-from tests.simulation.timeline import Violation
 
 SEEDS = range(800)
 

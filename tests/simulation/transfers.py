@@ -5,8 +5,7 @@ destination half written. A read goes to whichever process has the peer's addres
 """
 
 from kvtransfer.ranges import split_blocks
-from tests.simulation.model import GARBAGE
-from tests.simulation.timeline import Violation
+from tests.simulation.model import GARBAGE, Violation
 
 RETRY_SECONDS = 0.25
 
@@ -17,11 +16,13 @@ class Transfers:
     def __init__(self, worker, cluster):
         self._worker, self._cluster = worker, cluster
         self.open = {}
-        """By read, the hold that owned its destination when it began."""
+        """By read, the block table that owned its destination when it began."""
+        self._endings = {}
         self.failing_until = self.stalled_until = 0.0
         self.lose_next = False
 
-    def start(self, read):
+    def start(self, read, ended):
+        self._endings[read] = ended
         memory = self._worker.memory
         self.open[read] = memory.writer_of(read.blocks[0].destination // memory.page_cells)
         self._cluster.faults.read_started(self._worker, self._cluster.workers[read.segment])
@@ -53,4 +54,4 @@ class Transfers:
         if ok and blocks[count:] and not read.cancelled:
             return self._begin(read, blocks[count:])
         del self.open[read]
-        worker.policies["decode"].receiver.read_ended(read, ok and not blocks[count:], now)
+        self._endings.pop(read)(ok and not blocks[count:], now)

@@ -3,8 +3,8 @@
 from common.wire.updates import Staged
 from common.worker.lifecycle import Pause
 from router.weight_update.rollout import RolloutOptions, StagedWorker, plan_catch_up, plan_rollout
+from tests.simulation.model import Violation
 from tests.simulation.scenario import UpdateSpec
-from tests.simulation.timeline import Violation
 
 POLL_SECONDS = 0.02
 CATCH_UP_SECONDS = 0.25
@@ -53,7 +53,7 @@ class Updates:
         while self._leading:
             yield
         self._leading = True
-        while self._catching_up or any(w.alive and w.engine.update for w in workers.values()):
+        while self._catching_up or any(w.alive and w.lifecycle.update for w in workers.values()):
             yield
         yield from self._lead(spec, {name: w for name, w in workers.items() if w.claimable})
         self._leading, self._open = False, self._open - 1
@@ -78,7 +78,7 @@ class Updates:
             for name, commit in wave.items():
                 workers[name].commit(commit, serial, spec.drain_seconds)
             changed = [workers[name] for name in wave]
-            while any(worker.alive and worker.engine.update for worker in changed):
+            while any(worker.alive and worker.lifecycle.update for worker in changed):
                 yield
             yield from self._at_most(lambda ws=changed: all(_has_joined(w, router) for w in ws))
             if not router.alive:
@@ -94,14 +94,14 @@ class Updates:
     def _try(self, worker):
         """It has other weights for a while, which no step may meet."""
         pages, weights = [], worker.weights
-        worker.post(0, worker.engine.set_pause, Pause(1, pages.extend))
+        worker.post(0, worker.lifecycle.set_pause, Pause(1, pages.extend))
         yield from self._at_most(lambda: pages or not worker.alive)
         if pages:
             worker.weights = -1
             yield from self._at_most(lambda: False, self._cluster.random.choice([0.05, 2.0]))
             worker.weights = weights
             self._cluster.note("trials")
-        worker.post(0, worker.engine.set_pause, None)
+        worker.post(0, worker.lifecycle.set_pause, None)
 
     def _look_for_outdated(self):
         cluster = self._cluster
@@ -109,7 +109,11 @@ class Updates:
         for router in [] if self._leading else cluster.routers:
             for name in router.core.fleet.workers if not router.frozen else ():
                 worker, versions = cluster.workers[name], router.core.fleet.versions
-                if worker.claimable and not worker.engine.update and name not in self._catching_up:
+                if (
+                    worker.claimable
+                    and not worker.lifecycle.update
+                    and name not in self._catching_up
+                ):
                     versions.note(worker.info)
                     if remedy := versions.remedy(worker.info):
                         order = plan_catch_up(worker.info, remedy, versions.latest["hash"])
@@ -145,5 +149,5 @@ def _seen_by(router):
 
 def _has_joined(worker, router):
     seen = router.core.fleet.workers.get(worker.name)
-    joined = seen and seen.info.instance == worker.engine.instance and seen.state != "connecting"
-    return (joined and worker.engine.routers_are_back) or not worker.alive
+    joined = seen and seen.info.instance == worker.lifecycle.instance and seen.state != "connecting"
+    return (joined and worker.lifecycle.routers_are_back) or not worker.alive

@@ -3,24 +3,21 @@
 from collections import deque
 from random import Random
 
+from baton.engine import build_engine
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
-from common.scheduler.requests import RequestTable
-from common.scheduler.scheduler import Engine
+from common.settings import WorkerSettings
 from common.step import BatchLimits, StepResult
-from common.wire.messages import Generate, Job, Lease, Offer, Prefill, Sampling, Tokens
-from decode_node.admission import Estimates
-from decode_node.scheduler import DecodeScheduler
+from common.wire.messages import Generate, Job, Lease, Offer, Prefill, RankPool, Sampling, Tokens
 from decode_node.speculation import Speculator
+from kvtransfer.handoff import Transfer
 from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import ReceiverSetup
-from kvtransfer.sender import SenderSetup
-from prefill_node.scheduler import PrefillScheduler
 
 PAGE = 4
 LAYOUT = PageLayout(layers=2, layer_bytes=100)
 VOCABULARY = 1000
 ROUTER, PEER, SOURCE, DIGEST = b"router", b"decode", "prefill:1", "same"
+POOLS = (RankPool(SOURCE, 0, 32),)
 
 
 class Rig:
@@ -31,25 +28,30 @@ class Rig:
         cache = PrefixCache() if more.get("cache") or "host" in more else None
         if "host" in more:
             cache.add_host_tier(more["host"], self.copies.append)
-        self.pool, requests = (
-            PagePool(pages, PAGE, cache),
-            RequestTable(self._send, more.get("watcher")),
+        self.pool, self._read_endings = PagePool(pages, PAGE, cache), {}
+        settings = WorkerSettings(
+            "none",
+            clip_max_new_tokens=clip,
+            reserved_decode_tokens=reserve,
+            yield_to_prefill_ms=1000 * more.get("yield_seconds", 0),
+            yield_always=more.get("yield_always", False),
         )
-        limits = BatchLimits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk)
-        if role == "decode":
-            pulls = ReceiverSetup(LAYOUT, DIGEST, 2.0, self._send, self.reads.append)
-            estimates = more.get("estimates") or Estimates(clip, reserve)
-            pause = more.get("yield_seconds", 0.0)
-            proposer = more.get("proposer")
-            speculator = Speculator(proposer, 4, self.pool, rows) if proposer else None
-            always = more.get("yield_always", False)
-            self.policy = DecodeScheduler(
-                self.pool, requests, limits, estimates, pulls, pause, speculator, always
-            )
-        else:
-            leases = SenderSetup(SOURCE, 0, pages, DIGEST, self._send, Random(0))
-            self.policy = PrefillScheduler(self.pool, requests, leases, ())
-        self.engine = Engine(1, limits, self.pool, requests, self.policy, 60.0, more.get("equip"))
+        pools, proposer = (RankPool(SOURCE, 0, pages),), more.get("proposer")
+        transfer = Transfer(DIGEST, LAYOUT, pools, self._send, self._start_read, 2.0, (), Random(0))
+        self.engine = build_engine(
+            role,
+            settings,
+            BatchLimits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk),
+            self.pool,
+            self._send,
+            transfer if more.get("transfer", True) else None,
+            instance=1,
+            observer=more.get("observer"),
+            make_logits_states=more.get("make_logits_states"),
+            estimates=more.get("estimates"),
+            speculator=Speculator(proposer, 4, self.pool, rows) if proposer else None,
+        )
+        self.scheduler, self.lifecycle = self.engine.scheduler, self.engine.lifecycle
 
     def receive(self, message, peer=ROUTER):
         self.engine.receive(peer, message, self.now)
@@ -62,7 +64,7 @@ class Rig:
 
     def offer(self, attempt, pages, ready=None, layers=0, lease=7):
         ready = len(pages) if ready is None else ready
-        self.receive(Offer(attempt, Lease(lease, SOURCE, 0, 32, pages, ready, layers)), b"")
+        self.receive(Offer(attempt, Lease(lease, POOLS, pages, ready, layers)), b"")
 
     def schedule(self):
         """Launch all that can be, and return it."""
@@ -71,10 +73,10 @@ class Rig:
         return steps
 
     def settle(self):
-        """End the oldest step. Each token drawn is its own position."""
+        """End the oldest step. Each token sampled is its own position."""
         step = self.launched.popleft()
         tokens = [step.starts[row] + step.counts[row] for row in step.samples]
-        self.engine.report(StepResult(tokens, {}), self.now)
+        self.engine.settle(StepResult(tokens, {}), self.now)
         return step
 
     def run(self, until=lambda: False):
@@ -84,13 +86,18 @@ class Rig:
             steps.append(self.settle())
         return steps
 
+    def end_read(self, read, ok=True):
+        self._read_endings.pop(read)(ok, self.now)
+
     def end_copies(self):
         while self.copies:
             self.copies.popleft().done()
 
     @property
     def with_pages(self):
-        return {attempt for attempt, s in self.engine.requests.sequences.items() if s.block_table}
+        return {
+            attempt for attempt, s in self.scheduler.requests.sequences.items() if s.block_table
+        }
 
     def seen(self, kind):
         return [message for _, message in self.sent if isinstance(message, kind)]
@@ -98,6 +105,10 @@ class Rig:
     def output(self, attempt):
         rows = [row for m in self.seen(Tokens) for row in zip(m.attempts, m.tokens, strict=True)]
         return [token for owner, token in rows if owner == attempt]
+
+    def _start_read(self, read, ended):
+        self.reads.append(read)
+        self._read_endings[read] = ended
 
     def _send(self, peer, message):
         self.sent.append((peer, message))

@@ -3,23 +3,20 @@
 That is scheduling the step, settling the one before and encoding its tokens for the router.
 """
 
-import time
 from collections import deque
 from itertools import count
 from statistics import median
+from time import perf_counter
 
 import msgspec
 
+from baton.engine import build_engine
 from baton.tools.output import print_table
 from common.kvcache.pages import PagePool
-from common.scheduler.requests import RequestTable
-from common.scheduler.scheduler import Engine
+from common.settings import WorkerSettings
 from common.step import BatchLimits, Step, StepResult
 from common.wire.messages import Generate, Job, Message, Sampling
-from decode_node.admission import Estimates
-from decode_node.scheduler import DecodeScheduler
-from kvtransfer.ranges import PageLayout
-from kvtransfer.receiver import ReceiverSetup
+from common.worker.engine import Engine
 
 BATCHES = (128, 1280)
 PAGE_SIZE = 64
@@ -44,12 +41,12 @@ def step_seconds(running: int, waiting: int, steps: int = STEPS) -> float:
     for _ in range(WARMUP_STEPS + steps):
         samples = launched.popleft().samples if launched else None
         result = samples and StepResult([1000 + next(numbers) % 30_000 for _ in samples], {})
-        began = time.perf_counter()
+        began = perf_counter()
         if result:
-            engine.report(result, 0.0)
+            engine.settle(result, 0.0)
         while step := engine.schedule(0.0):
             launched.append(step)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(perf_counter() - began)
     if launched[-1].decodes != running:
         raise RuntimeError(f"{launched[-1].decodes} requests ran, and {running} should have")
     return median(seconds[WARMUP_STEPS:])
@@ -68,18 +65,14 @@ def run_scheduler_bench() -> None:
 def _engine(running: int) -> Engine:
     encode = msgspec.msgpack.Encoder().encode
 
-    def send(peer: object, message: Message) -> None:
+    def send(peer: bytes, message: Message) -> None:
         encode(message)
 
     longest = PROMPT_TOKENS + RESERVE
-    pool, requests = PagePool(running * longest // PAGE_SIZE, PAGE_SIZE), RequestTable(send)
-    limits = BatchLimits(
-        32_000, longest, max_rows=2 * running, chunk_tokens=running * PROMPT_TOKENS
-    )
-    # Every request is prefilled in place, so nothing is ever read.
-    pulls = ReceiverSetup(PageLayout(1, 1), "", 1.0, send, lambda read: None)
-    policy = DecodeScheduler(pool, requests, limits, Estimates(RESERVE, RESERVE), pulls)
-    return Engine(0, limits, pool, requests, policy, step_timeout=1.0)
+    settings = WorkerSettings("none", clip_max_new_tokens=RESERVE, reserved_decode_tokens=RESERVE)
+    limits = BatchLimits(32_000, longest, 2 * running, chunk_tokens=running * PROMPT_TOKENS)
+    pool = PagePool(running * longest // PAGE_SIZE, PAGE_SIZE)
+    return build_engine("decode", settings, limits, pool, send)
 
 
 if __name__ == "__main__":

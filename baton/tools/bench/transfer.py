@@ -19,13 +19,14 @@ from baton.tools.options import check_writable, number_list
 from baton.tools.output import note, print_table, write_json
 from baton.tools.processes import child
 from common.wire.address import Address, family_of, resolve
+from common.wire.messages import RankPool
 from common.wire.proof import Proof, ProvenListener, WrongKey
 from common.wire.secret import SECRET_VARIABLE, Secret, proof_key
 from kvtransfer.gate import Access
+from kvtransfer.handoff import Read
 from kvtransfer.mooncake import Mooncake, choose_transport
 from kvtransfer.ranges import PageLayout, page_blocks
 from kvtransfer.reader import PageReader
-from kvtransfer.receiver import Read
 
 TIMEOUT_SECONDS = 120
 
@@ -173,7 +174,8 @@ class _Destination:
     def _pull(self, layers: range) -> float:
         started = time.perf_counter()
         blocks = page_blocks(self.pool.layout, self._theirs, self._ours, layers)
-        self._reader.start(Read(self._source.segment, self._source.base, blocks))
+        pool = RankPool(self._source.segment, self._source.base, max(self._theirs) + 1)
+        self._reader.start(Read((pool,), blocks))
         with suppress(Empty):
             if self._ended.get(timeout=TIMEOUT_SECONDS):
                 return time.perf_counter() - started

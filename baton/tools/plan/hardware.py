@@ -11,7 +11,7 @@ END_TOKEN, OUTPUT_TOKEN, FIRST_PROMPT_TOKEN = range(3)
 
 
 def ending_at(length: int) -> Sampling:
-    """Makes the device draw the end token as the last of `length`, which no scheduler can foresee.
+    """Makes the device sample the end token as the last of `length`. No scheduler can foresee it.
 
     The seed carries the length, since only a device reads it.
     """

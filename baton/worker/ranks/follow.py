@@ -21,15 +21,15 @@ from baton.worker.ranks.orders import (
     reach,
 )
 from baton.worker.ranks.rank import Rank
-from baton.worker.updates import rank_jobs
 from common.distributed.group import BEAT_SECONDS, RankGroup
 from common.kvcache.host import Copy
 from common.runner.runner import Outcome
 from common.settings import WorkerSettings
+from common.weight_update.rank import RankUpdate
 from common.wire.address import Address
 from common.wire.messages import RankPool
 from common.worker.http import WorkerHttp
-from kvtransfer.receiver import Read
+from kvtransfer.handoff import Read
 
 
 class Probes(WorkerHttp):
@@ -49,7 +49,7 @@ class Probes(WorkerHttp):
 class Follower:
     def __init__(self, settings: WorkerSettings, group: RankGroup, rank: Rank) -> None:
         group.exchange(rank.pool, RankPool)
-        self._group, self._rank, self._jobs = group, rank, rank_jobs(settings, rank.loaded)
+        self._group, self._rank, self._jobs = group, rank, RankUpdate(rank.loaded, settings).jobs
         self._link, self._runner = group.links[0].steps, rank.loaded.runner
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._reads: dict[int, Read] = {}
@@ -98,8 +98,7 @@ class Follower:
             del self._reads[order.task]
             self._group.tell(Ended(order.task, None if ok else "failed"))
 
-        read = Read(order.segment, order.base, order.blocks, pools=order.pools)
-        self._reads[order.task] = read
+        read = self._reads[order.task] = Read(order.pools, order.blocks)
         self._rank.gatherer.start(read, ended)
 
     def _cancel(self, first: int, order: CancelRead) -> None:

@@ -30,7 +30,7 @@ from common.kvcache.host import Copy
 from common.runner.runner import Outcome
 from common.step import LayersDone, Step, StepResult
 from common.wire.messages import RankPool
-from kvtransfer.receiver import Read
+from kvtransfer.handoff import Read
 
 Jobs = Mapping[str, Callable[[bytes], None]]
 
@@ -49,8 +49,8 @@ class Lead:
 
     def __init__(self, group: RankGroup, rank: Rank) -> None:
         self._group, self._rank = group, rank
-        self.pools = tuple(group.exchange(rank.pool, RankPool)) if group.links else ()
-        """By rank, if several divide each page."""
+        self.pools = tuple(group.exchange(rank.pool, RankPool))
+        """By rank."""
         self._links = [links.steps for links in group.links.values()]
         self._reached = [0] * len(self._links)
         """By link, in the oldest running step."""
@@ -78,7 +78,7 @@ class Lead:
             ended(read, problem is None)
 
         task = self._open(finish)
-        self._group.tell(ReadPages(task, read.segment, read.base, read.blocks, read.pools))
+        self._group.tell(ReadPages(task, read.pools, read.blocks))
         self._reads[task] = read
         self._rank.gatherer.start(read, lambda _, ok: self._end(task, None if ok else "failed"))
 

@@ -42,10 +42,8 @@ def reach(event: LayersDone | StepResult) -> int:
 
 class ReadPages(Signal, frozen=True):
     task: int
-    segment: str
-    base: int
-    blocks: list[ByteRange]
     pools: tuple[RankPool, ...]
+    blocks: list[ByteRange]
 
 
 class CancelRead(Signal, frozen=True):

@@ -26,6 +26,7 @@ from common.wire.messages import (
     Ping,
     Pong,
     Prefill,
+    RankPool,
     Release,
     Sampling,
     ToRouter,
@@ -219,7 +220,7 @@ def test_page_numbers_from_a_peer_are_checked(fleet, attempt, pages):
         _, [peer, _] = receive(prefill, Claim, ToWorker)
 
         prefill.send_multipart([peer, b"\xc1"])
-        lease = Lease(1, f"127.0.0.1:{port}", 0, 8, pages, len(pages), 0)
+        lease = Lease(1, (RankPool(f"127.0.0.1:{port}", 0, 8),), pages, len(pages), 0)
         prefill.send_multipart([peer, encode(Offer(attempt, lease))])
 
         assert "impossible pages" in receive(router, Failed)[0].detail

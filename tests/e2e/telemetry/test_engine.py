@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from common.scheduler.observer import Observer
+from common.scheduler.requests import Observer
 from common.wire.messages import Cancel, Claim
 from common.worker.metrics import pages_by_state
 from common.worker.stages import Tally
@@ -13,21 +13,18 @@ class Diary(Observer):
     def __init__(self):
         self.stages = defaultdict(list)
 
-    def enter(self, sequence, stage):
-        self.stages[sequence.attempt].append(stage)
-
-    def ended(self, sequence):
-        self.stages[sequence.attempt].append("end")
+    def moved(self, sequence):
+        self.stages[sequence.attempt].append(sequence.status)
 
 
 def pages(rig):
-    states = pages_by_state(rig.engine)
+    states = pages_by_state(rig.scheduler)
     assert sum(states.values()) == rig.pool.total
     return {state: count for state, count in states.items() if count}
 
 
 def queued(rig):
-    return rig.engine.stats()["queued_prompt_tokens"]
+    return rig.scheduler.stats()["queued_prompt_tokens"]
 
 
 def test_prompt_tokens_are_queued_until_their_step_has_ended():
@@ -64,9 +61,9 @@ def test_a_cancelled_read_shows_as_quarantine_and_overlapping_reads_are_timed_on
     assert pages(rig) == {"quarantined": 2, "receiving": 2, "blank": 12}
     for read in rig.reads:
         rig.now += 1
-        rig.policy.receiver.read_ended(read, True, rig.now)
+        rig.end_read(read)
     assert pages(rig) == {"receiving": 2, "blank": 14}
-    assert rig.engine.stats()["transfer_seconds"] == 3
+    assert rig.scheduler.stats()["transfer_seconds"] == 3
 
 
 def test_a_retracted_request_goes_through_its_stages_again():
@@ -77,8 +74,8 @@ def test_a_retracted_request_goes_through_its_stages_again():
     rig.run()
     start = ["decode_queue", "local_prefill", "decode"]
     assert sorted(diary.stages.values()) == [
-        [*start, "end"],
-        [*start, "retracted", "local_prefill", "decode", "end"],
+        [*start, "ended"],
+        [*start, "retracted", "local_prefill", "decode", "ended"],
     ]
 
 

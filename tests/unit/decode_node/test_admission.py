@@ -55,7 +55,7 @@ def test_an_idle_worker_admits_anything_that_fits_and_ends_it_at_the_pool(seed):
     rig.run()
     assert rig.output(1) == list(range(prompt, 24))
     assert rig.seen(Tokens)[-1].finished == {0: "length"}
-    assert (rig.pool.tokens_used, rig.engine.stats()["retractions"]) == (0, 0)
+    assert (rig.pool.tokens_used, rig.scheduler.stats()["retractions"]) == (0, 0)
 
 
 @pytest.mark.parametrize("prompt", [24, 25])
@@ -63,7 +63,7 @@ def test_a_prompt_that_can_never_fit_is_rejected_at_once(prompt):
     rig = Rig(pages=6)
     rig.generate(1, prompt, 5)
     assert [failed.cause for failed in rig.seen(Failed)] == [Cause.REJECTED]
-    assert rig.engine.stats()["requests_active"] == 0
+    assert rig.scheduler.stats()["requests_active"] == 0
 
 
 def test_no_more_run_than_a_step_has_rows():
@@ -95,7 +95,7 @@ def test_a_retraction_does_not_renew_the_time_for_passing():
     rig.generate(0, 4, 100)
     rig.generate(1, 4, 100)
     rig.generate(2, 23, 1)
-    rig.run(until=lambda: rig.engine.stats()["retractions"])
+    rig.run(until=lambda: rig.scheduler.stats()["retractions"])
     rig.settle()
     rig.schedule()
     assert rig.with_pages == {0}
@@ -111,7 +111,7 @@ def test_the_request_with_the_fewest_tokens_is_retracted_and_resumes_first():
     rig = Rig(pages=9, clip=1, reserve=0)
     for attempt, generated in enumerate([5, 1, 3]):
         rig.generate(attempt, 8 - generated, 20, output=range(8 - generated, 8))
-    rig.run(until=lambda: rig.engine.stats()["retractions"])
+    rig.run(until=lambda: rig.scheduler.stats()["retractions"])
     assert rig.with_pages == {0, 2}
     rig.generate(3, 1, 2)
     rig.run(until=lambda: 3 in rig.with_pages)

@@ -55,4 +55,4 @@ def test_what_is_admitted_on_true_predictions_is_never_retracted():
         rig.generate(attempt, 1 + attempt % 11, length)
     rig.run()
     assert {attempt: len(rig.output(attempt)) for attempt in lengths} == lengths
-    assert rig.engine.stats()["retractions"] == 0
+    assert rig.scheduler.stats()["retractions"] == 0

@@ -21,7 +21,7 @@ class Worker(Rig):
     def ask(self, attempt, prompt, new, choices=1, may_stop=False, source=None, forks=()):
         its = RequestClass.of(choices, prompt, new, may_stop)
         order = replace(job(attempt, 1, new), prompt=[attempt % 1000] * prompt, request_class=its)
-        if self.policy.role == "decode":
+        if self.scheduler.role.name == "decode":
             return self.receive(Generate(order, source, [Fork(fork, fork) for fork in forks]))
         self.receive(Prefill(order, handoff=True))
         self.receive(Claim(attempt, DIGEST), PEER)
@@ -37,7 +37,7 @@ class Worker(Rig):
 
     @property
     def preemptions(self):
-        return self.engine.stats()["preemptions"]
+        return self.scheduler.stats()["preemptions"]
 
 
 def flooded(requests=20, prompt=8, new=ENDLESS, choices=1, may_stop=False, **options):
@@ -214,8 +214,8 @@ def test_the_load_is_how_far_streams_slow_each_other(cost, streams, load, sizes_
             worker.ask(next(attempts), 1, ENDLESS)
         for _ in range(40):
             worker.work(1e-9, cost)
-    assert worker.policy.load(computing=True) == pytest.approx(load, abs=0.02)
-    assert worker.policy.load(computing=False) <= streams / 10_000
+    assert worker.scheduler.role.load(computing=True) == pytest.approx(load, abs=0.02)
+    assert worker.scheduler.role.load(computing=False) <= streams / 10_000
 
 
 def test_one_stream_is_no_load_however_slow_it_gets():
@@ -223,4 +223,4 @@ def test_one_stream_is_no_load_however_slow_it_gets():
     worker.ask(0, 1, ENDLESS)
     worker.work(1, lambda step: 0.01)
     worker.work(10, lambda step: 0.2)
-    assert worker.policy.load(computing=True) < 0.01
+    assert worker.scheduler.role.load(computing=True) < 0.01

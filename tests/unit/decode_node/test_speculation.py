@@ -43,7 +43,7 @@ def test_right_guesses_save_steps_and_share_a_message():
     rig.generate(1, 5, 41)
 
     assert len(rig.run()) == len(rig.seen(Tokens)) == 1 + 8
-    stats = rig.engine.stats()
+    stats = rig.scheduler.stats()
     assert stats["draft_tokens"] == stats["accepted_draft_tokens"] == 32
     assert stats["generated_tokens"] == 41
 
@@ -99,7 +99,7 @@ def test_guesses_never_cause_a_retraction():
             rig.generate(attempt, 3, 13)
         rig.run()
         assert [rig.output(attempt) for attempt in range(3)] == [list(range(3, 16))] * 3
-        return rig.engine.stats()["retractions"]
+        return rig.scheduler.stats()["retractions"]
 
     assert retractions(proposer=Guesser(1)) == retractions() == 0
 

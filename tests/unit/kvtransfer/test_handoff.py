@@ -18,7 +18,7 @@ def decode():
 
 def end_reads(rig, ok=True):
     while rig.reads:
-        rig.policy.receiver.read_ended(rig.reads.pop(), ok, rig.now)
+        rig.end_read(rig.reads.pop(), ok)
 
 
 def causes(rig):
@@ -44,7 +44,7 @@ def test_pages_are_used_only_once_their_own_lease_is_confirmed(decode):
     decode.receive(Confirm(1, 7, 10, None))
     decode.run()
     assert decode.output(1) == [10, 11, 12]
-    stats = decode.engine.stats()
+    stats = decode.scheduler.stats()
     assert (stats["prefill_tokens"], stats["kv_bytes_received"]) == (0, 600)
 
 
@@ -82,12 +82,12 @@ def test_a_cancelled_read_keeps_its_pages_and_in_the_end_fails_the_worker(decode
     decode.receive(Cancel(1))
     decode.engine.tick(0.0)
     decode.engine.tick(QUARANTINE_SECONDS - 1)
-    assert (decode.pool.tokens_used, decode.engine.state) == (3 * PAGE, "ready")
+    assert (decode.pool.tokens_used, decode.lifecycle.state) == (3 * PAGE, "ready")
     decode.engine.tick(QUARANTINE_SECONDS + 1)
-    assert decode.engine.state == "sick"
+    assert decode.lifecycle.state == "sick"
     end_reads(decode, ok=False)
     decode.engine.tick(QUARANTINE_SECONDS + 2)
-    assert (decode.pool.tokens_used, decode.engine.state) == (0, "ready")
+    assert (decode.pool.tokens_used, decode.lifecycle.state) == (0, "ready")
 
 
 def test_a_read_fails_for_want_of_progress_and_not_for_being_long(decode):

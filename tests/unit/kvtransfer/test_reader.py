@@ -1,10 +1,11 @@
 from queue import SimpleQueue
 from types import SimpleNamespace
 
+from common.wire.messages import RankPool
+from kvtransfer.handoff import Read
 from kvtransfer.mooncake import PACING
 from kvtransfer.ranges import ByteRange
 from kvtransfer.reader import PageReader
-from kvtransfer.receiver import Read
 
 
 def test_reads_fail_at_once_while_no_engine_can_be_made_for_their_peer():
@@ -15,5 +16,5 @@ def test_reads_fail_at_once_while_no_engine_can_be_made_for_their_peer():
     mooncake = SimpleNamespace(pacing=PACING["ipc"], for_one_peer=refuse)
     reader = PageReader(mooncake, lambda *outcome: ended.put(outcome))
     for _ in range(3):
-        reader.start(read := Read("peer:1", 0, [ByteRange(0, 0, 8)]))
+        reader.start(read := Read((RankPool("peer:1", 0, 1),), [ByteRange(0, 0, 8)]))
         assert ended.get(timeout=30) == (read, False)

@@ -5,15 +5,14 @@ from collections import Counter
 from itertools import count
 from queue import SimpleQueue
 
-import msgspec
 import pytest
 import torch
 
-from common.wire.messages import Lease, RankPool
+from common.wire.messages import RankPool
+from kvtransfer.handoff import Read
 from kvtransfer.heads import held_heads
 from kvtransfer.mooncake import PACING, ReadStatus
 from kvtransfer.ranges import PageLayout, page_blocks
-from kvtransfer.receiver import Read
 from kvtransfer.reshard import SLOTS_PER_PEER, Holder, Resharder
 from kvtransfer.staging import StagingBuffer
 from tests.support.cluster import wait_until
@@ -63,8 +62,7 @@ class Source:
 
     def read(self, layers=range(LAYERS)):
         blocks = page_blocks(PageLayout(LAYERS, self.whole[0, 0].nbytes), THEIRS, OURS, layers)
-        pools = self.pools if len(self.pools) > 1 else ()
-        return Read(self.pools[0].segment, self.pools[0].base, blocks, pools=pools)
+        return Read(self.pools, blocks)
 
 
 class Destination:
@@ -147,7 +145,3 @@ def test_ranks_that_cannot_hold_the_heads_are_not_read():
 
     assert not destination.pull(Source(8, 3).read())
     assert not destination.copier.reads
-
-
-def test_the_lease_of_one_rank_says_nothing_of_ranks():
-    assert b"pools" not in msgspec.msgpack.encode(Lease(1, "host:1", 0, 8, [0], 1, 0))

@@ -27,14 +27,14 @@ from tests.support.scheduler import DIGEST, LAYOUT, PAGE, PEER, SOURCE, Rig
 
 def computed(rig, attempt, prompt, new=1, **fields):
     """Serve a request to its end, and return how many prompt tokens that took."""
-    before = rig.engine.stats()["prefill_tokens"]
+    before = rig.scheduler.stats()["prefill_tokens"]
     rig.generate(attempt, prompt, new, **fields)
     rig.run()
     while rig.copies:
         rig.end_copies()
         rig.run()
     assert rig.output(attempt) == list(range(prompt, prompt + new))
-    return rig.engine.stats()["prefill_tokens"] - before
+    return rig.scheduler.stats()["prefill_tokens"] - before
 
 
 def cached_by_attempt(rig):
@@ -100,7 +100,7 @@ def test_decode_pulls_only_what_it_lacks_and_caches_it_once_confirmed():
     (read,) = rig.reads
     assert read.blocks[0].source == 12 * LAYOUT.page_bytes
     assert sum(block.length for block in read.blocks) == 3 * LAYOUT.page_bytes
-    rig.policy.receiver.read_ended(read, True, rig.now)
+    rig.end_read(read)
     assert len(rig.pool.cache.pages) == 2
     rig.receive(Confirm(2, 7, 19, None, cached=4))
     assert len(rig.pool.cache.pages) == 4
@@ -157,7 +157,7 @@ def test_a_flush_forgets_also_what_is_running_or_being_saved(tier):
     rig.generate(1, 9, 1, salt="ended")
     rig.generate(2, 9, 8, salt="running")
     rig.run(until=lambda: len(rig.output(2)) > 3)
-    rig.engine.flush_cache()
+    rig.lifecycle.flush_cache()
     rig.run()
     rig.end_copies()
     assert rig.output(2) == list(range(9, 17))
@@ -175,17 +175,17 @@ def test_others_stream_while_evicted_pages_come_back_from_the_host():
     assert (rig.output(3), len(rig.output(4))) == ([], 9)
     rig.end_copies()
     assert [step.counts for step in rig.run()] == [[1]]
-    assert rig.engine.stats()["host_hit_tokens"] == cached_by_attempt(rig)[3] == 16
+    assert rig.scheduler.stats()["host_hit_tokens"] == cached_by_attempt(rig)[3] == 16
 
 
 def test_a_retracted_request_comes_back_from_the_host_without_computing_again():
     rig = Rig(pages=10, clip=1, reserve=0, host=30)
     for attempt in 1, 2:
         rig.generate(attempt, 10, 30, salt=str(attempt))
-    while rig.engine.requests.sequences:
+    while rig.scheduler.requests.sequences:
         assert rig.run() or rig.copies
         rig.end_copies()
-    stats = rig.engine.stats()
+    stats = rig.scheduler.stats()
     assert rig.output(1) == rig.output(2) == list(range(10, 40))
     assert stats["host_hit_tokens"] > 0 < stats["retractions"]
     assert stats["prefill_tokens"] <= 20 + PAGE * stats["retractions"]
@@ -198,7 +198,7 @@ def test_the_changes_add_up_to_what_the_tiers_hold(seed):
     for attempt in range(60):
         computed(rig, attempt, random.randint(1, 30), random.randint(1, 9), salt=str(attempt % 5))
         if random.random() < 0.05:
-            rig.engine.flush_cache()
+            rig.lifecycle.flush_cache()
     held, changes = set(), rig.seen(CacheChanges)
     for change in changes:
         held = set() if change.whole else held

@@ -30,12 +30,12 @@ class Worker(Rig):
         self.posted = SimpleQueue()
         tokenizer = tiny_model() / "tokenizer.json"
         self.grammar_worker = GrammarWorker(tokenizer, VOCAB_SIZE, Processors([]), self.posted.put)
-        super().__init__(role, pages=64, equip=self.grammar_worker.equip)
+        super().__init__(role, pages=64, make_logits_states=self.grammar_worker.make_logits_states)
         self.runner = start(tiny_model(), page_size=PAGE).runner
 
     def settle(self):
         step = self.launched.popleft()
-        self.engine.report(run(self.runner, step), self.now)
+        self.engine.settle(run(self.runner, step), self.now)
         return step
 
     def take_post(self):
@@ -43,7 +43,7 @@ class Worker(Rig):
 
     def finish(self):
         self.run()
-        while self.engine.requests.sequences:
+        while self.scheduler.requests.sequences:
             self.take_post()
             self.run()
 
@@ -95,7 +95,9 @@ def test_a_claim_is_answered_while_the_grammar_compiles():
 def test_an_output_that_breaks_its_grammar_is_refused():
     worker, problems = Worker(), []
     sequence = Sequence(Job(1, [30], [END_TOKEN], 60, BOUND), b"", 0.0)
-    worker.grammar_worker.equip([sequence], lambda problem, now: problems.append(problem))
+    worker.grammar_worker.make_logits_states(
+        [sequence], lambda problem, now: problems.append(problem)
+    )
     worker.take_post()
     assert problems[0].startswith("the grammar cannot be followed")
 
@@ -107,7 +109,7 @@ def test_choices_share_a_lexer_only_if_compiling_takes_long(monkeypatch, seconds
     monkeypatch.setattr(grammar_worker, "COMPILING_SECONDS", seconds)
     worker = Worker()
     sequences = [Sequence(Job(number, [30], [], 60, BOUND), b"", 0.0) for number in range(3)]
-    worker.grammar_worker.equip(sequences, lambda problem, now: None)
+    worker.grammar_worker.make_logits_states(sequences, lambda problem, now: None)
     worker.take_post()
     assert len({id(sequence.logits_state.matcher) for sequence in sequences}) == 3
     assert len(compiled) == compilations

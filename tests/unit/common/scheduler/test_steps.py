@@ -61,7 +61,7 @@ def test_each_router_gets_one_message_a_step_with_its_own_rows():
     rig.schedule()
     rig.receive(Cancel(0))
     scored = Logprobs(-1.0, [], [])
-    rig.engine.report(StepResult([10, 11, 12, 13], {2: scored}), 0.0)
+    rig.engine.settle(StepResult([10, 11, 12, 13], {2: scored}), 0.0)
     assert sorted(rig.sent) == [
         (b"a", Tokens([2], [0], [12], {}, {0: scored})),
         (b"b", Tokens([1, 3], [0, 0], [11, 13], {1: "length"})),
@@ -74,11 +74,11 @@ def test_no_token_of_a_step_with_bad_logits_is_sent():
     rig.generate(1, 2, 5)
     rig.schedule()
     rig.launched.popleft()
-    rig.engine.report(StepResult([3, BAD_TOKEN], {}), 0.0)
+    rig.engine.settle(StepResult([3, BAD_TOKEN], {}), 0.0)
     rig.settle()
     assert not rig.seen(Tokens)
     assert [failed.cause for failed in rig.seen(Failed)] == [Cause.SICK] * 2
-    assert (rig.engine.state, rig.pool.tokens_used) == ("sick", 0)
+    assert (rig.lifecycle.state, rig.pool.tokens_used) == ("sick", 0)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_an_order_is_ignored_when_repeated_or_overtaken_by_its_cancel():
         rig.engine.tick(rig.now)
         rig.now += REMEMBER_SECONDS
     assert (rig.output(0), rig.output(1)) == ([], [2, 3])
-    assert not rig.engine.requests.knows(1)
+    assert not rig.scheduler.requests.knows(1)
 
 
 def test_a_worker_tries_the_suspects_of_one_router_at_a_time():
@@ -130,6 +130,6 @@ def test_a_step_held_back_for_a_prefill_tells_the_loop_when_to_come_back():
     rig.generate(0, 2, 9)
     rig.generate(1, 2, 9, SOURCE)
     assert len(rig.schedule()) == 1
-    assert rig.engine.patience(1.005, 0.05) == pytest.approx(0.015)
+    assert rig.engine.longest_wait(1.005, 0.05) == pytest.approx(0.015)
     rig.now = 1.021
     assert len(rig.schedule()) == 1

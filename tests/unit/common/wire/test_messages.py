@@ -5,7 +5,7 @@ import pytest
 
 from common.wire import messages as wire
 from common.wire.address import Address
-from tests.support.scheduler import DIGEST, PEER, SOURCE, Rig, job
+from tests.support.scheduler import DIGEST, PEER, POOLS, SOURCE, Rig, job
 
 MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 """What the processes that read frames are ready for."""
@@ -14,7 +14,7 @@ encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(wire.ToWorker | wire.ToRouter | wire.ToDecode).decode
 
 SCORED = wire.Logprobs(-0.5, [1, 2], [-0.5, -1.5])
-LEASE = wire.Lease(7, SOURCE, 0, 32, [5, 6, 7], 3, 0)
+LEASE = wire.Lease(7, POOLS, [5, 6, 7], 3, 0)
 TO_WORKERS = [
     wire.Prefill(job(1, 10, 3), True),
     wire.Generate(job(1, 10, 3), SOURCE),
@@ -63,6 +63,7 @@ def order(**fields):
         order(sampling=wire.Sampling(top_p=0)),
         order(sampling=wire.Sampling(logprobs=21)),
         wire.Offer(1, msgspec.structs.replace(LEASE, pages=[5, -6, 7])),
+        wire.Offer(1, msgspec.structs.replace(LEASE, pools=())),
         wire.Confirm(1, 7, 10, None, float("nan")),
         wire.Confirm(1, 7, 10, {"chosen": 0, "top_tokens": [1], "top_values": []}),
         wire.Tokens([1], [0], [5], {0: "bored"}),
@@ -93,10 +94,10 @@ def test_an_engine_survives_corrupted_messages_and_ends_up_clean(role):
             rig.receive(message, PEER)
             rig.run()
             while rig.reads:
-                rig.policy.receiver.read_ended(rig.reads.pop(), True, 0.0)
+                rig.end_read(rig.reads.pop())
         rig.engine.tick(wire.SILENCE_SECONDS + 1)
-        stats = rig.engine.stats()
-        assert (rig.engine.state, stats["requests_active"], stats["kv_tokens_used"]) == (
+        stats = rig.scheduler.stats()
+        assert (rig.lifecycle.state, stats["requests_active"], stats["kv_tokens_used"]) == (
             "ready",
             0,
             0,
