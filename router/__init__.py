@@ -1,1 +1,1 @@
-"""Text and clients: the OpenAI API, tokenizing, pairing and failover. Runs without torch."""
+"""The router: the API, tokenizing, routing to prefill and decode workers, and failover."""

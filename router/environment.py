@@ -1,4 +1,4 @@
-"""The environment variables that close a server, and those that only look as if they did."""
+"""The environment variables that hold keys, and checks for those that would be ignored."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ API_KEY_VARIABLES = ["BATON_API_KEY", "VLLM_API_KEY", "SGLANG_API_KEY"]
 ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
 _READ = [*API_KEY_VARIABLES, ADMIN_KEY_VARIABLE, SECRET_VARIABLE, OPEN_VARIABLE]
 
-_GUARD = re.compile(
+_LOOKS_LIKE_KEY = re.compile(
     r"BATON\w*(KEYS?|SECRETS?|TOKEN|PASSWORD|AUTH|CERT)(_?FILE)?"
     r"|(VLLM|SGLANG|SMG)\w*(API|ADMIN)_?(KEYS?|TOKEN)(_?FILE)?"
     r"|CONTROL_PLANE_API_KEYS"  # The admin keys of SGLang's router.
@@ -27,7 +27,8 @@ _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|=(tcp|udp)
 
 
 def checked_key(context: typer.Context, option: typer.CallbackParam, key: str | None) -> str | None:
-    """For a key's flag. Typer would take an empty variable for none, and the first of several."""
+    """The callback of a key's flag. Alone, Typer would ignore an empty variable, and use the first
+    of several that differ."""
     source = context.get_parameter_source(option.name or "")
     if source and source.name == "COMMANDLINE":
         return key
@@ -44,11 +45,14 @@ def checked_key(context: typer.Context, option: typer.CallbackParam, key: str | 
 
 
 def refuse_unread_guards(environment: Mapping[str, str]) -> None:
-    """Whoever set such a variable believes that the server is closed."""
+    """Refuse to start if a variable looks like a key and is not read. Whoever set it believes that
+    the server is protected."""
     for name in sorted(environment.keys() - _READ):
         spelled = re.sub(r"\W", "_", name.upper())
-        family = [known for known in _READ if spelled.startswith(known.partition("_")[0])]
-        if _GUARD.fullmatch(spelled) or get_close_matches(spelled, family, cutoff=0.88):
+        same_prefix = [known for known in _READ if spelled.startswith(known.partition("_")[0])]
+        if _LOOKS_LIKE_KEY.fullmatch(spelled) or get_close_matches(
+            spelled, same_prefix, cutoff=0.88
+        ):
             raise ValueError(
                 f"{name} looks like a key, but Baton does not read it: unset it. The API key is "
                 f"{API_KEY_VARIABLES[0]}, the admin key {ADMIN_KEY_VARIABLE} and the cluster "
@@ -57,7 +61,7 @@ def refuse_unread_guards(environment: Mapping[str, str]) -> None:
 
 
 def warn_of_unread_variables(environment: Mapping[str, str]) -> None:
-    """They are not refused, since a user's own script may keep its values under such names."""
+    """Other unknown BATON_* variables only get a warning, since a user's script may use them."""
     for name, value in sorted(environment.items()):
         ours = name.startswith("BATON_") and name not in _READ
         if ours and not _SERVICE_LINK.search(f"{name}={value}"):

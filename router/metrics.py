@@ -28,12 +28,12 @@ class Metrics:
 
         self.requests = self._counter("requests", "Requests ended, by HTTP status.", "status")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts.")
-        self.cached_tokens = self._counter("cached_tokens", "Those that came from a cache.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that were cached.")
         self.output_tokens = self._counter("output_tokens", "Tokens generated for clients.")
         self.attempts = self._counter(
-            "attempts", "Plans made. With decode_only or local_tail, decode prefills.", "route"
+            "attempts", "Attempts begun. With decode_only or local_tail, decode prefills.", "route"
         )
-        self.failovers = self._counter("failovers", "Sequences moved to a new plan.", "cause")
+        self.failovers = self._counter("failovers", "Sequences moved to other workers.", "cause")
         self.tails_refused = self._counter(
             "tails_refused", "Sequences sent to prefill after all, as decode had lost their prefix."
         )
@@ -67,8 +67,8 @@ class Metrics:
         )
         self.prepare = self._histogram("prepare", "From a request to its prompt's tokens.")
         self.queue = self._histogram("queue", "Each wait of a choice for room on a worker.")
-        self.first_token = self._histogram("first_token", "From a request to its first token.")
-        self.token_gap = self._histogram("token_gap", "Each request's mean time between tokens.")
+        self.ttft = self._histogram("first_token", "Time to first token (TTFT).")
+        self.itl = self._histogram("token_gap", "Each request's mean inter-token latency (ITL).")
         self.duration = self._histogram("request", "From a request to its last token.")
 
     def render(self) -> bytes:

@@ -21,13 +21,13 @@ from common.telemetry.traces import open_tracer
 from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
-from router.api.admin import Admin, keep_balanced
+from router.api.admin import Admin
 from router.api.app import build_app
 from router.api.generation import GenerationHandler
 from router.api.http.connection import Connection
 from router.api.http.headers import with_cors
 from router.api.openai.catalog import Catalog
-from router.cluster.discovery import Discovery, Edits
+from router.cluster.discovery import Discovery, WorkerEdits
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.dispatcher import DispatchSettings
 from router.metrics import Metrics
@@ -37,6 +37,9 @@ from router.weight_update.catch_up import keep_up_to_date
 from router.weight_update.routes import WeightRoutes
 
 BACKLOG = 4096
+STOP_NOW = signal.SIGUSR1
+"""How the parent of several processes passes on a second Ctrl-C."""
+CTRL_C_AGAIN = "finishing open requests: press Ctrl-C again to stop at once"
 FLUSH_SECONDS = 2
 """How long the last bytes may take to reach slow clients before the process exits."""
 
@@ -61,7 +64,7 @@ class RouterProcess:
         metrics = Metrics(self.shared_folder)
         tracer = open_tracer(settings.otlp_endpoint, "baton-router")
         prefill_wait = settings.prefill_wait if settings.prefill else 0
-        policy = DispatchSettings(
+        dispatch = DispatchSettings(
             settings.worker_wait,
             prefill_wait,
             settings.max_worker_deaths,
@@ -69,21 +72,21 @@ class RouterProcess:
             settings.local_prefill_tokens,
             settings.cache_index_pages,
         )
-        driver = Driver(policy, self.secret, metrics, tracer)
-        edits = Edits(self.shared_folder)
+        driver = Driver(dispatch, self.secret, metrics, tracer)
+        edits = WorkerEdits(self.shared_folder)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
         handler = GenerationHandler(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(driver.fleet)
         admin = Admin(handler.keys, driver.fleet, discovery, settings.host)
         weights = WeightRoutes(settings, self.secret, handler, driver.fleet, discovery)
-        app = build_app(handler, catalog, admin, discovery, metrics, weights)
+        app = build_app(handler, catalog, admin, metrics, weights)
         server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(part.run()) for part in (driver, discovery)]
                 background.append(tasks.create_task(keep_up_to_date(driver.fleet, self.secret)))
                 if settings.auto_balance:
-                    balance = keep_balanced(driver.fleet, discovery, settings.balance_seconds)
+                    balance = admin.keep_balanced(settings.balance_seconds)
                     background.append(tasks.create_task(balance))
                 serving = tasks.create_task(server.serve([listener]))
                 await self._until_drained(handler, catalog)
@@ -92,11 +95,12 @@ class RouterProcess:
                 await serving
                 for task in background:
                     task.cancel()
-        if tracer:  # While the loop still takes signals, or one would end the process here.
+        # Flush the spans while the loop still handles signals, or one could end the process first.
+        if tracer:
             tracer.close()
 
     async def _until_drained(self, handler: GenerationHandler, catalog: Catalog) -> None:
-        """Serve until a signal. SIGTERM lets open requests finish, and SIGINT does not."""
+        """Serve until SIGTERM or Ctrl-C, and then until open requests end or Ctrl-C comes again."""
         deadline = float("inf")
 
         def drain(seconds: float) -> None:
@@ -106,9 +110,17 @@ class RouterProcess:
                 log.info("shutting down, with %d requests open", handler.admission.requests)
             handler.draining = True
 
+        def on_first_ctrl_c() -> None:
+            loop.add_signal_handler(signal.SIGINT, drain, 0)
+            drain(self.settings.drain_timeout)
+            log.info(CTRL_C_AGAIN)
+
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, drain, self.settings.drain_timeout)
-        loop.add_signal_handler(signal.SIGINT, drain, 0)
+        if self.parent is None:
+            loop.add_signal_handler(signal.SIGINT, on_first_ctrl_c)
+        else:
+            loop.add_signal_handler(STOP_NOW, drain, 0)
         was_ready = False
         while not handler.draining or (handler.admission.requests and time.monotonic() < deadline):
             await asyncio.sleep(TICK_SECONDS)
@@ -117,7 +129,9 @@ class RouterProcess:
                 drain(0)
             if not was_ready and not handler.not_ready():
                 was_ready = True
-                gc.freeze()  # Or every full collection walks all of transformers, between tokens.
+                # Otherwise each full garbage collection would walk all of transformers, between two
+                # tokens.
+                gc.freeze()
                 log.info("ready")
 
     def _configure(self, app: Any) -> uvicorn.Config:
@@ -148,5 +162,5 @@ class RouterProcess:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would close the port at once, and later die of the signal."""
+        """Leave signals to `_until_drained`. Uvicorn would close the port at once."""
         yield

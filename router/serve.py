@@ -23,7 +23,7 @@ from common.wire.info import Role
 from common.wire.secret import Secret
 from router.environment import warn_of_unread_variables
 from router.metrics import forget_process
-from router.process import BACKLOG, RouterProcess
+from router.process import BACKLOG, CTRL_C_AGAIN, STOP_NOW, RouterProcess
 from router.settings import RouterSettings
 from router.text.model import TextOptions
 
@@ -34,7 +34,7 @@ def run_router(settings: RouterSettings) -> None:
     """Serve the OpenAI API in front of running workers."""
     configure_logging("router", settings.log_level, settings.log_format)
     warn_of_unread_variables(os.environ)
-    for stop in (signal.SIGTERM, signal.SIGINT):
+    for stop in (signal.SIGTERM, signal.SIGINT, STOP_NOW):
         signal.signal(stop, lambda *_: os._exit(0))  # Until it serves, there is nothing to drain.
     try:
         _check(settings)
@@ -125,7 +125,7 @@ def listen(settings: RouterSettings) -> list[socket.socket]:
     except OSError as error:
         raise ValueError(f"cannot listen on {address} ({error}): change --host or --port") from None
     for listener in listeners:
-        # Connections inherit both. The second drops a client that takes no bytes for so long.
+        # Connections inherit both options. The second drops a client that stops reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         timeout_ms = min(int(settings.client_timeout * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
@@ -147,8 +147,13 @@ def _run_several(process: RouterProcess, listeners: list[socket.socket]) -> None
             if child.pid and child.is_alive():
                 os.kill(child.pid, number)
 
+    def on_first_ctrl_c(*_: object) -> None:
+        signal.signal(signal.SIGINT, lambda *_: forward(STOP_NOW))
+        forward(signal.SIGTERM)
+        log.info(CTRL_C_AGAIN)
+
     signal.signal(signal.SIGTERM, forward)
-    signal.signal(signal.SIGINT, forward)
+    signal.signal(signal.SIGINT, on_first_ctrl_c)
     running: dict[Any, BaseProcess] = {child.sentinel: child for child in children}
     wait(running)
     forward(signal.SIGTERM)
@@ -162,6 +167,8 @@ def _run_several(process: RouterProcess, listeners: list[socket.socket]) -> None
 
 
 def _child(process: RouterProcess, own: socket.socket, listeners: list[socket.socket]) -> None:
+    # A terminal's Ctrl-C reaches every process. Only the parent counts them.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     for listener in listeners:
         if listener is not own:
             listener.close()

@@ -118,7 +118,7 @@ class RouterSettings:
         Option(min=0.1, help="Seconds that a client may take to send a request, or read nothing."),
     ] = 60.0
     drain_timeout: Annotated[
-        float, Option(min=0, help="Seconds to finish requests after SIGTERM.")
+        float, Option(min=0, help="Seconds to finish requests after SIGTERM or Ctrl-C.")
     ] = 25.0
     log_level: Annotated[LogLevel, Option(help="The least severe messages to log.")] = "info"
     log_format: Annotated[LogFormat, Option(help="json: one object a line.")] = "text"

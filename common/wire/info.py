@@ -89,6 +89,19 @@ class WorkerInfo(msgspec.Struct, frozen=True):
         return self.started_as or self.role
 
 
+class _ProtocolOnly(msgspec.Struct):
+    protocol: int
+
+
+class _InfoOfAnyProtocol(msgspec.Struct):
+    compatibility: _ProtocolOnly
+
+
+def protocol_of(info: bytes) -> int:
+    """From a worker's `GET /info`. Every release has this field, however the rest has changed."""
+    return msgspec.json.decode(info, type=_InfoOfAnyProtocol).compatibility.protocol
+
+
 ModelFiles = dict[str, bytes]
 """The MessagePack body of a worker's `GET /model`: by file name, the model's configuration,
 generation defaults, tokenizer and chat template."""

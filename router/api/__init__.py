@@ -1,1 +1,1 @@
-"""The HTTP side: the OpenAI routes, probes and limits."""
+"""The HTTP API. `app` has the routes, and `generation` follows a request through them."""

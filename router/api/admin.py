@@ -1,4 +1,4 @@
-"""The routes that list the workers, and add, drain, switch and remove them."""
+"""The operator's routes: list, add, drain, switch and remove workers, and flush their caches."""
 
 import asyncio
 import logging
@@ -11,27 +11,33 @@ from typing import get_args
 
 import msgspec
 from fastapi import FastAPI, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from common.wire.address import Address
 from common.wire.info import Role
-from router.api.http.errors import ApiError
+from router.api.http.errors import ApiError, Problem, json_response
 from router.api.http.keys import Keys
-from router.api.openai.formats import Json
+from router.api.request.schema import JsonObject
 from router.cluster.discovery import Discovery, Target, Unusable
 from router.core.balance import Balancer
 from router.core.fleet import Fleet
 from router.core.worker import Worker
 
-REVIEW_SECONDS = 0.5
-
-log = logging.getLogger(__name__)
-
-NAMED_FAILURES = 3
-
 SETTLE_SECONDS = 60.0
 """How long an answer waits for the change to show. Then it is a 202, and the change goes on."""
 POLL_SECONDS = 0.02
+NAMED_FAILURES = 3
+BALANCE_POLL_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Flushed(msgspec.Struct, omit_defaults=True):
+    """If any worker failed, the status is 503 and there is an `error`."""
+
+    flushed: list[str]
+    failed: dict[str, str]
+    error: Problem | None = None
 
 
 class Admin:
@@ -47,10 +53,11 @@ class Admin:
         app.post("/workers/{name}/drain")(self.drain)
         app.post("/workers/{name}/resume")(self.resume)
         app.post("/workers/{name}/role/{role}")(self.switch)
+        app.api_route("/flush_cache", methods=["GET", "POST"])(self.flush_cache)
 
     async def workers(self, request: Request) -> Response:
         self._keys.check_admin(request.scope)
-        return JSONResponse(list(map(self._describe, self._discovery.targets.values())))
+        return json_response(list(map(self._describe, self._discovery.targets.values())))
 
     async def add(self, request: Request, name: str) -> Response:
         address = self._parse(request, name)
@@ -58,24 +65,24 @@ class Admin:
             address = await self._discovery.add(address)
         except Unusable as error:
             raise ApiError(400, f"cannot add {address}: {error}", code="unusable_worker") from None
-        return await self._when(address, lambda w: w is not None and w.state != "connecting")
+        return await self._answer_when(address, lambda w: w is not None and w.state != "connecting")
 
     async def remove(self, request: Request, name: str) -> Response:
         address = self._find(request, name, "force")
         with self._taking_away(request, address):
             self._discovery.remove(address)
-            return await self._when(address, lambda worker: self._target(address) is None)
+            return await self._answer_when(address, lambda worker: self._target(address) is None)
 
     async def drain(self, request: Request, name: str) -> Response:
         address = self._find(request, name, "force", "seconds")
         with self._taking_away(request, address):
             await self._command(address, f"/drain?{_seconds(request)}")
-            return await self._when(address, lambda w: not w or not (w.ready or w.requests))
+            return await self._answer_when(address, lambda w: not w or not (w.ready or w.requests))
 
     async def resume(self, request: Request, name: str) -> Response:
         address = self._find(request, name)
         await self._command(address, "/resume")
-        return await self._when(address, lambda worker: worker is not None and worker.ready)
+        return await self._answer_when(address, lambda worker: worker is not None and worker.ready)
 
     async def switch(self, request: Request, name: str, role: str) -> Response:
         address = self._find(request, name, "force", "seconds")
@@ -83,7 +90,40 @@ class Admin:
             raise ApiError(400, "the role must be prefill or decode", param="role")
         with self._taking_away(request, address) if role == "prefill" else nullcontext():
             await self._command(address, f"/role?to={role}&{_seconds(request)}")
-            return await self._when(address, lambda w: bool(w and w.ready and w.info.role == role))
+            return await self._answer_when(
+                address, lambda w: bool(w and w.ready and w.info.role == role)
+            )
+
+    async def flush_cache(self, request: Request) -> Response:
+        """Workers tell every router that their caches are empty, so only one needs to ask."""
+        self._keys.check_command(request.scope)
+        addresses, command = self._discovery.addresses, self._discovery.command
+        problems = await asyncio.gather(*(command(a, "/flush_cache") for a in addresses))
+        outcomes = dict(zip(map(str, addresses), problems, strict=True))
+        failed = {address: problem for address, problem in outcomes.items() if problem}
+        reply = Flushed([address for address in outcomes if address not in failed], failed)
+        if failed or not outcomes:
+            named = "; ".join([f"{a}: {problem}" for a, problem in failed.items()][:NAMED_FAILURES])
+            message = f"{len(failed)} of {len(outcomes)} workers were not flushed ({named})"
+            error = ApiError(503, message if failed else "no worker is known", code="unavailable")
+            reply.error = error.problem
+        # Without the header, a proxy may answer the next GET itself.
+        return json_response(reply, 503 if reply.error else 200, {"cache-control": "no-store"})
+
+    async def keep_balanced(self, period: float) -> None:
+        """Switch workers' roles as the balancer proposes, for --auto-balance."""
+        balancer, fleet = Balancer(period), self._fleet
+        while True:
+            await asyncio.sleep(BALANCE_POLL_SECONDS)
+            ready = [w for w in fleet.workers.values() if w.ready and not fleet.updating]
+            if not (switch := balancer.review(ready, time.monotonic())):
+                continue
+            address, role = switch.worker.address, switch.role
+            log.info("%s is the bottleneck, so worker %s is switched to it", role, address)
+            # A short drain, so that the next decision counts the worker in its new role.
+            path = f"/role?to={role}&seconds={period / 3}"
+            if problem := await self._discovery.command(Address.parse(address), path):
+                log.error("cannot switch worker %s: %s", address, problem)
 
     def _parse(self, request: Request, name: str, *options: str) -> Address:
         self._keys.check_change(request.scope, self._host)
@@ -106,6 +146,7 @@ class Admin:
 
     @contextmanager
     def _taking_away(self, request: Request, address: Address) -> Iterator[None]:
+        """Refuse to take the last decode worker out of service, unless that is forced."""
         force = request.query_params.get("force", "false")
         if force not in ("true", "false"):
             raise ApiError(400, "force must be true or false", param="force")
@@ -125,7 +166,9 @@ class Admin:
         if problem := await self._discovery.command(address, path):
             raise ApiError(502, f"worker {address} did not obey: {problem}", code="worker_failed")
 
-    async def _when(self, address: Address, done: Callable[[Worker | None], bool]) -> Response:
+    async def _answer_when(
+        self, address: Address, done: Callable[[Worker | None], bool]
+    ) -> Response:
         deadline = time.monotonic() + SETTLE_SECONDS
         while not (settled := done(self._fleet.workers.get(str(address)))):
             if time.monotonic() > deadline:
@@ -133,10 +176,10 @@ class Admin:
             await asyncio.sleep(POLL_SECONDS)
         target = self._target(address)
         entry = self._describe(target) if target else {"address": str(address), "state": "removed"}
-        return JSONResponse(entry, 200 if settled else 202)
+        return json_response(entry, 200 if settled else 202)
 
-    def _describe(self, target: Target) -> Json:
-        entry: Json = {"address": str(target.address), "role": target.role}
+    def _describe(self, target: Target) -> JsonObject:
+        entry: JsonObject = {"address": str(target.address), "role": target.role}
         worker = self._fleet.workers.get(str(target.address))
         if worker is None or worker.info.listed_as != target.role:
             return entry | {"ready": False, "state": "absent", "problem": target.problem}
@@ -167,7 +210,7 @@ class Admin:
 
 
 def _seconds(request: Request) -> str:
-    """As a query for the worker, which otherwise takes its own --drain-timeout."""
+    """The `seconds` to pass on, as a query. Without it the worker uses its --drain-timeout."""
     if "seconds" not in request.query_params:
         return ""
     try:
@@ -177,35 +220,3 @@ def _seconds(request: Request) -> str:
     if not 0 <= seconds < math.inf:
         raise ApiError(400, "seconds must be a number from 0 up", param="seconds")
     return f"seconds={seconds:f}"
-
-
-async def flush_fleet(discovery: Discovery) -> Response:
-    """Workers tell every router of their empty caches, so it is enough that one process asks."""
-    addresses = discovery.addresses
-    problems = await asyncio.gather(*(discovery.command(a, "/flush_cache") for a in addresses))
-    outcomes = dict(zip(map(str, addresses), problems, strict=True))
-    failed = {address: problem for address, problem in outcomes.items() if problem}
-    flushed = [address for address in outcomes if address not in failed]
-    status, body = 200, {"flushed": flushed, "failed": failed}
-    if failed or not flushed:
-        named = [f"{address}: {problem}" for address, problem in failed.items()][:NAMED_FAILURES]
-        message = f"{len(failed)} of {len(outcomes)} workers were not flushed ({'; '.join(named)})"
-        error = ApiError(503, message if failed else "no worker is known", code="unavailable")
-        status, body = error.status, error.as_dict() | body
-    headers = {"cache-control": "no-store"}  # Or a proxy may answer the next GET itself.
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
-
-
-async def keep_balanced(fleet: Fleet, discovery: Discovery, period: float) -> None:
-    balancer = Balancer(period)
-    while True:
-        await asyncio.sleep(REVIEW_SECONDS)
-        ready = [worker for worker in fleet.workers.values() if worker.ready and not fleet.updating]
-        if not (switch := balancer.review(ready, time.monotonic())):
-            continue
-        address, role = switch.worker.address, switch.role
-        log.info("%s is the bottleneck, so worker %s is switched to it", role, address)
-        # It has drained well before the next decision, which must count it in its new role.
-        path = f"/role?to={role}&seconds={period / 3}"
-        if problem := await discovery.command(Address.parse(address), path):
-            log.error("cannot switch worker %s: %s", address, problem)

@@ -10,16 +10,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import msgspec
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError
+from router.api.http.errors import ApiError, Error
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
 from router.core.sequence import RoutedSequence
@@ -29,10 +28,14 @@ from router.text.stops import StopMatcher
 from router.text.tool_parsers.events import Content, Event
 
 MAX_KEPT_TOKENS = 4_000_000
+"""Over all choices of an answer that the router holds until its end."""
 MAX_KEPT_LOGPROBS = 1_000_000
 """Each alternative counts as one, like the token's own."""
 MAX_STREAMED_TOKENS = 16_000_000
-"""Their ids stay in the router, for another worker to continue from."""
+"""A stream's token ids also stay in the router, for another worker to continue from."""
+INLINE_TOKENS = 8192
+INLINE_LOGPROBS = 64
+"""A whole answer with more is written on a thread, or it would hold up every stream."""
 
 DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
@@ -41,46 +44,44 @@ _STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),
 )
 
+ChatFinishReason = Literal["stop", "length", "tool_calls"]
+Reply = TypeVar("Reply")
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class SizeLimit:
+    """How long an answer may grow, so that one request cannot take the router's memory."""
+
     tokens: int
     """Over all choices."""
-    limit: str
+    described: str
     remedy: str
 
     @classmethod
     def of(cls, prompts: list[Prompt], keeps_output: bool) -> "SizeLimit":
-        alternatives = prompts[0].request.alternatives()
-        remedy = "stream it as a chat or a completion, or ask for fewer choices"
         if not keeps_output:
-            limit = f"{MAX_STREAMED_TOKENS} tokens"
-            room = cls(MAX_STREAMED_TOKENS, limit, "ask for fewer choices or tokens")
-        elif alternatives is None:
-            room = cls(MAX_KEPT_TOKENS, f"{MAX_KEPT_TOKENS} tokens", f"{remedy} or tokens")
-        else:
-            limit = f"{MAX_KEPT_LOGPROBS} logprobs, at {1 + alternatives} for each token"
-            tokens = MAX_KEPT_LOGPROBS // (1 + alternatives)
-            room = cls(tokens, limit, f"{remedy}, tokens or top logprobs")
-        return room
-
-    def check(self, prompts: list[Prompt]) -> None:
-        """Refuse only what is sure not to fit: most answers end long before their token limit."""
-        if sum(_least_tokens(prompt) * prompt.choice_count for prompt in prompts) > self.tokens:
-            raise self.error()
+            described = f"{MAX_STREAMED_TOKENS} tokens"
+            return cls(MAX_STREAMED_TOKENS, described, "ask for fewer choices or tokens")
+        remedy = "stream it as a chat or a completion, or ask for fewer choices"
+        if (alternatives := prompts[0].request.alternatives()) is None:
+            return cls(MAX_KEPT_TOKENS, f"{MAX_KEPT_TOKENS} tokens", f"{remedy} or tokens")
+        described = f"{MAX_KEPT_LOGPROBS} logprobs, at {1 + alternatives} for each token"
+        tokens = MAX_KEPT_LOGPROBS // (1 + alternatives)
+        return cls(tokens, described, f"{remedy}, tokens or top logprobs")
 
     def error(self) -> ApiError:
-        message = f"the answer would have more than {self.limit}: {self.remedy}"
+        message = f"the answer would have more than {self.described}: {self.remedy}"
         return ApiError(400, message, code="answer_too_large")
 
 
 def _least_tokens(prompt: Prompt) -> int:
-    request, sequence = prompt.request, prompt.sequence
+    """How long each choice is sure to be. Most end long before their token limit."""
+    sequence = prompt.sequence
     if prompt.grammar:
         return 0
-    may_stop = sequence.sampling.stop_token_ids or request.stop_strings
+    may_stop = sequence.sampling.stop_token_ids or sequence.has_stop_strings
     return sequence.sampling.min_tokens if may_stop else sequence.max_new_tokens
 
 
@@ -92,7 +93,8 @@ class Scored(NamedTuple):
 
 
 class Choice:
-    """Listens to one sequence, and gives the answer its text up to any stop string."""
+    """Turns one sequence's tokens into text, ends it at a stop string, and gives it to the
+    answer."""
 
     def __init__(
         self, answer: "Answer", index: int, prompt: Prompt, sequence: RoutedSequence
@@ -102,7 +104,7 @@ class Choice:
         self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
         self.is_cut = False
-        """Whether a stop ended it where its grammar was not satisfied."""
+        """Whether a stop string or token ended it before its grammar was satisfied."""
         self.parser = prompt.plan.parser() if prompt.plan else None
         """None if all of the text is content."""
         request = prompt.request
@@ -112,9 +114,9 @@ class Choice:
         self._detokenizer = prompt.detokenizer(answer.model.text.pieces)
         self._characters = 0
         self._texts: list[str] | None = None
-        """Kept under a grammar, to find out whether a stop has cut the answer short."""
+        """With a grammar, the text so far, to check at a stop whether it is complete."""
         if prompt.grammar:
-            # What is text to the grammar must reach the client, even if transformers skips it.
+            # A token that the grammar counts as text must reach the client, even a special one.
             special = answer.model.text.grammars.special_texts
             self._detokenizer.pieces = self._detokenizer.pieces.skipping_only(special)
             self._texts = []
@@ -124,13 +126,13 @@ class Choice:
         return self.sequence.output[: self.tokens]
 
     @property
-    def finish_reason(self) -> str | None:
+    def finish_reason(self) -> ChatFinishReason | None:
         """As OpenAI names it, once the last text has been parsed."""
         called = self.finish == "stop" and self.parser and self.parser.has_whole_calls
         return "tool_calls" if called else "length" if self.is_cut else self.finish
 
     def parse(self, text: str, token: int | None, finish: FinishReason | None) -> list[Event]:
-        """Sort what `Answer.add` was given into reasoning, content and calls. Once for each."""
+        """Split text into reasoning, content and tool calls. Call it once for each `Answer.add`."""
         if not (parser := self.parser):
             return [Content(text)] if text else []
         was_thinking = parser.thinking
@@ -148,7 +150,7 @@ class Choice:
                 token, finish = None, "length"
         text, skipped, scored = "", "", None
         if token is not None:
-            if not self._answer.take_room():
+            if not self._answer.count_token():
                 return False
             self.tokens += 1
             if finish != "stop":
@@ -196,7 +198,7 @@ class Choice:
         self.finish = finish
         try:
             wanted = self._answer.add(self, text, token, scored, finish)
-        except Exception:  # Or one answer's fault would cost other streams this step's tokens.
+        except Exception:  # Raising would lose the step's tokens for other streams too.
             origin = self.sequence.origin
             log.exception("cannot write an answer", extra=about(origin.request_id, origin.trace_id))
             self._answer.end(ApiError(500, "the router failed to write the answer: see its log"))
@@ -218,12 +220,17 @@ class Choice:
 
 
 class Answer(ABC):
-    """It ends when all its choices have, or with the first error."""
+    """The reply to one request, in one route's format. It ends when all its choices have, or with
+    the first error."""
 
     keeps_output = True
     """Whether it holds all text and logprobs until its end, as any that is not streamed does."""
 
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
+        self._limit = SizeLimit.of(prompts, self.keeps_output)
+        if sum(_least_tokens(p) * p.choice_count for p in prompts) > self._limit.tokens:
+            raise self._limit.error()
+        self._tokens_left = self._limit.tokens
         self.model, self.prompts, self.client = model, prompts, client
         self.ended: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
         self.first_token_at = 0.0
@@ -231,9 +238,6 @@ class Answer(ABC):
         pairs = [(p, sequence) for p in prompts for sequence in p.sequence.choices(p.choice_count)]
         self.choices = [Choice(self, index, *pair) for index, pair in enumerate(pairs)]
         self._unfinished = len(self.choices)
-        self._room = SizeLimit.of(prompts, self.keeps_output)
-        self._room.check(prompts)
-        self._tokens_left = self._room.tokens
         self._checks: set[asyncio.Task[None]] = set()
         self._checking = asyncio.Lock()
 
@@ -250,19 +254,26 @@ class Answer(ABC):
         return sum(prompt.cached_tokens for prompt in self.prompts)
 
     @property
-    def metadata(self) -> dict[str, str]:
-        """Only once it has a token: until then, an update may move it to other weights."""
-        return {"weight_version": self.prompts[0].sequence.model.version}
+    def weight_version(self) -> str:
+        """Final once the answer has a token. Until then, an update may move it to other weights."""
+        return self.prompts[0].sequence.model.version
 
-    def take_room(self) -> bool:
-        """For one more token. If there is none, the answer ends."""
+    @property
+    def is_large(self) -> bool:
+        request = self.prompts[0].request
+        most = INLINE_TOKENS if request.alternatives() is None else INLINE_LOGPROBS
+        return request.echoes or self.tokens > most
+
+    def count_token(self) -> bool:
+        """Count one more token against the size limit. If it does not fit, end with an error."""
         self._tokens_left -= 1
         if self._tokens_left < 0:
-            self.end(self._room.error())
+            self.end(self._limit.error())
         return self._tokens_left >= 0
 
     def queue_check(self, check: Callable[[], Awaitable[None]]) -> None:
-        """Checks run one after another, so that a request occupies one compiler at most."""
+        """Queue a check against the grammar. They run one at a time, so that a request occupies at
+        most one grammar compiler."""
 
         async def run() -> None:
             async with self._checking:
@@ -307,7 +318,7 @@ async def begin_stream(send: Send) -> None:
 
 
 async def end_stream(send: Send, error: ApiError | None, last_events: bytes = b"") -> None:
-    body = event(error.as_dict()) if error else last_events
+    body = event(Error(error.problem)) if error else last_events
     await send({"type": "http.response.body", "body": body + DONE})
 
 
@@ -315,5 +326,10 @@ def event(data: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
-def json_response(body: bytes) -> Response:
-    return Response(body, media_type="application/json")
+def encoded(value: Reply) -> Reply:
+    """The value as finished JSON, which msgspec copies into any reply that contains it.
+
+    That takes less memory. It also lets a thread encode a large reply in parts, since msgspec keeps
+    the GIL for a whole call.
+    """
+    return cast(Reply, msgspec.Raw(msgspec.json.encode(value)))

@@ -1,37 +1,38 @@
-"""The HTTP application."""
+"""The HTTP application: every route, and what serves it."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 
-import msgspec
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api import openapi
-from router.api.admin import Admin, flush_fleet
-from router.api.answers import json_response
+from router.api.admin import Admin
+from router.api.answers import encoded
 from router.api.generation import Call, GenerationHandler, Query
-from router.api.http.errors import ApiError
+from router.api.http.errors import ApiError, json_response
 from router.api.http.headers import with_request_ids
 from router.api.openai import replies
 from router.api.openai.answers import openai_reader
 from router.api.openai.catalog import Catalog
 from router.api.openai.responses.reader import read_response
-from router.api.openai.responses.schema import ResponseRequest
+from router.api.openai.responses.schema import ResponseObject, ResponseRequest
 from router.api.openai.tokenizing import (
+    Detokenized,
     DetokenizeRequest,
+    Tokenized,
     TokenizeRequest,
     read_detokenize,
     read_tokenize,
 )
-from router.api.openapi import Route
+from router.api.openapi import ProbeReply, Route
 from router.api.request.schema import ChatRequest, CompletionRequest
+from router.api.sglang.answer import Generated
 from router.api.sglang.request import GenerateRequest, read_generate
-from router.cluster.discovery import Discovery
 from router.metrics import Metrics
 from router.weight_update.routes import WeightRoutes
 
@@ -52,21 +53,21 @@ GENERATING: dict[str, Route[Call]] = {
         "A conversation's next items, in the Responses API",
         read_response,
         ResponseRequest,
-        replies.Response,
+        ResponseObject,
     ),
     "/generate": Route(
         "A completion in SGLang's form",
         read_generate,
         GenerateRequest,
-        replies.Generated | list[replies.Generated],
+        Generated | list[Generated],
     ),
 }
 
 _TOKENIZE: Route[Query] = Route(
-    "The token ids of texts or of a chat", read_tokenize, TokenizeRequest, replies.Tokenized
+    "The token ids of texts or of a chat", read_tokenize, TokenizeRequest, Tokenized
 )
 _DETOKENIZE: Route[Query] = Route(
-    "The text of token ids", read_detokenize, DetokenizeRequest, replies.Detokenized
+    "The text of token ids", read_detokenize, DetokenizeRequest, Detokenized
 )
 QUERIES = {
     "/tokenize": _TOKENIZE,
@@ -78,7 +79,7 @@ QUERIES = {
 
 @dataclass(frozen=True)
 class _Endpoint:
-    """An ASGI application. Starlette would take a function for a handler of `Request`s."""
+    """Wraps an ASGI function, which Starlette would otherwise call with a `Request`."""
 
     serve: ASGIApp
 
@@ -90,9 +91,8 @@ def build_app(
     handler: GenerationHandler,
     catalog: Catalog,
     admin: Admin,
-    discovery: Discovery,
     metrics: Metrics,
-    weights: WeightRoutes | None = None,
+    weights: WeightRoutes,
 ) -> ASGIApp:
     app = FastAPI(
         openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error}
@@ -103,9 +103,8 @@ def build_app(
         app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
     _add_models(app, handler, catalog)
     admin.add_routes(app)
-    if weights:
-        weights.add_routes(app)
-    document = openapi.document(GENERATING, QUERIES)
+    weights.add_routes(app)
+    document = encoded(openapi.document(GENERATING, QUERIES))
 
     @app.get("/openapi.json")
     async def describe_api() -> Response:
@@ -113,25 +112,20 @@ def build_app(
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "ok"})
+        return json_response(ProbeReply("ok"))
 
     @app.get("/ready")
     async def ready() -> Response:
         if problem := handler.not_ready():
             raise ApiError(503, problem, code="unavailable")
-        return JSONResponse({"status": "ready"})
+        return json_response(ProbeReply("ready"))
 
     @app.get("/metrics")
     async def render_metrics() -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.api_route("/flush_cache", methods=["GET", "POST"])
-    async def flush_cache(request: Request) -> Response:
-        handler.keys.check_command(request.scope)
-        return await flush_fleet(discovery)
-
     def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """Requests with a body skip FastAPI's layers, which they do not use and would wait for."""
+        """Generating and tokenizing skip FastAPI's middleware, which would only add latency."""
         endpoint = endpoints.get(scope["path"]) if scope["method"] == "POST" else None
         return (endpoint or app)(scope, receive, send)
 
@@ -142,24 +136,24 @@ def _add_models(app: FastAPI, handler: GenerationHandler, catalog: Catalog) -> N
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         handler.keys.check_client(request.scope)
-        return json_response(msgspec.json.encode(catalog.models()))
+        return json_response(catalog.models())
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         handler.keys.check_client(request.scope)
-        return json_response(msgspec.json.encode(catalog.model(name)))
+        return json_response(catalog.model(name))
 
     @app.get("/get_model_info")
     @app.get("/model_info")
     async def model_info(request: Request) -> Response:
         handler.keys.check_client(request.scope)
-        return json_response(msgspec.json.encode(catalog.model_info()))
+        return json_response(catalog.model_info())
 
     @app.get("/get_server_info")
     @app.get("/server_info")
     async def server_info(request: Request) -> Response:
         handler.keys.check_client(request.scope)
-        return json_response(msgspec.json.encode(catalog.server_info()))
+        return json_response(catalog.server_info())
 
 
 async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:

@@ -9,17 +9,16 @@ from functools import partial
 from threading import Event
 from typing import Any, Protocol
 
-import msgspec
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
 from common.wire.messages import Origin
-from router.api.answers import Answer, json_response
+from router.api.answers import Answer
 from router.api.http.admission import Admission, Reservation
 from router.api.http.body import check_structure
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
+from router.api.http.errors import ApiError, ClientLeft, ShuttingDown, json_response
 from router.api.http.headers import request_id, trace_headers
 from router.api.http.keys import Keys
 from router.api.prompts import Preparer, Prompt, ServedModel
@@ -36,15 +35,17 @@ CLIENT_LEFT = 499
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """What a route makes of a body. From here on, all generating routes work alike."""
+
     requests: list[AnyRequest]
-    """The body, in the terms of the chat or completion route. All name the same model."""
+    """The body as chat or completion requests. All name the same model."""
     answer: Callable[[ServedModel, list[Prompt], Connection], Answer]
     names: Mapping[str, str] = field(default_factory=dict)
     """For errors: what the client calls a field of `requests`, where that differs."""
 
 
 Reader = Callable[[bytes], Call]
-"""Raises ApiError. The body's nesting has been checked."""
+"""Parses a body whose nesting has been checked, or raises ApiError."""
 
 
 class Query(Protocol):
@@ -92,6 +93,7 @@ class GenerationHandler:
             self._cancel(answer)
 
     async def generate(self, read: Reader, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request to a generating route: read, tokenize, submit, and send the answer."""
         record, status = RequestRecord(scope, self._metrics, self._tracer), 500
         try:
             with self._admit(scope) as reservation, self._metrics.open.track_inprogress():
@@ -100,11 +102,12 @@ class GenerationHandler:
                 try:
                     record.prepared(answer)
                     await answer.begin(send)
-                    error = await self._generate(answer, record.parent)
+                    error = await self._run_to_end(answer, record.parent)
                     await answer.conclude(scope, receive, send)
                     record.answered(answer)
                 finally:
-                    answer.choices.clear()  # A cycle would wait for the garbage collector.
+                    # Breaks a reference cycle, so that the memory is freed at once.
+                    answer.choices.clear()
                 status = error.status if error else 200
         except ApiError as refusal:
             status = refusal.status
@@ -124,7 +127,7 @@ class GenerationHandler:
                 query = await self._preparer.read(read, body, client)
                 model = await self._wait_for_model(query.model, client)
                 result = await self._preparer.tokenize(partial(query.run, model), len(body), client)
-                await json_response(msgspec.json.encode(result))(scope, receive, send)
+                await json_response(result)(scope, receive, send)
         except ApiError as refusal:
             await refusal.response()(scope, receive, send)
         except ClientLeft:
@@ -186,12 +189,10 @@ class GenerationHandler:
             if self._stopped:
                 raise ShuttingDown()
 
-    async def _generate(self, answer: Answer, parent: Parent | None) -> ApiError | None:
+    async def _run_to_end(self, answer: Answer, parent: Parent | None) -> ApiError | None:
         if answer.client.closed.done():
             raise ClientLeft
         self._answers.add(answer)
-        for choice in answer.choices:
-            choice.sequence.has_stop_strings = bool(choice.prompt.request.stop_strings)
         try:
             self._driver.submit_all({choice.sequence: choice for choice in answer.choices}, parent)
             self._metrics.prompt_tokens.inc(answer.prompt_tokens)
@@ -206,12 +207,14 @@ class GenerationHandler:
         return answer.ended.result()
 
     def _cancel(self, answer: Answer) -> None:
-        # From the last, or each cancellation would make room for the next choice to start.
+        # Last first, or each cancellation would make room for a queued choice to start.
         for choice in reversed(answer.choices):
             self._driver.cancel(choice.sequence)
 
 
 class RequestRecord:
+    """A generating request's metrics, log line and root span."""
+
     def __init__(self, scope: Scope, metrics: Metrics, tracer: Tracer | None) -> None:
         self._metrics, self._tracer, self._path = metrics, tracer, scope["path"]
         self._root = tracer.begin(f"POST {self._path}", trace_headers(scope)) if tracer else None
@@ -233,9 +236,9 @@ class RequestRecord:
         metrics.duration.observe(now - self._arrived)
         tokens = max(choice.tokens for choice in answer.choices)
         if tokens:
-            metrics.first_token.observe(answer.first_token_at - self._arrived)
+            metrics.ttft.observe(answer.first_token_at - self._arrived)
         if tokens > 1:
-            metrics.token_gap.observe((now - answer.first_token_at) / (tokens - 1))
+            metrics.itl.observe((now - answer.first_token_at) / (tokens - 1))
         self._tokens = {
             "prompt_tokens": answer.prompt_tokens,
             "cached_tokens": answer.cached_tokens,

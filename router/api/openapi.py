@@ -1,13 +1,14 @@
-"""The OpenAPI document, made from the types that the bodies are decoded into."""
+"""The OpenAPI document, made from the types that requests are decoded into and replies built of."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from router.api.openai import replies
+from router.api.admin import Flushed
+from router.api.http.errors import Error
 from router.api.openai.catalog import ModelCard, ModelInfo, ModelList, ServerInfo, own_version
-from router.api.openai.formats import Json
+from router.api.request.schema import JsonObject
 
 Read = TypeVar("Read")
 
@@ -19,6 +20,10 @@ class Route(NamedTuple, Generic[Read]):
     reply: Any
 
 
+class ProbeReply(msgspec.Struct):
+    status: str
+
+
 _PAGES: dict[str, tuple[str, Any, str | None]] = {
     "/v1/models": ("The served models", ModelList, "apiKey"),
     "/v1/models/{name}": ("One served model", ModelCard, "apiKey"),
@@ -26,19 +31,19 @@ _PAGES: dict[str, tuple[str, Any, str | None]] = {
     "/model_info": ("The model, in SGLang's form", ModelInfo, "apiKey"),
     "/get_server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
     "/server_info": ("The fleet's settings, in SGLang's form", ServerInfo, "apiKey"),
-    "/workers": ("The fleet as this router sees it", replies.Workers, "adminKey"),
-    "/flush_cache": ("Empty every worker's prefix cache", replies.Flushed, "adminKey"),
-    "/health": ("Whether the router runs", replies.Status, None),
-    "/ready": ("Whether a request can start now", replies.Status, None),
+    "/workers": ("The fleet as this router sees it", list[JsonObject], "adminKey"),
+    "/flush_cache": ("Empty every worker's prefix cache", Flushed, "adminKey"),
+    "/health": ("Whether the router runs", ProbeReply, None),
+    "/ready": ("Whether a request can start now", ProbeReply, None),
     "/metrics": ("Prometheus metrics", str, None),
     "/openapi.json": ("This document", dict[str, Any], None),
 }
 """Each GET route's summary, answer and key."""
 
 
-def document(generating: Mapping[str, Route[Any]], queries: Mapping[str, Route[Any]]) -> bytes:
+def document(generating: Mapping[str, Route[Any]], queries: Mapping[str, Route[Any]]) -> JsonObject:
     posts = {**generating, **queries}
-    shapes = [replies.Error, *(shape for _, shape, _ in _PAGES.values())]
+    shapes = [Error, *(shape for _, shape, _ in _PAGES.values())]
     shapes += [shape for route in posts.values() for shape in (route.request, route.reply)]
     references, components = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
@@ -48,19 +53,18 @@ def document(generating: Mapping[str, Route[Any]], queries: Mapping[str, Route[A
         for shape, reference in zip(shapes, references, strict=True)
     }
 
-    def operation(summary: str, answer: Json, key: str | None) -> Json:
+    def operation(summary: str, answer: JsonObject, key: str | None) -> JsonObject:
         responses = {
             "200": {"description": summary, "content": answer},
-            "default": {"description": "An error", "content": content[replies.Error]},
+            "default": {"description": "An error", "content": content[Error]},
         }
-        security: list[Json] = (
-            [{key: []}, {}] if key else []
-        )  # A router that was given no key asks for none.
+        # The empty entry makes the key optional: a router that was given none asks for none.
+        security: list[JsonObject] = [{key: []}, {}] if key else []
         return {"summary": summary, "responses": responses, "security": security}
 
     paths = {}
     for path, route in posts.items():
-        stream: Json = {"text/event-stream": {}} if path in generating else {}
+        stream: JsonObject = {"text/event-stream": {}} if path in generating else {}
         answer = content[route.reply] | stream
         body = {"required": True, "content": content[route.request]}
         paths[path] = {"post": operation(route.summary, answer, "apiKey") | {"requestBody": body}}
@@ -70,14 +74,12 @@ def document(generating: Mapping[str, Route[Any]], queries: Mapping[str, Route[A
     name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     paths["/v1/models/{name}"]["get"]["parameters"] = [name]
     bearer = {"type": "http", "scheme": "bearer"}
-    return msgspec.json.encode(
-        {
-            "openapi": "3.1.0",
-            "info": {"title": "Baton", "version": own_version()},
-            "paths": paths,
-            "components": {
-                "schemas": components,
-                "securitySchemes": {"apiKey": bearer, "adminKey": bearer},
-            },
-        }
-    )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": own_version()},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"apiKey": bearer, "adminKey": bearer},
+        },
+    }

@@ -1,4 +1,4 @@
-"""Turns checked requests into sequences that the fleet can serve, or refuses them."""
+"""Turns requests into sequences: tokenizes, checks the model's limits, and compiles grammars."""
 
 import asyncio
 import secrets
@@ -38,18 +38,16 @@ from router.text.planner import ChatPlan
 INLINE_BYTES = 4096
 """Up to this size, tokenizing delays other streams less than a thread would delay this one."""
 LANES = {16 << 10: 4, 64 << 10: 4, 256 << 10: 4, 1 << 20: 2, sys.maxsize: 2}
-"""Threads for the bodies of up to each size. A body waits only for others of about its size."""
+"""By the largest body that it takes, each thread pool's size. A body thus waits only for others of
+about its own size."""
 INLINE_OBJECTS = 10_000
 MAX_GRAMMARS = 16
-
-Result = TypeVar("Result")
-
 MAX_PROCESSOR_BYTES = 16 << 10
-
-Value = TypeVar("Value")
-
 MAX_BATCH_TOKENS = 1 << 20
 """In all the prompts of a body that has several."""
+
+Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +63,14 @@ class Prompt:
 
     request: AnyRequest
     sequence: RoutedSequence
-    """That of its first choice."""
+    """The sequence of its first choice."""
     text: str | None
     """A completion's prompt, unless the client sent ids."""
     grammar: Grammar | None
     plan: ChatPlan | None
     """For a chat."""
     scores: list[Logprobs] | None = None
-    """Of each token but the first, once they have come."""
+    """With `echo`, the logprobs of each prompt token but the first, once they have come."""
 
     @property
     def tokens(self) -> list[int]:
@@ -80,7 +78,7 @@ class Prompt:
 
     @property
     def cached_tokens(self) -> int:
-        """As its first choice found them. The others share that one's pages, which is no hit."""
+        """The first choice's cache hit. That the other choices share its pages does not count."""
         return self.sequence.cached_tokens
 
     @property
@@ -90,14 +88,15 @@ class Prompt:
     def constrain(self, grammar: str, end_tokens: tuple[int, ...]) -> None:
         sampling = replace(self.sequence.sampling, grammar=grammar)
         if self.request.ignore_eos and not sampling.stop_token_ids:
-            # A grammar may leave nothing but to stop. Without a stop token of the client's, that
-            # takes one of the model's, which is put off while it can be.
+            # A finished grammar allows only a stop token, so the sequence needs one despite
+            # ignore_eos.
+            # It gets the model's, and min_tokens bans them for as long as anything else is allowed.
             least = self.sequence.max_new_tokens
             sampling = replace(sampling, stop_token_ids=end_tokens, min_tokens=least)
         self.sequence.sampling = sampling
 
     def detokenizer(self, pieces: Pieces) -> Detokenizer:
-        """For one of its choices."""
+        """A new detokenizer, for one of its choices."""
         skips = self.request.skip_special_tokens is not False
         if self.plan:
             return self.plan.detokenizer(skips)
@@ -107,7 +106,7 @@ class Prompt:
         return detokenizer
 
     def copied_bytes(self) -> int:
-        """Roughly, what its choices each carry to a worker, and repeat in the answer."""
+        """Roughly, the bytes that are repeated for each choice, in its job or in the answer."""
         sampling = self.sequence.sampling
         size = len(sampling.grammar or "") + 16 * len(sampling.logit_bias)
         size += sum(len(processor.arguments) for processor in sampling.processors)
@@ -119,6 +118,8 @@ class Prompt:
 
 
 class Preparer:
+    """Parses and tokenizes large bodies on threads, so that they do not hold up streams."""
+
     def __init__(self) -> None:
         self._lanes = {
             size: ThreadPoolExecutor(count, "tokenizer") for size, count in LANES.items()
@@ -128,7 +129,7 @@ class Preparer:
     async def read(
         self, read: Callable[[bytes], Result], body: bytes, client: Connection
     ) -> Result:
-        """Reading a body of very many messages or items would hold up every stream."""
+        """Parse a body, on a thread if it has very many messages or items."""
         # Uvicorn stops reading after a large body, and so would never see the client leave.
         client.flow.resume_reading()
         if body.count(b"{") <= INLINE_OBJECTS:
@@ -197,11 +198,12 @@ async def _run(
         abandoned.set()
     if queued.cancel():
         raise ClientLeft
-    return await done  # Until its thread lets go of it, the body counts against the router's limit.
+    # Waited for, so that the body counts against the router's limits while a thread holds it.
+    return await done
 
 
 def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Event) -> list[Prompt]:
-    """May run on any thread. The sequences still lack their grammars."""
+    """May run on any thread. Grammars are compiled later, by `_compile_grammars`."""
     prompts: list[Prompt] = []
     total = 0
     budget = Budget(model.limits.max_model_len, abandoned)
@@ -232,8 +234,9 @@ def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iter
             _check_tokens(tokens, field, limits)
             limit = _max_new_tokens(request, len(tokens), limits)
             seeded = replace(sampling, seed=choose_seed(request))
-            # Scores come with the first token, so that one is drawn even if it is not wanted.
+            # Prompt logprobs come with the first token, so one is sampled even for max_tokens=0.
             sequence = RoutedSequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
+            sequence.has_stop_strings = bool(request.stop_strings)
             yield Prompt(request, sequence, text, grammar, plan)
     except PromptTooLong as error:
         raise _too_long(
@@ -310,7 +313,7 @@ def _too_long(count: str, field: str, limits: ModelLimits) -> ApiError:
 
 
 def make_sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimits) -> Sampling:
-    """All but the seed and the grammar. A worker drops a job that is outside the wire's ranges."""
+    """The sampling parameters but for seed and grammar, with the model's defaults filled in."""
     stops, biases = request.stop_token_ids or [], request.logit_bias or {}
     check_ids(stops, "stop_token_ids", limits)
     check_ids(biases, "logit_bias", limits)

@@ -14,7 +14,7 @@ import httpx
 import msgspec
 
 from common.wire.address import Address
-from common.wire.info import ModelFiles, Role, WorkerInfo
+from common.wire.info import ModelFiles, Role, WorkerInfo, protocol_of
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
 from router.cluster.driver import Driver
@@ -28,7 +28,7 @@ Edit = Role | Literal["removed"]
 RESOLVE_SECONDS = 2.0
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 2.0
-"""The pause after a fault that asking again will hardly cure."""
+"""The pause before an unusable worker is asked again."""
 INFO_TIMEOUT_SECONDS = 2.0
 MODEL_TIMEOUT_SECONDS = 30.0
 COMMAND_TIMEOUT_SECONDS = 6.0
@@ -48,11 +48,14 @@ class Target:
     address: Address
     role: Role
     problem: str = "it has not answered yet"
-    """Why it is not in the fleet, whenever it is not."""
+    """Why it is not in the fleet. Meaningless while it is."""
 
 
-class Edits:
-    """Processes that are given one `folder` see each other's edits after `refresh`."""
+class WorkerEdits:
+    """The workers that an operator has added or removed.
+
+    A router's processes share them through files in `folder`, which `refresh` reads.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -89,7 +92,7 @@ class Discovery:
         secret: Secret | None,
         driver: Driver,
         options: TextOptions,
-        edits: Edits,
+        edits: WorkerEdits,
     ) -> None:
         self.targets: dict[tuple[Role, Address], Target] = {}
         self.models: dict[ModelKey, TextModel] = {}
@@ -98,8 +101,8 @@ class Discovery:
         self._resolved: dict[tuple[Role, Address], list[Address]] = {name: [] for name in names}
         self._listed: Counter[tuple[Role, Address]] = Counter()
         """How many of the names resolve to each address."""
-        self._firsts: dict[tuple[Role, Address], Address] = {}
-        """By address that a worker has named as its sibling's, that worker's."""
+        self._first_ranks: dict[tuple[Role, Address], Address] = {}
+        """For each data-parallel rank that was found through its first rank, that one's address."""
         self._by_text: dict[str, TextModel] = {}
         """By `text_digest`, so that new weights do not load the tokenizer again."""
         self._edits = edits
@@ -119,12 +122,11 @@ class Discovery:
                 tasks.create_task(self._follow(role, name, tasks))
             tasks.create_task(self._follow_edits(tasks))
             async with self._loading:  # No worker joins meanwhile.
-                await self._survey()
+                await self._learn_last_update()
                 await asyncio.to_thread(import_transformers)
 
     async def info(self, address: Address) -> WorkerInfo:
-        body = await self._ask("GET", address, "/info", INFO_TIMEOUT_SECONDS)
-        return msgspec.json.decode(body, type=WorkerInfo)
+        return read_info(await self._ask("GET", address, "/info", INFO_TIMEOUT_SECONDS))
 
     async def command(self, address: Address, path: str) -> str | None:
         """Post to one of a worker's routes. Returns what went wrong, if anything did."""
@@ -152,8 +154,8 @@ class Discovery:
         """It gets nothing new from this router, and is let go once its requests have ended."""
         self._edits.set(address, "removed")
 
-    async def _survey(self) -> None:
-        """Learn of the last weight update first, or a worker that has missed it could serve."""
+    async def _learn_last_update(self) -> None:
+        """Ask every worker before any joins, or one that has missed the last update could serve."""
 
         async def ask(role: Role, address: Address) -> None:
             self._check(Target(address, role), info := await self.info(address))
@@ -172,7 +174,7 @@ class Discovery:
     async def _follow_edits(self, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._edits.refresh()
-            for role, address in self._firsts:
+            for role, address in self._first_ranks:
                 self._begin_watching(role, address, tasks)
             for address, edit in list(self._edits.by_address.items()):
                 if edit != "removed":
@@ -186,16 +188,19 @@ class Discovery:
         return edit == role if edit else self._is_listed(role, address)
 
     def _is_listed(self, role: Role, address: Address) -> bool:
-        """A sibling stays for as long as the worker that named it is wanted."""
-        first = self._firsts.get((role, address))
+        """A data-parallel rank counts as listed for as long as its first rank is wanted."""
+        first = self._first_ranks.get((role, address))
         return (role, address) in self._listed or bool(first and self._is_wanted(role, first))
 
-    def _note_siblings(self, target: Target, siblings: list[Address]) -> None:
+    def _note_dp_ranks(self, target: Target, ranks: list[Address]) -> None:
+        """Record the other data-parallel ranks that this worker names, in place of earlier ones."""
         role, first = target.role, target.address
-        others = {k: its for k, its in self._firsts.items() if (k[0], its) != (role, first)}
-        # A sibling names none of its own, so that no chain of them can be a circle.
-        named = [] if (role, first) in others else [a for a in siblings if a != first]
-        self._firsts = others | {(role, address): first for address in named}
+        others = {
+            key: rank for key, rank in self._first_ranks.items() if (key[0], rank) != (role, first)
+        }
+        # A rank that another has named may not name any itself, or two could keep each other alive.
+        named = [] if (role, first) in others else [a for a in ranks if a != first]
+        self._first_ranks = others | {(role, address): first for address in named}
 
     def _begin_watching(self, role: Role, address: Address, tasks: asyncio.TaskGroup) -> None:
         if (role, address) not in self.targets and self._is_wanted(role, address):
@@ -237,7 +242,7 @@ class Discovery:
                 await self._try_to_join(target)
             else:
                 del self.targets[target.role, target.address]
-                self._note_siblings(target, [])
+                self._note_dp_ranks(target, [])
                 return
             await asyncio.sleep(POLL_SECONDS)
 
@@ -245,7 +250,7 @@ class Discovery:
         try:
             info = await self.info(target.address)
             self._check(target, info)
-            siblings = _siblings(target.address, info)
+            dp_ranks = _other_dp_ranks(target.address, info)
             await self._load_model(target.address, ModelKey.of(info), info.text_digest)
             self._check(target, info)  # Others may have joined while the model was loading.
         except httpx.HTTPError as error:
@@ -259,17 +264,12 @@ class Discovery:
             target.problem = f"the connection to its message port {info.message_port} was lost"
             self.model_names.add(info.served_model_name)
             self._driver.connect(target.address, info)
-            self._note_siblings(target, siblings)
+            self._note_dp_ranks(target, dp_ranks)
             self._forget_unused_models()
 
     def _check(self, target: Target, info: WorkerInfo) -> None:
         if (role := info.listed_as) != target.role:
             raise Unusable(f"it is a {role} worker: list it under --{role}")
-        if info.compatibility.protocol != PROTOCOL_VERSION:
-            raise Unusable(
-                f"it speaks protocol {info.compatibility.protocol} and this router "
-                f"{PROTOCOL_VERSION}: run releases that match"
-            )
         if self._has_secret and not info.has_secret:
             raise Unusable(
                 "it has no cluster secret, unlike this router: give both a --secret-file"
@@ -311,8 +311,18 @@ class Discovery:
         return response.raise_for_status().content
 
 
-def _siblings(first: Address, info: WorkerInfo) -> list[Address]:
-    """Those on the first one's host are reached the way that it was."""
+def read_info(body: bytes) -> WorkerInfo:
+    """The protocol is read first, since another's `WorkerInfo` may not decode at all."""
+    if (protocol := protocol_of(body)) != PROTOCOL_VERSION:
+        raise Unusable(
+            f"it speaks protocol {protocol} and this router {PROTOCOL_VERSION}: "
+            "run releases that match"
+        )
+    return msgspec.json.decode(body, type=WorkerInfo)
+
+
+def _other_dp_ranks(first: Address, info: WorkerInfo) -> list[Address]:
+    """Ranks on the first rank's host are reached under the same host name as it was."""
     named = map(Address.parse, info.siblings)
     return [Address(first.host, a.port) if a.host == info.advertise_host else a for a in named]
 

@@ -1,4 +1,4 @@
-"""Gives the core its events and the time, and carries out its actions."""
+"""Connects the dispatcher to the world: feeds it messages and the time, and does what it asks."""
 
 import asyncio
 import contextlib
@@ -37,13 +37,12 @@ from router.core.keys import SLICE_TOKENS
 from router.core.sequence import RoutedSequence
 from router.metrics import Metrics
 
+TICK_SECONDS = 0.1
 _FRAMES_PER_TURN = 16
 """A backlog is read in turns, so that requests and other workers are served in between."""
 _LINGER_MS = 200
-"""Lets the last Cancels out, for a frozen worker to find when it wakes."""
+"""How long a closed link keeps sending, so that a frozen worker finds its Cancels when it wakes."""
 _POLLIN = int(zmq.POLLIN)
-
-TICK_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +59,18 @@ class Listener(Protocol):
 class Driver:
     def __init__(
         self,
-        policy: DispatchSettings,
+        settings: DispatchSettings,
         secret: Secret | None,
         metrics: Metrics,
         tracer: Tracer | None,
     ) -> None:
-        self._core = Dispatcher(policy, Random(), time.monotonic())
+        self._core = Dispatcher(settings, Random(), time.monotonic())
         self.fleet = self._core.fleet
         self._secret = secret
         self._metrics = metrics
         self._tracing = AttemptTracer(metrics, tracer)
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 16_384)  # A link takes three.
+        self._context.set(zmq.MAX_SOCKETS, 16_384)  # Each link takes three sockets.
         self._links: dict[str, Link] = {}
         self._listeners: dict[RoutedSequence, Listener] = {}
         self._encode = msgspec.msgpack.Encoder().encode
@@ -83,7 +82,7 @@ class Driver:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._core.tick(time.monotonic())
-            self._act()
+            self._run_actions()
             self._metrics.queued.set(len(self._core.queue))
             self._metrics.index_pages.set(self._core.index.pages)
             for role in ("prefill", "decode"):
@@ -121,13 +120,13 @@ class Driver:
             sequence.batch = batch
             self._tracing.begin(sequence, parent)
             self._core.submit(sequence)
-        self._act()
+        self._run_actions()
 
     def cancel(self, sequence: RoutedSequence) -> None:
         if self._listeners.pop(sequence, None):
             self._tracing.end(sequence)
             self._core.cancel(sequence)
-            self._act()
+            self._run_actions()
 
     def connect(self, address: Address, info: WorkerInfo) -> None:
         name = str(address)
@@ -139,14 +138,14 @@ class Driver:
             on_disconnect=partial(self._on_disconnect, name),
         )
         self._core.join(name, info)
-        self._act()
+        self._run_actions()
 
     def retire(self, address: Address, retired: bool) -> None:
         self._core.retire(str(address), retired)
 
     def _on_disconnect(self, address: str) -> None:
         self._core.disconnected(address)
-        self._act()
+        self._run_actions()
 
     def _on_frame(self, address: str, frame: bytes) -> None:
         try:
@@ -162,9 +161,9 @@ class Driver:
             if message.state not in (worker.state, "sick"):
                 log.info("%s worker %s is %s", worker.info.role, address, message.state)
         self._core.receive(address, message)
-        self._act()
+        self._run_actions()
 
-    def _act(self) -> None:
+    def _run_actions(self) -> None:
         listeners = self._listeners
         tokens = 0
         while actions := self._core.take_actions():
@@ -194,7 +193,7 @@ class Driver:
             case Replanned(cause, attempt):
                 if cause == "uncached":
                     self._metrics.tails_refused.inc()
-                elif cause != "preempted":  # No fault, and the worker counts it.
+                elif cause != "preempted":  # That is no fault, and the worker counts it.
                     self._metrics.failovers.labels(cause).inc()
                 self._tracing.replanned(attempt, cause)
             case Abort(sequence, reason, detail):
@@ -212,6 +211,8 @@ class Driver:
 
 
 class Link:
+    """The ZeroMQ connection to one worker, read straight from the event loop's callbacks."""
+
     def __init__(
         self,
         context: zmq.Context[zmq.Socket[bytes]],
@@ -236,7 +237,7 @@ class Link:
     def send(self, frame: bytes) -> None:
         with contextlib.suppress(zmq.Again):  # The heartbeats make up for a dropped message.
             self._socket.send(frame, zmq.NOBLOCK)
-        # The descriptor signals only changes, and sending may have used up such a signal.
+        # ZeroMQ's descriptor is edge-triggered, and sending may have consumed an edge.
         self._read_soon()
 
     def close(self) -> None:
@@ -254,7 +255,7 @@ class Link:
         self._next_read = None
         for _ in range(_FRAMES_PER_TURN):
             if not _readable(self._socket):
-                # A worker's last words are heard before its death is.
+                # A disconnect is reported only after all earlier messages have been read.
                 if self._disconnected and not self._socket.closed:
                     self._on_disconnect()
                 return

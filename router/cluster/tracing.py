@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class _Spans:
     parent: Parent | None
     since: float
-    plan: tuple[Attempt, Route] | None = None
+    current: tuple[Attempt, Route] | None = None
     """None while it is queued."""
     attempts: int = 0
 
@@ -33,8 +33,8 @@ class AttemptTracer:
 
     def planned(self, attempt: Attempt, route: Route) -> None:
         if spans := self._open.get(attempt.sequence):
-            self._leave(spans)
-            spans.plan = attempt, route
+            self._end_span(spans)
+            spans.current = attempt, route
             spans.attempts += 1
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("planned as %s", route, extra=_about(attempt))
@@ -45,23 +45,23 @@ class AttemptTracer:
         message = "the request moves to other workers after %d tokens"
         log.log(level, message, tokens, extra=_about(attempt, cause=cause))
         if spans := self._open.get(attempt.sequence):
-            self._leave(spans, cause)
+            self._end_span(spans, cause)
 
     def end(self, sequence: RoutedSequence, error: str | None = None) -> None:
         if spans := self._open.pop(sequence, None):
-            self._leave(spans, error)
+            self._end_span(spans, error)
 
-    def _leave(self, spans: _Spans, error: str | None = None) -> None:
-        """Its attempt is over, or its wait in the queue."""
-        now, plan = time.monotonic(), spans.plan
-        seconds, spans.since, spans.plan = now - spans.since, now, None
-        if not plan:
+    def _end_span(self, spans: _Spans, error: str | None = None) -> None:
+        """Record the attempt, or the wait in the queue, that has just ended."""
+        now, current = time.monotonic(), spans.current
+        seconds, spans.since, spans.current = now - spans.since, now, None
+        if not current:
             self._metrics.queue.observe(seconds)
         if not self._tracer or not spans.parent:
             return
-        if not plan:
+        if not current:
             return self._tracer.record("queue", spans.parent, seconds, {}, error)
-        attempt, route = plan
+        attempt, route = current
         facts: dict[str, str | int] = {
             "attempt": spans.attempts,
             "route": route,
@@ -69,7 +69,7 @@ class AttemptTracer:
             **_workers(attempt),
         }
         attributes = {f"baton.{name}": value for name, value in facts.items()}
-        # Workers know the attempt's number, and so need not be told their spans' parent.
+        # The span's id is the attempt's, so workers know their spans' parent without being told.
         self._tracer.record("attempt", spans.parent, seconds, attributes, error, attempt.id)
 
 

@@ -1,1 +1,1 @@
-"""The routes that change the weights of a running fleet, with the names and fields of SGLang."""
+"""Weight updates of a running fleet, with the routes and fields of SGLang."""

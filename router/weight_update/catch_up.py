@@ -22,24 +22,26 @@ LONGEST_RETRY_SECONDS = 60.0
 
 
 async def keep_up_to_date(fleet: Fleet, secret: Secret | None) -> None:
-    attended: dict[Worker, int] = {}
-    """The serial of the last update for which each has been seen to."""
+    started: dict[Worker, int] = {}
+    """By worker, the serial of the last update for which a catch-up was started."""
     async with worker_client(secret) as http, asyncio.TaskGroup() as tasks:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            attended = {w: serial for w, serial in attended.items() if _is_present(fleet, w)}
+            started = {w: serial for w, serial in started.items() if _is_present(fleet, w)}
             for worker in fleet.workers.values() if fleet.versions.latest else ():
                 if worker.update or worker.state == "connecting":
                     continue
                 if fleet.versions.remedy(worker.info):
                     serial = fleet.versions.latest[worker.model.name].serial
-                    if attended.get(worker) != serial:
-                        attended[worker] = serial
-                        tasks.create_task(_attend(http, fleet, worker, serial))
+                    if started.get(worker) != serial:
+                        started[worker] = serial
+                        tasks.create_task(_catch_up_worker(http, fleet, worker, serial))
 
 
-async def _attend(http: httpx.AsyncClient, fleet: Fleet, worker: Worker, serial: int) -> None:
-    """Until it has worked, the worker has left or joined anew, or there is a later update."""
+async def _catch_up_worker(
+    http: httpx.AsyncClient, fleet: Fleet, worker: Worker, serial: int
+) -> None:
+    """Retries until it succeeds, the worker leaves or rejoins, or there is a later update."""
     versions, address, pause = fleet.versions, worker.address, FIRST_RETRY_SECONDS
     versions.obstacles.pop(address, None)
     while _is_present(fleet, worker) and versions.latest[worker.model.name].serial == serial:

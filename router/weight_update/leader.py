@@ -1,7 +1,7 @@
 """Leads one weight update through the fleet.
 
-The claims that it holds on the workers are all that keeps two updates apart, since routers and
-their processes do not talk to each other.
+It first claims each worker. Only these claims keep two updates apart, since routers and their
+processes do not talk to each other.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ import msgspec
 
 from common.wire.info import WorkerInfo
 from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
-from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS
+from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS, Unusable, read_info
 from router.cluster.http import explain
 from router.core.fleet import Fleet
 from router.weight_update.rollout import (
@@ -81,8 +81,8 @@ class FleetUpdate:
         self._serial = max([time.time_ns() // 1000, *known])
         self.workers: dict[str, Claimed] = {}
         self.left_out: dict[str, str] = {}
-        """By address, why."""
-        self._keepers: dict[str, asyncio.Task[UpdateError]] = {}
+        """The workers that do not get the update, each with the reason."""
+        self._renewals: dict[str, asyncio.Task[UpdateError]] = {}
 
     async def __aenter__(self) -> Self:
         try:
@@ -93,7 +93,7 @@ class FleetUpdate:
             for outcome in await asyncio.gather(*map(self._claim, waiting), return_exceptions=True):
                 if outcome:
                     raise outcome
-            await self._narrow_down()
+            await self._keep_one_model()
         except BaseException:
             await self._release(self.workers)
             raise
@@ -112,11 +112,13 @@ class FleetUpdate:
             raise UpdateError.of(failures, "No weights were changed")
         return answers
 
-    async def roll(
+    async def roll_out(
         self, step: str, body: object, options: RolloutOptions
     ) -> tuple[Rollout, list[str]]:
-        """Stage weights with this step, and have the fleet take them. Also returns the text files
-        that came with them, and were not taken."""
+        """Stage the weights on every worker with `step`, try them, and commit them in rounds.
+
+        Also returns the names of changed tokenizer and template files, which are not applied.
+        """
         workers = {
             address: StagedWorker(
                 self.workers[address].info, msgspec.json.decode(answer, type=Staged)
@@ -135,7 +137,8 @@ class FleetUpdate:
         return rollout, sorted({name for w in workers.values() for name in w.staged.unapplied})
 
     async def catch_up(self) -> None:
-        """Take the one worker a step towards the last update, which has had its trial."""
+        """Take a single worker one step towards the last update. Those weights need no new
+        trial."""
         [(address, claimed)] = self.workers.items()
         if not (remedy := self._fleet.versions.remedy(claimed.info)):
             return
@@ -152,16 +155,16 @@ class FleetUpdate:
 
     async def _commit(self, rollout: Rollout) -> None:
         failures: dict[str, UpdateError] = {}
-        for wave in rollout.commits:
-            done, failed = await self._gather("commit", wave)
+        for commits in rollout.commits:
+            done, failed = await self._gather("commit", commits)
             failures |= failed
-            if not done:  # The same might befall the others.
+            if not done:  # The next round's workers might fail the same way.
                 break
             self._fleet.versions.note_update(rollout.target.name, rollout.update)
             for address, answer in done.items():
                 if fault := msgspec.json.decode(answer, type=str | None):
                     self.left_out[address] = f"it is still sick: {fault}"
-            await self._until_rejoined(a for a in done if wave[a].turn != "stay")
+            await self._until_rejoined(a for a in done if commits[a].turn != "stay")
         if failures:
             raise UpdateError.of(
                 failures, "GET /workers shows who has which weights: repeat the update"
@@ -170,28 +173,31 @@ class FleetUpdate:
     async def _claim(self, address: str) -> None:
         try:
             answer = await self._ask_for_claim(address)
-        except UpdateError as refusal:
-            if self._catch_up or refusal.status in (400, 409):
-                raise UpdateError(refusal.status, f"worker {address}: {refusal}") from None
-            self.left_out[address] = str(refusal)
+        except UpdateError as error:
+            if self._catch_up or error.status in (400, 409):
+                raise UpdateError(error.status, f"worker {address}: {error}") from None
+            self.left_out[address] = str(error)
         else:
             self.workers[address] = msgspec.json.decode(answer, type=Claimed)
-            self._keepers[address] = asyncio.create_task(self._keep(address))
+            self._renewals[address] = asyncio.create_task(self._renew_claim(address))
 
     async def _ask_for_claim(self, address: str) -> bytes:
-        # One that is still loading says so here, and has no route for updates yet.
-        await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS)
+        # A worker that is still loading says so at /info, and has no routes for updates yet.
+        try:
+            read_info(await ask(self._http, address, "/info", None, COMMAND_TIMEOUT_SECONDS))
+        except (Unusable, msgspec.DecodeError) as error:
+            raise UpdateError(502, str(error)) from None
         step = "claim_to_catch_up" if self._catch_up else "claim"
         deadline = time.monotonic() + (0 if self._catch_up else CATCH_UP_SECONDS)
         while True:
             try:
                 return await self._post(address, step, b"", COMMAND_TIMEOUT_SECONDS)
-            except UpdateError as refusal:
-                if refusal.status != CATCHING_UP or time.monotonic() >= deadline:
+            except UpdateError as error:
+                if error.status != CATCHING_UP or time.monotonic() >= deadline:
                     raise
             await asyncio.sleep(10 * POLL_SECONDS)
 
-    async def _narrow_down(self) -> None:
+    async def _keep_one_model(self) -> None:
         infos = {address: claimed.info for address, claimed in self.workers.items()}
         name = choose_name(infos.values(), self._model)
         await self._release(a for a, info in infos.items() if info.served_model_name != name)
@@ -200,14 +206,15 @@ class FleetUpdate:
         if (latest := self._fleet.versions.latest.get(name)) and latest.serial >= self._serial:
             raise UpdateError(409, "another weight update has only just ended: retry")
 
-    async def _keep(self, address: str) -> UpdateError:
-        """Ends only if the worker is lost. Steps have no time limit, since streams have none."""
+    async def _renew_claim(self, address: str) -> UpdateError:
+        """Runs until the worker is lost. It is the only time limit on a step, which may have to
+        wait for streams of any length."""
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             try:
                 await self._post(address, "renew", b"", CLAIM_SECONDS)
-            except UpdateError as refusal:
-                return UpdateError(502, str(refusal))
+            except UpdateError as error:
+                return UpdateError(502, str(error))
 
     async def _gather(
         self, step: str, bodies: Mapping[str, object]
@@ -219,16 +226,16 @@ class FleetUpdate:
 
     async def _step(self, address: str, step: str, body: object) -> bytes | UpdateError:
         data = body if isinstance(body, bytes) else msgspec.json.encode(body)
-        request, keeper = (
+        request, renewal = (
             asyncio.create_task(self._post(address, step, data)),
-            self._keepers[address],
+            self._renewals[address],
         )
-        endings: list[asyncio.Task[Any]] = [request, keeper]
+        endings: list[asyncio.Task[Any]] = [request, renewal]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            return request.result() if request.done() else keeper.result()
-        except UpdateError as refusal:
-            return refusal
+            return request.result() if request.done() else renewal.result()
+        except UpdateError as error:
+            return error
         finally:
             request.cancel()
 
@@ -236,7 +243,7 @@ class FleetUpdate:
         deadline = time.monotonic() + REJOIN_SECONDS
         for address in addresses:
             before = self.workers[address].info.instance
-            while time.monotonic() < deadline and not self._keepers[address].done():
+            while time.monotonic() < deadline and not self._renewals[address].done():
                 worker = self._fleet.workers.get(address)
                 if worker and worker.info.instance != before and worker.state != "connecting":
                     break
@@ -247,7 +254,7 @@ class FleetUpdate:
         releases = []
         for address in list(addresses):
             del self.workers[address]
-            self._keepers.pop(address).cancel()
+            self._renewals.pop(address).cancel()
             releases.append(self._post(address, "release", b"", COMMAND_TIMEOUT_SECONDS))
         await asyncio.gather(*releases, return_exceptions=True)
 

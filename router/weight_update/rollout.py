@@ -34,14 +34,16 @@ class RolloutOptions(NamedTuple):
 
 
 class Rollout(NamedTuple):
+    """The plan for one update."""
+
     target: ModelKey
     update: LastUpdate
     trials: list[str]
     """The workers that must have tried the weights before any commits."""
     commits: list[dict[str, Commit]]
-    """By address. A wave begins when the one before serves again."""
+    """The rounds of commits, each by address. A round begins when the one before serves again."""
     behind: list[str]
-    """Outdated workers that this update is not enough for."""
+    """Workers that had missed an earlier update, and still lack weights after this one."""
 
 
 def plan_rollout(
@@ -57,24 +59,24 @@ def plan_rollout(
     if not reaching and all(worker.unchanged for worker in behind.values()):
         raise ValueError("no worker has the weights of the last update: repeat that one first")
     commits = [
-        {a: Commit(target.checkpoint, target.version, update, turn) for a, turn in wave.items()}
-        for wave in _turns(reaching, outdated, target, options.abort)
+        {a: Commit(target.checkpoint, target.version, update, turn) for a, turn in turns.items()}
+        for turns in _turns(reaching, outdated, target, options.abort)
     ]
-    # Last, so that they do not spread word of an update that no worker has taken.
+    # Workers that stay behind commit last, or they could announce an update that nobody has taken.
     turn: Turn = "abort" if options.abort else "finish"
     changing = {address: worker for address, worker in behind.items() if not worker.unchanged}
     commits.append(
         {a: Commit(w.staged.checkpoint, w.model.version, update, turn) for a, w in changing.items()}
     )
     trials = _choose_trials(reaching, outdated)
-    return Rollout(target, update, trials, [wave for wave in commits if wave], [*behind])
+    return Rollout(target, update, trials, [turns for turns in commits if turns], [*behind])
 
 
 def plan_catch_up(info: WorkerInfo, remedy: Remedy, update: LastUpdate) -> Commit:
     if remedy != "tell":
         return Commit(update.checkpoint, update.weight_version, update, "finish")
     model = ModelKey.of(info)
-    # An outdated one joins every router anew, so that none goes on taking it for up to date.
+    # "finish" makes an outdated worker rejoin every router, so that each sees that it is outdated.
     turn: Turn = "stay" if model.checkpoint == update.checkpoint else "finish"
     return Commit(model.checkpoint, model.version, update, turn)
 
@@ -115,7 +117,7 @@ def _lacks_nothing(staged: Staged, latest: LastUpdate) -> bool:
 
 
 def _choose_trials(workers: Mapping[str, StagedWorker], outdated: set[str]) -> list[str]:
-    """For each set of number types, the worker whose pause costs least.
+    """One worker for each combination of dtypes and quantization: the one whose pause costs least.
 
     A sick one comes last, since it might fail with any weights.
     """
@@ -135,7 +137,8 @@ def _choose_trials(workers: Mapping[str, StagedWorker], outdated: set[str]) -> l
 def _turns(
     workers: Mapping[str, StagedWorker], outdated: set[str], target: ModelKey, abort: bool
 ) -> list[dict[str, Turn]]:
-    """Half of each role goes first. The half with the larger pools takes over its streams."""
+    """Two rounds. The half of each role with the smaller pools goes first, and the other half takes
+    over its streams."""
     first: dict[str, Turn] = {}
     peers = defaultdict(list)
     for address in sorted(workers, key=lambda address: workers[address].info.kv_tokens_total):

@@ -1,4 +1,4 @@
-"""Each route answers when the whole fleet has changed, and goes on if its client hangs up."""
+"""The weight routes. Each answers when the fleet has changed, and goes on if its client leaves."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ import httpx
 import msgspec
 from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
@@ -17,8 +17,8 @@ from common.wire.secret import Secret
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 from router.api.generation import CLIENT_LEFT, GenerationHandler
 from router.api.http.admission import Admission, Reservation
-from router.api.http.errors import ApiError, ClientLeft, ShuttingDown
-from router.api.openai.formats import Json
+from router.api.http.errors import ApiError, ClientLeft, ShuttingDown, json_response
+from router.api.request.schema import JsonObject
 from router.cluster.discovery import Discovery, Unusable
 from router.cluster.http import worker_client
 from router.core.fleet import Fleet
@@ -28,7 +28,7 @@ from router.weight_update.leader import FleetUpdate, UpdateError, choose_name
 from router.weight_update.rollout import RolloutOptions
 from router.weight_update.schema import Body, Change, encoded_parts, streamed_parts
 
-Handler = Callable[[Request], Awaitable[Json]]
+Handler = Callable[[Request], Awaitable[JsonObject]]
 
 
 class WeightRoutes:
@@ -63,18 +63,18 @@ class WeightRoutes:
         infos = [info for info in answers if info]
         try:
             name = choose_name(infos, request.query_params.get("model"))
-        except UpdateError as refusal:
-            return _failure(ApiError(refusal.status, str(refusal)))
+        except UpdateError as error:
+            return _failure(ApiError(error.status, str(error)))
         named = [info for info in infos if info.served_model_name == name]
-        return JSONResponse({"weight_version": self._fleet.versions.present(named).version})
+        return json_response({"weight_version": self._fleet.versions.present(named).version})
 
-    async def update_weights_from_disk(self, request: Request) -> Json:
+    async def update_weights_from_disk(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.DiskRequest)
         async with self._update(body.model) as update:
-            answer = await _roll(update, "from_disk", FromDisk(body.model_path), body)
+            answer = await _roll_out(update, "from_disk", FromDisk(body.model_path), body)
         return answer | {"num_paused_requests": 0}
 
-    async def update_weights_from_tensor(self, request: Request) -> Json:
+    async def update_weights_from_tensor(self, request: Request) -> JsonObject:
         change: Change
         if request.headers.get("content-type", "").startswith("application/json"):
             change = await self._read(request, schema.TensorRequest, f". {NOT_SAFETENSORS}")
@@ -84,9 +84,9 @@ class WeightRoutes:
         async with self._update(change.model) as update:
             async for part in parts:
                 await update.tell_all("write", part)
-            return await _roll(update, "from_written", b"", change)
+            return await _roll_out(update, "from_written", b"", change)
 
-    async def update_weights_from_distributed(self, request: Request) -> Json:
+    async def update_weights_from_distributed(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.DistributedRequest)
         dtypes = [dtype.removeprefix("torch.") for dtype in body.dtypes]
         tensors = FromGroup(body.group_name, body.names, dtypes, body.shapes)
@@ -97,15 +97,17 @@ class WeightRoutes:
                     f"worker {outside[0]} is not in the group {tensors.group!r}: call "
                     "/init_weights_update_group, after /destroy_weights_update_group if others are",
                 )
-            return await _roll(update, "from_group", tensors, body)
+            return await _roll_out(update, "from_group", tensors, body)
 
-    async def update_weight_version(self, request: Request) -> Json:
+    async def update_weight_version(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.VersionRequest)
         change = Change(weight_version=body.new_version, abort_all_requests=body.abort_all_requests)
         async with self._update(body.model) as update:
-            return await _roll(update, "rename", b"", change) | {"new_version": body.new_version}
+            return await _roll_out(update, "rename", b"", change) | {
+                "new_version": body.new_version
+            }
 
-    async def init_weights_update_group(self, request: Request) -> Json:
+    async def init_weights_update_group(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.InitGroupRequest)
         group, joins, rank = body.group_name, {}, body.rank_offset
         async with self._update(body.model) as update:
@@ -120,15 +122,13 @@ class WeightRoutes:
                 raise UpdateError(400, f"{ranks}, so world_size must be at least {rank}")
             try:
                 await update.tell("join", joins)
-            except UpdateError as refusal:
+            except UpdateError as error:
                 with suppress(UpdateError):
                     await update.tell_all("leave", LeaveGroup(group))
-                raise UpdateError(
-                    refusal.status, f"{ranks} of {body.world_size}; {refusal}"
-                ) from None
+                raise UpdateError(error.status, f"{ranks} of {body.world_size}; {error}") from None
             return {"message": f"{ranks} of {group!r}", "left_out": update.left_out}
 
-    async def destroy_weights_update_group(self, request: Request) -> Json:
+    async def destroy_weights_update_group(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.DestroyGroupRequest)
         async with self._update(body.model) as update:
             if not any(body.group_name in worker.groups for worker in update.workers.values()):
@@ -144,11 +144,12 @@ class WeightRoutes:
         generation.keys.check_change(request.scope, self._settings.host)
         if generation.draining:
             return _failure(ShuttingDown())
-        generation.admission.requests += 1  # A full router takes it too, and a draining one waits.
+        # Counted without the limit: an overloaded router takes updates, and a drain waits for them.
+        generation.admission.requests += 1
         try:
-            return JSONResponse({"success": True} | await handler(request))
-        except UpdateError as refusal:
-            return _failure(ApiError(refusal.status, str(refusal), code="update_failed"))
+            return json_response({"success": True} | await handler(request))
+        except UpdateError as error:
+            return _failure(ApiError(error.status, str(error), code="update_failed"))
         except ApiError as error:
             return _failure(error)
         except (ClientLeft, ClientDisconnect):
@@ -174,10 +175,10 @@ class WeightRoutes:
         return None
 
 
-async def _roll(update: FleetUpdate, step: str, body: object, change: Change) -> Json:
+async def _roll_out(update: FleetUpdate, step: str, body: object, change: Change) -> JsonObject:
     source = body.path if isinstance(body, FromDisk) else ""
     options = RolloutOptions(change.weight_version, change.abort_all_requests, source)
-    rollout, unapplied = await update.roll(step, body, options)
+    rollout, unapplied = await update.roll_out(step, body, options)
     lacking = "it is outdated, and lacks more than this update has"
     left_out = update.left_out | dict.fromkeys(rollout.behind, lacking)
     notes = [f"the fleet's weight version is {rollout.target.version!r}"]
@@ -193,6 +194,6 @@ async def _roll(update: FleetUpdate, step: str, body: object, change: Change) ->
 
 
 def _failure(error: ApiError) -> Response:
-    """In SGLang's shape and in OpenAI's."""
-    body = {"success": False, "message": str(error)} | error.as_dict()
-    return JSONResponse(body, error.status)
+    """An error with both SGLang's fields and OpenAI's."""
+    body = {"success": False, "message": str(error), "error": error.problem}
+    return json_response(body, error.status)

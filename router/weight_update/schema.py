@@ -1,4 +1,4 @@
-"""The bodies of the weight routes."""
+"""The bodies of the weight routes, and the cutting of tensors into parts for the workers."""
 
 import base64
 from collections.abc import AsyncIterator
@@ -74,7 +74,7 @@ Body = TypeVar("Body", bound=Struct)
 
 
 def read(body: bytes, shape: type[Body]) -> Body:
-    """A field that is not known must be unset, so that a misspelled one does not pass."""
+    """An unknown field is refused unless it is false or empty, so that a misspelling shows."""
     check_structure(body)
     for name, value in decode(body, dict[str, Any]).items():
         if value and name not in shape.__struct_fields__ and name not in WITHOUT_EFFECT:
@@ -83,7 +83,7 @@ def read(body: bytes, shape: type[Body]) -> Body:
 
 
 def read_query(fields: dict[str, str]) -> Change:
-    """For a body that is all tensors."""
+    """The request's fields from its query, when the body is a safetensors file."""
     if unknown := fields.keys() - {*Change.__struct_fields__, *WITHOUT_EFFECT}:
         raise unsupported(min(unknown)[:50])
     try:

@@ -1,1 +1,1 @@
-"""What all routes share: the application, connections, bodies, keys and errors."""
+"""What all routes share: connections, limits, bodies, keys and errors."""

@@ -1,4 +1,4 @@
-"""Bounds what one router process holds, so that overload is refused instead of stored."""
+"""Limits the requests and bytes that a router process holds, so that overload gets a 429."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,17 +16,17 @@ RESERVE_SHARE = 4
 
 @dataclass
 class Admission:
-    """A few bodies can fill either limit, with their choices or their bytes.
+    """Counts the open requests, choices and bytes.
 
-    They must not lock other clients out, so a request of one choice and a small body is then
-    taken beyond the limits. That adds at most a quarter to each.
+    A few bodies can fill either limit, and must not lock other clients out. So a request with one
+    choice and a small body is then taken beyond the limits. That adds at most a quarter to each.
     """
 
     max_requests: int
     max_bytes: int
     requests: int = 0
     further_choices: int = 0
-    """Beyond the first of each request. They count against `max_requests` too."""
+    """Choices beyond the first of each request. They count against `max_requests` too."""
     bytes: int = 0
 
     def enter(self) -> bool:
@@ -37,7 +37,7 @@ class Admission:
         return True
 
     def add_choices(self, count: int) -> bool:
-        """Take so many more choices of an admitted request."""
+        """Admit this many further choices of an admitted request."""
         if count and self.requests + self.further_choices + count > self.max_requests:
             return False
         self.further_choices += count
@@ -84,7 +84,7 @@ class Reservation:
         self._further_choices = further
 
     def add_copies(self, size: int) -> None:
-        """What the body has once and each choice repeats counts like the body itself."""
+        """Count the bytes that are copied for each choice as if they were part of the body."""
         if size > (most := min(MAX_COPIED_BYTES, self._admission.max_bytes - self._size)):
             message = (
                 f"the grammar, biases and echoed prompts of all choices come to {size} bytes, and "

@@ -1,4 +1,4 @@
-"""Reads a request's JSON body in bounded time and memory."""
+"""Parses a request's JSON body in bounded time and memory."""
 
 import re
 from itertools import accumulate

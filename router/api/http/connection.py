@@ -39,12 +39,13 @@ class Connection(HttpToolsProtocol):
         return True
 
     def write_large_chunk(self, data: bytes) -> bool:
-        """For a chunk of bounded size that no client could take in as fast as it comes."""
+        """Write a chunk that does not count against --max-unread-bytes. Its size must be
+        bounded."""
         self._max_unread_bytes += len(data)
         return self.write_chunk(data)
 
     def extend_request_time(self) -> None:
-        """For a body that may take long, as long as it keeps coming."""
+        """Restart the --client-timeout, for a large body that is still arriving."""
         if self._request_timer:
             self._start_timer()
 

@@ -1,8 +1,7 @@
-"""Errors in OpenAI's shape."""
+"""JSON responses, and errors in OpenAI's shape."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -10,6 +9,17 @@ from starlette.responses import Response
 from router.core.actions import AbortReason
 
 RETRY_AFTER_SECONDS = 1
+
+
+class Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(msgspec.Struct):
+    error: Problem
 
 
 class ApiError(Exception):
@@ -21,12 +31,12 @@ class ApiError(Exception):
 
     @classmethod
     def of_abort(cls, reason: AbortReason, detail: str) -> "ApiError":
-        # Clients retry a 5xx by themselves, which would set a poison request on the fleet again.
+        # Clients retry a 5xx by themselves, and a poison request would then crash more workers.
         status = {"rejected": 400, "poison": 422}.get(reason, 503)
         return cls(status, detail, code=reason)
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
-        """For a client that knows the field at fault by another name."""
+        """The same error with the field at fault under the name that `names` gives it."""
         param = self.param or ""
         within = [name for name in names if f"{param}.".startswith((f"{name}.", f"{name}["))]
         if not within:
@@ -35,14 +45,11 @@ class ApiError(Exception):
         message = re.sub(rf"^{re.escape(field)}(?!\w)", lambda _: names[field], str(self))
         return ApiError(self.status, message, names[field] + param[len(field) :], self.code)
 
-    def as_dict(self) -> dict[str, Any]:
+    @property
+    def problem(self) -> Problem:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}
-
-    def body(self) -> bytes:
-        return msgspec.json.encode(self.as_dict())
+        return Problem(str(self), kind, self.param, self.code)
 
     def response(self) -> Response:
         headers = {}
@@ -50,7 +57,7 @@ class ApiError(Exception):
             headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
         elif self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
-        return Response(self.body(), self.status, headers, "application/json")
+        return json_response(Error(self.problem), self.status, headers)
 
 
 class ShuttingDown(ApiError):
@@ -67,3 +74,9 @@ class ShuttingDown(ApiError):
 
 class ClientLeft(Exception):
     """There is nobody to answer."""
+
+
+def json_response(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")

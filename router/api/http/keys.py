@@ -30,6 +30,7 @@ class Keys:
             raise ApiError(403, f"a web page could have sent this request to the router: {remedy}")
 
     def check_command(self, scope: Scope) -> None:
+        """For an admin route with an effect, which a web page must not be able to trigger."""
         self.check_admin(scope)
         if self.admin is None and from_page(scope):
             raise ApiError(403, "for a web page to do this, start the router with --admin-key")

@@ -1,9 +1,9 @@
 """The answers of the chat and completion routes, whole or as server-sent events."""
 
 import asyncio
-from typing import Any
 
 import msgspec
+from msgspec import UNSET
 from starlette.types import Receive, Scope, Send
 
 from common.wire.messages import FinishReason
@@ -13,27 +13,19 @@ from router.api.answers import (
     Scored,
     SizeLimit,
     begin_stream,
+    encoded,
     end_stream,
     event,
-    json_response,
 )
 from router.api.generation import Call, Reader
 from router.api.http.connection import Connection
-from router.api.openai.formats import (
-    ChatFormat,
-    CompletionFormat,
-    Echo,
-    Format,
-    Json,
-    parsed_delta,
-    parsed_message,
-)
+from router.api.http.errors import json_response
+from router.api.openai import replies
+from router.api.openai.formats import ChatFormat, CompletionFormat, Echo, Format, Portion
 from router.api.prompts import Prompt, ServedModel
 from router.api.request.schema import AnyRequest, ChatRequest, StreamOptions
 from router.api.request.unsupported import Unsupported
 from router.text.tool_parsers.events import Content, Event, Reasoning
-
-INLINE_LOGPROBS = 64
 
 _encode = msgspec.json.encode
 _Piece = tuple[Choice, str, int | None, Scored | None, FinishReason | None]
@@ -60,47 +52,40 @@ class _OpenAiAnswer(Answer):
         self._with_ids = bool(request.return_token_ids)
         self._with_logprobs = request.alternatives() is not None
         self._is_chat = isinstance(request, ChatRequest)
-        self._owed_prompt_ids = set(range(1 if self._is_chat else len(self.choices)))
-        """With `return_token_ids`, a chat has its prompt's ids once, and a completion in each
-        choice."""
+        self._sent_prompt_ids: set[int] = set()
 
-    def _entry(
-        self, choice: Choice, text: Json, ids: list[int], logprobs: Json | None, finish: str | None
-    ) -> Json:
-        entry = {"index": choice.index, **text, "logprobs": logprobs, "finish_reason": finish}
-        if not self._with_ids:
-            return entry
-        return entry | {"token_ids": ids} | ({} if self._is_chat else self._prompt_ids(choice))
+    def _with_token_ids(self, entry: replies.AnyChoice, ids: list[int]) -> replies.AnyChoice:
+        if self._with_ids:
+            entry.token_ids = ids
+            if isinstance(entry, replies.CompletionChoice):
+                entry.prompt_token_ids = self._take_prompt_ids(entry.index)
+        return entry
 
-    def _envelope(self, choices: list[Any], streamed: bool) -> Json:
-        envelope = self._format.envelope(choices, streamed, self.metadata)
-        if self._with_ids and self._is_chat:
-            envelope |= self._prompt_ids(self.choices[0])
+    def _envelope(
+        self, choices: list[replies.AnyChoice], usage: replies.Usage | None, streamed: bool
+    ) -> replies.Envelope:
+        envelope = self._format.envelope(choices, usage, self.weight_version, streamed)
+        if self._with_ids and isinstance(envelope, replies.ChatEnvelope):
+            envelope.prompt_token_ids = self._take_prompt_ids(0)
         return envelope
 
-    def _prompt_ids(self, choice: Choice) -> Json:
-        if choice.index not in self._owed_prompt_ids:
-            return {}
-        self._owed_prompt_ids.remove(choice.index)
-        return {"prompt_token_ids": choice.prompt.tokens}
-
-    def _logprobs(self, scored: list[Scored]) -> Json | None:
-        return self._format.logprobs(scored) if self._with_logprobs else None
+    def _take_prompt_ids(self, index: int) -> list[int] | None:
+        """With `return_token_ids`, a chat sends them once, and a completion once a choice."""
+        if index in self._sent_prompt_ids:
+            return None
+        self._sent_prompt_ids.add(index)
+        return self.choices[index].prompt.tokens
 
     def _echo(self, prompt: Prompt) -> Echo:
         assert isinstance(self._format, CompletionFormat)
         return Echo.of(prompt, self._format)
 
-    def _usage(self, tokens: int) -> Json:
-        usage: Json = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": tokens,
-            "total_tokens": self.prompt_tokens + tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        }
+    def _usage(self, tokens: int) -> replies.Usage:
+        cached = replies.PromptTokens(self.cached_tokens)
+        usage = replies.Usage(self.prompt_tokens, tokens, self.prompt_tokens + tokens, cached)
         if self._parsed:
-            thought = sum(choice.reasoning_tokens for choice in self.choices)
-            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+            reasoning = sum(choice.reasoning_tokens for choice in self.choices)
+            usage.completion_tokens_details = replies.CompletionTokens(reasoning)
         return usage
 
 
@@ -133,26 +118,22 @@ class WholeAnswer(_OpenAiAnswer):
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         if error := self.ended.result():
             return await error.response()(scope, receive, send)
-        # Laying out thousands of logprobs would hold up every stream.
-        slow = self._request.echoes or sum(map(len, self._scored)) > INLINE_LOGPROBS
-        body = await asyncio.to_thread(self._body) if slow else self._body()
-        await json_response(body)(scope, receive, send)
+        reply = await asyncio.to_thread(self._reply) if self.is_large else self._reply()
+        await json_response(reply)(scope, receive, send)
 
-    def _body(self) -> bytes:
+    def _reply(self) -> replies.Envelope:
         echoes = {p: self._echo(p) for p in self.prompts} if self._request.echoes else {}
-        # Encoding keeps the GIL, so it is done a choice at a time.
-        choices = [msgspec.Raw(_encode(self._whole(c, echoes.get(c.prompt)))) for c in self.choices]
-        envelope = self._envelope(choices, streamed=False)
-        return _encode(envelope | {"usage": self._usage(self.tokens)})
+        choices = [encoded(self._whole(c, echoes.get(c.prompt))) for c in self.choices]
+        return self._envelope(choices, self._usage(self.tokens), streamed=False)
 
-    def _whole(self, choice: Choice, echo: Echo | None) -> Json:
-        text = "".join(self._texts[choice.index])
-        logprobs = self._logprobs(self._scored[choice.index])
-        if echo:
-            text, logprobs = echo.text + text, logprobs and echo.before(logprobs)
-        events = self._events[choice.index]
-        fields = parsed_message(events) if choice.parser else self._format.whole(text)
-        return self._entry(choice, fields, choice.token_ids, logprobs, choice.finish_reason)
+    def _whole(self, choice: Choice, echo: Echo | None) -> replies.AnyChoice:
+        index = choice.index
+        events = self._events[index] or [Content("".join(self._texts[index]))]
+        scored = self._scored[index] if self._with_logprobs else None
+        entry = self._format.whole(Portion(index, events, scored, choice.finish_reason))
+        if echo and isinstance(entry, replies.CompletionChoice):
+            echo.put_before(entry)
+        return self._with_token_ids(entry, choice.token_ids)
 
 
 class StreamedAnswer(_OpenAiAnswer):
@@ -169,7 +150,8 @@ class StreamedAnswer(_OpenAiAnswer):
         self._answered = [False] * len(self.choices)
         """For each parsed choice, whether it has had content or a call."""
         self._frames: list[tuple[bytes, bytes] | None] = [None] * len(self.choices)
-        """For each choice, what surrounds the text in events that differ in nothing else."""
+        """For each choice, the bytes before and after the text in a plain event. With these, most
+        tokens need only their text encoded."""
         self._sent_tokens = 0
 
     async def begin(self, send: Send) -> None:
@@ -190,23 +172,20 @@ class StreamedAnswer(_OpenAiAnswer):
         write = self.client.write_large_chunk if first and self._with_ids else self._write
         if first and self._with_logprobs and self._is_chat:
             # OpenAI's client counts the logprobs of a later choice's first chunk twice.
-            write(self._event(self._entry(choice, parsed_delta([], first), [], None, None)))
+            write(self._event(self._format.delta(Portion(choice.index, []), first), []))
             first = False
         ids = [] if token is None else [token]
         self._sent_tokens += len(ids)
-        logprobs = self._logprobs([scored] if scored else [])
-        if choice.parser:
-            delta = parsed_delta(self._parse(choice, text, token, finish), first)
-        else:
-            delta = self._format.delta(text, first)
-        entry = self._entry(choice, delta, ids, logprobs, finish and choice.finish_reason)
-        wanted = write(self._event(entry))
+        events = self._parse(choice, text, token, finish) if choice.parser else [Content(text)]
+        scores = ([scored] if scored else []) if self._with_logprobs else None
+        portion = Portion(choice.index, events, scores, choice.finish_reason if finish else None)
+        wanted = write(self._event(self._format.delta(portion, first), ids))
         if first and self._plain and not (finish or choice.parser):
             self._frames[choice.index] = self._frame(choice)
         return wanted
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        last = self._envelope([], streamed=True) | {"usage": self._usage(self.tokens)}
+        last = self._envelope([], self._usage(self.tokens), streamed=True)
         await end_stream(send, self.ended.result(), event(last) if self._with_usage else b"")
 
     def _parse(
@@ -217,20 +196,21 @@ class StreamedAnswer(_OpenAiAnswer):
             if any(not isinstance(event, Reasoning) for event in events):
                 self._answered[choice.index] = True
             elif finish:
-                # Or the deltas would add up to null, where the whole message has "".
+                # Without this, the deltas would add up to null where a whole answer has "".
                 return [*events, Content("")]
         return events
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
-        # The text comes after the other strings that could be the marker.
-        sample = self._entry(choice, self._format.delta("\0", first=False), [], None, None)
-        before, _, after = self._event(sample).rpartition(_encode("\0"))
+        marked = self._format.delta(Portion(choice.index, [Content("\0")]), first=False)
+        # The last match is the text. An earlier one could be the weight version.
+        before, _, after = self._event(marked, []).rpartition(_encode("\0"))
         return before, after
 
-    def _event(self, entry: Json) -> bytes:
-        chunk = self._envelope([entry], streamed=True)
-        if self._with_usage:
-            chunk["usage"] = self._usage(self._sent_tokens) if self._running_usage else None
+    def _event(self, entry: replies.AnyChoice, ids: list[int]) -> bytes:
+        usage = self._usage(self._sent_tokens) if self._running_usage else None
+        chunk = self._envelope([self._with_token_ids(entry, ids)], usage, streamed=True)
+        if not self._with_usage:
+            chunk.usage = UNSET
         return event(chunk)
 
 
@@ -240,10 +220,10 @@ class EchoingStream(StreamedAnswer):
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         super().__init__(model, prompts, client)
         self._held: dict[Prompt, list[_Piece]] = {prompt: [] for prompt in prompts}
-        self._openings: dict[Prompt, asyncio.Task[None]] = {}
+        self._echoes: dict[Prompt, asyncio.Task[None]] = {}
         self._lengths: dict[Prompt, int] = {}
-        self._room_to_wait = SizeLimit.of(prompts, keeps_output=True)
-        self._waiting = 0
+        self._most_held = SizeLimit.of(prompts, keeps_output=True)
+        self._held_tokens = 0
 
     def add(
         self,
@@ -258,27 +238,27 @@ class EchoingStream(StreamedAnswer):
             scored = scored and scored._replace(offset=self._lengths[prompt] + scored.offset)
             return super().add(choice, text, token, scored, finish)
         self._held[prompt].append((choice, text, token, scored, finish))
-        self._waiting += 1
-        if self._waiting > self._room_to_wait.tokens:
-            self.end(self._room_to_wait.error())
+        self._held_tokens += 1
+        if self._held_tokens > self._most_held.tokens:
+            self.end(self._most_held.error())
             return False
-        if prompt not in self._openings and (prompt.scores is not None or not self._with_logprobs):
+        if prompt not in self._echoes and (prompt.scores is not None or not self._with_logprobs):
             choices = [other for other in self.choices if other.prompt is prompt]
-            self._openings[prompt] = asyncio.create_task(self._open(prompt, choices))
+            self._echoes[prompt] = asyncio.create_task(self._send_echo(prompt, choices))
         return True
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await asyncio.gather(*self._openings.values())
+        await asyncio.gather(*self._echoes.values())
         await super().conclude(scope, receive, send)
 
-    async def _open(self, prompt: Prompt, choices: list[Choice]) -> None:
+    async def _send_echo(self, prompt: Prompt, choices: list[Choice]) -> None:
         def lay_out() -> bytes:
             text, logprobs = self._echo(prompt)
             self._lengths[prompt] = len(text)
-            delta = self._format.delta(text, first=True)
-            return b"".join(self._event(self._entry(c, delta, [], logprobs, None)) for c in choices)
+            entries = (replies.CompletionChoice(c.index, text, logprobs, None) for c in choices)
+            return b"".join(self._event(entry, []) for entry in entries)
 
         self.client.write_large_chunk(await asyncio.to_thread(lay_out))
         for piece in self._held.pop(prompt):
-            self._waiting -= 1
+            self._held_tokens -= 1
             self.add(*piece)

@@ -64,7 +64,8 @@ class Catalog:
         self._entries: dict[str, _Entry] = {}
 
     def refresh(self) -> None:
-        """While no worker serves, the last models stay: requests for them only wait."""
+        """While no worker serves, the last models stay listed, since requests for them still
+        wait."""
         fleet = self._fleet
         if not fleet.not_ready():
             self._entries = {

@@ -1,14 +1,16 @@
-"""The JSON in which each route answers."""
+"""Builds the JSON of chat and completion answers from text, parsed events and logprobs."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
-
-import msgspec
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from common.wire.messages import Logprobs
-from router.api.answers import Scored
+from router.api.answers import ChatFinishReason, Scored, encoded
+from router.api.openai import replies
 from router.api.prompts import Prompt
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event
@@ -16,13 +18,23 @@ from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event
 LOWEST_LOGPROB = -9999.0
 """JSON has neither infinity nor NaN. As the first argument of `max`, this replaces both."""
 
-Json = dict[str, Any]
+
+@dataclass(slots=True)
+class Portion:
+    """A choice's whole output, or as much of it as one event of a stream has."""
+
+    index: int
+    events: Sequence[Event]
+    scored: list[Scored] | None = None
+    """None if the request wants no logprobs."""
+    finish: ChatFinishReason | None = None
 
 
 class Format(ABC):
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    whole_type: ClassVar[tuple[type[replies.Envelope], str]]
+    chunk_type: ClassVar[tuple[type[replies.Envelope], str]]
+    """Each with its value for `object`."""
 
     def __init__(self, model: str, pieces: Pieces) -> None:
         self.pieces = pieces
@@ -31,26 +43,22 @@ class Format(ABC):
         self._model = model
         self._names: dict[int, str] = {}
 
-    def envelope(self, choices: list[Any], streamed: bool, metadata: Json | None = None) -> Json:
-        return {
-            "id": self._id,
-            "object": self.chunk_object if streamed else self.whole_object,
-            "created": self._created,
-            "model": self._model,
-            "metadata": metadata,
-            "choices": choices,
-        }
+    def envelope(
+        self,
+        choices: list[replies.AnyChoice],
+        usage: replies.Usage | None,
+        weight_version: str,
+        streamed: bool,
+    ) -> replies.Envelope:
+        shape, kind = self.chunk_type if streamed else self.whole_type
+        metadata = replies.Metadata(weight_version)
+        return shape(self._id, kind, self._created, self._model, metadata, choices, usage)
 
     @abstractmethod
-    def whole(self, text: str) -> Json:
-        """The fields of a choice that carry its text."""
+    def whole(self, portion: Portion) -> replies.AnyChoice: ...
 
     @abstractmethod
-    def delta(self, text: str, first: bool) -> Json:
-        """The same, in a stream."""
-
-    @abstractmethod
-    def logprobs(self, scored: list[Scored]) -> Json: ...
+    def delta(self, portion: Portion, first: bool) -> replies.AnyChoice: ...
 
     def name(self, token: int) -> str:
         if token not in self._names:
@@ -60,54 +68,67 @@ class Format(ABC):
 
 class ChatFormat(Format):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+    whole_type = replies.ChatCompletion, "chat.completion"
+    chunk_type = replies.ChatEnvelope, "chat.completion.chunk"
 
-    def whole(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def whole(self, portion: Portion) -> replies.ChatChoice:
+        assert portion.finish
+        said = _gather(portion.events)
+        message = replies.AssistantMessage("assistant", said.content or "", said.reasoning_content)
+        if said.tool_calls:
+            message.content = said.content or None
+            message.tool_calls = list(map(_whole_call, said.tool_calls))
+        return replies.ChatChoice(portion.index, message, self._logprobs(portion), portion.finish)
 
-    def delta(self, text: str, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def delta(self, portion: Portion, first: bool) -> replies.ChatChunkChoice:
+        delta = _gather(portion.events)
+        delta.role = "assistant" if first else None
+        return replies.ChatChunkChoice(
+            portion.index, delta, self._logprobs(portion), portion.finish
+        )
 
-    def logprobs(self, scored: list[Scored]) -> Json:
-        return {"content": [self.encoded(entry) for entry in scored]}
+    def token_logprob(self, scored: Scored) -> replies.TokenLogprob:
+        top = [replies.Alternative(*self._fields(*pair)) for pair in _top(scored.logprobs)]
+        return encoded(
+            replies.TokenLogprob(*self._fields(scored.token, scored.logprobs.chosen), top)
+        )
 
-    def encoded(self, scored: Scored) -> msgspec.Raw:
-        """As dictionaries, a long answer's logprobs would take several times the memory."""
-        alternatives = [self._entry(*pair) for pair in _top(scored.logprobs)]
-        entry = self._entry(scored.token, scored.logprobs.chosen) | {"top_logprobs": alternatives}
-        return msgspec.Raw(msgspec.json.encode(entry))
+    def _logprobs(self, portion: Portion) -> replies.ChatLogprobs | None:
+        if portion.scored is None:
+            return None
+        return replies.ChatLogprobs(list(map(self.token_logprob, portion.scored)))
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self.name(token),
-            "logprob": max(LOWEST_LOGPROB, logprob),
-            "bytes": list(self.pieces.raw(token)),
-        }
+    def _fields(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
+        return self.name(token), max(LOWEST_LOGPROB, logprob), list(self.pieces.raw(token))
 
 
 class CompletionFormat(Format):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    whole_type = replies.Completion, "text_completion"
+    chunk_type = replies.Envelope, "text_completion"
 
-    def whole(self, text: str) -> Json:
-        return {"text": text}
+    def whole(self, portion: Portion) -> replies.CompletionChoice:
+        assert portion.finish != "tool_calls"
+        text = "".join([event.text for event in portion.events if isinstance(event, Content)])
+        choice = replies.CompletionChoice(portion.index, text, None, portion.finish)
+        if (scored := portion.scored) is not None:
+            tokens, offsets = [each.token for each in scored], [each.offset for each in scored]
+            choice.logprobs = self.columns(tokens, [each.logprobs for each in scored], offsets)
+        return choice
 
-    def delta(self, text: str, first: bool) -> Json:
-        return {"text": text}
+    def delta(self, portion: Portion, first: bool) -> replies.CompletionChoice:
+        return self.whole(portion)
 
-    def logprobs(self, scored: list[Scored]) -> Json:
-        tokens, offsets = [entry.token for entry in scored], [entry.offset for entry in scored]
-        return self.columns(tokens, [entry.logprobs for entry in scored], offsets)
-
-    def columns(self, tokens: list[int], scores: list[Logprobs | None], offsets: list[int]) -> Json:
+    def columns(
+        self, tokens: list[int], scores: list[Logprobs | None], offsets: list[int]
+    ) -> replies.CompletionLogprobs:
         """The first token of a prompt has None for a score."""
-        return {
-            "tokens": [self.name(token) for token in tokens],
-            "token_logprobs": [score and max(LOWEST_LOGPROB, score.chosen) for score in scores],
-            "top_logprobs": [score and self._alternatives(score) for score in scores],
-            "text_offset": offsets,
-        }
+        return replies.CompletionLogprobs(
+            [self.name(token) for token in tokens],
+            [max(LOWEST_LOGPROB, score.chosen) if score else None for score in scores],
+            [self._alternatives(score) if score else None for score in scores],
+            offsets,
+        )
 
     def _alternatives(self, logprobs: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
@@ -117,8 +138,10 @@ class CompletionFormat(Format):
 
 
 class Echo(NamedTuple):
+    """A prompt as the beginning of its own answer."""
+
     text: str
-    logprobs: Json | None
+    logprobs: replies.CompletionLogprobs | None
 
     @classmethod
     def of(cls, prompt: Prompt, format: CompletionFormat) -> "Echo":
@@ -133,7 +156,8 @@ class Echo(NamedTuple):
         for token in prompt.tokens:
             text = detokenizer.push(token)
             if prompt.text and not pieces[token]:
-                # A special token takes room if the client wrote it, not if the tokenizer added it.
+                # A special token is in the text if the client wrote it, not if the tokenizer added
+                # it.
                 name = format.name(token)
                 text = name if prompt.text.startswith(name, at) else ""
             texts.append(text)
@@ -145,47 +169,46 @@ class Echo(NamedTuple):
         offsets = [min(offset, len(whole)) for offset in offsets]
         return cls(whole, format.columns(prompt.tokens, [None, *prompt.scores], offsets))
 
-    def before(self, logprobs: Json) -> Json:
-        """The prompt's logprobs, followed by these of the output."""
-        own = self.logprobs or {}
-        logprobs["text_offset"] = [len(self.text) + at for at in logprobs["text_offset"]]
-        return {name: own[name] + column for name, column in logprobs.items()}
+    def put_before(self, choice: replies.CompletionChoice) -> None:
+        choice.text = self.text + choice.text
+        if (own := self.logprobs) and (output := choice.logprobs):
+            output.tokens[:0] = own.tokens
+            output.token_logprobs[:0] = own.token_logprobs
+            output.top_logprobs[:0] = own.top_logprobs
+            output.text_offset = own.text_offset + [
+                len(self.text) + at for at in output.text_offset
+            ]
 
 
-def parsed_message(events: list[Event]) -> Json:
-    """In place of `ChatFormat.whole`, for a text that has been parsed."""
-    message: Json = {"role": "assistant", "content": ""} | _gather(events)
-    if calls := message.get("tool_calls"):
-        for call in calls:
-            del call["index"]
-        message["content"] = message["content"] or None
-    return {"message": message}
-
-
-def parsed_delta(events: list[Event], first: bool) -> Json:
-    """In place of `ChatFormat.delta`."""
-    return {"delta": {"role": "assistant", **_gather(events)} if first else _gather(events)}
-
-
-def _gather(events: list[Event]) -> Json:
-    texts: dict[str, list[str]] = {}
-    calls: dict[int, Json] = {}
-    arguments: dict[int, list[str]] = {}
+def _gather(events: Sequence[Event]) -> replies.MessageDelta:
+    content, reasoning = [], []
+    begun: dict[int, CallBegun] = {}
+    arguments: defaultdict[int, list[str]] = defaultdict(list)
     for event in events:
-        if isinstance(event, CallBegun):
-            function = {"name": event.name, "arguments": ""}
-            calls[event.index] = {"id": event.id, "type": "function", "function": function}
+        if isinstance(event, Content):
+            content.append(event.text)
+        elif isinstance(event, CallBegun):
+            begun[event.index] = event
         elif isinstance(event, Arguments):
-            arguments.setdefault(event.index, []).append(event.text)
+            arguments[event.index].append(event.text)
         else:
-            name = "content" if isinstance(event, Content) else "reasoning_content"
-            texts.setdefault(name, []).append(event.text)
-    for index, parts in arguments.items():
-        calls.setdefault(index, {"function": {}})["function"]["arguments"] = "".join(parts)
-    fields: Json = {name: "".join(parts) for name, parts in texts.items()}
-    if calls:
-        fields["tool_calls"] = [{"index": index, **calls[index]} for index in sorted(calls)]
-    return fields
+            reasoning.append(event.text)
+    calls = []
+    for index in sorted({*begun, *arguments}):
+        call = replies.ToolCallDelta(index, replies.FunctionDelta(None, "".join(arguments[index])))
+        if start := begun.get(index):
+            call.id, call.type, call.function.name = start.id, "function", start.name
+        calls.append(call)
+    return replies.MessageDelta(
+        content="".join(content) if content else None,
+        reasoning_content="".join(reasoning) if reasoning else None,
+        tool_calls=calls or None,
+    )
+
+
+def _whole_call(call: replies.ToolCallDelta) -> replies.MadeToolCall:
+    function = replies.MadeFunctionCall(call.function.name or "", call.function.arguments or "")
+    return replies.MadeToolCall(call.id or "", "function", function)
 
 
 def _printable(raw: bytes) -> str:

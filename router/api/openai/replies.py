@@ -1,22 +1,14 @@
-"""The shapes of answers, for the OpenAPI document. Tests hold the real ones to them.
+"""The JSON of chat and completion answers. The OpenAPI document is made from these types too.
 
-The answers themselves are built as dictionaries, where a field can be left out as well as null.
+With `omit_defaults`, a field that defaults to None is left out, and any other None is null.
 """
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-
-class Problem(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(Struct):
-    error: Problem
+from common.wire.messages import FinishReason
+from router.api.answers import ChatFinishReason
 
 
 class CompletionTokens(Struct):
@@ -27,7 +19,7 @@ class PromptTokens(Struct):
     cached_tokens: int
 
 
-class Usage(Struct):
+class Usage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -46,23 +38,15 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
-class CompletionChoice(Struct):
+class CompletionChoice(Struct, omit_defaults=True):
+    """`finish_reason` is null only in a stream, before the choice's last event."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason | None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
-
-
-class Completion(Struct):
-    id: str
-    object: Literal["text_completion"]
-    created: int
-    model: str
-    choices: list[CompletionChoice]
-    usage: Usage
-    metadata: Metadata | None = None
 
 
 class Alternative(Struct):
@@ -90,102 +74,74 @@ class MadeToolCall(Struct):
     function: MadeFunctionCall
 
 
-class AssistantMessage(Struct):
+class AssistantMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
     tool_calls: list[MadeToolCall] | None = None
 
 
-class ChatChoice(Struct):
+class ChatChoice(Struct, omit_defaults=True):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: ChatFinishReason
     token_ids: list[int] | None = None
 
 
-class ChatCompletion(Struct):
+class FunctionDelta(Struct, omit_defaults=True):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCallDelta(Struct, omit_defaults=True):
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class MessageDelta(Struct, omit_defaults=True):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
+
+
+class ChatChunkChoice(Struct, omit_defaults=True):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: ChatFinishReason | None
+    token_ids: list[int] | None = None
+
+
+AnyChoice = CompletionChoice | ChatChoice | ChatChunkChoice
+
+
+class Envelope(Struct, omit_defaults=True):
+    """A stream's event. A whole answer has the same fields, with narrower types."""
+
     id: str
-    object: Literal["chat.completion"]
+    object: str
     created: int
     model: str
-    choices: list[ChatChoice]
-    usage: Usage
-    metadata: Metadata | None = None
+    metadata: Metadata
+    choices: list[Any]
+    usage: Usage | UnsetType | None = UNSET
+
+
+class ChatEnvelope(Envelope):
     prompt_token_ids: list[int] | None = None
 
 
-class ResponseUsage(Struct):
-    input_tokens: int
-    input_tokens_details: PromptTokens
-    output_tokens: int
-    total_tokens: int
+class Completion(Envelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+    usage: Usage
 
 
-class Response(Struct):
-    """It also repeats the request's settings."""
-
-    id: str
-    object: Literal["response"]
-    model: str
-    status: Literal["completed", "incomplete"]
-    output: list[dict[str, Any]]
-    usage: ResponseUsage
-    metadata: Metadata | None = None
-
-
-class Ending(Struct):
-    type: Literal["stop", "length"]
-    matched: int | str | None = None
-    length: int | None = None
-
-
-_Entries = list[tuple[float | None, int, str | None]]
-
-
-class MetaInfo(Struct):
-    id: str
-    finish_reason: Ending
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    e2e_latency: float
-    input_token_logprobs: _Entries | None = None
-    output_token_logprobs: _Entries | None = None
-    input_top_logprobs: list[_Entries | None] | None = None
-    output_top_logprobs: list[_Entries] | None = None
-    weight_version: str | None = None
-
-
-class Generated(Struct):
-    text: str
-    output_ids: list[int]
-    meta_info: MetaInfo
-
-
-class Tokenized(Struct):
-    tokens: list[int | list[int]]
-    count: int | list[int]
-    max_model_len: int
-
-
-class Detokenized(Struct):
-    """`text` is SGLang's name and `prompt` vLLM's."""
-
-    text: str | list[str]
-    prompt: str | list[str]
-
-
-class Status(Struct):
-    status: str
-
-
-class Flushed(Struct):
-    """If any worker failed, the status is 503 and there is an `error` too."""
-
-    flushed: list[str]
-    failed: dict[str, str]
-
-
-Workers = list[dict[str, Any]]
+class ChatCompletion(ChatEnvelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage

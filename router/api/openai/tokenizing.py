@@ -1,5 +1,6 @@
 """/tokenize and /detokenize, in the forms that vLLM and SGLang share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from threading import Event
 from typing import Annotated, Any
@@ -25,10 +26,24 @@ from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer
 
 MAX_TOKENS = 1 << 18
-"""In one body, unless the model's context is longer. Texts are counted to see if they fit."""
+"""In one body, unless the model's context is longer. It is well above most contexts, since clients
+tokenize a text to see whether it fits."""
 MAX_CHARACTERS = 6 * MAX_TOKENS
 """In one body, unless a text that fits the context could be longer."""
 _DETOKENIZED_AT_ONCE = 1024
+
+
+class Tokenized(Struct):
+    tokens: Sequence[int | list[int]]
+    count: int | list[int]
+    max_model_len: int
+
+
+class Detokenized(Struct):
+    """`text` is SGLang's name and `prompt` vLLM's."""
+
+    text: str | list[str]
+    prompt: str | list[str]
 
 
 class TokenizeRequest(Struct):
@@ -45,7 +60,7 @@ class TokenizeRequest(Struct):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
+    def run(self, model: ServedModel, abandoned: Event) -> Tokenized:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         budget = _budget(model, abandoned)
@@ -57,9 +72,10 @@ class TokenizeRequest(Struct):
                 lists = _encode(texts, self.add_special_tokens is not False, model, budget)
         except PromptTooLong:
             raise _too_long("messages" if self.prompt is None else "prompt", budget) from None
-        counts = [len(tokens) for tokens in lists]
-        tokens, count = (lists, counts) if isinstance(self.prompt, list) else (lists[0], counts[0])
-        return {"tokens": tokens, "count": count, "max_model_len": model.limits.max_model_len}
+        context = model.limits.max_model_len
+        if isinstance(self.prompt, list):
+            return Tokenized(lists, list(map(len, lists)), context)
+        return Tokenized(lists[0], len(lists[0]), context)
 
     def _encode_chat(self, model: ServedModel, budget: Budget) -> list[int]:
         shared = set(self.__struct_fields__) & set(ChatRequest.__struct_fields__)
@@ -76,7 +92,7 @@ class DetokenizeRequest(Struct):
     model: Name | None = None
     skip_special_tokens: bool | None = None
 
-    def run(self, model: ServedModel, abandoned: Event) -> dict[str, Any]:
+    def run(self, model: ServedModel, abandoned: Event) -> Detokenized:
         budget = _budget(model, abandoned)
         try:
             budget.check(len(self.tokens))
@@ -89,7 +105,7 @@ class DetokenizeRequest(Struct):
         except PromptTooLong:
             raise _too_long("tokens", budget) from None
         text = texts if list in kinds else texts[0]
-        return {"text": text, "prompt": text}
+        return Detokenized(text, text)
 
     def _decode(self, lists: list[list[int]], model: ServedModel, budget: Budget) -> list[str]:
         pieces = model.text.pieces

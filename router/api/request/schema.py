@@ -14,7 +14,7 @@ MAX_PROCESSORS = 8
 
 JsonObject = dict[str, Any]
 Refused = Annotated[Any, Meta(extra_json_schema={"type": "null"})]
-"""Decoded only to be refused by its name, unless it is false or empty."""
+"""The type of an unsupported field. Unless it is false or empty, a 400 names it."""
 Name = Annotated[str, Meta(max_length=1024)]
 CacheSalt = Annotated[
     str, Meta(max_length=1024, description="Only requests with the same salt share cached pages.")

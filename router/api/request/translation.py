@@ -1,4 +1,4 @@
-"""From the body of a chat to what the model's template and parsers are given."""
+"""Translates a request's fields into what `router.text` takes: a chat, and a constraint."""
 
 from typing import Any
 
@@ -38,12 +38,12 @@ _NESTED_KINDS: dict[str, Any] = {
 
 
 def chat_of(request: ChatRequest, budget: Budget) -> Chat:
-    # A message takes a token for its role, and another if it says anything.
+    # Refuse early what cannot fit: a message has at least a token for its role and one for text.
     budget.check(sum(1 + bool(message.content) for message in request.messages))
     choice, continues = request.tool_choice or "auto", bool(request.continue_final_message)
     opens = request.add_generation_prompt
     messages = [_plain(message, f"messages[{i}]") for i, message in enumerate(request.messages)]
-    # JSON inside strings has escaped the check of the body.
+    # The check of the body did not see JSON that is inside strings.
     arguments = [c["function"]["arguments"] for m in messages for c in m.get("tool_calls", ())]
     check_structure("".join(arguments).encode(), "the JSON in tool calls' arguments", "messages")
     return Chat(
@@ -112,6 +112,7 @@ def _part_text(part: ContentPart, path: str) -> str:
 
 
 def constraint_of(request: GenerationRequest) -> Constraint | None:
+    """The constraint on the answer's form, in OpenAI's, vLLM's or SGLang's spelling."""
     found = _given(request, _KINDS, "")
     if request.response_format:
         found += _of_format(request.response_format)
@@ -121,7 +122,7 @@ def constraint_of(request: GenerationRequest) -> Constraint | None:
         first, second = found[0].field, found[1].field
         raise ApiError(400, f"{second} cannot be combined with {first}: give one of them", second)
     for constraint in found:
-        # JSON inside a string has escaped the check of the body.
+        # The check of the body did not see JSON that is inside a string.
         if constraint.kind == "json_schema" and isinstance(constraint.value, str):
             check_structure(constraint.value.encode(), constraint.field, constraint.field)
     return found[0] if found else None

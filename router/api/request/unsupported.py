@@ -91,9 +91,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "lora_path": (),
     "lora_id": (),
-    "extra_key": ("",),  # SGLang's second salt. To ignore it would share what is meant to be apart.
+    # SGLang's second cache salt. Ignoring it would share caches that should be apart.
+    "extra_key": ("",),
 }
-"""With the values that would change nothing. A route may support some of them."""
+"""The unsupported fields, each with the values that change nothing and so are accepted. A route
+supports those that its request type declares."""
 
 _SHAPE_THE_PROMPT = (
     *("chat_template", "documents", "functions", "instructions", "system", "images", "task"),
@@ -102,7 +104,7 @@ _SHAPE_THE_PROMPT = (
 TOKENIZE_NEUTRAL_VALUES = {name: NEUTRAL_VALUES[name] for name in _SHAPE_THE_PROMPT} | {
     "return_token_ids": (False, True)
 }
-"""Clients send /tokenize a whole request, and its fields for sampling change no token."""
+"""Clients send /tokenize a whole request, so only fields that change the prompt are refused."""
 
 _PLAIN_TEXT: tuple[Any, ...] = ({}, {"format": {"type": "text"}})
 _CHAT_NEUTRAL_VALUES = NEUTRAL_VALUES | {"text": _PLAIN_TEXT}

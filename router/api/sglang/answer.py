@@ -4,9 +4,10 @@ import asyncio
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import cycle
+from typing import Literal
 
-import msgspec
+from msgspec import Struct
 from starlette.types import Receive, Scope, Send
 
 from common.wire.messages import FinishReason, Logprobs
@@ -15,38 +16,70 @@ from router.api.answers import (
     Choice,
     Scored,
     begin_stream,
+    encoded,
     end_stream,
     event,
-    json_response,
 )
 from router.api.http.connection import Connection
-from router.api.openai.formats import LOWEST_LOGPROB, CompletionFormat, Json
+from router.api.http.errors import json_response
+from router.api.openai.formats import LOWEST_LOGPROB, CompletionFormat
 from router.api.prompts import Prompt, ServedModel
 
 ENTRIES_PER_TOKEN = 256
 """Events are spaced so that they repeat at most so many ids and logprobs for each new token.
 Otherwise a stream's cost would grow with the square of its length."""
 
-_encode = msgspec.json.encode
 _Entry = tuple[float | None, int, str | None]
 
 
+class Ending(Struct, omit_defaults=True):
+    type: Literal["stop", "length"]
+    matched: int | str | None = None
+    length: int | None = None
+
+
+class MetaInfo(Struct, omit_defaults=True):
+    """Until a stream's last event, `finish_reason` is null and `e2e_latency` is absent."""
+
+    id: str
+    finish_reason: Ending | None
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    weight_version: str
+    e2e_latency: float | None = None
+    input_token_logprobs: list[_Entry] | None = None
+    output_token_logprobs: list[_Entry] | None = None
+    input_top_logprobs: list[list[_Entry] | None] | None = None
+    output_top_logprobs: list[list[_Entry]] | None = None
+
+
+class Generated(Struct, omit_defaults=True):
+    """`index` is only in a stream of several choices."""
+
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | None = None
+
+
 @dataclass(frozen=True)
-class Report:
-    """What the client wants to be told."""
+class GenerateOptions:
+    """The fields of a /generate request that shape its answer."""
 
     stream: bool
     as_list: bool
     ids: list[str] | None
     scores_from: int
     with_text: bool
-    interval: int = 1
+    intervals: list[int]
     """The fewest tokens between two events, after the first."""
 
 
 @dataclass(slots=True)
 class _Output:
     id: str
+    interval: int
     texts: list[str] = field(default_factory=list)
     logprobs: list[_Entry] = field(default_factory=list)
     top_logprobs: list[list[_Entry]] = field(default_factory=list)
@@ -57,21 +90,27 @@ class _Output:
 
 class GenerateAnswer(Answer):
     def __init__(
-        self, report: Report, model: ServedModel, prompts: list[Prompt], client: Connection
+        self,
+        options: GenerateOptions,
+        model: ServedModel,
+        prompts: list[Prompt],
+        client: Connection,
     ) -> None:
         super().__init__(model, prompts, client)
-        self._report = report
+        self._options = options
         self._started = time.monotonic()
         self._name = CompletionFormat(model.key.name, model.text.pieces).name
-        ids = report.ids or []
-        given = dict(zip(prompts, ids * len(prompts) if len(ids) == 1 else ids, strict=False))
+        # `options` has one id and one interval for all prompts, or one for each.
+        ids = dict(zip(prompts, cycle(options.ids or [""])))
+        intervals = dict(zip(prompts, cycle(options.intervals)))
         self._outputs = [
-            _Output(given.get(c.prompt) or secrets.token_hex(16)) for c in self.choices
+            _Output(ids[c.prompt] or secrets.token_hex(16), intervals[c.prompt])
+            for c in self.choices
         ]
         self._alternatives = prompts[0].request.alternatives()
 
     async def begin(self, send: Send) -> None:
-        if self._report.stream:
+        if self._options.stream:
             await begin_stream(send)
 
     def add(
@@ -89,78 +128,70 @@ class GenerateAnswer(Answer):
             output.top_logprobs.append(self._top(scored.logprobs))
         if finish:
             output.ended_at = time.monotonic()
-        if not self._report.stream:
+        if not self._options.stream:
             return True
         if finish:
-            # With logprobs it may be large, and is left for a thread.
+            # With logprobs the last event may be large, so `conclude` writes it on a thread.
             if self._alternatives is None:
                 self.client.write_large_chunk(event(self._result(choice)))
         elif choice.tokens >= output.next_event and not self.client.is_behind:
             entries = choice.tokens * (1 if self._alternatives is None else 2 + self._alternatives)
-            gap = max(1 + entries // ENTRIES_PER_TOKEN, self._report.interval)
-            output.next_event = choice.tokens + gap
+            output.next_event = choice.tokens + max(
+                1 + entries // ENTRIES_PER_TOKEN, output.interval
+            )
             return self.client.write_chunk(event(self._result(choice)))
         return True
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         error, scored = self.ended.result(), self._alternatives is not None
-        if self._report.stream:
+        if self._options.stream:
             results = await asyncio.to_thread(self._results) if scored and not error else []
             return await end_stream(send, error, b"".join(map(event, results)))
         if error:
             return await error.response()(scope, receive, send)
-        results = await asyncio.to_thread(self._results) if scored else self._results()
-        body = _encode(results if self._report.as_list else results[0])
-        await json_response(body)(scope, receive, send)
+        large = scored or self.is_large
+        results = await asyncio.to_thread(self._results) if large else self._results()
+        await json_response(results if self._options.as_list else results[0])(scope, receive, send)
 
-    def _results(self) -> list[msgspec.Raw]:
+    def _results(self) -> list[Generated]:
         return [self._result(choice) for choice in self.choices]
 
-    def _result(self, choice: Choice) -> msgspec.Raw:
-        output = self._outputs[choice.index]
+    def _result(self, choice: Choice) -> Generated:
+        output, prompt = self._outputs[choice.index], choice.prompt
         output.texts = ["".join(output.texts)]
-        meta: Json = {
-            "id": output.id,
-            "finish_reason": _finish_reason(choice),
-            "prompt_tokens": len(choice.prompt.tokens),
-            "completion_tokens": choice.tokens,
-            "cached_tokens": choice.prompt.cached_tokens,
-            **self.metadata,
-        }
+        counts = len(prompt.tokens), choice.tokens, prompt.cached_tokens
+        meta = MetaInfo(output.id, _ending(choice), *counts, self.weight_version)
         if self._alternatives is not None:
-            meta["output_token_logprobs"] = output.logprobs
+            meta.output_token_logprobs = output.logprobs
             if self._alternatives:
-                meta["output_top_logprobs"] = output.top_logprobs
+                meta.output_top_logprobs = output.top_logprobs
             if choice.finish:
-                meta |= self._prompt_scores(choice.prompt)
+                self._add_prompt_scores(meta, prompt)
         if choice.finish:
-            meta["e2e_latency"] = output.ended_at - self._started
-        index = {"index": choice.index} if self._report.stream and self._report.as_list else {}
-        result = {"text": output.texts[0], "output_ids": choice.token_ids, "meta_info": meta}
-        # Encoding keeps the GIL, so it is done a choice at a time.
-        return msgspec.Raw(_encode(result | index))
+            meta.e2e_latency = output.ended_at - self._started
+        index = choice.index if self._options.stream and self._options.as_list else None
+        return encoded(Generated(output.texts[0], choice.token_ids, meta, index))
 
-    def _prompt_scores(self, prompt: Prompt) -> Json:
+    def _add_prompt_scores(self, meta: MetaInfo, prompt: Prompt) -> None:
         """As in SGLang, the first token reported has no score, wherever in the prompt it is."""
-        start = len(prompt.tokens) - 1 if prompt.scores is None else self._report.scores_from
+        start = len(prompt.tokens) - 1 if prompt.scores is None else self._options.scores_from
         tokens, scores = prompt.tokens[start:], (prompt.scores or [])[start:]
         entries = [self._entry(None, token) for token in tokens[:1]]
         entries += [self._entry(s.chosen, t) for s, t in zip(scores, tokens[1:], strict=True)]
-        if not self._alternatives:
-            return {"input_token_logprobs": entries}
-        tops: list[Any] = [None, *map(self._top, scores)]
-        return {"input_token_logprobs": entries, "input_top_logprobs": tops[: len(tokens)]}
+        meta.input_token_logprobs = entries
+        if self._alternatives:
+            meta.input_top_logprobs = [None, *map(self._top, scores)] if tokens else []
 
     def _top(self, logprobs: Logprobs) -> list[_Entry]:
         return list(map(self._entry, logprobs.top_values, logprobs.top_tokens))
 
     def _entry(self, logprob: float | None, token: int) -> _Entry:
-        text = self._name(token) if self._report.with_text else None
+        text = self._name(token) if self._options.with_text else None
         return None if logprob is None else max(LOWEST_LOGPROB, logprob), token, text
 
 
-def _finish_reason(choice: Choice) -> Json | None:
+def _ending(choice: Choice) -> Ending | None:
     if choice.finish_reason == "stop":
-        by_string = choice.stops and choice.stops.matched
-        return {"type": "stop", "matched": by_string or choice.token_ids[-1]}
-    return {"type": "length", "length": choice.tokens} if choice.finish else None
+        by_string = choice.stops.matched if choice.stops else None
+        return Ending("stop", matched=by_string or choice.token_ids[-1])
+    return Ending("length", length=choice.tokens) if choice.finish else None

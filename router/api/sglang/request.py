@@ -21,7 +21,7 @@ from router.api.request.schema import (
     is_batch,
 )
 from router.api.request.unsupported import NEUTRAL_VALUES, Unsupported
-from router.api.sglang.answer import GenerateAnswer, Report
+from router.api.sglang.answer import GenerateAnswer, GenerateOptions
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -62,7 +62,7 @@ class GenerateRequest(Struct):
 _UNSUPPORTED = Unsupported(
     GenerateRequest,
     {
-        # The other routes' fields, and those of sampling_params, must not pass for harmless here.
+        # At this level, a field of the other routes or of sampling_params is refused, not ignored.
         **dict.fromkeys(CompletionRequest.__struct_fields__, ()),
         **dict.fromkeys(SamplingParams.__struct_fields__, ()),
         **NEUTRAL_VALUES,
@@ -98,14 +98,17 @@ def read_generate(body: bytes) -> Call:
     ids = [request.rid] if isinstance(request.rid, str) else request.rid
     if ids and len(ids) not in (1, len(prompt) if batch else 1):
         raise ApiError(400, "rid must be one id, or one for each prompt", "rid")
-    report = Report(
+    options = GenerateOptions(
         stream=bool(request.stream),
         as_list=batch or (requests[0].n or 1) > 1,
         ids=ids,
         scores_from=request.logprob_start_len or 0,
         with_text=bool(request.return_text_in_logprobs),
+        intervals=[
+            p.stream_interval or 1 for p in (params if isinstance(params, list) else [params])
+        ],
     )
-    return Call(requests, partial(GenerateAnswer, report), _NAMES | {"prompt": field})
+    return Call(requests, partial(GenerateAnswer, options), _NAMES | {"prompt": field})
 
 
 def _completion(request: GenerateRequest, prompt: Any, params: SamplingParams) -> CompletionRequest:

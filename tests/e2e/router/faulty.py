@@ -6,10 +6,10 @@ from router.api.openai.formats import CompletionFormat
 delta = CompletionFormat.delta
 
 
-def faulty_delta(self, text, first):
-    if text == " three":
+def faulty_delta(self, portion, first):
+    if portion.events[0].text == " three":
         raise RuntimeError("as asked")
-    return delta(self, text, first)
+    return delta(self, portion, first)
 
 
 if __name__ == "__main__":

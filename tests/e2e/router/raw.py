@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+from pathlib import Path
 
 
 def connect(router, receive_buffer=None):
@@ -29,3 +30,11 @@ def response(connection):
     answer = http.client.HTTPResponse(connection)
     answer.begin()
     return answer
+
+
+def is_all_read(connection):
+    """Whether the router has taken everything that was sent out of the kernel's queues."""
+    ports = {f"{port:04X}" for _, port in (connection.getsockname(), connection.getpeername())}
+    sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    queues = {row[4] for row in sockets if {row[1][-4:], row[2][-4:]} == ports}
+    return queues == {"00000000:00000000"}

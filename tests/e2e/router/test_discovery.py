@@ -2,7 +2,6 @@
 
 import json
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 from common.wire.info import Compatibility
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import SECRET_VARIABLE
-from router.cluster.driver import TICK_SECONDS
 from tests.e2e.router.hosts import NAME
 from tests.support.cluster import SECRET, wait_until
 
@@ -117,7 +115,10 @@ def test_roles_that_cannot_be_paired_are_explained_once_in_the_log(rig):
     router, words = rig.unstarted(prefill, decode).start(), "page_size is 16 and 64"
     wait_until(lambda: any(words in line for line in router.log), "the explanation")
     assert words in router.http.post("/v1/completions", json={"prompt": [5]}).text
-    time.sleep(3 * TICK_SECONDS)
+    # The router reviews its pairs at every tick, and several ticks pass between two Pings.
+    receive, pings = decode.receive, []
+    decode.receive = lambda sender, ping: (pings.append(ping), receive(sender, ping))
+    wait_until(lambda: len(pings) >= 2, "two heartbeats")
     assert sum(words in line for line in router.log) == 1
 
 

@@ -3,6 +3,7 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import psutil
@@ -60,15 +61,46 @@ def test_sigterm_lets_open_requests_finish_and_turns_new_ones_away(rig):
     assert not [line for line in router.log if "INFO" not in line]
 
 
-@pytest.mark.parametrize(("stop", "seconds"), [(signal.SIGTERM, 0.2), (signal.SIGINT, 600)])
-def test_streams_that_outlast_the_router_end_with_an_error(rig, stop, seconds):
+def test_streams_that_outlast_the_router_end_with_an_error(rig):
     worker = rig.worker()
-    router = rig.router(worker, drain_timeout=seconds)
+    router = rig.router(worker, drain_timeout=0.2)
     worker.pause_at = 1
     stream = router.client.stream([5], 2).read(1)
-    router.process.signal(stop)
+    router.drain()
     with pytest.raises(openai.APIError, match="shutting down"):
         stream.finish()
+    assert router.wait_for_exit() == 0
+    wait_until(lambda: not worker.open, "the cancellation")
+
+
+def press_ctrl_c(router, processes):
+    """As a terminal does, it signals every process of the router."""
+    parent = psutil.Process(router.process.pid)
+    for process in [*(parent.children() if processes > 1 else ()), parent]:
+        with suppress(psutil.NoSuchProcess):  # One without requests has ended already.
+            process.send_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_ctrl_c_drains_and_a_second_one_stops_at_once(rig, processes):
+    worker = rig.worker()
+    start = rig.router if processes == 1 else rig.router_of_two_processes
+    router = start(worker, drain_timeout=600)
+    worker.pause_at = 1
+    short, long = (router.client.stream([5], tokens).read(1) for tokens in (3, 100))
+
+    press_ctrl_c(router, processes)
+    wait_until(lambda: any("Ctrl-C again" in line for line in router.log), "the hint")
+    wait_until(
+        lambda: sum("shutting down" in line for line in router.log) == processes, "the drain"
+    )
+    worker.pause_at = 3
+    assert short.finish().tokens == [5] * 3
+    long.read(3)
+
+    press_ctrl_c(router, processes)
+    with pytest.raises(openai.APIError, match="shutting down"):
+        long.finish()
     assert router.wait_for_exit() == 0
     wait_until(lambda: not worker.open, "the cancellation")
 

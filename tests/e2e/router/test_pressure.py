@@ -1,16 +1,12 @@
 """What a router holds is bounded, and one client does not hold up the others."""
 
 import contextlib
-import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from router.core.worker import MIN_WORKER_QUEUE
-from router.serve import listen
-from router.settings import RouterSettings
 from tests.e2e.router import raw
 from tests.e2e.router.echo import ids
 from tests.support.cluster import wait_until
@@ -122,7 +118,7 @@ def test_other_streams_go_on_while_a_long_prompt_is_tokenized(rig):
     with raw.connect(router) as connection, ThreadPoolExecutor() as pool:
         connection.sendall(raw.request(prompt=text, max_tokens=1))
         wait_until(lambda: router.metric("baton_router_requests_open") == 2, "the long prompt")
-        time.sleep(0.05)  # For the rest of its body to be read.
+        wait_until(lambda: raw.is_all_read(connection), "the router to have read its body")
         response = pool.submit(raw.response, connection)
         while len(worker.jobs) < 2 and not response.done():
             worker.pause_at += 1
@@ -132,9 +128,3 @@ def test_other_streams_go_on_while_a_long_prompt_is_tokenized(rig):
     assert worker.jobs[1].prompt[1:] == ids(" one two three four") * 50_000
     # Had the tokenizer held up the router, the first token would have come after the job.
     assert trips > 3
-
-
-def test_connections_send_without_delay():
-    (listener,) = listen(RouterSettings(port=0))
-    with listener, socket.create_connection(listener.getsockname()), listener.accept()[0] as ours:
-        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -53,6 +53,13 @@ def test_each_event_has_the_text_so_far(router):
     assert [event["meta_info"]["finish_reason"] is None for event in found] == [True, True, False]
 
 
+def test_stream_interval_spaces_each_prompts_events(router):
+    params = [{"max_new_tokens": 9, "stream_interval": 3}, {"max_new_tokens": 3}]
+    found = events(router, input_ids=[COUNT, COUNT], sampling_params=params)
+    lengths = [[len(e["output_ids"]) for e in found if e["index"] == index] for index in (0, 1)]
+    assert lengths == [[1, 4, 7, 9], [1, 2, 3]]
+
+
 def test_a_long_stream_does_not_repeat_itself_for_every_token(router):
     found = events(router, input_ids=COUNT, sampling_params={"max_new_tokens": None})
     tokens = MAX_MODEL_LEN - len(COUNT)

@@ -6,10 +6,13 @@ import httpx
 import pytest
 
 from common.wire.address import Address
+from common.wire.messages import PROTOCOL_VERSION
 from router.cluster import discovery
-from router.cluster.discovery import Edits
+from router.cluster.discovery import WorkerEdits
+from router.core.fleet import Fleet
+from router.core.index import CacheIndex
 from router.text.model import TextOptions
-from router.weight_update.leader import UpdateError, ask
+from router.weight_update.leader import FleetUpdate, UpdateError, ask
 
 WORKER = Address("127.0.0.1", 1)
 FAILURES = [
@@ -34,8 +37,23 @@ def client(outcome):
 @pytest.mark.parametrize(("outcome", "status", "reason"), FAILURES)
 def test_commands_and_updates_give_the_workers_own_reason(monkeypatch, outcome, status, reason):
     monkeypatch.setattr(discovery, "worker_client", lambda secret: client(outcome))
-    finder = discovery.Discovery([], None, None, TextOptions(), Edits(None))
+    finder = discovery.Discovery([], None, None, TextOptions(), WorkerEdits(None))
     assert asyncio.run(finder.command(WORKER, "/drain")) == reason
     with pytest.raises(UpdateError) as refusal:
         asyncio.run(ask(client(outcome), str(WORKER), "/update/1/claim", b"", 1))
     assert (refusal.value.status, str(refusal.value)) == (status, reason)
+
+
+def test_a_worker_of_another_protocol_is_refused_by_name_and_left_out_of_updates(monkeypatch):
+    """Protocol 1 may have null for `has_secret`, which today's `WorkerInfo` does not decode."""
+    old = httpx.Response(200, json={"has_secret": None, "compatibility": {"protocol": 1}})
+    reason = f"it speaks protocol 1 and this router {PROTOCOL_VERSION}: run releases that match"
+    monkeypatch.setattr(discovery, "worker_client", lambda secret: client(old))
+    finder = discovery.Discovery([], None, None, TextOptions(), WorkerEdits(None))
+    with pytest.raises(discovery.Unusable, match=reason):
+        asyncio.run(finder.info(WORKER))
+
+    update = FleetUpdate(client(old), Fleet(0, CacheIndex(0)), [str(WORKER)], None)
+    with pytest.raises(UpdateError, match="no worker"):
+        asyncio.run(update.__aenter__())
+    assert update.left_out == {str(WORKER): reason}

@@ -7,13 +7,20 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from common.wire.messages import FinishReason
-from router.api.answers import Answer, Choice, Scored, begin_stream, json_response
+from router.api.answers import Answer, Choice, Scored, begin_stream
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError
-from router.api.openai.formats import ChatFormat, Json
+from router.api.http.errors import ApiError, json_response
+from router.api.openai.formats import ChatFormat
+from router.api.openai.replies import CompletionTokens, TokenLogprob
 from router.api.openai.responses.output import Emit, Output
-from router.api.openai.responses.schema import ResponseRequest
+from router.api.openai.responses.schema import (
+    InputTokens,
+    ResponseObject,
+    ResponseRequest,
+    ResponseUsage,
+)
 from router.api.prompts import Prompt, ServedModel
+from router.api.request.schema import JsonObject
 from router.text.tool_parsers.events import Content
 
 _LARGE_BYTES = 16 << 10
@@ -30,11 +37,11 @@ class _Response(Answer):
         emit: Emit = lambda kind, fields: None,
     ) -> None:
         super().__init__(model, prompts, client)
-        self._settings = _settings(request, model, prompts[0])
-        self._format = ChatFormat(model.key.name, model.text.pieces)
         self._output = Output(emit)
-        self._logprobs: list[msgspec.Raw] = []
-        """Of the tokens whose text is still held back."""
+        self._response = _in_progress(request, model, prompts[0], self._output.items)
+        self._format = ChatFormat(model.key.name, model.text.pieces)
+        self._logprobs: list[TokenLogprob] = []
+        """The logprobs of tokens whose text is still held back."""
 
     def add(
         self,
@@ -47,44 +54,35 @@ class _Response(Answer):
         thoughts = choice.reasoning_tokens
         events = choice.parse(text, token, finish)
         if scored and choice.reasoning_tokens == thoughts:
-            self._logprobs.append(self._format.encoded(scored))
+            self._logprobs.append(self._format.token_logprob(scored))
         for event in events:
             self._output.add(event, self._logprobs if isinstance(event, Content) else [])
             self._logprobs = []
         return True
 
-    def _snapshot(self) -> Json:
-        return self._settings | {
-            "status": "in_progress",
-            "output": self._output.items,
-            "completed_at": None,
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-        }
-
-    def _finish(self, error: ApiError | None) -> Json:
+    def _finish(self, error: ApiError | None) -> ResponseObject:
+        response = self._response
         (choice,) = self.choices
         complete = not error and choice.finish_reason in ("stop", "tool_calls")
         cut_call = choice.parser and choice.parser.calls and not choice.parser.has_whole_calls
         self._output.finish("completed" if complete and not cut_call else "incomplete")
-        ending: Json
         if error:
             code = "server_error" if error.status >= 500 else "invalid_prompt"
-            ending = {"status": "failed", "error": {"code": code, "message": str(error)}}
+            response.status, response.error = "failed", {"code": code, "message": str(error)}
         elif complete:
-            ending = {"status": "completed", "completed_at": int(time.time())}
+            response.status, response.completed_at = "completed", int(time.time())
         else:
-            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        usage = {
-            "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": choice.tokens,
-            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-            "total_tokens": self.prompt_tokens + choice.tokens,
-        }
-        metadata = self._settings["metadata"] | self.metadata
-        return self._snapshot() | ending | {"usage": usage, "metadata": metadata}
+            response.status = "incomplete"
+            response.incomplete_details = {"reason": "max_output_tokens"}
+        response.usage = ResponseUsage(
+            self.prompt_tokens,
+            InputTokens(self.cached_tokens),
+            choice.tokens,
+            CompletionTokens(choice.reasoning_tokens),
+            self.prompt_tokens + choice.tokens,
+        )
+        response.metadata = response.metadata | {"weight_version": self.weight_version}
+        return response
 
 
 class WholeResponse(_Response):
@@ -93,7 +91,7 @@ class WholeResponse(_Response):
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self.ended.result()
-        response = error.response() if error else json_response(_encode(self._finish(None)))
+        response = error.response() if error else json_response(self._finish(None))
         await response(scope, receive, send)
 
 
@@ -111,7 +109,7 @@ class StreamedResponse(_Response):
     async def begin(self, send: Send) -> None:
         await begin_stream(send)
         for kind in ("response.created", "response.in_progress"):
-            self._events.add(kind, {"response": self._snapshot()})
+            self._events.add(kind, {"response": self._response})
         self._write()
 
     def add(
@@ -129,15 +127,15 @@ class StreamedResponse(_Response):
         error = self.ended.result()
         response = self._finish(error)
         if error:
-            # The documented event has the fields at its top, and clients raise on `error`.
+            # OpenAI documents these fields at the top level, but its client looks for `error`.
             fields = {"code": error.code, "message": str(error), "param": error.param}
-            self._events.add("error", fields | error.as_dict())
-        self._events.add(f"response.{response['status']}", {"response": response})
+            self._events.add("error", {**fields, "error": error.problem})
+        self._events.add(f"response.{response.status}", {"response": response})
         await send({"type": "http.response.body", "body": self._events.take()})
 
     def _write(self) -> bool:
         data = self._events.take()
-        # Events that repeat the request or a whole item are no sign of a client that lags.
+        # A large event repeats the request or a whole item, and must not count as unread backlog.
         if len(data) > _LARGE_BYTES:
             return self.client.write_large_chunk(data)
         return self.client.write_chunk(data) if data else True
@@ -150,7 +148,7 @@ class _Events:
         self._count = 0
         self._unsent: list[bytes] = []
 
-    def add(self, kind: str, fields: Json) -> None:
+    def add(self, kind: str, fields: JsonObject) -> None:
         data = _encode({"type": kind, "sequence_number": self._count, **fields})
         self._unsent.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
         self._count += 1
@@ -161,27 +159,27 @@ class _Events:
         return data
 
 
-def _settings(request: ResponseRequest, model: ServedModel, prompt: Prompt) -> Json:
-    """The part of a response that repeats its request."""
+def _in_progress(
+    request: ResponseRequest, model: ServedModel, prompt: Prompt, output: list[JsonObject]
+) -> ResponseObject:
     sampling, format = prompt.sequence.sampling, request.text and request.text.format
-    return {
-        "id": f"resp_{secrets.token_hex(12)}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": model.key.name,
-        "instructions": request.instructions,
-        "max_output_tokens": request.max_output_tokens,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_logprobs": request.top_logprobs or 0,
-        "tools": request.tools or [],
-        "tool_choice": request.tool_choice or "auto",
-        "parallel_tool_calls": request.parallel_tool_calls is not False,
-        "text": {"format": format or {"type": "text"}},
-        "reasoning": {"effort": request.reasoning and request.reasoning.effort, "summary": None},
-        "metadata": request.metadata or {},
-        "truncation": "disabled",
-        "previous_response_id": None,
-        "background": False,
-        "store": False,
-    }
+    return ResponseObject(
+        id=f"resp_{secrets.token_hex(12)}",
+        object="response",
+        created_at=int(time.time()),
+        model=model.key.name,
+        status="in_progress",
+        output=output,
+        usage=None,
+        metadata=request.metadata or {},
+        instructions=request.instructions,
+        max_output_tokens=request.max_output_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_logprobs=request.top_logprobs or 0,
+        tools=request.tools or [],
+        tool_choice=request.tool_choice or "auto",
+        parallel_tool_calls=request.parallel_tool_calls is not False,
+        text={"format": format or {"type": "text"}},
+        reasoning={"effort": request.reasoning and request.reasoning.effort, "summary": None},
+    )

@@ -13,12 +13,12 @@ Value = TypeVar("Value")
 
 
 class Conversation:
-    """A turn of the assistant is several items, but one message."""
+    """The Responses API has several items for one assistant turn, where a chat has one message."""
 
     def __init__(self, request: ResponseRequest) -> None:
         self.messages: list[ChatMessage] = []
         self.names: dict[str, str] = {}
-        """Where the client has what the messages have."""
+        """For errors: by a field's path in `messages`, its path in the request."""
         self._call_names: dict[str, str] = {}
         self._texts: list[list[str]] = []
         if request.instructions:
@@ -89,7 +89,7 @@ class Conversation:
             self._add(ChatMessage("assistant", reasoning_content=text))
 
     def _turn(self) -> ChatMessage | None:
-        """The assistant's, if it has the word."""
+        """The last message, if it is the assistant's."""
         last = self.messages[-1] if self.messages else None
         return last if last and last.role == "assistant" else None
 

@@ -1,16 +1,15 @@
-"""Builds a response's output items from what the parser finds, and tells of every step."""
+"""Builds a response's output items from the parser's events, and emits the stream's events."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec import Raw
-
-from router.api.openai.formats import Json
+from router.api.openai.replies import TokenLogprob
+from router.api.request.schema import JsonObject
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event
 
-Emit = Callable[[str, Json], None]
+Emit = Callable[[str, JsonObject], None]
 """Takes the type and the fields of a stream's event."""
 Status = Literal["in_progress", "completed", "incomplete"]
 Kind = Literal["message", "reasoning", "function_call"]
@@ -27,19 +26,19 @@ _TEXT_EVENTS = {
 class _Item:
     kind: Kind
     id: str
-    fields: Json
-    """Those that are known from the start."""
-    place: Json
+    fields: JsonObject
+    """The item's fields that are known from its start."""
+    place: JsonObject
     """The fields by which an event refers to its text."""
     texts: list[str] = field(default_factory=list)
-    logprobs: list[Raw] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
 
-    def part(self, text: str) -> Json:
+    def part(self, text: str) -> JsonObject:
         if self.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
 
-    def json(self, status: Status, text: str) -> Json:
+    def json(self, status: Status, text: str) -> JsonObject:
         item = {"type": self.kind, "id": self.id, "status": status, **self.fields}
         if self.kind == "function_call":
             return item | {"arguments": text}
@@ -50,13 +49,13 @@ class Output:
     """One item is open at a time. An event is encoded before `emit` returns."""
 
     def __init__(self, emit: Emit) -> None:
-        self.items: list[Json] = []
-        """Those that are closed."""
+        self.items: list[JsonObject] = []
+        """The finished items."""
         self._emit = emit
         self._open: _Item | None = None
 
-    def add(self, event: Event, logprobs: list[Raw]) -> None:
-        """The logprobs are those of content."""
+    def add(self, event: Event, logprobs: list[TokenLogprob]) -> None:
+        """`logprobs` is used only for content."""
         if isinstance(event, CallBegun):
             self._begin("function_call", {"call_id": event.id, "name": event.name})
             return
@@ -74,12 +73,12 @@ class Output:
         self._emit(f"{_TEXT_EVENTS[item.kind]}.delta", delta)
 
     def finish(self, status: Status) -> None:
-        """A complete response has a message if it has no call, though it may be empty."""
+        """A complete response ends with a tool call or a message, even an empty one."""
         if status == "completed" and (self._open is None or self._open.kind == "reasoning"):
             self._begin("message", {"role": "assistant"})
         self._close(status)
 
-    def _begin(self, kind: Kind, fields: Json) -> _Item:
+    def _begin(self, kind: Kind, fields: JsonObject) -> _Item:
         self._close("completed")
         index, item_id = len(self.items), f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}"
         item = self._open = _Item(

@@ -44,7 +44,7 @@ UNSUPPORTED = Unsupported(
 
 _LOGPROBS = "message.output_text.logprobs"
 _INCLUDABLE = (_LOGPROBS, "reasoning.encrypted_content")
-"""The second asks for reasoning that can be sent back, as its plain text can."""
+"""The second asks for reasoning that the client can send back, which our plain text allows."""
 _SAME_FIELDS = (
     *SamplingFields.__struct_fields__,
     *("model", "stream", "seed", "min_tokens", "top_logprobs", "parallel_tool_calls"),
@@ -93,7 +93,7 @@ def _read(body: bytes) -> ResponseRequest:
 
 
 def _tools(request: ResponseRequest) -> dict[str, ToolDefinition]:
-    """Those that may be called, by their place in the request."""
+    """The tools that may be called, by their path in the request."""
     tools = {f"tools[{index}]": tool for index, tool in enumerate(request.tools or ())}
     functions = {path: _function(tool, path) for path, tool in tools.items()}
     allowed = names = {function.name for function in functions.values()}

@@ -1,10 +1,11 @@
-"""The body that /v1/responses takes. Null means absent."""
+"""The body and the answer of /v1/responses. In the body, null means absent."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from common.wire.messages import Count
+from router.api.openai.replies import CompletionTokens, PromptTokens
 from router.api.request.schema import (
     Alternatives,
     CacheSalt,
@@ -99,3 +100,46 @@ class ResponseRequest(SamplingFields, kw_only=True):
     min_tokens: Count | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: JsonObject | None = None
+
+
+class InputTokens(PromptTokens):
+    cache_write_tokens: int = 0
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    input_tokens_details: InputTokens
+    output_tokens: int
+    output_tokens_details: CompletionTokens
+    total_tokens: int
+
+
+class ResponseObject(Struct):
+    """`metadata` is the request's, plus `weight_version`. The fields after it repeat the request.
+    `usage` is null only in a stream's first events."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    output: list[JsonObject]
+    usage: ResponseUsage | None
+    metadata: JsonObject
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    top_logprobs: int
+    tools: list[Any]
+    tool_choice: Any
+    parallel_tool_calls: bool
+    text: JsonObject
+    reasoning: JsonObject
+    truncation: Literal["disabled"] = "disabled"
+    previous_response_id: None = None
+    background: bool = False
+    store: bool = False
+    completed_at: int | None = None
+    error: dict[str, str] | None = None
+    incomplete_details: dict[str, str] | None = None
