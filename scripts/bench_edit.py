@@ -1,7 +1,7 @@
-"""A copy-and-edit task, on which prompt lookup pays: `python scripts/bench_edit.py [URL]`.
+"""A copy-and-edit task, which prompt lookup speeds up: `python scripts/bench_edit.py [URL]`.
 
 The model is asked to rename a parameter in functions of Python's library, one request at a time.
-Its answer is begun for it, since a small model would otherwise copy without editing.
+The start of each answer is given, since a small model would otherwise copy without editing.
 """
 
 import colorsys

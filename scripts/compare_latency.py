@@ -12,12 +12,11 @@ import statistics
 import sys
 from contextlib import AsyncExitStack
 
-from baton.tools.bench.answers import read_answer
-from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.client import Client, Exchange, completion_request, read_answer
 from baton.tools.bench.prompts import TextPrompts, load_tokenizer
 
 ROUNDS = {128: 120, 8192: 40}
-"""By the prompt's length."""
+"""The number of measured requests for each prompt length."""
 WARM_UP, OUTPUT_TOKENS = 3, 4
 
 

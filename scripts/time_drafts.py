@@ -60,7 +60,7 @@ def main(model: str, eagle: str | None = None) -> None:
     for rows in 1, 8:
         runner.drafter = None
         plain, runner.drafter = timed(rows, 0), drafter
-        costs = ", ".join(f"{count} guesses {timed(rows, count)}" for count in (0, 1, 3))
+        costs = ", ".join(f"{count} draft tokens {timed(rows, count)}" for count in (0, 1, 3))
         print(f"{rows} at once: no head {plain}, {costs}")
 
 

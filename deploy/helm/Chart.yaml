@@ -1,6 +1,6 @@
 apiVersion: v2
 name: baton
-description: A language model server with prefill and decode on separate workers
+description: An LLM serving cluster with disaggregated prefill and decode
 type: application
 version: 0.1.0
 appVersion: "0.1.0"

@@ -19,12 +19,12 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# What the objects' names begin with. Default: the release's name, with -baton unless it has that.
+# The prefix of all object names. Default: the release's name, plus -baton if it lacks that word.
 fullnameOverride: ""
 
 # Existing Secrets in the release's namespace.
 secrets:
-  # Without a name, the chart makes these two and keeps them through upgrades.
+  # If these two have no name, the chart generates them and keeps them through upgrades.
   cluster: {name: "", key: cluster-secret}
   adminKey: {name: "", key: admin-key}
   # Without one, anyone who reaches the router can use the model.
@@ -40,18 +40,18 @@ tracing:
   # An OpenTelemetry collector that takes OTLP over HTTP, such as http://collector:4318.
   otlpEndpoint: ""
 
-# The router also takes every key of `workers` from `image` down.
+# The router also takes the keys that `workers` lists below, from `image` onwards.
 router:
   replicas: 2
   # "::" in an IPv6 cluster.
   host: 0.0.0.0
   port: 8000
-  # How long requests wait while no decode worker is ready. The router stays in its Service so long.
+  # How long requests wait while no decode worker is ready. The router stays ready meanwhile.
   workerWaitSeconds: 60
   # Let the router switch workers between the roles. Not together with autoscaling.
   autoBalance: false
   drainSeconds: 120
-  # New routers all start at once, and old ones leave only as new ones can serve.
+  # All new routers start at once, and an old one stops only when a new one is ready.
   maxSurge: 100%
   maxUnavailable: 0
   minReadySeconds: 0
@@ -64,28 +64,28 @@ router:
 workers:
   # The ranks of each worker, with a GPU each.
   tensorParallelSize: 1
-  # Deal a mixture's experts out to so many groups of those ranks.
+  # Expert parallelism: divide a MoE model's experts among so many groups of those ranks.
   expertParallelSize: 1
-  # Each rank serves requests of its own, and only the experts are split.
+  # Data-parallel attention: each rank serves its own requests, and only the experts are split.
   dataParallelAttention: false
-  # The pods that a worker's ranks are divided among. Above 1 it needs the LeaderWorkerSet controller.
+  # The pods of one worker, which share its ranks. Above 1 it needs the LeaderWorkerSet controller.
   hosts: 1
   gpuResource: nvidia.com/gpu
   # The most time that a start may take, with its download and kernel compilation.
   startupSeconds: 1800
-  # For each rank in a pod. What is used counts as the pod's memory.
+  # The size of /dev/shm for each rank in a pod. What is used counts towards the pod's memory.
   shmSize: 1Gi
   # With rdma.mode=hostNetwork, how many workers of a role may share a node.
   perNode: 1
 
-  # A whole reference, such as one with a digest, in place of the one made from `image`.
+  # A full image reference, such as one with a digest. It replaces the top-level `image`.
   image: ""
   # How long a pod that is told to stop may finish its streams. It exits as soon as it has none.
   drainSeconds: 120
-  # 0 and 1 need no spare GPU. With one to spare, 1 and 0 keep the full capacity.
+  # These defaults need no spare GPU. With one, maxSurge 1 and maxUnavailable 0 keep full capacity.
   maxSurge: 0
   maxUnavailable: 1
-  # The pause before the next pod is replaced, in which new routers take over from old ones.
+  # The pause before the next pod is replaced. It lets new routers take over from old ones.
   minReadySeconds: 45
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   # For each pod. The chart adds the GPUs and rdma.resources.
@@ -112,8 +112,8 @@ workers:
 prefill:
   # With 0, decode workers compute the prompts, which is best on a single GPU.
   replicas: 1
-  # The first of each worker's ports: HTTP and then ZeroMQ, both for each rank with
-  # dataParallelAttention, and one more with hosts above 1. Further workers of perNode follow.
+  # A worker's HTTP port. Its ZeroMQ port is the next. With dataParallelAttention it has one of each
+  # for every rank, and with hosts above 1 one more. With perNode, the next worker's ports follow.
   port: 8100
   autoscaling:
     enabled: false
@@ -163,10 +163,10 @@ rdma:
   networks: []
   # Such as [mlx5_0]. Default: each GPU's nearest.
   devices: []
-  # IPC_LOCK has no effect for other users. false needs unlimited memlock in the container runtime.
+  # Only root can use IPC_LOCK. With false, the container runtime needs an unlimited memlock.
   runAsRoot: true
 
-# The KV pools are closed without it. It adds a second guard, and the only one of NCCL's ports.
+# The cluster secret protects the KV pools even without this policy. Only this protects NCCL's ports.
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the workers' HTTP port, beside the release. Default: anyone.
@@ -198,6 +198,7 @@ monitoring:
     labels: {}
     # Names of alerts to leave out.
     disabled: []
+    # The TTFT that 95% of requests should meet.
     firstTokenSeconds: 5
   dashboard:
     enabled: false

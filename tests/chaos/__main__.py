@@ -2,7 +2,7 @@
 
 Prints the figures as JSON, and exits with 1 if a stream failed or was wrong, if anything leaked,
 or if no fault touched a stream.
-The seed fixes the requests and the series of draws that picks faults; timing is the machine's.
+The seed fixes the requests and the random choice of faults, but not their timing.
 Further flags, written as --name=value, go to every worker.
 """
 

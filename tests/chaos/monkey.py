@@ -23,7 +23,7 @@ class Monkey:
         self._pool, self._outages = ThreadPoolExecutor(), {}
         self.faults = Counter()
         self.noticed_after = []
-        """Kinds of fault, each with the seconds for which the router went on trusting a victim."""
+        """Each fault's kind, with the seconds until the router noticed it."""
 
     def harm_until(self, ended):
         """Returns once the event `ended` is set and every worker is back."""

@@ -59,7 +59,7 @@ def _disturb(cluster, monkey, requests, options, random):
     deadline, metric = began + options.seconds, cluster.routers[0].metric
 
     def missing():
-        """A run proves nothing until a fault has touched a stream, so it may grow fivefold."""
+        """The streams left to run. Until a fault has hit one, up to five times as many are run."""
         is_untouched = len(answers) >= options.streams and not metric(FAILOVERS)
         return options.streams * (5 if is_untouched else 1) - len(answers)
 
@@ -96,7 +96,7 @@ def _judge(reference, undisturbed, answers, tolerance):
     judge = cache(partial(shortfall, reference))
     expected = {answer.request: answer.tokens for answer in undisturbed}
     errors = [answer.error for answer in undisturbed + answers if answer.error]
-    gaps = [judge(a.request, tuple(a.tokens)) for a in undisturbed + answers if not a.error]
+    shortfalls = [judge(a.request, tuple(a.tokens)) for a in undisturbed + answers if not a.error]
     calm = [judge(a.request, tuple(a.tokens)) for a in undisturbed if not a.error]
     for error in set(errors):
         _say(f"failed: {error}")
@@ -104,10 +104,10 @@ def _judge(reference, undisturbed, answers, tolerance):
         "streams": len(answers),
         "tokens": sum(len(answer.tokens) for answer in answers),
         "failed": len(errors),
-        "wrong": sum(gap > tolerance for gap in gaps),
+        "wrong": sum(each > tolerance for each in shortfalls),
         "unlike_undisturbed": sum(answer.tokens != expected[answer.request] for answer in answers),
         "tolerance": tolerance,
-        "worst_shortfall": max(gaps, default=None),
+        "worst_shortfall": max(shortfalls, default=None),
         "worst_shortfall_undisturbed": max(calm, default=None),
         "longest_pause_seconds": round(max(answer.longest_pause for answer in answers), 1),
     }

@@ -109,21 +109,21 @@ WARNINGS = {
     "memlock": "IPC_LOCK has no effect",
     "layers": "exchange every layer's results over TCP",
     "mismatch": "The roles differ in --kv-dtype",
-    "gap": "stop every decode worker at once",
+    "outage": "stop every decode worker at once",
 }
 
 
 @pytest.mark.parametrize(
     ("example", "values", "expected"),
     [
-        (None, {}, {"tcp", "gap"}),
+        (None, {}, {"tcp", "outage"}),
         (None, {"prefill": {"replicas": 0}, "decode": {"maxSurge": 1, "maxUnavailable": 0}}, set()),
         ("cpu", {"networkPolicy": {"enabled": False}}, set()),
         ("multi-host", {"networkPolicy": {"enabled": False}}, {"nccl", "fabric"}),
         ("rdma", {"rdma": {"runAsRoot": False}}, {"fabric", "memlock"}),
-        ("rdma-host-network", {"decode": {"replicas": 6}}, {"host", "fabric", "gap"}),
+        ("rdma-host-network", {"decode": {"replicas": 6}}, {"host", "fabric", "outage"}),
         ("rdma-sriov", {}, {"fabric"}),
-        (None, {"prefill": {"tensorParallelSize": 2, "hosts": 2}}, {"tcp", "gap", "layers"}),
+        (None, {"prefill": {"tensorParallelSize": 2, "hosts": 2}}, {"tcp", "outage", "layers"}),
         ("cpu", {"decode": {"extraArgs": ["--kv-dtype", "fp8"]}}, {"mismatch"}),
         ("cpu", {"workers": {"extraArgs": ["--kv-dtype=fp8"]}}, set()),
     ],

@@ -7,8 +7,7 @@ from random import Random
 
 import psutil
 
-from baton.tools.bench.answers import BadAnswer, read_answer
-from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.client import BadAnswer, Client, Exchange, completion_request, read_answer
 from tests.support.client import MODEL_NAME
 
 PROMPT, OUTPUT = 256, 64

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
-from baton.tools.bench.answers import TimedAnswer
+from baton.tools.bench.client import TimedAnswer
 from baton.tools.workloads import LatencyTargets, Workload
 
 GOOD_SHARE = 0.9

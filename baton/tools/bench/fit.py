@@ -11,8 +11,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from baton.tools.bench.answers import expect_answer
-from baton.tools.bench.client import Client, Exchange
+from baton.tools.bench.client import Client, Exchange, expect_answer
 from baton.tools.bench.prompts import DEFAULT_MAX_TOKEN_ID, IdPrompts
 from baton.tools.bench.runs import LoadTarget, UnrelatedPrompts
 from baton.tools.bench.settings import FitSettings

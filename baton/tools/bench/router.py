@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,8 +13,7 @@ import httpx
 import psutil
 import uvloop
 
-from baton.tools.bench.answers import expect_answer
-from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.client import Client, Exchange, completion_request, expect_answer
 from baton.tools.bench.prompts import TextPrompts, load_tokenizer
 from baton.tools.bench.settings import MAX_STREAMS, RouterBenchSettings
 from baton.tools.bench.simulated import (
@@ -31,7 +29,7 @@ from baton.tools.bench.simulated import (
 from baton.tools.options import check_writable, number_list, refuse_infinite
 from baton.tools.output import note, print_table, write_json
 from baton.tools.processes import allow_many_sockets, child
-from baton.up.process import baton_command, reserve_port
+from baton.up.process import Process, baton_command, reserve_port
 from common.wire.address import Address
 from common.wire.info import Role
 from router.environment import API_KEY_VARIABLES
@@ -112,10 +110,10 @@ def running_router(workers: list[StandInProcess], processes: int) -> Iterator[tu
     flags += [f"--{worker.role}={worker.address}" for worker in workers]
     flags += [f"--max-requests={MAX_STREAMS + WATCHED_STREAMS}", "--drain-timeout=0"]
     keyless = {name: value for name, value in os.environ.items() if name not in API_KEY_VARIABLES}
-    router = subprocess.Popen(baton_command("router", *flags), env=keyless)
+    router = Process(baton_command("router", *flags), keyless, note)
 
     def ready(http: httpx.Client) -> bool:
-        if router.poll() is not None:
+        if router.exit_code() is not None:
             raise ValueError("the router did not start, for the reason above")
         with suppress(httpx.TransportError):
             seen = (http.get(f"http://{w.address}/stats").json()["routers"] for w in workers)
@@ -129,12 +127,9 @@ def running_router(workers: list[StandInProcess], processes: int) -> Iterator[tu
             _wait_until(lambda: ready(http), "the router was not ready")
         yield address, router.pid
     finally:
-        tree = _process_tree(router.pid)
-        router.terminate()
-        for process in psutil.wait_procs(tree, timeout=5)[1]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        router.wait()
+        router.signal(signal.SIGTERM)  # So that it removes its temporary files.
+        router.exit_code(wait=5)
+        router.kill()
         reservation.close()
 
 
@@ -163,7 +158,7 @@ def _rate(
             """The time, tokens, merged tokens, and the CPU time of router, clients and workers."""
             streaming()
             pids = [router_pid, *(c.pid or 0 for c in counters), *(w.pid for w in workers)]
-            cpu = [sum(sum(p.cpu_times()[:2]) for p in _process_tree(pid)) for pid in pids]
+            cpu = map(_cpu_seconds, pids)
             return [time.monotonic(), sum(shared.tokens_received), sum(shared.tokens_merged), *cpu]
 
         _wait_until(streaming, "not every stream had a token")
@@ -227,12 +222,10 @@ def _longest_itl(streams: list[Exchange], start: float, end: float) -> float:
     )
 
 
-def _process_tree(pid: int) -> list[psutil.Process]:
-    try:
-        process = psutil.Process(pid)
-        return [process, *process.children(recursive=True)]
-    except psutil.NoSuchProcess:
-        return []
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and all its descendants."""
+    process = psutil.Process(pid)
+    return sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)])
 
 
 def _wait_until(condition: Callable[[], bool], otherwise: str) -> None:

@@ -10,8 +10,14 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
-from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.client import (
+    BadAnswer,
+    Client,
+    Exchange,
+    TimedAnswer,
+    completion_request,
+    read_answer,
+)
 from baton.tools.bench.figures import Figures, cached_share, percentiles
 from baton.tools.bench.prompts import IdPrompts, Prompt, TextPrompts
 from baton.tools.output import note

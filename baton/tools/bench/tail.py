@@ -4,8 +4,7 @@ import statistics
 
 import uvloop
 
-from baton.tools.bench.answers import expect_answer
-from baton.tools.bench.client import Client, Exchange, completion_request
+from baton.tools.bench.client import Client, Exchange, completion_request, expect_answer
 from baton.tools.bench.prompts import IdPrompts
 from baton.tools.bench.settings import TransferSettings
 from baton.tools.bench.workers import WorkerCounters, parse_workers

@@ -1,10 +1,11 @@
 """Mooncake's wheel, the system libraries that it links to, and its environment variables."""
 
 from baton.tools.doctor.finding import Finding, Findings, Status
-from baton.tools.doctor.host import Host, ProbeFailed
-from baton.tools.doctor.pins import (
+from baton.tools.doctor.host import (
     PINS,
     WHEELS,
+    Host,
+    ProbeFailed,
     install_command,
     is_pinned,
     mooncake_wheels,

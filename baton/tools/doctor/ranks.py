@@ -1,8 +1,7 @@
 """What a worker of several ranks needs: torch's collectives, a GPU for each, and /dev/shm."""
 
 from baton.tools.doctor.finding import Finding, Findings
-from baton.tools.doctor.host import Host, ProbeFailed
-from baton.tools.doctor.pins import install_command
+from baton.tools.doctor.host import Host, ProbeFailed, install_command
 from baton.tools.doctor.settings import DoctorSettings, Extra
 from common.distributed.shm import NCCL_BYTES, NCCL_REMEDY, writable_bytes
 

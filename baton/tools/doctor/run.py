@@ -11,13 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from baton.tools.doctor.cuda import check_gpus, check_kernels
 from baton.tools.doctor.finding import Finding, Findings, bounded
-from baton.tools.doctor.gpu import check_gpus
-from baton.tools.doctor.host import Host
-from baton.tools.doctor.kernels import check_kernels
+from baton.tools.doctor.host import Host, installed_extra
 from baton.tools.doctor.mooncake import check_mooncake
 from baton.tools.doctor.peer import LocalSide, check_peer
-from baton.tools.doctor.pins import installed_extra
 from baton.tools.doctor.ranks import check_ranks, check_shm
 from baton.tools.doctor.rdma import check_rdma, transport_here
 from baton.tools.doctor.settings import DoctorSettings, Extra

@@ -52,10 +52,12 @@ annotations:
 {{- end -}}
 
 {{/*
-One entry for each Deployment or LeaderWorkerSet, the router's first. A role has one, except on the
-host's network: its pods have the same ports, so each further worker on a node comes from another,
-its "slot". A worker has one engine, or with data-parallel attention one on each rank. Its ports are
-a block: HTTP for each engine, ZeroMQ for each, and one at which its hosts meet.
+One entry for each Deployment or LeaderWorkerSet, the router's first. A role usually has one. On the
+host's network it has `perNode` of them, called slots: all pods of a Deployment have the same ports,
+so only one of them fits on a node.
+
+A worker has one engine, or with data-parallel attention one on each rank. Its ports are consecutive:
+HTTP for each engine, ZeroMQ for each, and, if it spans several hosts, one for their rendezvous.
 */}}
 {{- define "baton.groups" -}}
 {{- $groups := list -}}
@@ -73,7 +75,7 @@ a block: HTTP for each engine, ZeroMQ for each, and one at which its hosts meet.
     {{- $_ := set $selector "baton/slot" (toString $slot) -}}
     {{- $name := ternary $job (printf "%s-%d" $job $slot) (eq $slot 0) -}}
     {{- $port := add $settings.port (mul $block $slot) -}}
-    {{- /* A LeaderWorkerSet makes a Service of its own name, with all of its hosts. */ -}}
+    {{- /* The suffix avoids a clash with our Service: a LeaderWorkerSet makes one under its own name. */ -}}
     {{- $workload := ternary
       (dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" (print $name "-set"))
       (dict "apiVersion" "apps/v1" "kind" "Deployment" "name" $name)

@@ -20,7 +20,7 @@ spec:
   {{- include "baton.podBasics" . | nindent 2 }}
   {{- /* As process 1, a worker that is still loading would ignore SIGTERM and keep its GPU. */}}
   shareProcessNamespace: true
-  {{- /* Beside the drain, there is the router's preStop and the time for the last bytes to leave. */}}
+  {{- /* The 15 s are for the router's preStop hook, and for sending the last bytes after the drain. */}}
   terminationGracePeriodSeconds: {{ add $settings.drainSeconds 15 }}
   {{- if and $worker (eq $values.rdma.mode "hostNetwork") }}
   hostNetwork: true
@@ -84,7 +84,7 @@ spec:
     {{- end }}
 {{- end -}}
 
-{{/* This and the next are what the pod of `helm test` shares with the router's. */}}
+{{/* The pod of `helm test` uses this helper and the next too. */}}
 {{- define "baton.podBasics" -}}
 {{- $values := .root.Values -}}
 {{- $settings := .group.settings -}}
@@ -122,7 +122,7 @@ imagePullSecrets:
 {{- $capabilities := dict "drop" (list "ALL") -}}
 {{- if and (ne .group.role "router") (ne .root.Values.rdma.mode "none") -}}
   {{- $_ := set $capabilities "add" (list "IPC_LOCK") -}}
-  {{- /* Without this, root cannot write to the folders that workers made there before RDMA was set up. */ -}}
+  {{- /* Without DAC_OVERRIDE, root cannot write to cache folders that non-root workers made earlier. */ -}}
   {{- range .root.Values.cache -}}
     {{- if and $.root.Values.rdma.runAsRoot (or .volume .claim.size) -}}
       {{- $_ := set $capabilities "add" (list "IPC_LOCK" "DAC_OVERRIDE") -}}
@@ -170,11 +170,11 @@ readinessProbe:
   {{- /* A router without workers holds requests for a while, so clients should still reach it. */}}
   failureThreshold: {{ max 2 (div (add ($settings.workerWaitSeconds | default 0) 4) 5) }}
   {{- if .group.spans }}
-  {{- /* A LeaderWorkerSet has no minReadySeconds. Routers use the worker meanwhile all the same. */}}
+  {{- /* A LeaderWorkerSet has no minReadySeconds, so readiness is delayed instead. Routers ignore it. */}}
   successThreshold: {{ div (add $settings.minReadySeconds 9) 5 }}
   {{- end }}
 {{- if not $worker }}
-{{- /* After SIGTERM it refuses new requests, so every proxy must have dropped it by then. */}}
+{{- /* A router refuses new requests after SIGTERM, so first give the proxies time to drop it. */}}
 lifecycle:
   preStop:
     exec: {command: [sleep, "5"]}

@@ -37,7 +37,7 @@
     > {{ .Values.monitoring.alerts.firstTokenSeconds }}
   for: 10m
   severity: warning
-  summary: One request in twenty waits over {{ .Values.monitoring.alerts.firstTokenSeconds }} s for its first token.
+  summary: The 95th percentile of TTFT is over {{ .Values.monitoring.alerts.firstTokenSeconds }} s.
 - alert: BatonWorkersFail
   expr: >-
     max(sum by (instance) (increase(baton_router_incidents_total{ {{- $router }}, kind=~"worker_.+"}[15m]))) > 2.5

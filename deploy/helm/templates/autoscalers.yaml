@@ -18,18 +18,18 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        {{- /* A worker takes minutes to start, and a queue that grows meanwhile asks for too many. */}}
+        {{- /* Scale up slowly: a worker takes minutes to start, and the queue meanwhile overstates the need. */}}
         scaleUp:
           policies: [{type: Pods, value: 1, periodSeconds: 60}, {type: Percent, value: 25, periodSeconds: 60}]
         scaleDown:
           stabilizationWindowSeconds: {{ int $autoscaler.scaleDownSeconds }}
           policies: [{type: Pods, value: 1, periodSeconds: 120}]
-  {{- /* By query, the threshold. KEDA follows the one that asks for most workers. */}}
+  {{- /* Maps each query to its threshold. KEDA follows the one that asks for the most workers. */}}
   {{- $triggers := dict }}
   {{- if eq $role "prefill" }}
   {{- $_ := set $triggers (printf "sum(avg_over_time(baton_worker_queued_prompt_tokens{%s}[1m]))" $series) (int .targetQueuedTokens) }}
   {{- else }}
-  {{- /* Each engine has a pool and a load, and a replica is all of a worker's. */}}
+  {{- /* These metrics are per engine, and KEDA counts workers, which may have several engines. */}}
   {{- $pools := int $group.engines }}
   {{- $share := ternary "" (printf " / %d" $pools) (eq $pools 1) }}
   {{- $_ := set $triggers (printf "sum(avg_over_time(baton_worker_kv_tokens_used{%s}[1m]) / baton_worker_kv_tokens_total{%s})%s" $series $series $share) .targetKvUsage }}

@@ -19,7 +19,8 @@ spec:
   podSelector: {{ toJson $workers }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* The ports of the gates and of NCCL are random, not every network plugin knows ranges, and roles can switch. */}}
+    {{- /* Workers may reach all of each other's ports: those of the KV transfer and NCCL are random,
+    not every network plugin supports port ranges, and roles can switch. */}}
     - from:
         - podSelector: {{ toJson $workers }}
     - from:
@@ -28,7 +29,7 @@ spec:
         {{- range uniq $routed }}
         - {protocol: TCP, port: {{ int . }}}
         {{- end }}
-    {{- /* All that the HTTP port serves without the cluster secret is probes and metrics. */}}
+    {{- /* Without the cluster secret, the HTTP port serves only probes and metrics. */}}
     - ports:
         {{- range uniq $http }}
         - {protocol: TCP, port: {{ int . }}}

@@ -13,7 +13,7 @@ spec:
   selector:
     {{- toYaml $group.selector | nindent 4 }}
 {{- else }}
-{{- /* Routers are given the first hosts. The others have Services only if they have engines to scrape. */}}
+{{- /* Routers look up each worker's first host. Further hosts get a Service only if they have metrics to scrape. */}}
 {{- $each := min $group.engines $group.ranksPerHost }}
 {{- range $host := until (int (div $group.engines $each)) }}
 {{- $name := ternary $group.name (printf "%s-host%d" $group.name $host) (eq $host 0) }}

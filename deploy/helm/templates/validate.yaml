@@ -1,10 +1,10 @@
-{{- /* Renders nothing. It refuses what values.schema.json cannot, and all problems at once. */ -}}
+{{- /* Renders nothing. It makes the checks that values.schema.json cannot, and reports all failures at once. */ -}}
 {{- $values := .Values -}}
 {{- $rdma := $values.rdma -}}
 {{- $name := include "baton.name" . -}}
 {{- $scales := or $values.prefill.autoscaling.enabled $values.decode.autoscaling.enabled -}}
 {{- $prefills := has "prefill" (include "baton.roles" . | fromJsonArray) -}}
-{{- /* Only a cluster lists kinds. Without one, as in `helm template`, nothing is known to be absent. */ -}}
+{{- /* Only a live cluster lists its kinds, so `helm template` cannot tell that one is missing. */ -}}
 {{- $connected := .Capabilities.APIVersions.Has "apps/v1/Deployment" -}}
 {{- $scraped := $values.monitoring.serviceMonitor.enabled -}}
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from baton.tools.bench.answers import BadAnswer, TimedAnswer, read_answer
-from baton.tools.bench.client import Exchange
+from baton.tools.bench.client import BadAnswer, Exchange, TimedAnswer, read_answer
 from baton.tools.bench.figures import is_good, summarize
 from baton.tools.bench.settings import LoadSettings, choose_workloads, flag_targets
 from baton.tools.bench.simulated import tiny_tokenizer

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from baton.tools.doctor.host import Host, installed
-from baton.tools.doctor.pins import PINS, WHEELS
+from baton.tools.doctor.host import PINS, WHEELS, Host, installed
 
 H100 = "NVIDIA H100 80GB HBM3, 9.0, Default, 81000, 81559"
 TORCH = """

@@ -12,8 +12,7 @@ from typer.testing import CliRunner
 
 from baton.cli import app
 from baton.tools.doctor.finding import Finding, bounded
-from baton.tools.doctor.host import Host
-from baton.tools.doctor.pins import PINS, WHEELS
+from baton.tools.doctor.host import PINS, WHEELS, Host
 from baton.up.process import reserve_port
 from tests.e2e.doctor.machine import MODULES, assert_problems
 from tests.support import ROOT

@@ -2,10 +2,9 @@
 
 import pytest
 
-from baton.tools.doctor.gpu import check_gpus
-from baton.tools.doctor.kernels import check_kernels
+from baton.tools.doctor.cuda import check_gpus, check_kernels
+from baton.tools.doctor.host import MOONCAKE, PINS, WHEELS
 from baton.tools.doctor.mooncake import check_mooncake
-from baton.tools.doctor.pins import MOONCAKE, PINS, WHEELS
 from tests.e2e.doctor.machine import H100, assert_problems
 
 T4 = "Tesla T4, 7.5, Default, 15000, 15360"

@@ -118,11 +118,11 @@ def test_children_and_theirs_end_with_a_parent_that_is_killed(frozen):
     lines = []
     parent = Process([sys.executable, "-c", script], environment(), lines.append)
     wait_until(lambda: lines == ["started"], "the grandchild")
-    family = psutil.Process(parent.pid).children(recursive=True)
+    descendants = psutil.Process(parent.pid).children(recursive=True)
     if frozen:
-        family[-1].suspend()
+        descendants[-1].suspend()
 
     parent.kill()
 
-    assert len(family) == 3
-    assert_all_end(family)
+    assert len(descendants) == 3
+    assert_all_end(descendants)

@@ -42,11 +42,11 @@ class Up:
         wait_until(printed, f"baton up to print {text!r}", START_SECONDS)
         return self
 
-    def family(self):
+    def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def children(self, command):
-        return running(command, self.family())
+        return running(command, self.descendants())
 
     def workers(self):
         return httpx.get(f"{self.url}/workers", trust_env=False).json()
@@ -93,11 +93,11 @@ def test_it_serves_restarts_what_dies_and_drains_on_sigterm(up):
     cluster.client.assert_right(cases)
     assert {w["address"] for w in cluster.workers()} == {w["address"] for w in workers}
 
-    family, stream = cluster.family(), cluster.client.stream(cases[0].prompt, 300).read(2)
+    descendants, stream = cluster.descendants(), cluster.client.stream(cases[0].prompt, 300).read(2)
     cluster.process.signal(signal.SIGTERM)
     assert len(stream.finish().tokens) == 300
     assert cluster.process.exit_code(wait=60) == 0
-    assert_all_end(family, seconds=0)
+    assert_all_end(descendants, seconds=0)
 
 
 def test_colocated_with_a_given_secret_until_ctrl_c(up):
@@ -109,10 +109,10 @@ def test_colocated_with_a_given_secret_until_ctrl_c(up):
     assert worker["role"] == "decode"
     assert status_of_stats(worker, authorization=f"Bearer {SECRET.http_token}") == 200
 
-    family = cluster.family()
+    descendants = cluster.descendants()
     cluster.process.signal(signal.SIGINT)
     assert cluster.process.exit_code(wait=60) == 0
-    assert_all_end(family, seconds=0)
+    assert_all_end(descendants, seconds=0)
     assert not any("Traceback" in line for line in cluster.log)
 
 
@@ -151,19 +151,19 @@ def test_a_worker_without_torch_names_the_extras():
 def test_stopping_it_while_it_starts_leaves_nothing(up, stop):
     cluster = up(prefill=2, decode=3)
     wait_until(lambda: cluster.children("router"), "the last child to be started", START_SECONDS)
-    family = cluster.family()
+    descendants = cluster.descendants()
     assert [len(cluster.children(f"{role}-node")) for role in ("prefill", "decode")] == [2, 3]
 
     cluster.process.signal(stop)
 
     assert cluster.process.exit_code(wait=30) is not None
-    assert_all_end(family)
+    assert_all_end(descendants)
 
 
 def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
     cluster = up(max_model_len=10**9)
     wait_until(lambda: cluster.children("router"), "the last child to be started", START_SECONDS)
-    family = cluster.family()
+    descendants = cluster.descendants()
 
     assert cluster.process.exit_code(wait=START_SECONDS) == 1
 
@@ -171,19 +171,19 @@ def test_a_worker_that_cannot_start_ends_it_with_that_workers_error(up):
     assert cluster.log[-1].startswith("error: ")
     assert "-0 could not start: " in cluster.log[-1]
     assert "--max-model-len" in cluster.log[-1]
-    assert_all_end(family, seconds=0)
+    assert_all_end(descendants, seconds=0)
 
 
 def test_a_decode_worker_with_data_parallel_attention(up):
     model = tiny_model("qwen3-moe")
     cluster = up(model=model, decode_tp_size=2, ep_size=2, dp_attention=True)
     cluster.wait_for("Baton is serving")
-    wait_until(lambda: sum(worker["ready"] for worker in cluster.workers()) == 3, "the sibling")
-    family = cluster.family()
+    wait_until(lambda: sum(worker["ready"] for worker in cluster.workers()) == 3, "the other rank")
+    descendants = cluster.descendants()
 
     Client(cluster.url, model=str(model)).assert_right(Reference(model).cases([5, 40, 20], 8))
 
     cluster.process.signal(signal.SIGTERM)
     assert cluster.process.exit_code(wait=30) == 0
-    assert_all_end(family)
+    assert_all_end(descendants)
     assert not [line for line in cluster.log if "error: " in line]
