@@ -138,6 +138,8 @@ class Choice:
         was_thinking = parser.thinking
         events = parser.push(text)
         self.reasoning_tokens += token is not None and (was_thinking or parser.thinking)
+        if finish == "stop" and parser.thinking and self.prompt.grammar:
+            self.is_cut = True  # A regex matched a spelled `<think>`, and no answer followed.
         return events + parser.finish() if finish else events
 
     def on_token(

@@ -7,6 +7,12 @@ from typing import Any, Literal
 Message = dict[str, Any]
 """In the form that a chat template takes."""
 
+THINK, END_THINK = "<think>", "</think>"
+AFTER_THINKING = "\n\n"
+
+Thinking = Literal["no", "may", "begun"]
+"""Whether an output starts with thinking: never, if it opens the block itself, or always."""
+
 
 class BadField(ValueError):
     """The request gets a 400. `field` is the path of the field at fault."""
@@ -24,6 +30,8 @@ class Constraint:
     value: Any
     """A schema or its JSON, a pattern, a list of texts, or a grammar in Lark or GBNF."""
     field: str
+    strict: bool = False
+    """As at OpenAI, a strict schema's required properties come in the schema's order."""
 
     @classmethod
     def json_object(cls, field: str) -> "Constraint":

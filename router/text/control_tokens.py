@@ -21,9 +21,8 @@ import jinja2
 from tokenizers import AddedToken, Tokenizer, models
 
 from router.text.budget import Budget
-from router.text.chat import Message
+from router.text.chat import END_THINK, THINK, Message
 from router.text.encoder import Encoder
-from router.text.tool_parsers.parser import END_THINK, THINK
 
 _MARKUP = re.compile(r"\s*[^\w\s].*[^\W_].*[^\w\s]\s*", re.DOTALL)
 """A name between symbols, such as `<think>`. Other added tokens are ordinary text."""
@@ -133,13 +132,8 @@ class TemplateSource:
         pairs = list(pairwise(tokens))
         self.keys: set[str] = {name.value for dot, name in pairs if dot.type == "dot"}
         """The attribute names that it looks up."""
-        self.switches: list[str] = sorted(
-            {
-                text.value
-                for text, test in pairs
-                if text.type == "string" and text.value.startswith("/") and test.test("name:in")
-            }
-        )
+        sought = {t.value for t, test in pairs if t.type == "string" and test.test("name:in")}
+        self.switches: list[str] = sorted(text for text in sought if text.startswith("/"))
         """Commands such as `/no_think`, which it searches messages for."""
 
 

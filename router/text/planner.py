@@ -5,21 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from router.text.budget import Budget
-from router.text.chat import BadField, Chat, Tool
+from router.text.chat import AFTER_THINKING, END_THINK, THINK, BadField, Chat, Thinking, Tool
 from router.text.control_tokens import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.grammar.compiler import Grammar
 from router.text.grammar.writer import AllowedCalls, GrammarWriter
 from router.text.template import ChatTemplate
 from router.text.tool_parsers.formats import TOOL_NAME, TOOL_PARSERS
-from router.text.tool_parsers.parser import (
-    AFTER_THINKING,
-    END_THINK,
-    THINK,
-    OutputLayout,
-    OutputParser,
-    Thinking,
-)
+from router.text.tool_parsers.parser import OutputLayout, OutputParser
 
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 

@@ -51,6 +51,7 @@ class ProcessorCall(Struct):
 
 class NamedSchema(Struct):
     schema: JsonObject | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):

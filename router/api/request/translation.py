@@ -144,7 +144,8 @@ def _of_format(format: ResponseFormat) -> list[Constraint]:
     if schema is not None:
         if format.type == "text":
             raise ApiError(400, f"{field} needs the type json_schema", "response_format.type")
-        return [Constraint("json_schema", schema, field)]
+        strict = bool(format.json_schema and format.json_schema.strict)
+        return [Constraint("json_schema", schema, field, strict)]
     if format.type == "json_schema":
         raise ApiError(400, f"{field} is required", field)
     return [Constraint.json_object("response_format")] if format.type == "json_object" else []

@@ -45,6 +45,7 @@ class GrammarPart(msgspec.Struct, frozen=True):
     """Whether a keyword that cannot be enforced is skipped."""
     padded: bool = False
     """Whether white space may stand around the JSON."""
+    ordered: bool = False
 
 
 class Grammar(msgspec.Struct, frozen=True, tag=True):
@@ -85,30 +86,30 @@ class Compiler:
         self._numbered = {token.content: f"<[{token.id}]>" for token in added if not token.special}
 
     def compile(self, grammar: Grammar) -> CompilerResult:
-        schemas, names, entries = SchemaWriter(), [], {}
+        schemas, names, larks = SchemaWriter(), [], {}
         for index, part in enumerate(grammar.parts):
             try:
                 if part.kind == "json":
-                    names.append(schemas.add(part.source, part.also, part.lenient, part.padded))
+                    options = part.lenient, part.padded, part.ordered
+                    names.append(schemas.add(part.source, part.also, *options))
                 else:
                     names.append(f"@part{index}")
-                    entries[index] = _entry(f"part{index}", self._lark(part))
+                    larks[index] = self._lark(part)
             except RecursionError:
                 return CompilerResult(problem=_TOO_LARGE, part=index)
             except Exception as error:  # The GBNF converter raises plain Exceptions.
                 return CompilerResult(problem=str(error), part=index)
         # Each part is tried alone too: the whole grammar's first mask does not reach later parts.
-        for index, entry in entries.items():
-            if problem := self._problem(_encode([entry])):
+        for index, lark in larks.items():
+            if problem := self._problem(_encode({index: lark})):
                 own = grammar.parts[index].kind == "grammar"
                 return CompilerResult(
                     problem=problem if own else _without_lines(problem), part=index
                 )
-        if entries and not grammar.frame:
-            return CompilerResult(_encode([entries[0]]))
+        if larks and not grammar.frame:
+            return CompilerResult(_encode(larks))
         frame = _PART.sub(lambda part: names[int(part[1])], grammar.frame or "start: @part0")
-        lark = "\n".join([frame, *schemas.lines()])
-        compiled = _encode([_entry("frame", lark), *entries.values()])
+        compiled = _encode({len(names): "\n".join([frame, *schemas.lines()])} | larks)
         problem = _TOO_LARGE if len(compiled) > MAX_COMPILED_BYTES else self._problem(compiled)
         return (
             CompilerResult(problem=_without_lines(problem)) if problem else CompilerResult(compiled)
@@ -154,11 +155,9 @@ def _without_lines(problem: str) -> str:
     return _EXCERPT.sub("", _POSITION.sub("", problem))
 
 
-def _entry(name: str, lark: str) -> dict[str, str]:
-    return {"name": name, "lark_grammar": f"{lark}\n{NO_FORCING}"}
-
-
-def _encode(entries: list[dict[str, str]]) -> str:
+def _encode(larks: dict[int, str]) -> str:
+    """llguidance starts with the first of them, which may refer to the others as `@partN`."""
+    entries = [{"name": f"part{n}", "lark_grammar": f"{larks[n]}\n{NO_FORCING}"} for n in larks]
     return msgspec.json.encode({"grammars": entries}).decode()
 
 

@@ -12,10 +12,9 @@ import msgspec
 from llguidance import regex_to_lark
 
 from common.wire.vocabulary import AddedToken
-from router.text.chat import BadField, Constraint, Tool
+from router.text.chat import AFTER_THINKING, END_THINK, THINK, BadField, Constraint, Thinking, Tool
 from router.text.grammar.compiler import Grammar, GrammarPart
 from router.text.tool_parsers.formats import ToolFormat
-from router.text.tool_parsers.parser import AFTER_THINKING, END_THINK, THINK, Thinking
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
@@ -105,7 +104,8 @@ def _answer(constraint: Constraint, calls: AllowedCalls | None) -> GrammarPart:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
         also = _no_call(calls) if calls and not calls.tool_format.needs_marker else True
-        return GrammarPart(field, "json", _source(value, field), json.dumps(also), padded=True)
+        source, ordered = _source(value, field), constraint.strict
+        return GrammarPart(field, "json", source, json.dumps(also), padded=True, ordered=ordered)
     if constraint.kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(c, str) for c in value)):
             raise BadField(field, f"{field} must be a list of one or more strings")

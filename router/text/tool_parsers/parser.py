@@ -3,17 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
 
+from router.text.chat import AFTER_THINKING, END_THINK, THINK, Thinking
 from router.text.tool_parsers.events import CallBegun, Content, Event
 from router.text.tool_parsers.formats import ToolFormat
 from router.text.tool_parsers.reader import CallReader, Step
-
-THINK, END_THINK = "<think>", "</think>"
-AFTER_THINKING = "\n\n"
-
-Thinking = Literal["no", "may", "begun"]
-"""Whether an output starts with thinking: never, if it opens the block itself, or always."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +69,8 @@ class OutputParser:
             if not reader.calls and (space := reader.content.take_space()):
                 reader.events.append(Content(space))
             return
-        reader.scanner.release_all(lambda text: reader.events.append(Content(text)))
+        if text := reader.scanner.release_all():
+            reader.events.append(Content(text))
         self._only_content = True
 
     def _may_call(self, tool_format: ToolFormat) -> Step[bool]:

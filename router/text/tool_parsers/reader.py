@@ -41,11 +41,10 @@ class Scanner:
         text, self._buffered = "".join(self._buffered), []
         return text
 
-    def release_all(self, sink: Sink) -> None:
+    def release_all(self) -> str:
         """What is buffered, and what has not been consumed yet."""
         self.advance(len(self._text))
-        if text := self.release():
-            sink(text)
+        return self.release()
 
     def advance(self, count: int, sink: Sink | None = None) -> None:
         if text := self._text[self._at : self._at + count]:

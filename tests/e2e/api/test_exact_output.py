@@ -2,13 +2,16 @@
 
 import functools
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tokenizers import Tokenizer
 
 from tests.support.choices import both_ways, chat, complete
+from tests.support.client import MODEL_NAME
 from tests.support.models import END_TOKEN, tiny_model
+from tests.unit.router.text.schemas import Generator, is_valid, written
 
 
 @functools.cache
@@ -43,6 +46,38 @@ def answer(api, stream, wanted, **fields):
 )
 def test_valid_json_comes_out_unchanged(api, stream, schema, text):
     assert answer(api, stream, text, guided_json=schema) == (text, "stop")
+
+
+def test_generated_instances_come_out_unchanged_and_sampled_answers_are_valid(api):
+    rng, finished = random.Random(0), 0
+    for seed in range(16):
+        schema, instance = Generator(rng).document()
+        if len(ids(text := written(instance, rng))) < 100:
+            assert answer(api, False, text, guided_json=schema) == (text, "stop"), schema
+        closers = {token: 4 for closer in '"]}' for token in ids(closer)}
+        fields = {"n": 4, "seed": seed, "temperature": 1, "max_tokens": 60, "logit_bias": closers}
+        for choice in chat(api, False, guided_json=schema, **fields).choices:
+            if choice.finish_reason == "stop":
+                assert is_valid(schema, choice.message.content), schema
+                finished += 1
+    assert finished > 16
+
+
+def test_a_strict_response_format_keeps_the_order_of_required_properties(api):
+    properties = {"why": {"const": 1}, "verdict": {"const": 2}}
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    wanted = wanting('{"verdict": 2, "why": 1}')
+    for strict, order in (False, ["verdict", "why"]), (True, ["why", "verdict"]):
+        named = {"name": "answer", "schema": schema, "strict": strict}
+        format = {"type": "json_schema", "json_schema": named}
+        (choice,) = chat(api, False, response_format=format, **wanted).choices
+        response = api.client.openai.responses.create(
+            model=MODEL_NAME,
+            input="Well?",
+            text={"format": {"type": "json_schema", **named}},
+            extra_body={"logits_processors": wanted["logits_processors"]},
+        )
+        assert [*json.loads(choice.message.content)] == [*json.loads(response.output_text)] == order
 
 
 @both_ways

@@ -85,6 +85,11 @@ def test_a_stop_among_thinking_and_calls(rig, stream):
     ]
     assert reasons == ["length", "stop"]
 
+    # The regex matches this spelling as an answer, but the client gets it as reasoning.
+    worker.script = [*byte_level().encode("<think>one").ids[1:], END]
+    (choice,) = chat(router, stream, regex=".{5,20}").choices
+    assert (choice.message.reasoning_content, choice.finish_reason) == ("one", "length")
+
 
 def test_what_a_grammar_takes_for_text_is_not_skipped(rig):
     tokenizer = byte_level()

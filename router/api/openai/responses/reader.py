@@ -130,4 +130,6 @@ def _tool_choice(
 
 def _format(request: ResponseRequest) -> ResponseFormat | None:
     format = request.text.format if request.text else None
-    return ResponseFormat(format.type, NamedSchema(format.schema)) if format else None
+    if format is None:
+        return None
+    return ResponseFormat(format.type, NamedSchema(format.schema, format.strict))

@@ -45,7 +45,7 @@ class SchemaWriter:
         self._depth = 0
         """No value nests deeper, unless this has reached `_DEEPEST`."""
 
-    def add(self, source: str, also: str, lenient: bool, padded: bool) -> str:
+    def add(self, source: str, also: str, lenient: bool, padded: bool, ordered: bool) -> str:
         """The name of a rule for the JSON that satisfies both schemas. Raises ValueError.
 
         `also` has no `$ref`. If `padded`, white space may stand around the value.
@@ -53,8 +53,10 @@ class SchemaWriter:
         schema = json.loads(source, parse_float=Fraction)
         options = _changed_options(schema)
         self._spacing |= options
-        lenient, self._ordered = lenient or "lenient" in options, "ordered_properties" in options
-        self._document = Document(schema, lenient, "coerce_one_of" in options)
+        self._ordered = schema.get("x-guidance", {}).get("ordered_properties", ordered)
+        self._document = Document(
+            schema, lenient or "lenient" in options, "coerce_one_of" in options
+        )
         self._containers: dict[tuple[object, ...], str | None] = {}
         if not (name := self._value([schema, json.loads(also)])):
             raise ValueError("no text satisfies it")

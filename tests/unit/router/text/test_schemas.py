@@ -31,13 +31,15 @@ COMPILER = Compiler(TOKENIZER.to_str().encode())
 CLOSERS = [TOKENIZER.token_to_id(character) for character in '"}],:']
 
 
-def compile_schema(schema):
-    return COMPILER.compile(GrammarWriter().write(Constraint("json_schema", schema, "schema")))
+def compile_schema(schema, strict=False):
+    return COMPILER.compile(
+        GrammarWriter().write(Constraint("json_schema", schema, "schema", strict))
+    )
 
 
 class Grammar:
-    def __init__(self, schema):
-        compiled = compile_schema(schema)
+    def __init__(self, schema, strict=False):
+        compiled = compile_schema(schema, strict)
         assert not compiled.problem, schema
         self._start = LLMatcher(VOCABULARY, compiled.compiled, log_level=0, limits=LIMITS)
 
@@ -231,6 +233,14 @@ CASES = [
 def test_a_schema_allows_only_its_texts(schema, allowed, refused):
     grammar = Grammar(schema)
     assert [text for text in allowed + refused if grammar.allows(text)] == allowed
+
+
+def test_a_strict_schema_keeps_the_order_of_its_required_properties_unless_it_says_otherwise():
+    schema = closed(["why", "verdict"], why={}, verdict={}, note={})
+    texts = ['{"note": 0, "why": 1, "verdict": 2}', '{"verdict": 2, "why": 1}']
+    assert list(map(Grammar(schema, strict=True).allows, texts)) == [True, False]
+    schema["x-guidance"] = {"ordered_properties": False}
+    assert list(map(Grammar(schema, strict=True).allows, texts)) == [True, True]
 
 
 class Cat(pydantic.BaseModel):
