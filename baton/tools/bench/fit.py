@@ -241,7 +241,7 @@ class StepTimer:
             raise ValueError(f"the worker's steps did not each have {rows} rows: {NOT_ALONE}")
         generated = _growth(start, before)["generated_tokens"] + grown["generated_tokens"] / 2
         seconds = grown["step_seconds"] / grown["steps"]
-        return Observation.of_decode(rows, tokens + generated / rows, seconds)
+        return Observation(seconds, decodes=rows, decode_context=rows * tokens + generated)
 
     async def _idle(self) -> None:
         """Wait until the cancelled requests have gone, and the last of their steps has ended."""

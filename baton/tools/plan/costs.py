@@ -15,11 +15,11 @@ from baton.tools.plan.shape import Shape, Size, Window
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("h100.json")
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_CHARACTERS = 1 << 20
 TERMS = 5
-"""Of a dense model. A mixture has one more."""
+"""The terms that are fitted for a dense model. A MoE model has one more."""
 KNEES = (0.0, *(2 ** (eighth / 8) for eighth in range(89)))
-"""The numbers of tokens, up to 2,048, at which arithmetic may catch up with reading the weights."""
+"""Candidates for the batch size, up to 2,048 tokens, at which a step turns compute-bound."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 
@@ -30,33 +30,22 @@ class Observation:
 
     seconds: float
     decodes: float = 0
-    """Rows of one generated token."""
+    """The sequences that generate a token in it."""
     decode_context: float = 0
-    """The tokens that those rows attend to, summed over them."""
+    """The tokens that those sequences attend to, summed over them."""
     prompt_tokens: float = 0
     prompt_context: float = 0
     """The tokens that the prompt tokens attend to, summed over them."""
 
-    @classmethod
-    def of_decode(cls, rows: int, length: float, seconds: float) -> "Observation":
-        """A step of `rows` sequences whose mean length is `length`."""
-        return cls(seconds, decodes=rows, decode_context=rows * length)
-
-    @classmethod
-    def of_prefill(
-        cls, tokens: int, seconds: float, prompts: int = 1, start: int = 0
-    ) -> "Observation":
-        """A step of `tokens` tokens from position `start` of each of `prompts` prompts."""
-        context = tokens * start + tokens * (tokens + 1) // 2
-        return cls(seconds, prompt_tokens=prompts * tokens, prompt_context=prompts * context)
-
 
 class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The constants of the formula in docs/bench.md. The names are keys of the costs file."""
+
     fixed: Seconds
     weights: Seconds
     """To read the weights once."""
     per_token: Seconds
-    """To multiply by them, which overlaps with reading them."""
+    """To multiply one token by the weights, which overlaps with reading them."""
     per_decode: Seconds
     per_decode_context: Seconds
     per_prompt_context: Seconds
@@ -68,7 +57,7 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     def seconds(
         self, decodes: float, decode_context: float, prompt_tokens: float, prompt_context: float
     ) -> float:
-        """The contexts are sums of `attended`."""
+        """Each context is the sum of `attended` over the sequences."""
         # The longer of reading and multiplying decides, with a rounded corner between the two.
         return (
             self.fixed
@@ -93,7 +82,7 @@ def _touched(share: float, tokens: float) -> float:
 
 
 def _attended(window: Window | None, start: float, tokens: float) -> float:
-    """What so many tokens from position `start` attend to in a mean layer, summed over them."""
+    """How many tokens a chunk at position `start` attends to in all, averaged over the layers."""
 
     def triangle(end: float) -> float:
         return max(0, end) * (end + 1) / 2
@@ -106,7 +95,7 @@ def _attended(window: Window | None, start: float, tokens: float) -> float:
 
 
 def _contexts(window: Window | None, seen: Observation) -> tuple[float, float]:
-    """Of decoding and of prompts, which are taken to be equally long and computed from 0."""
+    """The decode and prompt contexts under a window, for equally long, uncached sequences."""
     if not window:
         return seen.decode_context, seen.prompt_context
     length = seen.decode_context / (seen.decodes or 1)
@@ -125,13 +114,13 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
     shape: Shape
     """The model that was measured."""
     kv_tokens: Size
-    """Its KV pool on a device of its own."""
+    """That model's KV pool, with the device to itself."""
     step: StepCost
     worst_error: float
     """The largest relative difference between an observation and the fit."""
 
     def step_for(self, shape: Shape) -> StepCost:
-        """Each term, scaled by the size that it stands for."""
+        """The costs for another model: each term is scaled by the size that it depends on."""
         step, fitted = self.step, self.shape
         if bool(shape.latent) != bool(fitted.latent):
             raise ValueError(
@@ -158,7 +147,7 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         )
 
     def kv_tokens_for(self, shape: Shape) -> int:
-        """What the same memory leaves beside another model's weights; 0 if they do not fit."""
+        """The KV pool that the same memory leaves another model; 0 if its weights do not fit."""
         memory = self.shape.bytes_stored + self.kv_tokens * self.shape.kv_token_bytes
         return max(0, (memory - shape.bytes_stored) // shape.kv_token_bytes)
 
@@ -233,8 +222,8 @@ class _Versioned(msgspec.Struct):
 def load(path: Path) -> Costs:
     remedy = "`baton bench fit` writes one"
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES)
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            content = file.read(MAX_FILE_CHARACTERS)
     except OSError as error:
         raise ValueError(f"cannot read the step costs in {path}: {error.strerror}") from None
     try:

@@ -1,10 +1,11 @@
-"""What a plan recommends, as a table and as JSON."""
+"""What a plan recommends, as a table, a plot and JSON."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from baton.tools.output import print_table, write_json
-from baton.tools.plan.deployment import FleetLayout
+from baton.tools.plan.fleet import FleetLayout
 from baton.tools.plan.scenario import Scenario
 from baton.tools.plan.search import Goodput
 from baton.tools.plan.settings import PlanSettings
@@ -14,12 +15,13 @@ COLUMNS = (
     "",
     "goodput, requests/s",
     "missed at",
-    "for its",
-    "first token p90, ms",
-    "mean gap p90, ms",
+    "because of",
+    "TTFT p90, ms",
+    "mean ITL p90, ms",
     "cached, %",
     "retracted, %",
 )
+MISS_NAMES: dict[Miss, str] = {"first token": "TTFT", "gap": "ITL", "backlog": "backlog"}
 REMEDIES: dict[Miss, str] = {
     "first token": "--ttft-ms or --gpus",
     "gap": "--gap-ms or --gpus",
@@ -34,7 +36,7 @@ class FleetPlan:
     precision: float
 
     def best(self, colocated: bool) -> Goodput | None:
-        """Of equals the first, whose chunks are the smallest and so pause streams the least."""
+        """A tie goes to the first, whose smaller chunks pause streams the least."""
         kind = [each for each in self.found if each.rate and each.layout.colocated == colocated]
         return max(kind, key=lambda each: each.rate, default=None)
 
@@ -50,7 +52,7 @@ class FleetPlan:
             ((miss, _),) = Counter(each.limit for each in self.found).most_common(1)
             return (
                 "No layout met the targets at any rate that was tried. "
-                f"Most missed for their {miss}: raise {REMEDIES[miss]}."
+                f"Most missed for their {MISS_NAMES[miss]}: raise {REMEDIES[miss]}."
             )
         layout, other = best.layout, self.best(not best.layout.colocated)
         text = f"Recommended: {layout}, for {best.rate:,.4g} requests/s."
@@ -75,10 +77,10 @@ def report_goodput(settings: PlanSettings, scenario: Scenario, plan: FleetPlan) 
         caveats.append(
             f"Up to {burst} of the trace's requests arrive at one moment, however low the rate."
         )
-    tail = f", and p{settings.gap_percentile:g} gap" if settings.gap_percentile else ""
+    tail = f", and p{settings.gap_percentile:g} ITL" if settings.gap_percentile else ""
     print_table(
         f"{_heading(settings, scenario, plan.window)}\nTargets, for {GOOD_PERCENT}% of requests: "
-        f"first token in {settings.ttft_ms:g} ms; mean gap{tail} of {settings.gap_ms:g} ms",
+        f"TTFT of {settings.ttft_ms:g} ms; mean ITL{tail} of {settings.gap_ms:g} ms",
         COLUMNS,
         map(_row, plan.found),
     )
@@ -92,9 +94,7 @@ def report_goodput(settings: PlanSettings, scenario: Scenario, plan: FleetPlan) 
         },
     )
     if settings.plot:
-        from baton.tools.plan.plot import draw
-
-        draw(plan.found, f"{settings.model} on {settings.gpus} GPUs, simulated", settings.plot)
+        _plot(plan.found, f"{settings.model} on {settings.gpus} GPUs, simulated", settings.plot)
 
 
 def report_throughput(
@@ -116,11 +116,12 @@ def report_throughput(
 
 
 def _row(found: Goodput) -> list[object]:
+    limit = MISS_NAMES[found.limit]
     if not (figures := found.figures):
-        return [found.layout, None, found.missed_at, found.limit, *[None] * 4]
+        return [found.layout, None, found.missed_at, limit, *[None] * 4]
     shares = figures.cached_share * 100, figures.retractions_per_request * 100
     latencies = figures.first_token_p90_ms, figures.mean_gap_p90_ms
-    return [found.layout, found.rate, found.missed_at, found.limit, *latencies, *shares]
+    return [found.layout, found.rate, found.missed_at, limit, *latencies, *shares]
 
 
 def _heading(settings: PlanSettings, scenario: Scenario, requests: int) -> str:
@@ -154,3 +155,46 @@ def _inputs(
         "settings": flags | paths | chosen | {"requests": requests},
         "caveats": caveats,
     }
+
+
+def _plot(found: list[Goodput], title: str, path: Path) -> None:
+    """Goodput against the split, and against a colocated worker's chunk size.
+
+    A point is the highest rate that met the targets, and its line ends at the lowest that missed.
+    """
+    from matplotlib.figure import Figure  # An optional extra.
+
+    splits = {each.layout.prefill: each.rate for each in found if not each.layout.colocated}
+    chunks = {each.layout.chunk_tokens: each.rate for each in found if each.layout.colocated}
+    panels = [
+        (rates, name, label, color)
+        for rates, name, label, color in (
+            (splits, "split", "Prefill workers", "C0"),
+            (chunks, "colocated", "Chunk size of colocated workers, tokens", "C1"),
+        )
+        if rates
+    ]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title)
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (rates, name, label, color) in zip(row, panels, strict=True):
+        points = sorted(point for point in rates.items() if point[1])
+        axes.plot([x for x, _ in points], [y for _, y in points], "o-", color=color, label=name)
+        for each in found:
+            if each.layout.colocated == (rates is chunks):
+                place = each.layout.prefill or each.layout.chunk_tokens
+                axes.vlines(place, each.rate, each.missed_at, color=color, alpha=0.4)
+        for others, other_name, _, other_color in panels:
+            if others is not rates and (best := max(others.values())):
+                axes.axhline(best, linestyle="--", color=other_color, label=f"best {other_name}")
+        if rates is chunks:
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(list(chunks), [str(chunk) for chunk in chunks])
+        else:
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.set_xlabel(label)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
+    row[0].set_ylabel("Goodput, requests/s")
+    row[0].set_ylim(0, 1.1 * max(each.missed_at for each in found))
+    figure.savefig(path)

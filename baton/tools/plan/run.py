@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 
 from baton.tools.output import note
-from baton.tools.plan.deployment import FleetLayout
-from baton.tools.plan.estimate import Demand, check_reachable, demand
+from baton.tools.plan.fleet import FleetLayout
 from baton.tools.plan.report import FleetPlan, report_goodput, report_throughput
 from baton.tools.plan.scenario import Scenario, read_scenario
-from baton.tools.plan.search import Goodput, Search
+from baton.tools.plan.search import Demand, Goodput, GoodputSearch, check_reachable, demand
 from baton.tools.plan.settings import PlanSettings
-from baton.tools.plan.trial import Figures, Miss, Trial, closed_loop
+from baton.tools.plan.trial import Miss, Trial, TrialFigures, closed_loop
 from baton.tools.processes import follow_parent
 
 CHUNKS = (64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384)
@@ -19,29 +18,29 @@ CLOSED_LOOP_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class _Family:
-    """Layouts in order, and where a search of them starts; None to try them all."""
+class _LayoutSeries:
+    """Layouts in order, and the index at which to start climbing, or None to try them all."""
 
     layouts: list[FleetLayout]
     start: int | None
 
 
 @dataclass(frozen=True)
-class _Job:
+class _SearchJob:
     scenario: Scenario
     window: int
     estimate: float
     precision: float
 
-    def search(self, family: _Family) -> list[Goodput]:
-        search = Search(self._attempt, self.estimate, self.precision)
-        if family.start is None:
-            search.each(family.layouts)
+    def search(self, series: _LayoutSeries) -> list[Goodput]:
+        search = GoodputSearch(self._run_trial, self.estimate, self.precision)
+        if series.start is None:
+            search.each(series.layouts)
         else:
-            search.climb(family.layouts, family.start)
+            search.climb(series.layouts, series.start)
         return list(search.found.values())
 
-    def _attempt(self, layout: FleetLayout, rate: float) -> Figures | Miss:
+    def _run_trial(self, layout: FleetLayout, rate: float) -> TrialFigures | Miss:
         each = self.scenario
         # A step makes many short-lived lists, and each collection would walk every open prompt.
         gc.disable()
@@ -52,7 +51,7 @@ class _Job:
         finally:
             gc.enable()
             gc.collect(0)
-        outcome = "met" if isinstance(verdict, Figures) else f"missed ({verdict})"
+        outcome = "met" if isinstance(verdict, TrialFigures) else f"missed ({verdict})"
         note(f"{layout}, {rate:.4g} requests/s: {outcome}")
         return verdict
 
@@ -70,30 +69,33 @@ def find_plan(settings: PlanSettings, scenario: Scenario) -> FleetPlan:
     needs = demand(scenario.deployment, scenario.traffic, scenario.targets)
     window = settings.requests or needs.window(settings.gpus)
     check_reachable(scenario.deployment, scenario.traffic, window, scenario.targets)
-    job = _Job(scenario, window, needs.rate(settings.gpus), settings.precision_percent / 100)
-    families = _families(settings, scenario, needs)
-    if settings.parallel and len(families) > 1:
-        with get_context("spawn").Pool(len(families), follow_parent) as pool:
-            results = pool.map(job.search, families)
+    job = _SearchJob(scenario, window, needs.rate(settings.gpus), settings.precision_percent / 100)
+    searches = _layout_series(settings, scenario, needs)
+    if settings.parallel and len(searches) > 1:
+        with get_context("spawn").Pool(len(searches), follow_parent) as pool:
+            results = pool.map(job.search, searches)
     else:
-        results = [job.search(family) for family in families]
+        results = [job.search(series) for series in searches]
     found = [goodput for result in results for goodput in result]
     found.sort(key=lambda goodput: (goodput.layout.prefill, goodput.layout.chunk_tokens))
     return FleetPlan(found, window, job.precision)
 
 
-def _families(settings: PlanSettings, scenario: Scenario, needs: Demand) -> list[_Family]:
-    gpus, counts, families = settings.gpus, settings.prefill_counts, []
+def _layout_series(
+    settings: PlanSettings, scenario: Scenario, needs: Demand
+) -> list[_LayoutSeries]:
+    gpus, counts, searches = settings.gpus, settings.prefill_counts, []
     if counts is None or 0 in counts:
         layouts = [FleetLayout(0, gpus, chunk) for chunk in settings.chunk_sizes or CHUNKS]
-        # The largest chunk that keeps to the gap; beside a batch, if single gaps are judged.
+        # Start at the largest chunk within the ITL target. If single ITLs are judged, leave a
+        # quarter of the target for the decoding that shares a step with the chunk.
         step, targets = scenario.deployment.step, scenario.targets
-        gap = targets.gap * (0.75 if targets.gap_percentile else 1)
-        start = max(0, sum(step.seconds(0, 0, chunk, 0) <= gap for chunk in CHUNKS) - 1)
-        families.append(_Family(layouts, None if settings.chunk_sizes else start))
+        itl = targets.itl * (0.75 if targets.itl_percentile else 1)
+        start = max(0, sum(step.seconds(0, 0, chunk, 0) <= itl for chunk in CHUNKS) - 1)
+        searches.append(_LayoutSeries(layouts, None if settings.chunk_sizes else start))
     if splits := _splits(settings):
-        families.append(_Family(splits, None if counts else needs.prefill_workers(gpus) - 1))
-    return families
+        searches.append(_LayoutSeries(splits, None if counts else needs.prefill_workers(gpus) - 1))
+    return searches
 
 
 def _splits(settings: PlanSettings) -> list[FleetLayout]:

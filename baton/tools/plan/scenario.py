@@ -5,7 +5,7 @@ from pathlib import Path
 
 from baton.tools.plan import costs as cost_files
 from baton.tools.plan.costs import Costs
-from baton.tools.plan.deployment import Deployment
+from baton.tools.plan.fleet import Deployment
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shape import Shape, read_context, read_shape
 from baton.tools.plan.traffic import Traffic, poisson
@@ -16,7 +16,7 @@ from common.loader.checkpoint import fetch, read_json
 from router.core.dispatcher import DispatchSettings
 
 MAX_PAGES = 1 << 30
-"""In the whole fleet. Each takes 8 bytes of this machine's memory from the start."""
+"""The most KV pages in a simulated fleet. Each takes 8 bytes of this machine's memory."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Scenario:
     deployment: Deployment
     traffic: Traffic
     workload: Workload | None
-    """The named one, if any."""
+    """The --workload, if one was named."""
     targets: Targets
     caveats: list[str]
 

@@ -1,38 +1,123 @@
-"""Finds each layout's goodput, and the best layout, in few trials."""
+"""Finds each layout's goodput, and the best layout, in few trials.
 
-from collections.abc import Callable, Sequence
+The search starts from an estimate, which is arithmetic on the step costs alone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf, log
+from statistics import fmean
 
-from baton.tools.plan.deployment import FleetLayout
-from baton.tools.plan.trial import Figures, Miss
+from baton.tools.plan.fleet import Deployment, FleetLayout, PlannedRequest
+from baton.tools.plan.traffic import Traffic
+from baton.tools.plan.trial import GOOD_PERCENT, Miss, Targets, TrialFigures, judged_range
 
+SAMPLE = 2000
+"""The requests that the estimate is based on."""
+WINDOW_LIFETIMES = 4
+MIN_WINDOW_SECONDS = 20.0
+MIN_WINDOW, MAX_WINDOW = 300, 20_000
 FIRST_STRIDE = 1.06
 HOPELESS = 16
 """No rate is tried that is this many times below the estimate."""
 FAR_BEHIND = 2
-"""Nor one that is this many times below another layout's goodput."""
+"""No rate is tried that is this many times below another layout's goodput."""
 
-Attempt = Callable[[FleetLayout, float], Figures | Miss]
+RunTrial = Callable[[FleetLayout, float], TrialFigures | Miss]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The GPU-seconds that a mean request takes, in batches as large as the targets allow."""
+
+    prefill: float
+    decode: float
+    lifetime: float
+    """The longest that it may be open within the targets, in seconds."""
+
+    def rate(self, gpus: int) -> float:
+        return gpus / (self.prefill + self.decode)
+
+    def prefill_workers(self, gpus: int) -> int:
+        return max(1, min(gpus - 1, round(self.prefill * self.rate(gpus))))
+
+    def window(self, gpus: int) -> int:
+        """How many requests to judge, so that the warm-up lasts as long as a request."""
+        seconds = max(MIN_WINDOW_SECONDS, WINDOW_LIFETIMES * self.lifetime)
+        return max(MIN_WINDOW, min(MAX_WINDOW, int(round(self.rate(gpus) * seconds, -2))))
+
+
+def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand:
+    sample, cost = traffic.window(SAMPLE), deployment.step
+    output = fmean(request.output_tokens for request in sample)
+    length = fmean(r.output_tokens * _mean_length(r) for r in sample) / output
+    rows = max(1, min(deployment.max_running_requests, int(deployment.kv_tokens / length)))
+    context = cost.attended(length - 1, 1)
+    while (step := cost.seconds(rows, rows * context, 0, 0)) > targets.itl and rows > 1:
+        rows = rows * 9 // 10
+    prefill = fmean(_prefill_seconds(deployment, sample))
+    return Demand(prefill, (output - 1) * step / rows, targets.ttft + output * targets.itl)
+
+
+def check_reachable(
+    deployment: Deployment, traffic: Traffic, window: int, targets: Targets
+) -> None:
+    """Refuses targets that too many requests would miss with a GPU to themselves."""
+    judged, cost = judged_range(window), deployment.step
+    requests = traffic.window(judged.stop)
+    firsts = list(_prefill_seconds(deployment, requests))[judged.start :]
+    itls = [
+        cost.seconds(1, cost.attended(_mean_length(request) - 1, 1), 0, 0)
+        if request.output_tokens > 1
+        else 0
+        for request in requests[judged.start :]
+    ]
+    for flag, target, seconds in (
+        ("--ttft-ms", targets.ttft, firsts),
+        ("--gap-ms", targets.itl, itls),
+    ):
+        least = sorted(seconds)[(len(seconds) - 1) * GOOD_PERCENT // 100]
+        if least > target:
+            raise ValueError(
+                f"no fleet can meet {flag} {target * 1000:g}: even on idle GPUs, "
+                f"{GOOD_PERCENT}% of these requests need a target of {least * 1000:,.1f} ms"
+            )
+
+
+def _mean_length(request: PlannedRequest) -> float:
+    return request.prompt_tokens + request.output_tokens / 2
+
+
+def _prefill_seconds(deployment: Deployment, requests: Sequence[PlannedRequest]) -> Iterator[float]:
+    """Each prompt's time if computed in one step, with a prefix cache that never evicts."""
+    seen: set[int] = set()
+    for request in requests:
+        blocks, length = request.blocks, request.prompt_tokens
+        known = next((at for at, block in enumerate(blocks) if block not in seen), len(blocks))
+        start = min(known * request.block_tokens, length - 1)
+        if deployment.prefix_cache:
+            seen.update(blocks)
+        tokens = length - start
+        yield deployment.step.seconds(0, 0, tokens, deployment.step.attended(start, tokens))
 
 
 @dataclass(frozen=True)
 class Goodput:
     layout: FleetLayout
     rate: float
-    """The highest that met the targets, or 0 if none that was tried did."""
-    figures: Figures | None
+    """The highest rate that met the targets, or 0 if none did."""
+    figures: TrialFigures | None
     missed_at: float
     """The lowest rate that was tried and missed them."""
     limit: Miss
-    """How it did."""
+    """Why that rate missed them."""
 
 
-class Search:
+class GoodputSearch:
     """Rates are whole powers of 1 + `precision`, so that all layouts face the same ones."""
 
-    def __init__(self, attempt: Attempt, estimate: float, precision: float) -> None:
-        self._attempt, self._estimate, self._base = attempt, estimate, 1 + precision
+    def __init__(self, run_trial: RunTrial, estimate: float, precision: float) -> None:
+        self._run_trial, self._estimate, self._base = run_trial, estimate, 1 + precision
         self.found: dict[FleetLayout, Goodput] = {}
 
     def each(self, layouts: Sequence[FleetLayout]) -> None:
@@ -45,7 +130,7 @@ class Search:
         def height(index: int) -> float:
             return self._goodput(layouts[index], exact=False).rate
 
-        if not height(start):  # Nothing shows the way from here.
+        if not height(start):  # It gives no direction, so start at the first layout that works.
             start = next((index for index in range(len(layouts)) if height(index)), start)
         stride, direction = max(1, len(layouts) // 12), 1
         while stride:
@@ -72,12 +157,12 @@ class Search:
 
     def _bisect(self, layout: FleetLayout, level: int, lowest: int, exact_from: float) -> Goodput:
         """Take ever longer strides until the verdict changes, and then halve the interval."""
-        met: tuple[int, Figures] | None = None
+        met: tuple[int, TrialFigures] | None = None
         missed: tuple[int, Miss] | None = None
         stride = max(1, self._level(FIRST_STRIDE))
         while True:
-            verdict = self._attempt(layout, self._base**level)
-            if isinstance(verdict, Figures):
+            verdict = self._run_trial(layout, self._base**level)
+            if isinstance(verdict, TrialFigures):
                 met = level, verdict
             else:
                 missed = level, verdict

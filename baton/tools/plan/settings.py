@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from math import isfinite
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -19,7 +19,6 @@ from baton.tools.options import (
     number_list,
     refuse_flags,
 )
-from baton.tools.plan.deployment import Admission
 from baton.tools.workloads import ITL_TARGET_MS, TTFT_TARGET_MS
 from common.settings import WorkerSettings
 from router.core.dispatcher import DispatchSettings
@@ -37,7 +36,7 @@ _FOR_SPLITS = ("chunk_tokens", "link_gb_per_s", "local_prefill_tokens")
 @dataclass(frozen=True)
 class PlanSettings:
     model: Annotated[str, Option(help="A Hugging Face model name, or a folder with config.json.")]
-    gpus: Annotated[int, Option(min=1, max=MAX_GPUS, help="The fleet's size: one a worker.")]
+    gpus: Annotated[int, Option(min=1, max=MAX_GPUS, help="The fleet's GPUs, one per worker.")]
     revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None
     costs: Annotated[
         Path | None, Option(help="Step costs from `baton bench fit`. Default: an H100's.")
@@ -49,27 +48,27 @@ class PlanSettings:
     trace_time_unit: TraceTimeUnit = None
     trace_block_tokens: TraceBlockTokens = None
     workload: Annotated[
-        str | None, Option(help="Or the lengths of single, handoff, prefill, batch or chat.")
+        str | None, Option(help="Without --trace: single, handoff, prefill, batch or chat.")
     ] = None
-    input_tokens: Annotated[int | None, Option(min=1, help="Or these tokens a prompt.")] = None
-    output_tokens: Annotated[int | None, Option(min=1, help="And these tokens an answer.")] = None
+    input_tokens: Annotated[int | None, Option(min=1, help="Tokens per prompt.")] = None
+    output_tokens: Annotated[int | None, Option(min=1, help="Tokens per answer.")] = None
     max_tokens: Annotated[
-        int | None, Option(min=1, help="What clients ask for. Default: exactly what they get.")
+        int | None, Option(min=1, help="The clients' max_tokens. Default: each answer's length.")
     ] = None
     requests: Annotated[
         int | None,
-        Option(min=1, max=MAX_REQUESTS, help="Requests a run. Default: from fleet and targets."),
+        Option(min=1, max=MAX_REQUESTS, help="Requests per run. Default: from fleet and targets."),
     ] = None
 
-    ttft_ms: Annotated[
-        float, Option("--ttft-ms", "--ttft-target-ms", help="The longest time to the first token.")
-    ] = TTFT_TARGET_MS
+    ttft_ms: Annotated[float, Option("--ttft-ms", "--ttft-target-ms", help="The TTFT target.")] = (
+        TTFT_TARGET_MS
+    )
     gap_ms: Annotated[
-        float, Option("--gap-ms", "--gap-target-ms", help="The longest mean gap in an answer.")
+        float, Option("--gap-ms", "--gap-target-ms", help="The target for an answer's mean ITL.")
     ] = ITL_TARGET_MS
     gap_percentile: Annotated[
         float | None,
-        Option(min=1, max=100, help="This percentile of an answer's gaps must meet --gap-ms too."),
+        Option(min=1, max=100, help="This percentile of an answer's ITLs must meet --gap-ms too."),
     ] = None
     concurrency: Annotated[
         int | None,
@@ -91,31 +90,35 @@ class PlanSettings:
     ] = True
 
     link_gb_per_s: Annotated[
-        float, Option(min=0.01, help="Gigabytes of KV cache a second, to or from one worker.")
+        float, Option(min=0.01, help="The KV transfer bandwidth of one worker, in GB/s.")
     ] = 40.0
-    policy: Annotated[Routing, Option(help="As the router's.")] = DispatchSettings.routing
-    local_prefill_tokens: Annotated[int, Option(min=0, help="As the router's.")] = (
-        DispatchSettings.local_prefill_tokens
-    )
+    policy: Annotated[Routing, Option(help="The router's --policy.")] = DispatchSettings.routing
+    local_prefill_tokens: Annotated[
+        int, Option(min=0, help="Uncached tokens that decode computes itself.")
+    ] = DispatchSettings.local_prefill_tokens
     kv_tokens: Annotated[
         int | None, Option(min=1, help="Each worker's KV pool. Default: what memory allows.")
     ] = None
-    page_size: Annotated[int, Option(min=1, help="As a worker's.")] = 64
+    page_size: Annotated[int, Option(min=1, help="Tokens per KV page.")] = 64
     max_model_len: Annotated[
         int | None, Option(min=2, help="Longer requests are left out. Default: the model's.")
     ] = None
-    max_running_requests: Annotated[int, Option(min=1, help="As a worker's.")] = (
+    max_running_requests: Annotated[int, Option(min=1, help="A worker's largest batch.")] = (
         WorkerSettings.max_running_requests
     )
-    chunk_tokens: Annotated[int, Option(min=1, help="As a worker's, in split fleets.")] = 8192
-    prefix_cache: Annotated[bool, Option(help="As a worker's.")] = WorkerSettings.prefix_cache
-    admission: Annotated[Admission, Option(help="As a worker's.")] = WorkerSettings.admission
-    clip_max_new_tokens: Annotated[int, Option(min=1, help="As a worker's.")] = (
-        WorkerSettings.clip_max_new_tokens
+    chunk_tokens: Annotated[int, Option(min=1, help="The prefill chunk in split fleets.")] = 8192
+    prefix_cache: Annotated[bool, Option(help="Reuse cached prefixes.")] = (
+        WorkerSettings.prefix_cache
     )
-    reserved_decode_tokens: Annotated[int, Option(min=0, help="As a worker's.")] = (
-        WorkerSettings.reserved_decode_tokens
+    admission: Annotated[Literal["clipped", "learned"], Option(help="The admission rule.")] = (
+        WorkerSettings.admission
     )
+    clip_max_new_tokens: Annotated[
+        int, Option(min=1, help="Admission's cap on the expected output.")
+    ] = WorkerSettings.clip_max_new_tokens
+    reserved_decode_tokens: Annotated[
+        int, Option(min=0, help="Admission's headroom per request.")
+    ] = WorkerSettings.reserved_decode_tokens
 
     json: JsonFile = None
     plot: PlotFile = None

@@ -16,10 +16,10 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 class ExpertShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     layers: Count
-    """Those that have experts in place of a dense MLP."""
+    """The layers that have experts in place of a dense MLP."""
     routed: Size
     chosen: Size
-    """Of the routed ones, by each token."""
+    """The routed experts that each token goes to (top-k)."""
     shared: Count
     intermediate_size: Size
 
@@ -35,7 +35,7 @@ class MLAShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Window(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokens: Size
     share: Annotated[float, msgspec.Meta(gt=0, le=1)]
-    """Of the layers, those that slide."""
+    """The share of layers with a sliding window."""
 
 
 class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -48,9 +48,9 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     vocab_size: Size
     tied_embeddings: bool = False
     weight_bytes: Size = 2
-    """Of one weight of a layer: 1 in FP8, 4 in float32."""
+    """The size of a weight in the layers: 1 in FP8, 4 in float32."""
     kv_bytes: Size = 2
-    """Of one value of the KV cache."""
+    """The size of a value in the KV cache."""
     experts: ExpertShape | None = None
     latent: MLAShape | None = None
     window: Window | None = None
@@ -61,27 +61,27 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def layer_weights(self) -> int:
-        """In all layers, those that one token multiplies by."""
+        """The number of weights that one token is multiplied by, over all layers."""
         return self._common_weights + round(self._routed_weights * self.expert_share)
 
     @property
     def expert_share(self) -> float:
-        """Of the routed experts, those that one token chooses."""
+        """The share of the routed experts that one token goes to."""
         return self.experts.chosen / self.experts.routed if self.experts else 0.0
 
     @property
     def embedding_bytes(self) -> int:
-        """Of one table. Quantization leaves it in 16 bits."""
+        """The size of one embedding table. Quantization leaves it in 16 bits."""
         return self.vocab_size * self.hidden_size * max(self.weight_bytes, 2)
 
     @property
     def bytes_read(self) -> int:
-        """By every step: the output head, and the layers without their routed experts."""
+        """What every step reads: the output head, and the layers except their routed experts."""
         return self._common_weights * self.weight_bytes + self.embedding_bytes
 
     @property
     def expert_bytes(self) -> int:
-        """A step reads only those of them that its tokens chose."""
+        """The size of all routed experts. A step reads only those that its tokens go to."""
         return self._routed_weights * self.weight_bytes
 
     @property
@@ -103,7 +103,7 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def _common_weights(self) -> int:
-        """Those that every token uses."""
+        """The number of weights that every token uses."""
         width = self.layers * 3 * self.intermediate_size
         if experts := self.experts:
             sparse = 3 * experts.shared * experts.intermediate_size + experts.routed

@@ -2,39 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from random import Random
 
-from baton.tools.plan.hardware import FIRST_PROMPT_TOKEN
+from baton.tools.plan.fleet import FIRST_PROMPT_TOKEN, PlannedRequest
 from baton.tools.traces import TraceRequest
 
 POISSON_REQUESTS = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    at: float
-    """Seconds after the first, as recorded."""
-    prompt_tokens: int
-    output_tokens: int
-    max_tokens: int
-    """What the client asks for."""
-    blocks: tuple[int, ...]
-    """The token that fills each `block_tokens` of the prompt."""
-    block_tokens: int
-
-    def prompt(self) -> list[int]:
-        tokens: list[int] = []
-        for token in self.blocks:
-            tokens += [token] * self.block_tokens
-        del tokens[self.prompt_tokens :]
-        return tokens
-
-
 class Traffic:
-    """A trace, repeated with new prefixes each time. Clients ask for `max_tokens`, or else for
-    exactly what they get. Requests of more than `longest` tokens in all are left out."""
+    """A trace, repeated for ever with new prefixes each time.
+
+    Clients ask for `max_tokens`, or else for exactly what they get. Requests of more than `longest`
+    tokens in all are left out.
+    """
 
     def __init__(self, trace: Sequence[TraceRequest], longest: int, max_tokens: int | None) -> None:
         self._longest, self._max_tokens = longest, max_tokens
@@ -46,10 +28,10 @@ class Traffic:
             )
 
     def __len__(self) -> int:
-        """Before it repeats."""
+        """The number of requests before the trace repeats."""
         return len(self._trace)
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[PlannedRequest]:
         trace, fresh = self._trace, count(FIRST_PROMPT_TOKEN)
         span = trace[-1].at - trace[0].at
         period = span * len(trace) / (len(trace) - 1) if span else 1.0
@@ -62,17 +44,17 @@ class Traffic:
                 output = self._output(seen)
                 asked = min(self._max_tokens or output, self._longest - seen.prompt_tokens)
                 at = seen.at - trace[0].at + repeat * period
-                yield Request(at, seen.prompt_tokens, output, asked, tuple(blocks), size)
+                yield PlannedRequest(at, seen.prompt_tokens, output, asked, tuple(blocks), size)
 
-    def window(self, requests: int) -> list[Request]:
+    def window(self, requests: int) -> list[PlannedRequest]:
         return list(islice(self, requests))
 
     def largest_burst(self, requests: int) -> int:
-        """The most that have the same time, among the first so many."""
+        """The most requests that arrive at one moment, among the first so many."""
         return max(Counter(request.at for request in islice(self, requests)).values())
 
-    def at_rate(self, rate: float, period: int) -> Iterator[tuple[float, Request]]:
-        """Each with its time. The first `period` times, scaled to `rate`, repeat for the others.
+    def at_rate(self, rate: float, period: int) -> Iterator[tuple[float, PlannedRequest]]:
+        """Each request with its time. The first `period` times are scaled to `rate`, and repeat.
 
         So any `period` requests in a row come at exactly that rate, bursts and lulls included, and
         the load is the same at their start and at their end.

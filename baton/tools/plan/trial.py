@@ -6,46 +6,52 @@ from math import ceil, inf
 from statistics import fmean
 from typing import Literal
 
-from baton.tools.plan.deployment import Deployment, FleetLayout
-from baton.tools.plan.fleet import Cluster, Stream
-from baton.tools.plan.traffic import Request, Traffic
+from baton.tools.plan.fleet import (
+    Deployment,
+    FleetLayout,
+    PlannedFleet,
+    PlannedRequest,
+    PlannedStream,
+)
+from baton.tools.plan.traffic import Traffic
 
 GOOD_PERCENT = 90
 WARM_UP_SHARE = 0.25
-"""Before the window, this share of its length fills the queues and caches, and is not judged."""
+"""The unjudged requests that fill the queues and caches first, as a share of the window."""
 BACKLOG_SHARE = 0.05
 """The queued requests may grow by this share of the judged ones while those arrive. An overloaded
 fleet meets any targets until its queues have grown, which a short window would not show."""
 
 Miss = Literal["first token", "gap", "backlog"]
+"""Why a run failed, as the JSON report spells it: for its TTFT, its ITL or its growing queues."""
 
 
 @dataclass(frozen=True)
 class Targets:
-    first_token: float
-    gap: float
-    """Seconds, for the mean gap between an answer's tokens."""
-    gap_percentile: float | None = None
-    """This share of an answer's single gaps must be within `gap` too."""
+    ttft: float
+    itl: float
+    """For an answer's mean ITL. Both targets are in seconds."""
+    itl_percentile: float | None = None
+    """If set, this percentile of an answer's ITLs must be within `itl` too."""
 
-    def slow_gaps_allowed(self, request: Request) -> int:
-        gaps = request.output_tokens - 1
-        return gaps - ceil(gaps * (self.gap_percentile or 0) / 100)
+    def slow_itls_allowed(self, request: PlannedRequest) -> int:
+        itls = request.output_tokens - 1
+        return itls - ceil(itls * (self.itl_percentile or 0) / 100)
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Of a run that met the targets."""
+class TrialFigures:
+    """The figures of a run that met the targets. The names are JSON keys."""
 
     first_token_p90_ms: float
     mean_gap_p90_ms: float
     request_s: float
     """The mean time from sending a request to its last token."""
     cached_share: float
-    """Of the prompt tokens, those that no worker computed. Recomputing counts against it."""
+    """The share of prompt tokens that no worker computed. Recomputed ones count against it."""
     retractions_per_request: float
     kv_bytes_per_request: float
-    """Moved between workers."""
+    """The KV bytes that moved between workers."""
 
 
 def judged_range(window: int) -> range:
@@ -69,19 +75,19 @@ class Trial:
         window: int,
         rate: float,
     ) -> None:
-        self._cluster = Cluster(deployment, layout, self._ended, targets.gap)
+        self._cluster = PlannedFleet(deployment, layout, self._ended, targets.itl)
         self._timeline, self._targets = self._cluster.timeline, targets
         self._arrivals = enumerate(traffic.at_rate(rate, window))
         self._began = self._timeline.now
         self._window = judged_range(window)
         self._needed = -(-len(self._window) * GOOD_PERCENT // 100)
-        self._judged: list[Stream] = []
-        self._undecided: set[Stream] = set()
+        self._judged: list[PlannedStream] = []
+        self._undecided: set[PlannedStream] = set()
         self._good = self._late = self._slow = self._queued_before = 0
         self._sent = self._prompt_tokens = 0
-        self._verdict: Figures | Miss | None = None
+        self._verdict: TrialFigures | Miss | None = None
 
-    def run(self) -> Figures | Miss:
+    def run(self) -> TrialFigures | Miss:
         self._post_arrival()
         self._timeline.run()
         assert self._verdict
@@ -91,7 +97,7 @@ class Trial:
         index, (at, request) = next(self._arrivals)
         self._timeline.at(self._began + at, self._arrive, index, request)
 
-    def _arrive(self, index: int, request: Request) -> None:
+    def _arrive(self, index: int, request: PlannedRequest) -> None:
         window, most = self._window, self._queued_before + BACKLOG_SHARE * len(self._window)
         if index == window.start:
             self._queued_before = self._queued()
@@ -103,15 +109,15 @@ class Trial:
         if index in window:
             self._judged.append(stream)
             self._undecided.add(stream)
-            self._timeline.after(self._targets.first_token, self._first_token_due, stream)
+            self._timeline.after(self._targets.ttft, self._first_token_due, stream)
         self._post_arrival()
         self._review()
 
     def _queued(self) -> int:
-        """A first token may come from a prefill worker before any decode worker has room."""
+        """Requests without a second token: the first may come before a decode worker has room."""
         return sum(stream.tokens < 2 for stream in self._cluster.open.values())
 
-    def _first_token_due(self, stream: Stream) -> None:
+    def _first_token_due(self, stream: PlannedStream) -> None:
         if stream not in self._undecided:
             return
         if stream.tokens:
@@ -121,16 +127,16 @@ class Trial:
             self._late += 1
             self._review()
 
-    def _due(self, stream: Stream) -> float:
-        """When its last token must have come, for its mean gap to meet the target."""
-        return stream.first_at + (stream.request.output_tokens - 1) * self._targets.gap
+    def _due(self, stream: PlannedStream) -> float:
+        """When its last token must have come, for its mean ITL to meet the target."""
+        return stream.first_at + (stream.request.output_tokens - 1) * self._targets.itl
 
-    def _ended(self, stream: Stream) -> None:
-        """It has, or it is too late for that."""
+    def _ended(self, stream: PlannedStream) -> None:
+        """Judge a stream that has ended, or that can no longer end in time."""
         if stream not in self._undecided:
             return
         self._undecided.remove(stream)
-        smooth = stream.slow_gaps <= self._targets.slow_gaps_allowed(stream.request)
+        smooth = stream.slow_itls <= self._targets.slow_itls_allowed(stream.request)
         if stream.ended and stream.last_at <= self._due(stream) and smooth:
             self._good += 1
         else:
@@ -143,20 +149,20 @@ class Trial:
         elif self._good >= self._needed and self._sent > self._window.stop:
             self._conclude(self._figures())
 
-    def _conclude(self, verdict: Figures | Miss) -> None:
+    def _conclude(self, verdict: TrialFigures | Miss) -> None:
         self._verdict = verdict
         self._timeline.stop()
 
-    def _figures(self) -> Figures:
-        """An answer that is still open counts with its gaps so far."""
+    def _figures(self) -> TrialFigures:
+        """An answer that is still open counts with its ITLs so far."""
         judged, totals = self._judged, self._cluster.totals()
         firsts = [s.first_at - s.sent_at if s.tokens else inf for s in judged]
-        gaps = [(s.last_at - s.first_at) / max(1, s.tokens - 1) for s in judged]
+        itls = [(s.last_at - s.first_at) / max(1, s.tokens - 1) for s in judged]
         unstarted = [s.request.prompt_tokens for s in self._cluster.open.values() if not s.tokens]
         started = self._prompt_tokens - sum(unstarted)
-        return Figures(
+        return TrialFigures(
             first_token_p90_ms=sorted(firsts)[self._needed - 1] * 1000,
-            mean_gap_p90_ms=sorted(gaps)[self._needed - 1] * 1000,
+            mean_gap_p90_ms=sorted(itls)[self._needed - 1] * 1000,
             request_s=fmean(stream.last_at - stream.sent_at for stream in judged),
             cached_share=max(0.0, 1 - totals["prefill_tokens"] / started),
             retractions_per_request=totals["retractions"] / self._sent,
@@ -169,14 +175,14 @@ def closed_loop(
 ) -> dict[str, float]:
     """Keep so many requests open until all have ended, and count as `baton bench` does."""
 
-    def send_next(_: Stream | None) -> None:
+    def send_next(_: PlannedStream | None) -> None:
         if request := next(waiting, None):
             cluster.submit(request)
         elif not cluster.open:
             cluster.timeline.stop()
 
     window = traffic.window(requests)
-    waiting, cluster = iter(window), Cluster(deployment, layout, send_next)
+    waiting, cluster = iter(window), PlannedFleet(deployment, layout, send_next)
     began = cluster.timeline.now
     for request in islice(waiting, concurrency):
         cluster.submit(request)

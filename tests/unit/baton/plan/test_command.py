@@ -77,7 +77,7 @@ def test_a_plan_that_finds_nothing_says_why(model):
     (model / "t.csv").write_text("\n".join(["timestamp,input_length,output_length", *rows]))
     flags = "--ttft-ms 300 --requests 100 --prefill 1 --precision-percent 50"
     result = plan(model, f"--trace {model / 't.csv'} {flags}")
-    assert "Most missed for their first token: raise --ttft-ms or --gpus" in result.stdout
+    assert "Most missed for their TTFT: raise --ttft-ms or --gpus" in result.stdout
     assert "Up to 20 of the trace's requests arrive at one moment" in result.stdout
 
 

@@ -1,6 +1,7 @@
 """The cost model: its fit, its scaling and its file."""
 
 import json
+from pathlib import Path
 
 import pytest
 from msgspec.structs import astuple, replace
@@ -17,9 +18,17 @@ def terms(step):
     return astuple(step)[:-1]
 
 
+def decode_step(rows, length, seconds):
+    return Observation(seconds, decodes=rows, decode_context=rows * length)
+
+
+def prefill_step(tokens, seconds):
+    return Observation(seconds, prompt_tokens=tokens, prompt_context=tokens * (tokens + 1) // 2)
+
+
 def observed(cost):
-    steps = [Observation.of_decode(rows, n, 1) for rows in (1, 16, 200) for n in (100, 4000)]
-    steps += [Observation.of_prefill(tokens, 1) for tokens in (64, 256, 1024, 8192)]
+    steps = [decode_step(rows, n, 1) for rows in (1, 16, 200) for n in (100, 4000)]
+    steps += [prefill_step(tokens, 1) for tokens in (64, 256, 1024, 8192)]
     return [Observation(**vars(step) | {"seconds": cost.predict(step)}) for step in steps]
 
 
@@ -40,9 +49,9 @@ def test_no_cost_is_negative_whatever_the_noise():
     ("observations", "complaint"),
     [
         ([], "at least 3 kinds"),
-        ([Observation.of_decode(1, 9, 0.01)] * 9, "has 1 and 0"),
-        ([Observation.of_decode(1, 9, 0)], "takes time"),
-        ([Observation.of_prefill(9, float("nan"))], "takes time"),
+        ([decode_step(1, 9, 0.01)] * 9, "has 1 and 0"),
+        ([decode_step(1, 9, 0)], "takes time"),
+        ([prefill_step(9, float("nan"))], "takes time"),
     ],
 )
 def test_a_fit_refuses_too_little_or_nonsense(observations, complaint):
@@ -65,6 +74,22 @@ def test_a_lone_stream_takes_as_long_as_its_weights_take_to_read():
     costs, wider = load(SHIPPED), replace(QWEN3_8B, hidden_size=3 * 4096)
     ratio = costs.step_for(wider).seconds(1, 100, 0, 0) / costs.step.seconds(1, 100, 0, 0)
     assert ratio == pytest.approx(3, rel=0.01)
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"], ids=["as written", "from Notepad"])
+def test_a_file_of_format_1_means_what_it_meant_to_the_release_that_wrote_it(tmp_path, start):
+    """The file has every optional key. Release 0.1.0 wrote it, and computed these figures."""
+    written = Path(__file__).with_name("costs_format_1.json").read_bytes()
+    (tmp_path / "costs.json").write_bytes(start + written)
+
+    costs, step = load(tmp_path / "costs.json"), (8, 8000, 512, 200_000)
+
+    larger = replace(costs.shape, layers=54, weight_bytes=2)
+    assert costs.step.seconds(*step) == pytest.approx(0.015115355310873647)
+    assert costs.step_for(larger).seconds(*step) == pytest.approx(0.03646113641273842)
+    assert costs.kv_tokens_for(replace(costs.shape, layers=30)) == 442_968
+    save(costs, tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_bytes() == written
 
 
 def test_a_saved_file_loads(tmp_path):

@@ -2,23 +2,23 @@
 
 import pytest
 
-from baton.tools.plan.deployment import FleetLayout
+from baton.tools.plan.fleet import FleetLayout
 from baton.tools.plan.report import FleetPlan
-from baton.tools.plan.search import Goodput, Search
-from baton.tools.plan.trial import Figures
+from baton.tools.plan.search import Goodput, GoodputSearch
+from baton.tools.plan.trial import TrialFigures
 
-MET = Figures(1, 1, 1, 0, 0, 0)
+MET = TrialFigures(1, 1, 1, 0, 0, 0)
 SPLITS = [FleetLayout(prefill, 64 - prefill, 8192) for prefill in range(1, 64)]
 
 
 def searching(capacity, estimate):
     tried = []
 
-    def attempt(layout, rate):
+    def run_trial(layout, rate):
         tried.append(rate)
         return MET if rate <= capacity(layout) else "gap"
 
-    return Search(attempt, estimate, 0.02), tried
+    return GoodputSearch(run_trial, estimate, 0.02), tried
 
 
 @pytest.mark.parametrize("estimate", [0.5, 37, 300])

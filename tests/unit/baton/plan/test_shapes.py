@@ -1,4 +1,4 @@
-"""Mixtures of experts, latent attention and sliding windows in the cost model."""
+"""MoE models, MLA and sliding windows in the cost model."""
 
 import json
 from random import Random
@@ -14,7 +14,7 @@ from tests.unit.baton.plan.conftest import QWEN3_8B
 from tests.unit.baton.plan.test_command import SMALL, plan
 from tests.unit.baton.plan.test_costs import LABELS, observed, terms
 
-MIXTURE = replace(QWEN3_8B, experts=ExpertShape(36, 64, 4, 0, 768))
+MOE = replace(QWEN3_8B, experts=ExpertShape(36, 64, 4, 0, 768))
 CONFIGS = {
     "qwen3_moe": {"mlp_only_layers": [1], "decoder_sparse_step": 2},
     "mixtral": {},
@@ -66,11 +66,13 @@ def test_gemmas_text_model_is_read_with_the_defaults_that_its_file_leaves_out(mo
 
 def test_a_step_reads_the_experts_that_its_tokens_choose():
     costs, random = load(SHIPPED), Random(0)
-    step = costs.step_for(MIXTURE)
+    step = costs.step_for(MOE)
     per_byte = (costs.step.fixed + costs.step.weights) / QWEN3_8B.bytes_read
     for rows in 1, 8, 256:
-        draws = [{e for _ in range(rows) for e in random.sample(range(64), 4)} for _ in range(200)]
-        read = MIXTURE.expert_bytes * sum(map(len, draws)) / len(draws) / 64
+        samples = [
+            {e for _ in range(rows) for e in random.sample(range(64), 4)} for _ in range(200)
+        ]
+        read = MOE.expert_bytes * sum(map(len, samples)) / len(samples) / 64
         more = step.seconds(rows, 0, 0, 0) - replace(step, experts=0).seconds(rows, 0, 0, 0)
         assert more == pytest.approx(read * per_byte, rel=0.03)
 
@@ -83,7 +85,7 @@ def test_a_sliding_layer_attends_to_its_window(start, tokens):
 
 
 def test_a_fit_recovers_the_costs_of_a_mixture_with_windows(tmp_path):
-    shape = replace(MIXTURE, window=Window(512, 0.5))
+    shape = replace(MOE, window=Window(512, 0.5))
     true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9, 8e-3, 4 / 64, shape.window)
     save(fit(observed(true), **LABELS | {"shape": shape}), tmp_path / "costs.json")
     step = load(tmp_path / "costs.json").step_for(shape)

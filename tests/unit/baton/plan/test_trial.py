@@ -5,12 +5,11 @@ from itertools import islice
 
 import pytest
 
-from baton.tools.plan.deployment import FleetLayout
-from baton.tools.plan.fleet import Cluster
+from baton.tools.plan.fleet import FleetLayout, PlannedFleet
 from baton.tools.plan.scenario import read_scenario
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.traffic import Traffic
-from baton.tools.plan.trial import Figures, Targets, Trial, closed_loop
+from baton.tools.plan.trial import Targets, Trial, TrialFigures, closed_loop
 from baton.tools.traces import TraceRequest
 from baton.tools.workloads import NAMED
 
@@ -32,7 +31,7 @@ def steady(prompt, output, blocks=(), max_tokens=None):
 
 
 def one_by_one(deployment, layout, requests):
-    cluster, streams = Cluster(deployment, layout, lambda _: cluster.timeline.stop()), []
+    cluster, streams = PlannedFleet(deployment, layout, lambda _: cluster.timeline.stop()), []
     for request in requests:
         streams.append(cluster.submit(request))
         cluster.timeline.run()
@@ -90,11 +89,11 @@ def test_any_window_of_arrivals_has_the_rate_and_repeats_share_no_prefix():
 
 
 def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
-    traffic, lax = steady(512, 1), Targets(first_token=60, gap=1)
+    traffic, lax = steady(512, 1), Targets(ttft=60, itl=1)
     capacity = closed_loop(deployment, COLOCATED, traffic, 200, 64)["requests_per_s"]
     assert Trial(deployment, COLOCATED, traffic, lax, 200, 1.3 * capacity).run() == "backlog"
     assert isinstance(
-        Trial(deployment, COLOCATED, traffic, lax, 200, 0.8 * capacity).run(), Figures
+        Trial(deployment, COLOCATED, traffic, lax, 200, 0.8 * capacity).run(), TrialFigures
     )
 
 
@@ -104,12 +103,12 @@ def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
         (Targets(1, 0.03), COLOCATED, None),
         (Targets(0.04, 0.03), COLOCATED, "first token"),
         (Targets(1, 0.006), COLOCATED, "gap"),
-        (Targets(1, 0.03, gap_percentile=100), COLOCATED, "gap"),
-        (Targets(1, 0.03, gap_percentile=100), FleetLayout(0, 1, 512), None),
-        (Targets(1, 0.03, gap_percentile=100), SPLIT, None),
+        (Targets(1, 0.03, itl_percentile=100), COLOCATED, "gap"),
+        (Targets(1, 0.03, itl_percentile=100), FleetLayout(0, 1, 512), None),
+        (Targets(1, 0.03, itl_percentile=100), SPLIT, None),
     ],
 )
 def test_each_target_is_judged(deployment, targets, layout, miss):
     """Each answer is still running when the next prompt, of about 50 ms, arrives."""
     verdict = Trial(deployment, layout, steady(2048, 16), targets, 40, 10).run()
-    assert (None if isinstance(verdict, Figures) else verdict) == miss
+    assert (None if isinstance(verdict, TrialFigures) else verdict) == miss
