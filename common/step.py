@@ -22,6 +22,8 @@ class BatchLimits:
     max_rows: int
     chunk_tokens: int
     """The most prompt tokens in one step."""
+    itl_target: float = 0.0
+    """The seconds that a step should take at most while streams wait for it. 0 sets no limit."""
 
 
 class ScoredChunk(NamedTuple):

@@ -17,7 +17,6 @@ class Slowdown:
     def __init__(self) -> None:
         self.load = 0.0
         """From 0 to 1, while the device computes."""
-        self._began = 0.0
         self._steps = self._tokens = self._prompt_tokens = 0
         self._seconds = 0.0
         self._lone_step: float | None = None
@@ -25,17 +24,13 @@ class Slowdown:
         self._smallest: tuple[float, float] | None = None
         """The mean tokens and seconds of the window with the smallest decode steps so far."""
 
-    def device_idle(self, now: float) -> None:
-        self._began = now
-
-    def stepped(self, batch: Batch, now: float) -> None:
+    def stepped(self, batch: Batch) -> None:
         step = batch.step
         streams = step.drafts[0].first_row if step.drafts else step.decodes
         self._steps += 1
         self._tokens += streams + batch.prompt_tokens
         self._prompt_tokens += batch.prompt_tokens
-        self._seconds += now - self._began
-        self._began = now
+        self._seconds += batch.seconds
         if self._steps == WINDOW_STEPS:
             self._measure(self._tokens / WINDOW_STEPS, self._seconds / WINDOW_STEPS)
             self._steps = self._tokens = self._prompt_tokens = 0

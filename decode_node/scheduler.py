@@ -13,9 +13,9 @@ from itertools import islice
 
 from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch, Samples
+from common.scheduler.prompt_order import PromptOrder
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place, publish, publish_output
-from common.scheduler.round_robin import RoundRobin
 from common.scheduler.scheduler import Order, Rejected
 from common.scheduler.sequence import Sequence, Status
 from common.step import BatchLimits
@@ -23,6 +23,7 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.messages import Cause, Confirm, Generate, Message, ToDecode
 from decode_node.admission import Estimates, shared_pages
+from decode_node.chunking import ChunkSizer
 from decode_node.load import Slowdown
 from decode_node.preemption import Preemption, Preemptor, pages_needed
 from decode_node.speculation import Speculator
@@ -76,7 +77,8 @@ class DecodeScheduler:
         self._refused_at: int | None = None
         """The pool's `returns` when admission last took nobody. None if it is worth a new try."""
         self._retractions = 0
-        self._round_robin, self._slowdown = RoundRobin(), Slowdown()
+        self._prompt_order, self._slowdown = PromptOrder(), Slowdown()
+        self._chunk_sizer = ChunkSizer(limits.itl_target) if limits.itl_target else None
         self._preemptor = Preemptor(
             pool, limits.max_rows, self._waiting, self._admitted, self._running
         )
@@ -123,8 +125,6 @@ class DecodeScheduler:
             self.receiver.receive(message, now)
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
-        if device_idle:
-            self._slowdown.device_idle(now)
         may_step = self._admit(device_idle, now)
         self._begin_placed(now)
         speculator = self._speculator
@@ -143,7 +143,7 @@ class DecodeScheduler:
         while self._forked:
             if (table := self._forked.pop().block_table) and table.original is not None:
                 batch.step.copies.append((table.original, table.pages[-1]))
-        self._add_chunks(batch)
+        self._add_chunks(batch, now)
         if speculator and batch.sequences:
             speculator.add(batch, plan)
         if batch.sequences or not self._running:
@@ -158,7 +158,9 @@ class DecodeScheduler:
 
     def computed(self, batch: Batch, layers: int | None, now: float) -> None:
         """A decode worker's steps have no layer groups, so the step has ended."""
-        self._slowdown.stepped(batch, now)
+        self._slowdown.stepped(batch)
+        if self._chunk_sizer and batch.prompt_tokens:
+            self._chunk_sizer.measured(batch.step, batch.seconds)
         if self._speculator and batch.step.drafts:
             self._speculator.settled(batch)
         for row in filter(batch.is_current, batch.step.samples[batch.step.decodes :]):
@@ -352,19 +354,30 @@ class DecodeScheduler:
         self.resume_at = due if self._running else None
         return due is not None
 
-    def _add_chunks(self, batch: Batch) -> None:
+    def _add_chunks(self, batch: Batch, now: float) -> None:
         self._tail_launched = False
         if not self._prefilling:
             return
-        for sequence in self._round_robin.sort(self._prefilling.values()):
-            most, is_tail = self._limits.chunk_tokens, sequence.tail is not None
-            if batch.step.decodes and is_tail:
-                most = TAIL_STEP_TOKENS - batch.prompt_tokens
-            if not batch.full and most > 0 and batch.add_chunk(sequence, most):
-                self._tail_launched |= is_tail
+        for sequence in self._prompt_order.sort([*self._prefilling.values()], now):
+            if batch.full:
+                break
+            if (room := self._room_for(sequence, batch)) > 0 and batch.add_chunk(sequence, room):
+                self._tail_launched |= sequence.tail is not None
                 sequence.tail = None  # If it is retracted later, it stays here whatever is cached.
                 self._run(self._prefilling.pop(sequence.attempt))
-        self._round_robin.note(batch)
+            elif sequence.tail is None:
+                break  # The step's time is used up.
+        self._prompt_order.note(batch)
+
+    def _room_for(self, sequence: Sequence, batch: Batch) -> int:
+        """How much of its prompt fits the step. With no stream to delay, all of it may."""
+        start = sequence.num_computed_tokens
+        room = len(sequence.tokens) - start
+        if batch.step.decodes and sequence.tail is not None:
+            room = min(room, TAIL_STEP_TOKENS - batch.prompt_tokens)
+        if batch.step.decodes and self._chunk_sizer:
+            room = self._chunk_sizer.room(batch.step, start, room)
+        return room
 
     def _run(self, sequence: Sequence) -> None:
         """Its prompt's KV cache will be there for the next step, so it and its forks can decode."""

@@ -11,9 +11,9 @@ from functools import partial
 
 from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch, Samples
+from common.scheduler.prompt_order import PromptOrder
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place
-from common.scheduler.round_robin import RoundRobin
 from common.scheduler.scheduler import Order
 from common.scheduler.sequence import Sequence, Status
 from common.wire.info import Role
@@ -45,7 +45,7 @@ class PrefillScheduler:
         self._evictable: Queue = {}
         """With pages, and unclaimed."""
         self._evictions = 0
-        self._round_robin = RoundRobin()
+        self._prompt_order = PromptOrder()
 
     def add(self, sequence: Sequence, order: Order) -> None:
         assert isinstance(order, Prefill)
@@ -75,11 +75,11 @@ class PrefillScheduler:
             self._requests.send(peer, Offer(message.attempt, None))
 
     def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
-        if self._schedule_claimed(batch):
+        if self._schedule_claimed(batch, now):
             self._add_chunks(batch, [s for s in self._computing.values() if self._is_evictable(s)])
             if self._unclaimed and not batch.full:
                 self._start_unclaimed(batch)
-        self._round_robin.note(batch)
+        self._prompt_order.note(batch)
 
     def sampled(self, samples: Samples) -> None:
         """Send each prompt's first token to its router, and keep it for the confirmation."""
@@ -164,12 +164,12 @@ class PrefillScheduler:
 
     # Filling a step
 
-    def _schedule_claimed(self, batch: Batch) -> bool:
+    def _schedule_claimed(self, batch: Batch, now: float) -> bool:
         """Returns False if a claimed prompt lacks pages. Unclaimed ones must then take none."""
         begun = [s for s in self._computing.values() if not self._is_evictable(s)]
         blocked = False
-        classes = dict.fromkeys([*(s.request_class for s in begun), *self._claimed])
-        for each in self._round_robin.order(classes):
+        oldest = [next(iter(queue.values())) for queue in self._claimed.values()]
+        for each in self._prompt_order.classes(begun + oldest, now):
             self._add_chunks(batch, [s for s in begun if s.request_class == each])
             while (queue := self._claimed.get(each)) and not batch.full:
                 sequence = next(iter(queue.values()))

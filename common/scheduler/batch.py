@@ -33,6 +33,8 @@ class Batch:
         self.block_tables: list[BlockTable] = []
         self.limits, self._page_size = limits, page_size
         self.prompt_tokens = 0
+        self.seconds = 0.0
+        """Once the step has ended: how long the device took for it."""
         self.accepted: list[int] = []
         """Once the step has ended: how many tokens of each of its drafts were accepted."""
 

@@ -256,8 +256,8 @@ class Scheduler:
         totals.tokens += len(step.tokens)
         totals.context += step.context
         totals.prefill_tokens += batch.prompt_tokens
-        totals.seconds += now - self.step_began
-        self.step_began = now
+        batch.seconds, self.step_began = now - self.step_began, now
+        totals.seconds += batch.seconds
         for sample, failure in result.failures.items():
             if batch.is_current(row := step.samples[sample]):
                 self.requests.report(batch.sequences[row], Cause.REJECTED, failure)

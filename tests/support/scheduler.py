@@ -41,7 +41,9 @@ class Rig:
         self.engine = build_engine(
             role,
             settings,
-            BatchLimits(VOCABULARY, more.get("max_model_len", 10_000), rows, chunk),
+            BatchLimits(
+                VOCABULARY, more.get("max_model_len", 10_000), rows, chunk, more.get("itl", 0)
+            ),
             self.pool,
             self._send,
             transfer if more.get("transfer", True) else None,

@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
+from common.scheduler.prompt_order import passed_seconds
 from common.wire.messages import Cancel, Cause, Claim, Failed, Fork, Generate, Prefill
 from common.wire.request_class import PATIENCE_SECONDS, RECENT_SECONDS, RequestClass
 from decode_node.preemption import STALL_SECONDS, TURN_SECONDS
@@ -168,7 +169,7 @@ def test_classes_of_prompts_take_turns_by_the_step(role):
 
     for attempt in range(100, 500):
         worker.ask(attempt, 64, 1)
-    worker.work(2 * 90 * STEP)
+    worker.work(passed_seconds(6400) - worker.now + 2 * 90 * STEP)
     assert worker.output(0)
     assert not worker.output(499)
 
@@ -176,6 +177,7 @@ def test_classes_of_prompts_take_turns_by_the_step(role):
 def test_a_prompt_that_lacks_pages_is_passed_only_while_a_long_one_is_computed():
     worker = Worker("prefill", pages=1000)
     worker.ask(0, 2400, 2)
+    worker.work(STEP)  # Otherwise the next prompt, which is shorter, would begin first.
     worker.ask(1, 2000, 2)
     worker.work(5 * STEP)
     worker.ask(SHORT, 8, 2)
