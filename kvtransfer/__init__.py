@@ -1,1 +1,1 @@
-"""The KV hand-off: its two state machines and the Mooncake adapter."""
+"""The KV cache's hand-off from prefill to decode, over Mooncake. Start with `handoff.py`."""

@@ -60,7 +60,7 @@ class Segment(NamedTuple):
     """How a worker tells others where its pool is."""
 
     name: Address
-    """Its engine's."""
+    """The loopback address of its Mooncake engine."""
     gate: Address | None = None
 
     @classmethod
@@ -72,7 +72,7 @@ class Segment(NamedTuple):
 
 
 def gate_proof(secret: Secret | None, gate: Address) -> Proof:
-    """It names the gate, so whoever inherits a dead worker's address cannot pass it on."""
+    """It covers the gate's address, so it cannot be replayed to another gate."""
     return Proof(proof_key(secret), f"gate {gate}")
 
 
@@ -82,7 +82,7 @@ class _Request(NamedTuple):
     name: str
     port: int
     caller: str
-    """A segment."""
+    """The caller's own segment."""
 
 
 @dataclass
@@ -92,7 +92,7 @@ class _Entrance:
     """By the peer's port that each leads to."""
     used_at: float = field(default_factory=time.monotonic)
     problem: str | None = None
-    """The last that was logged."""
+    """The last problem that was logged."""
 
 
 class Gate:
@@ -105,14 +105,14 @@ class Gate:
         self.segment = Segment(name)
         if access.beyond_loopback:
             ports.check_own_user_is_known()
-            # Abstract names are seen in one network namespace, exactly as loopback is.
+            # Tells peers that share our loopback, since abstract names have the same scope.
             self._marker = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             self._marker.bind(_marker(name))
             listener = _listen_in_range(access.host)
             gate = Address(access.advertised, listener.getsockname()[1])
             self.segment = Segment(name, gate)
-            _beside(self._admit_peers, ProvenListener(listener, gate_proof(self._secret, gate)))
-        _beside(self._admit_own_engine)
+            _in_thread(self._admit_peers, ProvenListener(listener, gate_proof(self._secret, gate)))
+        _in_thread(self._admit_own_engine)
 
     def route(self, segment: str) -> str:
         """The name by which this machine's Mooncake reaches a peer."""
@@ -125,12 +125,12 @@ class Gate:
             return str(self._open(entrance, peer.name.port))
 
     def keep(self, segment: str) -> None:
-        """Its route is still in use."""
+        """Note that the route to `segment` is still in use."""
         if entrance := self._entrances.get(segment):
             entrance.used_at = time.monotonic()
 
     def _open(self, entrance: _Entrance, port: int) -> Address:
-        """Where the peer's `port` is reached here."""
+        """The local address that leads to the peer's `port`."""
         with self._lock:
             if not (listener := entrance.listeners.get(port)):
                 listener = socket.create_server((entrance.peer.name.host, 0))
@@ -149,7 +149,7 @@ class Gate:
                 except OSError:  # The caller has left, or the process has no descriptor to spare.
                     time.sleep(0.01)
                 else:
-                    _beside(self._carry_out, connection, entrance, port)
+                    _in_thread(self._carry_out, connection, entrance, port)
             self._forget_unused()
 
     def _forget_unused(self) -> None:
@@ -165,7 +165,7 @@ class Gate:
         assert gate
         try:
             with engine:
-                # Another user of this machine must not travel on our proof.
+                # Another user of this machine must not get through with our secret.
                 if not ports.left_open() and not ports.comes_from_own_user(engine):
                     return
                 with gate_proof(self._secret, gate).connect(gate) as peer:
@@ -191,13 +191,13 @@ class Gate:
     def _admit_peers(self, listener: ProvenListener) -> None:
         while True:
             if connection := listener.accept(FORGET_SECONDS):
-                _beside(self._carry_in, connection)
+                _in_thread(self._carry_in, connection)
 
     def _carry_in(self, peer: socket.socket) -> None:
         name = self.segment.name
         with peer, suppress(OSError, ValueError, DecodeError):  # The caller logs it.
             request = msgpack.decode(_receive(peer), type=_Request)
-            # It may mean a worker that had this address before.
+            # The caller may be looking for a worker that had this address before.
             if request.name != str(name) or request.port not in self._engine_ports:
                 return
             if request.port == name.port:
@@ -206,7 +206,7 @@ class Gate:
                 relay(peer, engine)
 
     def _answer(self, peer: socket.socket, caller: str) -> None:
-        """Over RDMA the engine may call back, so it gets to know the caller by an entrance too."""
+        """Pass a handshake in. Over RDMA the engine may call back, so the caller gets a route."""
         name, alias = str(Segment.parse(caller).name), self.route(caller)
         # Mooncake takes one handshake at a time, so it must never wait for the network.
         question = _rename(_receive(peer), name, alias)
@@ -241,7 +241,7 @@ def _is_here(name: Address) -> bool:
 
 
 def _listen_in_range(host: str) -> socket.socket:
-    """In the range that Mooncake's variables give, which firewalls are set up for."""
+    """Use Mooncake's own port range, since that is what firewalls are set up for."""
     first = int(os.environ.get("MC_MIN_RPC_PORT", "15000"))
     last = int(os.environ.get("MC_MAX_RPC_PORT", "17000"))
     for port in random.SystemRandom().sample(range(first, last + 1), last + 1 - first):
@@ -253,7 +253,7 @@ def _listen_in_range(host: str) -> socket.socket:
     raise ValueError(f"no port from {first} to {last} is free: raise MC_MAX_RPC_PORT")
 
 
-def _beside(work: Callable[..., None], *arguments: object) -> None:
+def _in_thread(work: Callable[..., None], *arguments: object) -> None:
     try:
         threading.Thread(target=work, args=arguments, daemon=True).start()
     except RuntimeError as error:  # That connection is lost, and its caller must go on accepting.

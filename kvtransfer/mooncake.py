@@ -29,13 +29,13 @@ ADDRESS_VARIABLES = (
     *("MC_USE_IPV6", "MC_TCP_BIND_ADDRESS", "MC_RDMA_BIND_ADDRESS", "MC_LEGACY_RPC_PORT_BINDING"),
     *("MC_USE_TENT", "MC_USE_TEV1"),
 )
-"""These would give Mooncake other addresses or handshakes than a gate carries."""
+"""With any of these set, Mooncake would use addresses or handshakes that bypass the gate."""
 _DEFAULTS = {
     "MC_LOG_LEVEL": "WARNING",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": str(1 << 20),
-    # A read from a frozen peer must fail by these two, after which no more bytes arrive, and
-    # not by the overall timeout, after which they still may.
+    # A read from a frozen peer must fail by these two timeouts, since no bytes arrive after them.
+    # After the overall timeout below, bytes still may.
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
     "MC_TRANSFER_TIMEOUT": "120",
@@ -125,7 +125,7 @@ class Mooncake:
         self._routes: dict[str, str] = {}
         self.segment = str(self._gate.segment)
         self.port = (self._gate.segment.gate or name).port
-        """The one that other workers connect to."""
+        """The port that other workers connect to."""
 
     def for_one_peer(self) -> "Mooncake":
         """The engine to read from a new peer with.
@@ -140,7 +140,7 @@ class Mooncake:
         return reading
 
     def answers(self, segment: str) -> bool:
-        """To be asked before the first read from `segment`, and after a failed one."""
+        """Whether the peer can be reached. Call it before the first read, and after a failure."""
         try:
             self._routes[segment] = self._gate.route(segment)
         except (OSError, ValueError) as error:
@@ -162,7 +162,7 @@ class Mooncake:
         return ReadStatus(self._engine.transfer_check_status(ticket))
 
     def _start_engine(self) -> tuple[Any, Address, set[int]]:
-        """With its name and its ports, which are closed before the pool is registered."""
+        """Also returns its name and ports. Other machines cannot reach those ports."""
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:

@@ -1,4 +1,4 @@
-"""From page numbers to byte ranges. A transfer costs by the block, so blocks are made large."""
+"""From page numbers to byte ranges. Each block is a transfer of its own, so they are made large."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -83,7 +83,7 @@ class PageReader:
                         del self._queues[segment]
                         return
                 continue
-            # A first read from a frozen peer holds a lock that stalls all peers; a probe does not.
+            # Probe first. A first read from a frozen peer would hold a lock that all reads need.
             reachable = reachable or (not work.read.cancelled and mooncake.answers(segment))
             if reachable:
                 reachable = _Flight(mooncake, self._report).carry_out(work, queue)

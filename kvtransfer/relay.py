@@ -15,20 +15,20 @@ IDLE_SECONDS = 1
 KEEPALIVE_SECONDS = 300
 
 
-def relay(puller: socket.socket, source: socket.socket) -> None:
+def relay(reader: socket.socket, source: socket.socket) -> None:
     """Returns when either side has ended."""
-    for connection in puller, source:
+    for connection in reader, source:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Otherwise a host that has vanished would keep these threads for ever.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
-    requests = threading.Thread(target=_one_way, args=[_copy, puller, source], daemon=True)
+    requests = threading.Thread(target=_one_way, args=[_copy, reader, source], daemon=True)
     requests.start()
-    # This thread then interrupts no other when bytes arrive, and so moves more of them at a time.
+    # A batch thread preempts no other when bytes arrive, so it moves more of them in each call.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    _one_way(_splice, source, puller)
+    _one_way(_splice, source, reader)
     requests.join()
 
 
@@ -48,7 +48,7 @@ def _copy(source: socket.socket, sink: socket.socket) -> None:
 
 
 def _splice(source: socket.socket, sink: socket.socket) -> None:
-    """Through a pipe, which copies nothing. An idle connection gives its pipe up."""
+    """Through a pipe, so that no byte is copied. The pipe is closed while nothing comes."""
     source.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", IDLE_SECONDS, 0))
     readable = select.poll()
     readable.register(source, select.POLLIN)

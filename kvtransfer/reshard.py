@@ -1,9 +1,9 @@
-"""One rank's part of a read, from a prefill worker of any size.
+"""Reads one rank's KV heads from a prefill worker, whatever the two workers' --tp-size.
 
-A read describes whole pages. Where a source holds just this rank's heads, its pages go straight
-into the pool. Otherwise they go whole into a slot of the staging buffer and are sliced there,
-since a block on the wire would be one token long. Like a page, a slot is reused only when the
-read into it has ended.
+If a source rank holds exactly this rank's heads, its pages go straight into the pool. Otherwise
+they go whole into a slot of a staging buffer, and the heads are sliced from there. Slicing on the
+wire would take one transfer for each token. Like a page, a slot is reused only when the read into
+it has ended.
 """
 
 import logging
@@ -12,34 +12,100 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from kvtransfer.handoff import Read
-from kvtransfer.heads import HeadSource, held_heads, sources
 from kvtransfer.mooncake import Mooncake
 from kvtransfer.ranges import ByteRange, split_blocks
 from kvtransfer.reader import Ended, PageReader
-from kvtransfer.staging import StagingBuffer
 
+SLOTS = 8
+SLOT_BYTES = 16 << 20
 SLOTS_PER_PEER = 2
-"""For each rank that is read: one fills while the other is emptied. A worker never has more than
-half of all, so that one that has frozen leaves others the rest."""
+"""For each source rank, one slot fills while the other is emptied. One source worker never gets
+more than half of all slots, so that a frozen one cannot block the others."""
 
 log = logging.getLogger(__name__)
 
 
+class HeadSource(NamedTuple):
+    """A prefill rank that holds some of the KV heads that this rank needs."""
+
+    rank: int
+    heads: int
+    """How many that rank holds."""
+    theirs: slice
+    """Those that are needed, counted among that rank's."""
+    ours: slice
+    """The same, counted among the reader's."""
+
+
+def held_heads(heads: int, rank: int, size: int) -> range:
+    """Which of a page's `heads` a rank holds. With more ranks than heads, neighbours share one."""
+    first = rank * heads // size
+    return range(first, first + max(1, heads // size))
+
+
+def sources(heads: int, wanted: range, size: int, turn: int) -> list[HeadSource]:
+    """Where to get the `wanted` heads from `size` ranks. `turn` picks among a head's replicas."""
+    if heads % size and size % heads:
+        raise ValueError(f"{size} ranks cannot hold {heads} KV heads")
+    each, replicas = max(1, heads // size), max(1, size // heads)
+    found = []
+    for part in range(wanted.start // each, -(-wanted.stop // each)):
+        first = part * each
+        start, stop = max(first, wanted.start), min(first + each, wanted.stop)
+        theirs = slice(start - first, stop - first)
+        ours = slice(start - wanted.start, stop - wanted.start)
+        found.append(HeadSource(part * replicas + turn % replicas, each, theirs, ours))
+    return found
+
+
+def allocate_staging(device: torch.device) -> Tensor:
+    """Call this before the pool takes what is left. Host memory costs nothing until it is used."""
+    return torch.empty(SLOTS, SLOT_BYTES, dtype=torch.uint8, device=device)
+
+
+class StagingBuffer:
+    """It sees the pool as rows, each of which is one token's keys or values in one layer."""
+
+    def __init__(self, pool: Tensor, slots: Tensor) -> None:
+        self.slots, self.head_bytes = slots, pool.shape[-1] * pool.itemsize
+        self._word = torch.int64 if self.head_bytes % 8 == 0 else torch.uint8
+        self._rows = pool.view(self._word).flatten(0, -3)
+        # Not the runner's, on which a copy would wait for whole steps.
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
+
+    def place(self, slot: int, source: HeadSource, runs: Sequence[ByteRange]) -> None:
+        """The slot holds these runs of the source's rows, end to end. Waits for the copies."""
+        rows = sum(run.length for run in runs)
+        arrived = self.slots[slot, : rows * source.heads * self.head_bytes].view(self._word)
+        needed = arrived.view(rows, source.heads, -1)[:, source.theirs]
+        with torch.cuda.stream(self._stream):
+            for run, part in zip(runs, needed.split([run.length for run in runs]), strict=True):
+                self._rows[run.destination : run.destination + run.length, source.ours] = part
+        if self._stream:
+            self._stream.synchronize()
+
+
 @dataclass(eq=False)
 class _Whole:
+    """A read that has been divided into pieces."""
+
     read: Read
     ended: Ended
     most_slots: int = 0
-    """That its source worker may have at once."""
+    """How many slots its source worker may have at once."""
     pieces: int = 0
-    """Those that have not ended."""
+    """How many have not ended."""
     failed: bool = False
 
 
 class _Piece(Read):
-    """From one source. `runs` count rows, and become `blocks` once it is known where they go."""
+    """A read from one rank. Its `runs` count rows, and become `blocks` once it has a place."""
 
     def __init__(self, whole: _Whole, source: HeadSource, runs: Sequence[ByteRange]) -> None:
         read = whole.read
@@ -75,7 +141,7 @@ class Holder:
 
 
 class Resharder:
-    """`enter` and `fence` are a `PageReader`'s."""
+    """See `PageReader` for `enter` and `fence`."""
 
     def __init__(
         self,
@@ -92,7 +158,7 @@ class Resharder:
         self._free = list(range(len(staging.slots)))
         self._taken: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Piece]] = {}
-        """For a slot. Both are by source worker."""
+        """The pieces that wait for a slot. This and `_taken` are by source worker."""
         self._turn = holder.rank
         self._lock = threading.Lock()
 
@@ -101,7 +167,7 @@ class Resharder:
         if len(read.pools) == 1 and len(self._held) == self._holder.heads:
             return self._reader.start(read, ended)  # Both sides hold whole pages.
         holder, whole = self._holder, _Whole(read, ended)
-        # Ranks take different replicas, and where those outnumber them, the next read the rest.
+        # This spreads reads over a head's replicas: by rank, and from one read to the next.
         self._turn += holder.size
         try:
             found = sources(holder.heads, self._held, len(read.pools), self._turn)
@@ -143,7 +209,7 @@ class Resharder:
                 self._read_into_slot(piece, piece.slot)
 
     def _next_piece(self) -> _Piece | None:
-        """One that has been given a slot, or is cancelled and needs none. Peers take turns."""
+        """The next piece, with a slot unless it is cancelled. Source workers take turns."""
         with self._lock:
             for worker, queue in self._waiting.items():
                 if not queue[0].cancelled:

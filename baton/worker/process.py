@@ -49,7 +49,7 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
 
 
 def run_rank(assignment: Assignment) -> None:
-    """What can be refused quickly is, and probes are answered, before it waits for other ranks."""
+    """It opens its ports and makes the quick checks first, and only then waits for other ranks."""
     role, given, number = assignment.role, assignment.settings, assignment.rank
     if number:
         configure_logging(f"{role}-rank-{number}", given.log_level, given.log_format)

@@ -1,1 +1,1 @@
-"""What joins the processes of one worker: their links, their collectives and their pace."""
+"""What joins the ranks of one worker: their rendezvous, their links and their collectives."""

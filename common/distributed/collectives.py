@@ -1,4 +1,4 @@
-"""Sums and broadcasts on torch.distributed: NCCL between GPUs, and gloo through host memory."""
+"""Collectives on torch.distributed: NCCL between GPUs, and gloo through host memory."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ dist: Any = torch.distributed
 """Its annotations lack the back ends and their options."""
 
 PATIENCE = timedelta(days=1)
-"""Ranks may load hours apart. Once they serve, the team and --step-timeout notice a stall."""
+"""Ranks may load hours apart. Once they serve, heartbeats and --step-timeout notice a stall."""
 MIRROR_SECONDS = 0.01
 NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Collectives(Ranks):
-    """`gpu` is this rank's own, if all have one. Without it, nothing can be part of a graph."""
+    """`gpu` is given if each rank has its own. NCCL and CUDA graphs need that."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Collectives(Ranks):
     ) -> None:
         self.rank, self.size = group.rank, group.size
         self.expert_groups, self.dp_attention = expert_groups, dp_attention
-        # With tokens of their own, ranks tell each other their numbers of rows as they go.
+        # With data-parallel attention, ranks exchange row counts on the host in every layer.
         self.capturable = gpu is not None and not dp_attention
         self._rows = slice(0)
         self._gloo = _open_gloo(group, host)
@@ -62,7 +62,7 @@ class Collectives(Ranks):
         return min(self._from_each(value))
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """As a sum, since an all-gather would pad every rank's rows to a prompt's length."""
+        """Done as an all-reduce, since an all-gather would pad every rank's rows to the longest."""
         if not self.dp_attention:
             return x
         counts = self._from_each(len(x))
@@ -79,7 +79,7 @@ class Collectives(Ranks):
         return x[self._rows]
 
     def _from_each(self, value: int) -> list[int]:
-        """Without waiting for the device."""
+        """Every rank's value. It goes over gloo, and so does not wait for the device."""
         values = torch.zeros(self.size, dtype=torch.int64)
         values[self.rank] = value
         self.all_reduce(values)
@@ -102,8 +102,8 @@ class Collectives(Ranks):
 
 @contextmanager
 def _shared_store(group: RankGroup) -> Iterator[Any]:
-    """What any rank sets in it meanwhile appears in the others'. It goes over the team's links,
-    since torch's own store would be one more port that anybody may write to."""
+    """A store that is mirrored to all ranks while the context lasts. It uses the group's links,
+    since torch's TCPStore would open one more port that anybody could write to."""
     store, leaving, left = dist.HashStore(), threading.Event(), threading.Event()
     store.set_timeout(PATIENCE)
 
@@ -121,7 +121,7 @@ def _shared_store(group: RankGroup) -> Iterator[Any]:
             if all(done for done, _ in news):
                 left.set()
 
-    group.run_beside(mirror)
+    group.run_in_thread(mirror)
     yield store
     leaving.set()
     left.wait()

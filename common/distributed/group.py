@@ -1,4 +1,4 @@
-"""One rank's view of the others. They live and die together.
+"""One rank's view of the others. If any rank ends, all do.
 
 The first rank has links to all the others, and each of those only to the first.
 """
@@ -21,7 +21,7 @@ from common.distributed.rendezvous import Links, Terms, disagreement
 BEAT_SECONDS = 0.25
 SILENT_RANK_SECONDS = 5.0
 SILENT_FIRST_SECONDS = 60.0
-"""Longer, since routers and probes watch the first rank themselves."""
+"""Longer, since routers and probes already notice if the first rank hangs."""
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class RankGroup:
         self.on(Fault, lambda rank, fault: self._exit(fault.reason))
         self.on(Dismiss, lambda rank, dismiss: self._exit(None))
         for other in links:
-            self.run_beside(self._listen, other)
+            self.run_in_thread(self._listen, other)
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,7 @@ class RankGroup:
             self.fail(error)
 
     def on(self, kind: type[Kind], handle: Callable[[int, Kind], None]) -> None:
-        """`handle` gets the sender's rank too, on a thread that it must not hold up."""
+        """`handle` gets the sender's rank and the signal. It must not block."""
         self._handlers[kind.__name__] = kind, handle
 
     def on_beat(self, call: Callable[[], None]) -> None:
@@ -80,7 +80,7 @@ class RankGroup:
         """From the first rank to all others, or from another to the first."""
         frame = msgpack.encode((type(signal).__name__, signal))
         for links in self.links.values():
-            with suppress(OSError):  # Its listener ends the worker.
+            with suppress(OSError):  # The thread that listens on this link ends the worker.
                 links.signals.send(frame)
 
     def exchange(self, value: Value, kind: type[Value]) -> list[Value]:
@@ -102,15 +102,15 @@ class RankGroup:
                 self.fail(problem, blame=False)
 
     def begin_serving(self) -> None:
-        """Waits until all have their handlers. From then on none may fall silent, which a rank
-        that is loading does whenever a library holds the interpreter's lock."""
+        """Wait until all ranks have their handlers, and start the heartbeats. They cannot start
+        earlier, since a library may hold the GIL for long while the model loads."""
         self.exchange(True, bool)
         if self.links:
-            self.run_beside(self._beat)
-            self.run_beside(self._watch)
+            self.run_in_thread(self._beat)
+            self.run_in_thread(self._watch)
 
-    def run_beside(self, work: Callable[..., None], *arguments: object) -> None:
-        """On a thread whose failure is the worker's."""
+    def run_in_thread(self, work: Callable[..., None], *arguments: object) -> None:
+        """Run `work` on a new thread. If it raises, the worker ends."""
 
         def run() -> None:
             try:
@@ -138,11 +138,11 @@ class RankGroup:
         self._exit(f"rank {self.rank}: {text}" if blame else text)
 
     def _exit(self, reason: str | None) -> NoReturn:
-        self._ending.acquire()  # For good: only the first reason counts.
+        self._ending.acquire()  # Never released, so that only the first reason is reported.
         if reason:
             sys.stderr.write(f"error: {reason}\n")
             sys.stderr.flush()
-            # A rank that has frozen may not take it.
+            # On a thread, since sending to a frozen rank may block.
             telling = threading.Thread(target=self.tell, args=[Fault(reason)], daemon=True)
             telling.start()
             telling.join(BEAT_SECONDS)
@@ -167,7 +167,7 @@ class RankGroup:
             time.sleep(BEAT_SECONDS)
 
     def _watch(self) -> None:
-        """It counts beats and not seconds, so that a pause of this process blames no other."""
+        """Counts its own beats and not seconds, so that its own pause is not blamed on others."""
         patience = SILENT_FIRST_SECONDS if self.rank else SILENT_RANK_SECONDS
         while True:
             time.sleep(BEAT_SECONDS)

@@ -9,7 +9,7 @@ class Ranks:
     rank = 0
     size = 1
     expert_groups = 1
-    """The experts are dealt out to so many groups of neighbouring ranks, which split each."""
+    """Expert parallelism: the experts are divided among this many groups of neighbouring ranks."""
     dp_attention = False
     """Data-parallel attention: each rank has sequences of its own, and only experts are split."""
     capturable = True

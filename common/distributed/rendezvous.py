@@ -1,17 +1,18 @@
-"""How ranks find the first one, which admits those that have its key and its settings."""
+"""How a worker's ranks connect to rank 0, which admits those with its key and its settings."""
 
 import logging
 import socket
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from itertools import count
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import msgspec
 from msgspec import msgpack
 
-from common.distributed.link import RankLink
 from common.wire.address import Address
 from common.wire.proof import Proof, ProvenListener, WrongKey
 
@@ -24,8 +25,31 @@ Terms = Mapping[str, str]
 log = logging.getLogger(__name__)
 
 
+class RankLink:
+    """An ordered connection for bytes. Any thread may send, and one at a time may receive.
+
+    No frame may be lost, and a broken link ends the worker, so ZeroMQ's reconnecting would not do.
+    The `Connection` is private because its own `send` and `recv` use pickle.
+    """
+
+    def __init__(self, proven: socket.socket) -> None:
+        proven.setblocking(True)
+        self._connection, self._sending = Connection(proven.detach()), threading.Lock()
+
+    def send(self, frame: bytes) -> None:
+        with self._sending:
+            self._connection.send_bytes(frame)
+
+    def receive(self) -> bytes:
+        """Like `send`, it raises OSError once the link is broken."""
+        try:
+            return self._connection.recv_bytes()
+        except EOFError:
+            raise ConnectionError("the connection was closed") from None
+
+
 class Links(NamedTuple):
-    """Between the first rank and another. They are two, so that no signal waits behind a step."""
+    """Between rank 0 and another. There are two, so that no signal waits behind a step."""
 
     steps: RankLink
     signals: RankLink
@@ -82,7 +106,7 @@ def join(first: Address, key: bytes, rank: int, terms: Terms) -> Links:
 
 
 def _connect(first: Address, key: bytes) -> RankLink:
-    """Its name may not even resolve yet."""
+    """Retries for ever, since host 0 may not be up yet, or its name may not resolve."""
     attempts = count()
     while True:
         try:

@@ -1,7 +1,7 @@
 """The cache's second tier: copies of pages in host memory, least recently used out first.
 
-Pages are saved when their last user lets go, and not when they are evicted, so that an allocation
-never waits for a copy.
+Pages are saved when their last user releases them, and not when they are evicted, so that an
+allocation never waits for a copy.
 """
 
 from collections import Counter, OrderedDict
@@ -28,11 +28,11 @@ class HostTier:
         self.total, self._journal, self._start = total, journal, start
         self.slots: OrderedDict[Key, int] = OrderedDict()
         self.saves = 0
-        """How many are under way."""
+        """How many saves are under way."""
         self.pages_restored = 0
         self._blank = list(reversed(range(total)))
         self._readers: Counter[int] = Counter()
-        """By slot. One that is being read is not reused, even after a flush."""
+        """By slot, the restores that read it. Such a slot is not reused, even after a flush."""
         self._saving: set[Key] = set()
 
     def save(self, keys: list[Key], pages: list[int], done: Callable[[], None]) -> bool:
@@ -82,7 +82,7 @@ class HostTier:
         self._saving = set()
 
     def _touch(self, keys: list[Key]) -> None:
-        """Backwards, so that a prefix outlives what follows it."""
+        """Mark them as used from last to first, so that a prefix outlives what follows it."""
         for key in reversed(keys):
             if key in self.slots:
                 self.slots.move_to_end(key)

@@ -1,17 +1,17 @@
-"""What routers are told of a worker's cache."""
+"""Records the keys that a worker's prefix cache gains and loses, for routers' indexes."""
 
 from common.wire.messages import CacheChanges
 from common.wire.prefix import Key
 
 
 class Journal:
-    """A key is held while any tier has it."""
+    """A key counts as cached while the pool or host memory has it."""
 
     def __init__(self) -> None:
         self.serial = 0
         self._tiers: dict[Key, int] = {}
         self._changed: dict[Key, bool] = {}
-        """Whether each was added or removed."""
+        """Since the last report: True for a key that was added, False for one removed."""
         self._cleared = False
 
     def gained(self, key: Key) -> None:
@@ -41,5 +41,5 @@ class Journal:
         return CacheChanges(self.serial, added, [key for key, held in changed.items() if not held])
 
     def listing(self) -> CacheChanges:
-        """Take the changes first."""
+        """All the keys. Call `take_changes` first, so that the serial matches."""
         return CacheChanges(self.serial, list(self._tiers), [], whole=True)

@@ -1,26 +1,27 @@
 """The KV pool's page numbers: which are free, and who uses the others."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from heapq import nlargest
 
 from common.kvcache.prefix import PrefixCache
-from common.kvcache.runs import Runs
 from common.wire.prefix import Key
 
 RUN_PAGES = 16
 """A prompt is scattered if its runs are shorter than this on average."""
 CLEARED_SHARE = 1 / 16
-"""Of the pool, the most that is evicted beyond what a scattered prompt needs. It costs hits."""
+"""The most of the pool that is evicted early to give a prompt longer runs. It costs cache hits."""
 CLEARED_PAGES = 1024
-"""The same for a large pool, since the next step waits for the eviction."""
+"""A further limit on that for large pools, since the next step waits for the eviction."""
 
 
 class BlockTable:
-    """One sequence's pages, in order. It ends when its last user lets go.
+    """One sequence's pages, in order. They are freed when its last user releases it.
 
     The users are the sequence itself, each launched step that includes it, a lease, and each
-    unfinished read or copy. They are counted for the hold and not for each page, so that a step
-    costs the same however long its sequences are. A page counts its holds.
+    unfinished read or copy. They are counted for the table and not for each page, so that a step
+    costs the same however long its sequences are. Each page counts the tables that it is in.
     """
 
     __slots__ = ("_pool", "flushes", "keys", "original", "pages", "users")
@@ -28,11 +29,11 @@ class BlockTable:
     def __init__(self, pool: "PagePool", pages: list[int]) -> None:
         self._pool, self.pages, self.users = pool, pages, 1
         self.keys: list[Key] = []
-        """Of its first pages, which are full and never written again."""
+        """The cache keys of its first pages, which are full and never written again."""
         self.flushes = pool.cache.flushes if pool.cache else 0
-        """What was begun before a flush is not cached after it."""
+        """The cache's flush count when it was made. After another flush, it is not cached."""
         self.original: int | None = None
-        """Of a branch: the page that its first own page starts as a copy of. It holds that too."""
+        """For a fork: the page that its first own page is copied from, which it keeps too."""
 
     def retain(self) -> None:
         self.users += 1
@@ -57,16 +58,16 @@ def release_all(tables: list[BlockTable]) -> None:
 
 
 class PagePool:
-    """A page is held or free. A free one is blank, or keeps its content in the cache."""
+    """A page is in use or free. A free one is blank, or keeps its content for the prefix cache."""
 
     def __init__(self, total: int, page_size: int, cache: PrefixCache | None = None) -> None:
         self.total, self.page_size, self.cache = total, page_size, cache
         self.free = total
         self.blank = Runs(total)
         self.ref_counts = [0] * total
-        """By page, how many there are."""
+        """By page, how many block tables have it."""
         self.returns = 0
-        """How often pages have come back. While it stands still, what did not fit still won't."""
+        """How often pages have been freed. Until it changes, what did not fit still does not."""
         self._hits = 0
 
     @property
@@ -105,14 +106,14 @@ class PagePool:
     ) -> BlockTable:
         """`count` pages for a prompt. The first are those `found`, with a new one for each None.
 
-        A transfer costs time for each run, so a prompt that will be `transferred` gets few of them.
+        Each run of adjacent pages is one transfer, so a `transferred` prompt gets few runs.
         """
         table = self._take(count, found, transferred)
         self._hits += len(found)
         return table
 
     def branch(self, table: BlockTable, shared: int) -> BlockTable:
-        """A hold that shares the first pages of another, and has a new one after them."""
+        """A fork's block table: the first `shared` pages of `table`, and a new one after them."""
         branch = self._take(shared + 1, table.pages[:shared])
         branch.original = table.pages[shared]
         self.ref_counts[branch.original] += 1
@@ -125,7 +126,7 @@ class PagePool:
         self.ref_counts[page] = 1
 
     def publish(self, table: BlockTable, keys: list[Key]) -> None:
-        """Let others find the hold's first pages, which are final."""
+        """Put the table's first pages into the prefix cache. They must be final."""
         if self.cache and table.flushes == self.cache.flushes:
             for index in range(len(table.keys), len(keys)):
                 self.cache.add(keys[index], table.pages[index])
@@ -136,18 +137,21 @@ class PagePool:
             self.blank.add(self.cache.flush())
 
     def end(self, table: BlockTable) -> None:
+        """Its last user has gone. Free its pages, after saving them to the host tier, if any."""
         host = self.cache.host if self.cache else None
         give_back = partial(self.give_back, table)
         if not host or not host.save(self._valid_keys(table), table.pages, give_back):
             give_back()
 
     def give_back(self, table: BlockTable) -> None:
-        """Backwards, so that a prefix is evicted after what follows it."""
+        """Free the pages from last to first, so that a prefix is evicted after what follows it."""
         cache, keys, blank = self.cache, self._valid_keys(table), []
         pages = table.pages if table.original is None else [*table.pages, table.original]
         for index, page in reversed(list(enumerate(pages))):
             if cache and index < len(keys):
-                cache.add(keys[index], page)  # It may have had a twin that is gone by now.
+                cache.add(
+                    keys[index], page
+                )  # Another page had this key, and may be evicted by now.
                 cache.touch(keys[index])
             self.ref_counts[page] -= 1
             if not self.ref_counts[page]:
@@ -192,10 +196,64 @@ class PagePool:
     def _join_runs(self, count: int) -> None:
         """Evict more than `count` pages need, if they would be scattered.
 
-        Evicting just enough would in time leave no two pages of a prompt side by side. Neighbours
-        tend to be of one age, so evicting somewhat more joins them again. The newer half of what
-        is free stays cached.
+        Evicting just enough would in time leave no two pages of a prompt side by side. Adjacent
+        pages tend to be equally old, so evicting somewhat more makes runs again. The newer half of
+        the free pages stays cached.
         """
         if self.cache and self.blank.pages_in(-(-count // RUN_PAGES)) < count:
             ahead = min(int(self.total * CLEARED_SHARE), CLEARED_PAGES, self.free // 2)
             self._make_blank(count + ahead)
+
+
+class Runs:
+    """The blank pages, as runs of adjacent ones."""
+
+    def __init__(self, total: int) -> None:
+        self.count = total
+        self.runs = [(0, total)]
+        """Each is (first page, one past the last). In order, and never touching."""
+
+    def take(self, count: int) -> list[int]:
+        """The lowest run that is long enough, or else the longest runs."""
+        self.count -= count
+        pages: list[int] = []
+        whole = next((run for run in self.runs if run[1] - run[0] >= count), None)
+        for start, end in [whole] if whole else sorted(self.runs, key=lambda run: run[0] - run[1]):
+            stop = min(end, start + count - len(pages))
+            pages += range(start, stop)
+            self._shrink(bisect_left(self.runs, (start, end)), stop, end)
+            if len(pages) == count:
+                break
+        return pages
+
+    def pages_in(self, runs: int) -> int:
+        """The most that so many runs can give."""
+        return sum(nlargest(runs, (end - start for start, end in self.runs)))
+
+    def take_highest(self) -> int:
+        """Single pages come from the top, so that they do not break up the low runs."""
+        self.count -= 1
+        start, end = self.runs[-1]
+        self._shrink(len(self.runs) - 1, start, end - 1)
+        return end - 1
+
+    def add(self, pages: list[int]) -> None:
+        self.count += len(pages)
+        ordered, first = sorted(pages), 0
+        for index, page in enumerate(ordered, 1):
+            if index == len(ordered) or ordered[index] != page + 1:
+                self._insert(ordered[first], page + 1)
+                first = index
+
+    def _shrink(self, index: int, start: int, end: int) -> None:
+        self.runs[index : index + 1] = [(start, end)] if start < end else []
+
+    def _insert(self, start: int, end: int) -> None:
+        low = high = bisect_left(self.runs, (start, end))
+        if low and self.runs[low - 1][1] == start:
+            low -= 1
+            start = self.runs[low][0]
+        if high < len(self.runs) and self.runs[high][0] == end:
+            end = self.runs[high][1]
+            high += 1
+        self.runs[low:high] = [(start, end)]

@@ -1,6 +1,6 @@
 """The prefix cache: which page of the pool holds the KV cache that a key stands for.
 
-A key covers all the tokens up to its page's end, so a table does the work of a tree.
+A key covers all the tokens up to its page's end, so a hash table does the work of a radix tree.
 """
 
 from collections import OrderedDict
@@ -19,7 +19,7 @@ class PrefixCache:
         self.pages: dict[Key, int] = {}
         self.keys: dict[int, Key] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()
-        """The cached pages that nobody holds, least recently used first."""
+        """The cached pages that no sequence uses, least recently used first."""
         self.flushes = 0
 
     def add_host_tier(self, slots: int, start: Callable[[Copy], None]) -> None:
@@ -37,7 +37,7 @@ class PrefixCache:
         return found
 
     def add(self, key: Key, page: int) -> None:
-        """Where two pages hold the same, the first stays."""
+        """If another page has this key already, that one stays."""
         if key not in self.pages:
             self.pages[key], self.keys[page] = page, key
             self.journal.gained(key)
@@ -55,7 +55,7 @@ class PrefixCache:
         return pages
 
     def flush(self) -> list[int]:
-        """Forget everything, and return the pages that nobody holds."""
+        """Forget everything, and return the pages that no sequence uses."""
         pages = list(self.idle)
         self.pages, self.keys, self.idle = {}, {}, OrderedDict()
         self.flushes += 1

@@ -1,1 +1,1 @@
-"""What changes a sequence's logits before a draw: penalties, biases, grammars and processors."""
+"""Logits processing before sampling: penalties, biases, grammars and logits processors."""

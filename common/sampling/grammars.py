@@ -12,7 +12,7 @@ from common.wire.vocabulary import LIMITS, grammar_vocabulary
 
 MASK_THREADS = 8
 REPLAY_TOKENS = 32
-"""At a time, since llguidance keeps the GIL meanwhile."""
+"""An output is replayed this many tokens at a time, since llguidance holds the GIL meanwhile."""
 
 
 class Grammars:
@@ -23,7 +23,7 @@ class Grammars:
         self._masks = np.empty((0, -(-self._vocabulary.vocab_size // 32) * 4), np.uint8)
 
     def matcher(self, grammar: str, output: list[int]) -> LLMatcher:
-        """At the end of `output`. This may take seconds, mostly without the GIL.
+        """A matcher that has consumed `output`. This may take seconds, mostly without the GIL.
 
         Nothing is cached, because all copies of a matcher share one lexer: they would wait for
         its lock, and all fail once they had used up its states between them.

@@ -35,7 +35,7 @@ def process_logits(logits: Tensor, states: dict[int, LogitsState]) -> tuple[Tens
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the device."""
+    """Copy to the device, without waiting for it."""
     tensor = torch.from_numpy(array)
     if device.type != "cuda":
         return tensor
@@ -69,7 +69,8 @@ def _unpack(masks: Masks, scores: Tensor) -> Tensor:
 def _process(
     scores: Tensor, sample: int, state: LogitsState, forbidden: Tensor | None
 ) -> str | None:
-    """Waits for the device, to tell a processor's bad logits from the model's own."""
+    """Run a sample's processors. It first waits for the model's logits, to blame no processor
+    for NaNs that were there already."""
     if not scores[sample].amax().isfinite():
         return None
     row = scores[sample].clone()

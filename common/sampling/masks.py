@@ -1,4 +1,4 @@
-"""Which tokens each draw of a step may give, as a bit for each token."""
+"""Which tokens each sample of a step may give, as a bit for each token."""
 
 import time
 
@@ -6,8 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.sampling.grammars import Grammars, describe_error
-from common.sampling.slow_masks import QUICK_MASKS_TO_RETURN, SLOW_STEP_SECONDS
 from common.sampling.state import LogitsState
+
+SLOW_STEP_SECONDS = 0.025
+"""If a step's masks take longer, its sequences get their next masks in the background."""
+QUICK_MASKS_TO_RETURN = 16
+"""After this many quick masks in a row, a sequence's masks are computed in its steps again."""
 
 Masks = NDArray[np.uint8]
 
@@ -15,8 +19,8 @@ Masks = NDArray[np.uint8]
 def allowed_tokens(
     states: dict[int, LogitsState], samples: int, vocab_size: int, failures: dict[int, str]
 ) -> Masks | None:
-    """None if all are. No row is empty: a draw that cannot go on is added to `failures`."""
-    limited = {sample: g for sample, g in states.items() if g.matcher or not g.may_stop}
+    """None if all tokens are allowed. A sample that has none is put in `failures` instead."""
+    limited = {sample: s for sample, s in states.items() if s.matcher or not s.may_stop}
     if not limited:
         return None
     grammars = next((state.grammars for state in limited.values() if state.grammars), None)
@@ -30,10 +34,8 @@ def allowed_tokens(
     masks[:, whole + 1 :] = 0
 
     for sample, state in limited.items():
-        row, stops = (
-            masks[sample],
-            [t for t in state.sampling.stop_token_ids if t < vocab_size],
-        )
+        row = masks[sample]
+        stops = [t for t in state.sampling.stop_token_ids if t < vocab_size]
         if satisfied.get(sample):
             _allow(row, stops)
         if not state.may_stop:
@@ -59,15 +61,13 @@ def _fill(grammars: Grammars, states: dict[int, LogitsState], masks: Masks) -> N
     grammars.fill(wanted, masks)
     if time.monotonic() - began > SLOW_STEP_SECONDS:
         for _, sample in wanted:
-            states[sample].aside_until = states[sample].length + QUICK_MASKS_TO_RETURN
+            states[sample].background_until = states[sample].length + QUICK_MASKS_TO_RETURN
 
 
 def _take_column(masks: Masks, token: int, states: dict[int, LogitsState]) -> dict[int, bool]:
     """Clear the token's bit in the rows with a grammar, and tell where it was set."""
-    samples, bit = (
-        [sample for sample, state in states.items() if state.matcher],
-        1 << token % 8,
-    )
+    samples = [sample for sample, state in states.items() if state.matcher]
+    bit = 1 << token % 8
     was_set = masks[samples, token // 8] & bit > 0
     masks[samples, token // 8] &= 255 - bit
     return dict(zip(samples, was_set.tolist(), strict=True))

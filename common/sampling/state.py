@@ -1,4 +1,4 @@
-"""What one sequence's next draw must obey. All of it follows from the tokens so far."""
+"""A sequence's state for logits processing. It follows from the tokens, so none is handed off."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from common.wire.messages import Sampling
 
 
 class LogitsState:
-    """It belongs to the thread that launches steps, except while its mask is computed aside."""
+    """Only the thread that launches steps uses it, except while a background mask is computed."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class LogitsState:
         grammars: Grammars | None = None,
         matcher: LLMatcher | None = None,
         processes: Sequence[Process] = (),
-        prepare_aside: "Callable[[LogitsState, int], None] | None" = None,
+        begin_mask: "Callable[[LogitsState, int], None] | None" = None,
     ) -> None:
         self.sampling, self.prompt, self.output = sampling, prompt, output
         self.grammars, self.matcher, self.processes = grammars, matcher, processes
@@ -29,9 +29,9 @@ class LogitsState:
         """A length, and the grammar's mask there, if it was computed ahead of its step."""
         self.slow = False
         """Whether the last mask that was timed took long."""
-        self.aside_until = 0
-        """Below this length, its masks are computed aside."""
-        self._prepare_aside, self._asked_at = prepare_aside, -1
+        self.background_until = 0
+        """Below this length, its masks are computed in the background: see `GrammarWorker`."""
+        self._begin_mask, self._asked_at = begin_mask, -1
         self.penalties = Penalties(sampling, prompt) if Penalties.apply_to(sampling) else None
         if self.penalties:
             for token in output:
@@ -45,21 +45,21 @@ class LogitsState:
     def may_stop(self) -> bool:
         return len(self.output) >= self.sampling.min_tokens
 
-    def may_join(self, tokens: list[int], sample_index: bool) -> bool:
-        """Whether the sequence can be in the next step. If not, its mask is asked for.
+    def may_join(self, tokens: list[int], is_sampling: bool) -> bool:
+        """Whether the sequence can be in the next step. If not, its mask is begun.
 
-        `sample_index` says that a running step is drawing the token after `tokens`.
+        `is_sampling` says that a running step is sampling the token after `tokens`.
         """
         length = len(tokens)
-        if not self._prepare_aside or length >= self.aside_until:
+        if not self._begin_mask or length >= self.background_until:
             return True
-        if sample_index:
+        if is_sampling:
             return False
         if self.mask[0] == length:
             return True
         if self._asked_at != length:
             self._asked_at = length
-            self._prepare_aside(self, tokens[-1])
+            self._begin_mask(self, tokens[-1])
         return False
 
     def add_output(self, token: int) -> None:

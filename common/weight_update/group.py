@@ -29,7 +29,7 @@ NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class TrainerGroup:
-    """It is made beside torch's registry of groups, and so leaves the worker's own alone.
+    """It is not entered in torch's registry of groups, so it cannot disturb the worker's own.
 
     `host` is the worker's --host.
     """
@@ -42,7 +42,7 @@ class TrainerGroup:
         self._timeout = timeout = timedelta(seconds=order.timeout)
         host = _address_for(order, resolve(host))
         store: dist.Store = dist.TCPStore(order.host, order.port, order.world_size, False, timeout)
-        # The trainer adds the first, and torch's `_new_process_group_helper` the others.
+        # The trainer's store has these prefixes: its own, and two from `_new_process_group_helper`.
         for prefix in order.group, f"{order.group}/", f"{self._device.type}/":
             store = dist.PrefixStore(prefix, store)
         open_backend = _open_nccl if self.uses_nccl else _open_gloo
@@ -69,7 +69,7 @@ class TrainerGroup:
 
 
 def _address_for(order: JoinGroup, host: str) -> str:
-    """Where the group's other members may reach this one, which is never beyond --host."""
+    """The address to give the group's other members. It is one that --host covers."""
     with socket.socket(family_of(trainer := resolve(order.host)), socket.SOCK_DGRAM) as route:
         route.connect((trainer, order.port))  # Sends nothing, and only chooses the route.
         source = str(route.getsockname()[0])

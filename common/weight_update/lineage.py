@@ -14,12 +14,12 @@ Covers = Callable[[Collection[str]], bool]
 class Lineage:
     """A checkpoint, and the tensors that were sent since.
 
-    Each is known by the update that brought it. So a worker that has fallen behind has the fleet's
-    fingerprint again once it has been sent what it missed, in however many parts.
+    Each tensor is identified by the serial of the update that last wrote it. So a worker that has
+    fallen behind gets the fleet's fingerprint once it has been sent what it missed, in any parts.
     """
 
     base: str
-    """Empty once nothing is left of it."""
+    """The checkpoint's fingerprint, or empty once all its tensors have been overwritten."""
     serials: Mapping[str, int] = field(default_factory=dict)
 
     @property

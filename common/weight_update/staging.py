@@ -50,7 +50,7 @@ class WeightStaging:
         return Folder(found, unapplied)
 
     def write(self, part: bytes) -> None:
-        """Of a safetensors file. The first has the whole header."""
+        """Take the next part of a safetensors file. The first must have the whole header."""
         if not self._written:
             self._names = _names_in(part)
             self._check_names(self._names)
@@ -83,7 +83,7 @@ class WeightStaging:
         self._on_all_ranks("leave", order.group.encode())
 
     def back_up(self) -> None:
-        """The tensors that the staged ones would overwrite."""
+        """Save the tensors that the staged ones would overwrite."""
         self._run("back_up")
 
     def discard(self) -> None:

@@ -33,7 +33,7 @@ def run_trial(runner: Runner, limits: BatchLimits, pages: list[int]) -> None:
     runner.launch(step, outcomes.append)
     result = outcomes[-1]()
     assert isinstance(result, StepResult)
-    for page in step.pages:  # Their next sequence must not find NaNs beyond its end.
+    for page in step.pages:  # A kernel may read past a sequence's end, so leave no NaNs.
         runner.cache.pool[page].view(torch.uint8).zero_()
     if any(math.isnan(score.chosen) for score in result.prompt_scores[0]):
         raise ValueError("with these weights, a forward pass gives logits that are not numbers")

@@ -1,4 +1,4 @@
-"""A worker's way through an update: claimed, staged, perhaps tried, committed and released."""
+"""A worker's steps in a weight update: claim, stage, perhaps try, commit and release."""
 
 import logging
 import secrets
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Failure(Exception):
-    """The worker cannot take the weights, through no fault of theirs."""
+    """The worker cannot take the weights, although nothing is wrong with them."""
 
 
 class CatchingUp(Exception):
@@ -60,7 +60,7 @@ class Updater:
         self._lapse: threading.Timer | None = None
         self._claiming, self._working = threading.Lock(), threading.Lock()
         self._next: Lineage | None = None
-        """What is staged, unless only the name changes."""
+        """The lineage that the staged weights would give. None if only the version changes."""
         self._sent: set[str] = set()
         self._sent_while_behind: set[str] = set()
 
@@ -88,7 +88,7 @@ class Updater:
         self._check_health()  # A step would wait for ever on a device that has failed.
 
     def release(self, serial: int) -> None:
-        """A step that has begun is carried out first."""
+        """End the claim, and drop what is staged. It waits for a step that has begun."""
         with self._working:
             if self._serial != serial:
                 return
@@ -153,7 +153,8 @@ class Updater:
         except Exception as error:
             self._http.on_loop(lambda now: self._lifecycle.set_update(None))
             raise Failure(str(error)) from None
-        # A commit without tensors tells it of an update that it has missed.
+        # A worker that is behind collects tensors over several updates, until it has all. A commit
+        # without tensors means that it has missed another update, so it must start again.
         goes_on = behind and self._sent
         self._sent_while_behind = self._sent_while_behind | self._sent if goes_on else set()
         fault = self._lifecycle.fault
@@ -198,7 +199,7 @@ class Updater:
         self._await(idle)
 
     def _take(self, lineage: Lineage, serves: bool) -> None:
-        """With the pool idle. A worker that `serves` the weights is as healthy as their trial."""
+        """Write the weights while idle. If it `serves` them, their trial decides its health."""
         self._on_all_ranks("verify", b"")
         self._run_or_break_down("assign")
         self._lineage = lineage

@@ -1,7 +1,7 @@
 """Every message between Baton's processes.
 
 An *attempt* is one plan for continuing one sequence, named by a random number that the router
-draws. Every change of plan is a new attempt, so whatever arrives late for an old one is ignored.
+picks. Every change of plan is a new attempt, so whatever arrives late for an old one is ignored.
 
 Any message may be lost, repeated or late. Nothing is acknowledged: each side lists its open
 attempts in its heartbeats, and gives up on one that the other side has stopped listing.
@@ -17,6 +17,7 @@ from common.wire.prefix import Key
 from common.wire.request_class import RequestClass
 
 PROTOCOL_VERSION = 2
+"""Raise it whenever a message changes. Routers use only the workers of their own protocol."""
 
 HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 4.0
@@ -26,7 +27,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 MAX_RANKS = 256
 MAX_PROMPT_SCORES = 2_000_000
-"""Of a scored prompt's tokens times (3 + alternatives), so that its logprobs fit a message."""
+"""Limits a scored prompt's tokens times (3 + alternatives), so that its logprobs fit a message."""
 
 Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -43,7 +44,7 @@ class Processor(msgspec.Struct, frozen=True):
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How tokens are drawn. A draw depends on these and on the tokens so far alone."""
+    """Sampling parameters. The next token depends only on these and on the tokens so far."""
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -63,7 +64,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """Counts the prompt's tokens too, unlike the two above."""
     logit_bias: tuple[tuple[Count, Annotated[float, Meta(ge=-100, le=100)]], ...] = ()
     min_tokens: Count = 0
-    """No stop token is drawn in an output shorter than this, unless nothing else is allowed."""
+    """No stop token is sampled in an output shorter than this, unless nothing else is allowed."""
     grammar: str | None = None
     """In llguidance's form. Where it is satisfied, the stop tokens are allowed too."""
     processors: tuple[Processor, ...] = ()
@@ -85,7 +86,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Origin(msgspec.Struct, frozen=True, array_like=True):
-    """The request that a job belongs to, for logs and traces alone."""
+    """The request that a job belongs to, only for logs and traces."""
 
     request_id: Annotated[str, Meta(max_length=256)] = ""
     trace_id: Annotated[str, Meta(pattern=r"^([0-9a-f]{32})?\Z")] = ""
@@ -108,7 +109,7 @@ class Job(msgspec.Struct, frozen=True):
     """Only jobs with the same salt share cached pages."""
     origin: Origin = Origin()
     weights: str = ""
-    """The `weights_id` that it is meant for. An order may arrive after an update."""
+    """The `weights_id` that it is meant for. A worker that has other weights hands it back."""
     request_class: RequestClass = RequestClass()
     waited: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     """Seconds since its request came to the router."""
@@ -171,7 +172,7 @@ class Ping(Message, frozen=True):
 
     attempts: list[Id]
     lets_go: Id = 0
-    """The update that the worker is closing for, once this router will send it nothing more."""
+    """The serial of a weight update, once this router has released the worker for it."""
 
 
 class ListCache(Message, frozen=True):
@@ -189,7 +190,7 @@ class Pong(Message, frozen=True):
     attempts: list[Id]
     """This router's attempts that the worker holds."""
     requests_active: int = 0
-    """Over all routers, like the figures below."""
+    """Counted over all routers, like the figures below."""
     kv_tokens_used: int = 0
     steps: int = 0
     """Steps finished since the start, with the tokens they computed and the time they took."""
@@ -198,19 +199,19 @@ class Pong(Message, frozen=True):
     step_context: int = 0
     """For each of those tokens, the tokens that it attended to."""
     load: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    """The share of its capacity in use now, without what only waits for the other role."""
+    """The share of its capacity in use. Requests that wait for the other role do not count."""
     cache_serial: int = 0
-    """That of the last `CacheChanges`."""
+    """The serial of its last `CacheChanges`."""
     update: Id = 0
     """The serial of the weight update that it takes part in, if any."""
     closing: bool = False
-    """Its turn in that update has come. While still ready, it is for answers that have begun."""
+    """It is this worker's turn in that update. While ready, it is sent only begun answers."""
 
 
 class CacheChanges(Message, frozen=True):
     """The keys that a worker has gained and lost, on its device and in host memory together.
 
-    Every router that pings gets them. They only guide routing: a worker looks each prompt up anew.
+    Every router that pings gets them. They only inform routing: a worker looks each prompt up anew.
     """
 
     serial: Id
@@ -248,7 +249,7 @@ class Cause(StrEnum):
     TRANSFER = "transfer"
     """This pair of workers cannot move KV pages at present."""
     BUSY = "busy"
-    """The job is a suspect, and the worker is trying another router's."""
+    """The job is a suspect, and the worker is already running another router's suspect."""
     UNCACHED = "uncached"
     """The worker lacks more of the prompt than the order's `tail`."""
     PREEMPTED = "preempted"
@@ -314,7 +315,7 @@ class Offer(Message, frozen=True):
 
     attempt: Id
     lease: Lease | None
-    """None while the attempt waits for pages."""
+    """None while the prefill worker has no pages for the attempt."""
 
 
 class Confirm(Message, frozen=True):

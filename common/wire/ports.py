@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 
 
 def left_open() -> bool:
-    """Whether the user has given up closing them, as a sandbox's kernel can make necessary."""
+    """Whether the user has chosen to leave them open, which some sandboxes' kernels require."""
     return os.environ.get(OPEN_VARIABLE) == "1"
 
 
 def check_kernel() -> None:
-    """Tries it out, since a sandbox's kernel may accept the option and ignore it."""
+    """Raise unless ports can be closed. It tests that, since a sandbox may ignore the option."""
     if left_open():
         return
     others = [name for _, name in socket.if_nameindex() if name != "lo"]
@@ -85,7 +85,7 @@ def close_to_other_machines(addresses: Collection[Address], keep: Collection[Add
 
 
 def send_unpaced(listener: socket.socket) -> None:
-    """For connections over loopback, where the timers of BBR can cost as much as the copying."""
+    """Turn BBR off for loopback connections, where its timers can cost as much as the copying."""
     with suppress(OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
@@ -171,7 +171,7 @@ def _disconnect(callers: Collection[Address]) -> None:
 
 
 def _callers_from_outside(listeners: Collection[Address]) -> Iterator[Address]:
-    """With those that have not been accepted yet, which only the kernel's table shows."""
+    """Includes connections that have not been accepted yet, which only the kernel's table has."""
     hosts = {address.port: ip_address(address.host) for address in listeners}
     for table in filter(Path.exists, _TABLES):
         for row in table.read_text().splitlines()[1:]:

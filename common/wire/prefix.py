@@ -28,5 +28,5 @@ def page_keys(tokens: list[int], page_size: int, before: Key) -> list[Key]:
 
 
 def reusable_pages(length: int, page_size: int) -> int:
-    """Of a sequence's pages. Its last token is always computed, since a draw needs its logits."""
+    """How many pages may come from a cache. The last token is always computed, for its logits."""
     return (length - 1) // page_size

@@ -4,8 +4,8 @@
     listener  nonce, and a signature of both
     caller    another signature of both
 
-The first signature could be replayed, and only earns a place that strangers cannot crowd out.
-Every signature covers a `purpose`, so one that was given to an impostor opens no other listener.
+The first signature could be replayed. It only keeps the caller from being closed first when too
+many connections wait. Every signature covers a `purpose`, so it is useless at any other listener.
 """
 
 import hmac
@@ -64,7 +64,7 @@ class _Caller:
     deadline: float
     received: bytes = b""
     owed: bytes | None = None
-    """Its last signature, once its first was right."""
+    """The last signature that it must send. Set once its first was right."""
 
 
 class ProvenListener:
@@ -136,7 +136,7 @@ class ProvenListener:
             self._turned_away += 1
             if self._turned_away.bit_count() == 1:  # So that nobody can fill the disk.
                 log.warning("turned away %s, which does not have this cluster secret", caller.host)
-            # Noise tells it that the keys differ, and gives it nothing to guess ours from.
+            # Random bytes tell it that the keys differ, and reveal nothing of ours.
             connection.sendall(ours + secrets.token_bytes(_SIGNATURE_BYTES))
             return False
         caller.received, caller.owed = b"", self._proof.sign("caller", theirs + ours)

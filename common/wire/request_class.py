@@ -12,7 +12,7 @@ SHORT_ANSWER = 256
 """In tokens. An answer that is allowed more, and may stop by itself, has an unknown length."""
 SHORT_PROMPT = 2048
 PATIENCE_SECONDS = 0.5
-"""How long a request waits before a running one gives way, and how far apart probes are."""
+"""How long a request waits before it may preempt another, and the time between two probes."""
 RECENT_SECONDS = 6.0
 """For so long after it came, a request of unknown length is taken to be short."""
 
@@ -27,7 +27,7 @@ class RequestClass(NamedTuple):
     prompt: Size = 128
     max_tokens: Size = 16
     open_ended: bool = False
-    """Only running it shows whether the answer is short."""
+    """Whether it may stop by itself long before `max_tokens`, so that its length is unknown."""
 
     @classmethod
     def of(cls, choices: int, prompt: int, max_tokens: int, may_stop: bool) -> "RequestClass":
@@ -36,9 +36,9 @@ class RequestClass(NamedTuple):
 
     @property
     def is_probed(self) -> bool:
-        """Whether a short request could hide in it, behind long ones that look the same.
+        """Whether a short request could be queued in this class behind long ones that look alike.
 
-        So its newest request is now and then run out of turn, as a *probe*.
+        If so, the class's newest request is now and then run out of turn, as a *probe*.
         """
         return self.open_ended and self.choices == 1 and self.prompt < SHORT_PROMPT
 

@@ -44,7 +44,7 @@ class Secret:
 
 
 def proof_key(secret: Secret | None) -> bytes:
-    """What both ends of a plain connection prove. Without a secret, anybody can."""
+    """The key for `Proof`. Without a secret it is empty, so anybody can connect."""
     return secret.derive("proof") if secret else b""
 
 

@@ -24,8 +24,8 @@ NOT_SAFETENSORS = (
 Backend = Literal["nccl", "gloo"]
 Shape = list[Annotated[int, Meta(ge=1)]]
 Turn = Literal["hand_over", "finish", "abort", "stay"]
-"""What becomes of a worker's streams. `hand_over` is a drain, for one whose peers take them.
-`stay` is for one that has the weights already, and only takes note of the update."""
+"""What a commit does with a worker's streams. `hand_over` drains them to other workers, `finish`
+waits for them and `abort` ends them. `stay` only records the update, and takes no weights."""
 
 
 class Claimed(Struct, frozen=True):
@@ -68,7 +68,7 @@ class Staged(Struct, frozen=True):
     checkpoint: str
     """The fingerprint of the weights that it would then have."""
     whole: bool
-    """Whether none of them would be left from the checkpoint that it has now."""
+    """Whether all its weights would be replaced."""
     extent: str = ""
     """A digest of its last checkpoint from disk, and of which tensors have been sent since."""
     fresh: bool = False
@@ -80,7 +80,7 @@ class Staged(Struct, frozen=True):
 class Commit(Struct, frozen=True):
     checkpoint: str
     weight_version: str
-    """These two differ from the update's for a worker that stays outdated."""
+    """This and `checkpoint` differ from the update's if the worker stays outdated."""
     update: LastUpdate
     turn: Turn
 

@@ -1,4 +1,9 @@
-"""Makes guides beside the engine loop, so that a slow grammar delays nobody else."""
+"""Compiles grammars and computes slow masks on threads, so that they delay no other stream.
+
+A step's masks are normally computed together, during its forward pass. If that takes long, its
+sequences switch to background masks: each joins a step only when its mask is ready, until its
+masks have been quick for a while.
+"""
 
 import logging
 import time
@@ -11,8 +16,8 @@ from pathlib import Path
 from llguidance import LLMatcher
 
 from common.sampling.grammars import Grammars
+from common.sampling.masks import QUICK_MASKS_TO_RETURN
 from common.sampling.processors import Processors
-from common.sampling.slow_masks import SlowMasks, compute_mask
 from common.sampling.state import LogitsState
 from common.scheduler.sequence import Sequence
 
@@ -20,7 +25,9 @@ log = logging.getLogger(__name__)
 
 SLOW_THREADS = 4
 COMPILING_SECONDS = 1.0
-"""Of CPU time, for the choices of one order. Further ones share the lexers of the first."""
+"""The CPU time for compiling one order's choices. Further choices share those choices' lexers."""
+SLOW_MASK_SECONDS = 0.002
+"""In CPU time, so that a busy machine does not make a grammar look slow."""
 
 Done = Callable[[str | None, float], None]
 """Takes what went wrong, if anything, and the time."""
@@ -35,7 +42,8 @@ class GrammarWorker:
         self, tokenizer_file: Path, vocab_size: int, processors: Processors, post: Post
     ) -> None:
         self._processors, self._post = processors, post
-        self._aside = SlowMasks(wake=partial(post, lambda now: None))
+        self._mask_threads = {False: ThreadPoolExecutor(2), True: ThreadPoolExecutor(2)}
+        """By whether the grammar is slow, so that a quick mask never queues behind slow ones."""
         self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(SLOW_THREADS)
         self._grammars = self._slow.submit(Grammars, tokenizer_file, vocab_size)
 
@@ -44,7 +52,7 @@ class GrammarWorker:
             log.warning("grammars will be refused, since the tokenizer does not suit: %s", error)
 
     def make_logits_states(self, sequences: list[Sequence], done: Done) -> None:
-        """Give guides to choices with the same tokens, then have the engine loop call `done`."""
+        """Give one request's choices their logits states. The engine loop then calls `done`."""
 
         def work() -> None:
             problem = None
@@ -70,14 +78,12 @@ class GrammarWorker:
         for sequence in sequences:
             if sequence.ended:
                 continue
-            logits_state = sequence.logits_state = self._make_state(
-                sequence, grammars, next(matchers)
-            )
-            if first:
-                logits_state.mask, logits_state.aside_until = first.mask, first.aside_until
-                logits_state.slow = first.slow
-            elif logits_state.matcher:
-                compute_mask(first := logits_state)
+            state = sequence.logits_state = self._make_state(sequence, grammars, next(matchers))
+            if first:  # They all have the same tokens, and so the same first mask.
+                state.mask, state.background_until = first.mask, first.background_until
+                state.slow = first.slow
+            elif state.matcher:
+                compute_mask(first := state)
 
     def _make_state(
         self, sequence: Sequence, grammars: Grammars | None, matcher: LLMatcher | None
@@ -85,13 +91,31 @@ class GrammarWorker:
         sampling, split = sequence.sampling, sequence.prompt_length
         processes = [self._processors.make(wanted) for wanted in sampling.processors]
         prompt, output = sequence.tokens[:split], sequence.tokens[split:]
-        return LogitsState(
-            sampling, prompt, output, grammars, matcher, processes, self._aside.prepare
-        )
+        return LogitsState(sampling, prompt, output, grammars, matcher, processes, self._begin_mask)
+
+    def _begin_mask(self, state: LogitsState, last_token: int) -> None:
+        def work() -> None:
+            state.add_output(last_token)
+            compute_mask(state)
+            self._post(lambda now: None)  # Wakes the engine loop, which then schedules.
+
+        self._mask_threads[state.slow].submit(work)
+
+
+def compute_mask(state: LogitsState) -> None:
+    """Compute the next mask. If that is slow, the following ones stay in the background."""
+    assert state.matcher
+    began, worked = time.monotonic(), time.thread_time()
+    mask = state.matcher.compute_bitmask()
+    # In a sandbox, CPU time may come in ticks of 10 ms.
+    state.slow = min(time.monotonic() - began, time.thread_time() - worked) > SLOW_MASK_SECONDS
+    if state.slow:
+        state.background_until = state.length + QUICK_MASKS_TO_RETURN
+    state.mask = state.length, mask  # Last, since the engine loop may then schedule the sequence.
 
 
 def _matchers(grammars: Grammars, grammar: str, output: list[int]) -> Iterator[LLMatcher]:
-    """As many as are wanted, at the end of `output`."""
+    """An endless supply of matchers that have consumed `output`."""
     compiled: list[LLMatcher] = []
     deadline = time.thread_time() + COMPILING_SECONDS
     while not compiled or time.thread_time() < deadline:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from common.scheduler.requests import Observer
 from common.scheduler.sequence import Sequence, Status
-from common.telemetry.buckets import GAP_SECONDS, STAGE_SECONDS
+from common.telemetry.buckets import ITL_SECONDS, STAGE_SECONDS
 from common.telemetry.logs import about
 from common.telemetry.traces import Parent, Tracer
 from common.wire.messages import Cause
@@ -37,7 +37,7 @@ class Tally:
 class StageTimer(Observer):
     def __init__(self, tracer: Tracer | None) -> None:
         self.stages: dict[Status, Tally] = {stage: Tally(STAGE_SECONDS) for stage in STAGES}
-        self.itl = Tally(GAP_SECONDS)
+        self.itl = Tally(ITL_SECONDS)
         self._tracer = tracer
         self._present: dict[Sequence, tuple[Status, float]] = {}
         """The stage that is being timed, and when it began."""

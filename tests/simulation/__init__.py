@@ -1,4 +1,4 @@
-"""Seeded simulation of the real router core, engine, policies and hand-off.
+"""Seeded simulation of the real router core, engine and hand-off, under faults.
 
 Only the clock, the network, the device and the transfer engine are made up. A seed fixes the
 fleet, the requests, the faults and the order of all events, so a failure can be replayed:

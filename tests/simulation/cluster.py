@@ -12,7 +12,7 @@ from tests.simulation.faults import DEADLY, Faults
 from tests.simulation.model import Violation
 from tests.simulation.network import Network
 from tests.simulation.router import Router
-from tests.simulation.scenario import draw
+from tests.simulation.scenario import random_scenario
 from tests.simulation.updates import Updates
 from tests.simulation.worker import Worker
 
@@ -148,7 +148,9 @@ def run_schedule(seed, trace=False, count_users=True):
     Three update the weights, one of them without a fault.
     """
     random, kind = Random(seed), seed % 10
-    scenario = draw(random, faults=kind > 2, poison=kind in (2, 3), updates=kind in (1, 8, 9))
+    scenario = random_scenario(
+        random, faults=kind > 2, poison=kind in (2, 3), updates=kind in (1, 8, 9)
+    )
     if trace:
         print(*scenario.workers, *scenario.requests, *scenario.faults, *scenario.updates, sep="\n")
     cluster = Cluster(scenario, random, trace, count_users)

@@ -61,7 +61,7 @@ class Faults:
         worker.transfers.lose_next = True
 
     def switch(self, worker, seconds):
-        """And back, since the requests were drawn for the fleet as it began."""
+        """And back, since the requests were made for the fleet as it began."""
 
         def back():
             self.pending -= 1

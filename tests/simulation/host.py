@@ -13,7 +13,7 @@ class Host:
 
     @property
     def restoring(self):
-        """The hold that each unfinished restore writes to."""
+        """The block table that each unfinished restore writes to."""
         return [writer for _, writer in self._copies if writer]
 
     def start(self, copy):

@@ -14,10 +14,10 @@ class Memory(PagePool):
         self.page_cells = LAYERS * page_size
         self.cells = [GARBAGE] * (total * self.page_cells)
         self._writers = [None] * total
-        """By page, the hold that got it blank, until it is blank again."""
+        """By page, the block table that got it blank, until it is blank again."""
         self._live = set()
         self._saved = set()
-        """Those of the live holds that have no user, and wait for a copy to the host."""
+        """The live block tables that have no user, and wait for a copy to the host."""
         self._moved = False
 
     def take(self, count, found=(), transferred=False):
@@ -47,7 +47,7 @@ class Memory(PagePool):
         return self._writers[page] if self.ref_counts[page] or self._is_cached(page) else None
 
     def write(self, start, values, writer):
-        """`writer` is the hold that the write was begun for."""
+        """`writer` is the block table that the write was begun for."""
         size = self.page_cells
         for page in range(start // size, (start + len(values) - 1) // size + 1):
             if self.writer_of(page) not in (writer, None):
@@ -55,7 +55,7 @@ class Memory(PagePool):
         self.cells[start : start + len(values)] = values
 
     def audit(self, users):
-        """`users` names a hold once for each sequence, step, lease, read and restore using it."""
+        """`users` names a block table once for each sequence, step, lease, read and restore using it."""
         counted = 0
         for table in self._live:
             counted += table.users

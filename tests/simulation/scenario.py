@@ -89,7 +89,7 @@ class Scenario:
     routing: dict = field(default_factory=dict)
     """Fields of the router's `Policy`."""
     rounding: bool = False
-    """Whether a draw may give the runner-up, as in 16 bits. Two attempts then part ways."""
+    """Whether sampling may give the runner-up, as in 16 bits. Two attempts then part ways."""
     updates: list[UpdateSpec] = field(default_factory=list)
 
     @property
@@ -119,17 +119,17 @@ FAULT_WEIGHTS = {
 }
 
 
-def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> Scenario:
+def random_scenario(random: Random, faults: bool, poison: bool, updates: bool = False) -> Scenario:
     """One in eight is crowded, so that long requests have to give way to short ones."""
     # A few fleets are so slow that queueing outlasts every timeout.
     step_seconds = random.choices([0.002, 0.01, 0.04, 0.3], [6, 8, 4, 1])[0]
-    workers = _draw_workers(random, step_seconds)
+    workers = _random_workers(random, step_seconds)
     routers, span = random.choice([1, 2, 2, 3]), random.choice([0.01, 0.3, 1.5])
     longest = min(worker.tokens for worker in workers if worker.role == "decode") - 1
     count = random.randint(3, 12)
     bad = random.randrange(count) if poison else None
-    themes = [_draw_tokens(random, longest) for _ in range(random.randint(1, 3))]
-    requests = [_draw_request(random, themes, span, routers, i == bad) for i in range(count)]
+    themes = [_random_tokens(random, longest) for _ in range(random.randint(1, 3))]
+    requests = [_random_request(random, themes, span, routers, i == bad) for i in range(count)]
     if random.random() < 1 / 8:
         workers, requests = _crowd(random, workers, requests)
         step_seconds = CROWDED_STEP_SECONDS
@@ -137,7 +137,7 @@ def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> S
     return Scenario(
         workers,
         requests,
-        [_draw_fault(random, busy) for _ in range(random.randint(1, 5) if faults else 0)],
+        [_random_fault(random, busy) for _ in range(random.randint(1, 5) if faults else 0)],
         routers,
         read_seconds=random.choice([0.001, 0.01, 0.06]),
         restart_seconds=random.choice([0.01, 0.05, 0.3, 1.5]),
@@ -148,12 +148,12 @@ def draw(random: Random, faults: bool, poison: bool, updates: bool = False) -> S
         },
         rounding=random.random() < 0.5,
         updates=[
-            _draw_update(random, span, faults) for _ in range(updates and random.randint(1, 2))
+            _random_update(random, span, faults) for _ in range(updates and random.randint(1, 2))
         ],
     )
 
 
-def _draw_workers(random, step_seconds):
+def _random_workers(random, step_seconds):
     page_size, pages = random.choice([1, 2, 4, 4, 8]), random.randint(3, 9)
 
     def worker(role, page_size):
@@ -184,7 +184,7 @@ def _draw_workers(random, step_seconds):
 
 
 def _crowd(random, workers, requests):
-    """Slow workers, a flood that fills them, and then the requests that were drawn."""
+    """Slow workers, a flood that fills them, and then the requests of the scenario."""
     first = requests[0]
     flood = replace(first, at=0.1, max_new_tokens=random.choice([20, 3000]), poison=None)
     flood = replace(flood, choices=random.choice([1, 1, 4]), stops=random.random() < 0.3)
@@ -192,7 +192,7 @@ def _crowd(random, workers, requests):
     if random.random() < 0.4:  # The flood holds its rows while it waits for its prompts.
         workers = [replace(w, chunk_tokens=1, pages=4 * w.pages, max_rows=3) for w in workers]
         flood, length = replace(flood, max_new_tokens=20), 10
-    prompts = [_draw_tokens(random, length) for _ in range(random.randint(3, 8))]
+    prompts = [_random_tokens(random, length) for _ in range(random.randint(3, 8))]
     return (
         [replace(worker, step_seconds=CROWDED_STEP_SECONDS) for worker in workers],
         [replace(flood, prompt=prompt) for prompt in prompts]
@@ -200,16 +200,16 @@ def _crowd(random, workers, requests):
     )
 
 
-def _draw_tokens(random, count):
+def _random_tokens(random, count):
     return [random.randrange(1, VOCABULARY) for _ in range(count)]
 
 
-def _draw_request(random, themes, span, routers, poison):
+def _random_request(random, themes, span, routers, poison):
     """Most prompts begin like one of the themes. Some then differ in a single token."""
     prompt = list(random.choice(themes))
     longest, apart = len(prompt), random.randrange(len(prompt))
     differing = random.choice([0, 1, longest])
-    prompt[apart : apart + differing] = _draw_tokens(random, differing)
+    prompt[apart : apart + differing] = _random_tokens(random, differing)
     length = random.choice([1, longest, random.randint(1, longest), *[random.randint(1, 8)] * 3])
     cancels = random.random()
     harm = Poison(
@@ -227,16 +227,16 @@ def _draw_request(random, themes, span, routers, poison):
         poison=harm if poison else None,
         choices=random.choice([1, 1, 1, 1, 1, 2, 3, 6]),
         salt=random.choice(["", "", "", "salt"]),
-        next_turn=tuple(_draw_tokens(random, random.choice([0, 0, 1, 3]))),
+        next_turn=tuple(_random_tokens(random, random.choice([0, 0, 1, 3]))),
     )
 
 
-def _draw_update(random, span, may_abort):
+def _random_update(random, span, may_abort):
     abort = may_abort and random.random() < 0.2
     return UpdateSpec(0.1 + random.random() * span, abort, random.choice([0, 0.05, 30]))
 
 
-def _draw_fault(random, busy):
+def _random_fault(random, busy):
     return Fault(
         random.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()))[0],
         at=0.1 + random.random() ** 2 * busy,

@@ -1,4 +1,4 @@
-"""A tensor-parallel rank other than the first. It decides nothing, and does as it is told."""
+"""A tensor-parallel rank other than the first. It repeats that one's steps, reads and copies."""
 
 import time
 from functools import partial
@@ -33,7 +33,7 @@ from kvtransfer.handoff import Read
 
 
 class Probes(WorkerHttp):
-    """For a host other than the first. Any fault ends its process, so it is never sick."""
+    """/health and /ready on a host other than the first. A fault ends it, so it is never sick."""
 
     def __init__(self, address: Address) -> None:
         super().__init__(None, None)
@@ -61,15 +61,15 @@ class Follower:
             group.on(CopyPages, self._copy)
 
     def serve(self) -> NoReturn:
-        """The team ends the process."""
+        """`RankGroup` ends the process, when the first rank has drained or any has failed."""
         for work in self._obey, self._report_steps:
-            self._group.run_beside(work)
+            self._group.run_in_thread(work)
         while True:  # Signal handlers run on this thread, so it must not wait in a collective.
             time.sleep(BEAT_SECONDS)
 
     def drain(self) -> None:
-        """The whole worker. Safe in a signal handler."""
-        self._group.run_beside(self._group.tell, Leave())
+        """Ask the first rank to drain the worker. Safe in a signal handler."""
+        self._group.run_in_thread(self._group.tell, Leave())
 
     def _obey(self) -> None:
         decode = msgpack.Decoder(Launch | RunJob).decode
@@ -99,7 +99,7 @@ class Follower:
             self._group.tell(Ended(order.task, None if ok else "failed"))
 
         read = self._reads[order.task] = Read(order.pools, order.blocks)
-        self._rank.gatherer.start(read, ended)
+        self._rank.resharder.start(read, ended)
 
     def _cancel(self, first: int, order: CancelRead) -> None:
         if read := self._reads.get(order.task):

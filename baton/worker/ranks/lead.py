@@ -38,14 +38,14 @@ Jobs = Mapping[str, Callable[[bytes], None]]
 @dataclass(eq=False)
 class _Task:
     ranks: int
-    """Those on which it has not ended."""
+    """On how many ranks it has not ended."""
     ended: Callable[[str | None], None]
     """Takes the first problem that a rank had, if any."""
     problem: str | None = None
 
 
 class Lead:
-    """With a team of one, it adds nothing to what the rank does itself."""
+    """In a worker of one rank, it just passes each call on to that rank."""
 
     def __init__(self, group: RankGroup, rank: Rank) -> None:
         self._group, self._rank = group, rank
@@ -53,7 +53,7 @@ class Lead:
         """By rank."""
         self._links = [links.steps for links in group.links.values()]
         self._reached = [0] * len(self._links)
-        """By link, in the oldest running step."""
+        """By link, how many layers of the oldest running step that rank has finished."""
         self._tasks: dict[int, _Task] = {}
         self._reads: dict[int, Read] = {}
         self._numbers, self._lock = count(), threading.Lock()
@@ -71,7 +71,7 @@ class Lead:
 
     def read(self, read: Read, ended: Callable[[Read, bool], None]) -> None:
         if not self._links:
-            return self._rank.gatherer.start(read, ended)
+            return self._rank.resharder.start(read, ended)
 
         def finish(problem: str | None) -> None:
             del self._reads[task]
@@ -80,12 +80,12 @@ class Lead:
         task = self._open(finish)
         self._group.tell(ReadPages(task, read.pools, read.blocks))
         self._reads[task] = read
-        self._rank.gatherer.start(read, lambda _, ok: self._end(task, None if ok else "failed"))
+        self._rank.resharder.start(read, lambda _, ok: self._end(task, None if ok else "failed"))
 
     def host_tier(
         self, gigabytes: float, ended: Callable[[Copy, bool], None]
     ) -> tuple[int, Callable[[Copy], None]]:
-        """Its number of slots, and how to start a copy."""
+        """Allocate the host tier. Returns its number of slots, and a function to start a copy."""
         tasks: dict[int, int] = {}
 
         def copied(copy: Copy, error: BaseException | None) -> None:

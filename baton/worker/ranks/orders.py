@@ -11,7 +11,8 @@ from common.step import LayersDone, Step, StepResult
 from common.wire.messages import RankPool
 from kvtransfer.ranges import ByteRange
 
-# In order, on the link for steps. Each band of a step and its end are answered there, by `reach`.
+# These go in order over the link for steps. A rank answers each layer group of a step, and the
+# step's end, with the number that `reach` gives.
 
 STEP_END = sys.maxsize
 
@@ -21,7 +22,7 @@ class Launch(msgspec.Struct, tag=True):
 
     @classmethod
     def of(cls, step: Step) -> "Launch":
-        """Without what steers the draws: every rank goes on from the first one's tokens."""
+        """Without logits processing, since every rank continues from the first rank's tokens."""
         samplings = [replace(s, grammar="") if s.grammar else s for s in step.samplings]
         return cls(dataclasses.replace(step, logits_states={}, samplings=samplings))
 

@@ -22,8 +22,7 @@ from common.wire.messages import RankPool
 from kvtransfer.gate import Access
 from kvtransfer.mooncake import Mooncake, Transport
 from kvtransfer.ranges import PageLayout
-from kvtransfer.reshard import Holder, Resharder
-from kvtransfer.staging import StagingBuffer, allocate_staging
+from kvtransfer.reshard import Holder, Resharder, StagingBuffer, allocate_staging
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Rank:
     loaded: Loaded
     transport: Transport
     mooncake: Mooncake
-    gatherer: Resharder
+    resharder: Resharder
     layout: PageLayout
     """Of a whole page, with the heads of all ranks."""
 
@@ -97,9 +96,9 @@ def load_rank(
 
     heads = runner.model.spec.kv_heads
     holder = Holder(heads) if ranks.dp_attention else Holder(heads, ranks.rank, ranks.size)
-    gatherer = Resharder(mooncake, StagingBuffer(pool, slots), holder, runner.enter_thread, fence)
+    resharder = Resharder(mooncake, StagingBuffer(pool, slots), holder, runner.enter_thread, fence)
     layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)
-    return Rank(loaded, transport, mooncake, gatherer, layout)
+    return Rank(loaded, transport, mooncake, resharder, layout)
 
 
 def _agree_on_weights(group: RankGroup, loaded: Loaded, local_ranks: int) -> Loaded:

@@ -28,7 +28,7 @@ from common.wire.secret import Secret, proof_key
 from kvtransfer.gate import Access
 
 LAST_WORDS_SECONDS = 1.0
-"""For the reason of a rank's death to arrive, before the death alone is reported."""
+"""How long to wait for a dead rank's own error message, before reporting only its status."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -38,7 +38,7 @@ class Assignment:
 
     role: Role
     settings: WorkerSettings
-    """Its host's."""
+    """As given on its host's command line."""
     host: str
     """Where other workers reach it."""
     rank: int
@@ -72,7 +72,7 @@ class Assignment:
 
 
 def check_host(settings: WorkerSettings, host: str) -> None:
-    """Refuse what no single rank could tell is wrong. `host` is this one's advertised address."""
+    """Check the settings that concern all ranks of this host, which advertises `host`."""
     available = psutil.virtual_memory().available / 1e9
     if settings.local_ranks > 1 and settings.host_cache_gb > available:
         raise ValueError(f"--host-cache-gb exceeds the memory that is available ({available:.3g})")
@@ -111,7 +111,7 @@ def form_group(assignment: Assignment) -> RankGroup:
 
 
 def read_assignment() -> Assignment:
-    """In a rank that another has started. However that one ends, this one is killed with it."""
+    """For a rank that another has started. It also has the kernel kill it when that one ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     text = sys.stdin.buffer.read()
     assignment = msgspec.json.decode(text, type=Assignment, dec_hook=lambda _, path: Path(path))
@@ -144,11 +144,11 @@ def _start_others(assignment: Assignment) -> None:
         assert child.stdin
         with child.stdin:  # Not its command line, where anybody could read the key.
             child.stdin.write(msgspec.json.encode(theirs, enc_hook=str))
-        threading.Thread(target=_outlive_briefly, args=[child, rank], daemon=True).start()
+        threading.Thread(target=_watch_child, args=[child, rank], daemon=True).start()
 
 
-def _outlive_briefly(child: subprocess.Popen[bytes], rank: int) -> None:
-    """One that dies before it has joined the team would otherwise be awaited for ever."""
+def _watch_child(child: subprocess.Popen[bytes], rank: int) -> None:
+    """Exit if a rank fails. One that dies before it joins would otherwise be awaited for ever."""
     if status := child.wait():
         time.sleep(LAST_WORDS_SECONDS)
         print(f"error: rank {rank} ended with status {status}", file=sys.stderr, flush=True)

@@ -76,21 +76,26 @@ def test_a_long_forward_pass_is_not_taken_for_a_fault():
         assert (fleet.incidents(), fleet.failovers()) == (0, 0)
 
 
-def test_probes_answer_within_a_second_under_the_longest_prompts():
+def test_probes_answer_while_the_longest_prompts_wait_and_are_computed():
     length = 8192
     with Fleet(kv_tokens=2 * length, max_model_len=length, chunk_tokens=2048).start() as fleet:
-        prompts = [fleet.reference.random_prompt(length - 2, seed) for seed in range(16)]
-        clients = [fleet.send_and_stay(prompt, 2) for prompt in prompts]
 
-        def probe_until_one_is_through():
+        def probe():
             for node in fleet.nodes:
-                for path in "/health", "/ready":
-                    assert node.http.get(path, timeout=1).status_code == 200
+                assert (node.status("/health"), node.status("/ready")) == (200, 200)
             return fleet.total("decode", "handoffs")
 
-        wait_until(probe_until_one_is_through, "a prompt to be handed off", 120)
+        fleet.hold(fleet.prefills, "hold_step")
+        prompts = [fleet.reference.random_prompt(length - 2, seed) for seed in range(16)]
+        clients = [fleet.send_and_stay(prompt, 2) for prompt in prompts]
+        fleet.wait_holding(fleet.prefills)
+        fleet.wait_active("prefill", len(prompts))
 
-        assert fleet.total("prefill", "requests_active") > 0, "it was not saturated"
+        # The step cannot end yet, so a probe that waited for it would never be answered.
+        assert probe() == 0
+        fleet.let_go()
+        wait_until(probe, "a prompt to be handed off", 120)
+
         assert fleet.incidents() == 0
         for client in clients:
             client.close()

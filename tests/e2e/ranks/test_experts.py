@@ -50,7 +50,7 @@ def latent():
     with Latent() as cluster:
         cluster.start()
         for router, count in (cluster.tp_to_dp, 3), (cluster.dp_to_dp, 4):
-            wait_until(lambda r=router, n=count: len(ready(r)) == n, "the siblings")
+            wait_until(lambda r=router, n=count: len(ready(r)) == n, "the other ranks")
         yield cluster
 
 
@@ -84,16 +84,16 @@ def test_data_parallel_ranks_refuse_new_weights_and_go_on(latent):
     latent.dp_to_dp.client.assert_right(latent.reference.cases([20], 4))
 
 
-def test_siblings_leave_and_return_with_the_rank_that_named_them(latent):
-    router, (first, sibling) = latent.dp_to_dp, addresses(latent.dp_prefill)
+def test_other_ranks_leave_and_return_with_the_rank_that_named_them(latent):
+    router, (first, second) = latent.dp_to_dp, addresses(latent.dp_prefill)
 
     def listed():
         return {worker["address"] for worker in router.get("/workers")}
 
     router.http.delete(f"/workers/{first}").raise_for_status()
-    wait_until(lambda: listed() == set(addresses(latent.dp_decode)), "the sibling to go")
+    wait_until(lambda: listed() == set(addresses(latent.dp_decode)), "the second rank to go")
     router.http.put(f"/workers/{first}").raise_for_status()
-    wait_until(lambda: sibling in ready(router), "the sibling to return")
+    wait_until(lambda: second in ready(router), "the second rank to return")
 
 
 def test_a_rank_that_has_drained_takes_part_until_all_have(latent):

@@ -30,7 +30,7 @@ class Sizes(Fleet):
         }
         self.with_spare = self.add_router([self.prefill[1], self.decode[2], self.decode[1]])
 
-    def family(self, *nodes):
+    def processes_of(self, *nodes):
         roots = [psutil.Process(node.process.pid) for node in nodes]
         return roots + [child for root in roots for child in root.children(recursive=True)]
 
@@ -50,7 +50,7 @@ def sizes(started):
 
 
 @each_pair
-def test_prompts_in_chunks_and_bands_are_right_and_pulled(sizes, pair):
+def test_prompts_in_chunks_and_layer_groups_are_right_and_pulled(sizes, pair):
     lengths, decode = [1, PAGE - 1, PAGE + 1, 150], sizes.decode[pair[1]]
     before = decode.stats()
 
@@ -175,20 +175,20 @@ def test_a_killed_rank_ends_its_worker_and_no_stream_is_lost(sizes):
 
 
 def test_a_frozen_rank_ends_its_worker(sizes):
-    _, child = family = sizes.family(sizes.prefill[2])
+    _, child = ranks = sizes.processes_of(sizes.prefill[2])
 
     child.suspend()
 
-    assert_all_end(family, seconds=30)
+    assert_all_end(ranks, seconds=30)
     assert "rank 1 has been silent" in sizes.prefill[2].wait_for_error()
 
 
 def test_no_rank_outlives_a_first_one_that_is_killed(sizes):
     first, other = sizes.spanning[4]
-    family = sizes.family(first, other)
-    assert len(family) == 4
+    ranks = sizes.processes_of(first, other)
+    assert len(ranks) == 4
 
     first.process.signal(signal.SIGKILL)
 
-    assert_all_end(family)
+    assert_all_end(ranks)
     assert "rank 0 has ended" in other.wait_for_error()

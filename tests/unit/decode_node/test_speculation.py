@@ -1,4 +1,4 @@
-"""Guesses in the engine, on a device that draws each token's own position."""
+"""Draft tokens in the engine, on a device that samples each token's own position."""
 
 import pytest
 
@@ -9,8 +9,8 @@ from decode_node.speculation import STEP_ROWS, HeadProposer
 from tests.support.scheduler import Rig
 
 
-class Guesser(HeadProposer):
-    """The first `right` tokens of each guess are right."""
+class Proposer(HeadProposer):
+    """The first `right` tokens of each draft are right."""
 
     def __init__(self, right, like=NgramProposer):
         self.right, self.cost, self.memory = right, like.cost, like.memory
@@ -25,8 +25,8 @@ def finishes(rig):
 
 @pytest.mark.parametrize("right", [0, 1, 2, 9])
 @pytest.mark.parametrize("new", [1, 2, 3, 7, 30])
-def test_the_output_does_not_depend_on_the_guesses(right, new):
-    rig = Rig(proposer=Guesser(right), rows=16, pages=32, cache=True)
+def test_the_output_does_not_depend_on_the_drafts(right, new):
+    rig = Rig(proposer=Proposer(right), rows=16, pages=32, cache=True)
     rig.generate(1, 5, new)
     rig.generate(2, 8, new)
     rig.run()
@@ -38,8 +38,8 @@ def test_the_output_does_not_depend_on_the_guesses(right, new):
     assert rig.pool.tokens_used == 0
 
 
-def test_right_guesses_save_steps_and_share_a_message():
-    rig = Rig(proposer=Guesser(9))
+def test_right_drafts_save_steps_and_share_a_message():
+    rig = Rig(proposer=Proposer(9))
     rig.generate(1, 5, 41)
 
     assert len(rig.run()) == len(rig.seen(Tokens)) == 1 + 8
@@ -49,15 +49,15 @@ def test_right_guesses_save_steps_and_share_a_message():
 
 
 def test_nothing_follows_a_stop_token_that_was_guessed():
-    rig = Rig(proposer=Guesser(9))
+    rig = Rig(proposer=Proposer(9))
     rig.receive(Generate(Job(1, [0, 1, 2], [], 30, Sampling(stop_token_ids=(6,))), None))
     rig.run()
 
     assert rig.output(1) == [3, 4, 5, 6] and finishes(rig) == [(6, "stop")]
 
 
-def test_wrong_guesses_become_rare_and_right_ones_come_back():
-    rig = Rig(proposer=(proposer := Guesser(0)), pages=512)
+def test_wrong_drafts_become_rare_and_right_ones_come_back():
+    rig = Rig(proposer=(proposer := Proposer(0)), pages=512)
     rig.generate(1, 5, 1500)
     steps = rig.run(until=lambda: len(rig.output(1)) >= 600)
     assert 0 < sum(bool(step.drafts) for step in steps[100:]) < 0.05 * len(steps)
@@ -71,7 +71,7 @@ def test_wrong_guesses_become_rare_and_right_ones_come_back():
     [(NgramProposer, 1, True), (HeadProposer, 1, False), (HeadProposer, 2, True)],
 )
 def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
-    class ForOneOfTwo(Guesser):
+    class ForOneOfTwo(Proposer):
         def draft(self, sequence, most):
             return super().draft(sequence, most) if sequence.attempt == 1 else []
 
@@ -83,16 +83,16 @@ def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
     assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
 
 
-def test_a_large_batch_guesses_less_and_a_full_one_overlaps_as_usual():
+def test_a_large_batch_drafts_less_and_a_full_one_overlaps_as_usual():
     for count, most in (STEP_ROWS // 4, 3), (STEP_ROWS // 2 + 1, 0):
-        rig = Rig(proposer=Guesser(9), rows=256, pages=512, chunk=256)
+        rig = Rig(proposer=Proposer(9), rows=256, pages=512, chunk=256)
         for attempt in range(count):
             rig.generate(attempt, 3, 20)
         assert len(rig.schedule()) == (1 if most else 2)
         assert max((g.tokens for step in rig.run() for g in step.drafts), default=0) == most
 
 
-def test_guesses_never_cause_a_retraction():
+def test_drafts_never_cause_a_retraction():
     def retractions(**more):
         rig = Rig(pages=12, reserve=0, rows=16, **more)
         for attempt in range(3):
@@ -101,11 +101,11 @@ def test_guesses_never_cause_a_retraction():
         assert [rig.output(attempt) for attempt in range(3)] == [list(range(3, 16))] * 3
         return rig.scheduler.stats()["retractions"]
 
-    assert retractions(proposer=Guesser(1)) == retractions() == 0
+    assert retractions(proposer=Proposer(1)) == retractions() == 0
 
 
 def test_a_cancel_during_verification_frees_the_pages_after_the_step():
-    rig = Rig(proposer=Guesser(9))
+    rig = Rig(proposer=Proposer(9))
     rig.generate(1, 5, 30)
     rig.run(until=lambda: rig.launched[0].drafts)
     rig.receive(Cancel(1))

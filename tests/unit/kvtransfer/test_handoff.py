@@ -25,7 +25,7 @@ def causes(rig):
     return [failed.cause for failed in rig.seen(Failed)]
 
 
-def test_each_byte_is_read_once_as_chunks_and_bands_are_offered(decode):
+def test_each_byte_is_read_once_as_chunks_and_layer_groups_are_offered(decode):
     for ready, layers in [(1, 0), (1, 1), (1, 0), (3, 1), (3, 1)]:
         decode.offer(1, [5, 6, 7], ready, layers)
     assert [read.blocks for read in decode.reads] == [

@@ -10,11 +10,9 @@ import torch
 
 from common.wire.messages import RankPool
 from kvtransfer.handoff import Read
-from kvtransfer.heads import held_heads
 from kvtransfer.mooncake import PACING, ReadStatus
 from kvtransfer.ranges import PageLayout, page_blocks
-from kvtransfer.reshard import SLOTS_PER_PEER, Holder, Resharder
-from kvtransfer.staging import StagingBuffer
+from kvtransfer.reshard import SLOTS_PER_PEER, Holder, Resharder, StagingBuffer, held_heads
 from tests.support.cluster import wait_until
 
 PAGES, LAYERS, TOKENS, DIM = 6, 3, 4, 8
@@ -70,10 +68,10 @@ class Destination:
         self.pool = torch.zeros(PAGES, LAYERS, 2, TOKENS, len(held_heads(heads, rank, size)), DIM)
         self.copier, self.ended = Copier(self.pool), SimpleQueue()
         staging = StagingBuffer(self.pool, torch.zeros(SLOTS, SLOT_BYTES, dtype=torch.uint8))
-        self._gatherer = Resharder(self.copier, staging, Holder(heads, rank, size))
+        self._resharder = Resharder(self.copier, staging, Holder(heads, rank, size))
 
     def start(self, read):
-        self._gatherer.start(read, lambda *outcome: self.ended.put(outcome))
+        self._resharder.start(read, lambda *outcome: self.ended.put(outcome))
         return read
 
     def pull(self, read):

@@ -1,4 +1,4 @@
-"""Draws follow transformers' distribution, and depend on the seed and the position alone."""
+"""Samples follow transformers' distribution, and depend on the seed and the position alone."""
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from tests.support.checkpoints import run, start, step_of
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
 
-DRAWS = 6000
+SAMPLES = 6000
 LOGITS = 1.5 * torch.randn(48, generator=torch.Generator().manual_seed(0))
 SIGNIFICANCE = 1e-3
 PROMPT = list(range(30, 400, 9))
@@ -68,7 +68,7 @@ def p_value(tokens, probabilities):
 )
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_frequencies_follow_transformers_distribution(sampling, varying):
-    many, one = range(DRAWS), [7] * DRAWS
+    many, one = range(SAMPLES), [7] * SAMPLES
     tokens = sample_at(sampling, *((many, one) if varying == "seed" else (one, many)))
     assert p_value(tokens, distribution(LOGITS, sampling)) > SIGNIFICANCE
 
@@ -82,14 +82,14 @@ def test_frequencies_follow_transformers_distribution(sampling, varying):
     ],
 )
 def test_the_frequencies_would_show_a_slightly_wrong_setting(sampled, claimed):
-    tokens = sample_at(sampled, range(DRAWS), [7] * DRAWS)
+    tokens = sample_at(sampled, range(SAMPLES), [7] * SAMPLES)
     assert p_value(tokens, distribution(LOGITS, claimed)) < SIGNIFICANCE
 
 
 @pytest.mark.parametrize(("seed_step", "position_step"), [(1, 0), (0, 1), (1, -1), (2**32, 0)])
-def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position_step):
+def test_neighbouring_seeds_and_positions_sample_independently(seed_step, position_step):
     sampling, logits = Sampling(temperature=2.0), LOGITS[:6]
-    seeds, positions = 2 * np.arange(DRAWS), np.full(DRAWS, 7)
+    seeds, positions = 2 * np.arange(SAMPLES), np.full(SAMPLES, 7)
     first = sample_at(sampling, seeds, positions, logits)
     second = sample_at(sampling, seeds + seed_step, positions + position_step, logits)
     alone = distribution(logits, sampling)
@@ -131,7 +131,7 @@ def runner():
     return start(tiny_model()).runner
 
 
-def test_a_draw_is_the_same_alone_in_a_batch_and_after_cached_tokens(runner):
+def test_a_sample_is_the_same_alone_in_a_batch_and_after_cached_tokens(runner):
     others = [PROMPT[:5], PROMPT[::-1]], [Sampling(), Sampling(temperature=1.0, seed=1)]
     sampled = set()
     for seed in [*range(11), 2**63 - 1]:
@@ -144,7 +144,7 @@ def test_a_draw_is_the_same_alone_in_a_batch_and_after_cached_tokens(runner):
     assert len(sampled) > 6, "the seed should matter"
 
 
-def test_the_runner_draws_with_the_noise_of_the_new_tokens_position(runner):
+def test_the_runner_samples_with_the_noise_of_the_new_tokens_position(runner):
     sampling = Sampling(temperature=3.0, seed=5)
     prompts = [PROMPT[:length] for length in range(1, 9)]
     logprobs = Reference(tiny_model()).logprobs(PROMPT[:1], PROMPT[1:9])

@@ -6,7 +6,7 @@ from threading import Event
 
 import pytest
 
-from common.sampling import masks, slow_masks
+from common.sampling import masks
 from common.sampling.grammars import Grammars
 from common.sampling.processors import Processors
 from common.scheduler.sequence import Sequence
@@ -24,7 +24,7 @@ BOUND = Sampling(1.0, stop_token_ids=(END_TOKEN,), grammar=f"start: /{PATTERN}/\
 
 
 class Worker(Rig):
-    """With the real model and workshop. The test plays the engine loop."""
+    """With the real model and grammar worker. The test plays the engine loop."""
 
     def __init__(self, role="decode"):
         self.posted = SimpleQueue()
@@ -54,25 +54,29 @@ def bound_output(worker):
     return worker.output(1)
 
 
-@pytest.mark.parametrize("slow", [(slow_masks, "SLOW_MASK_SECONDS"), (masks, "SLOW_STEP_SECONDS")])
-def test_masks_computed_aside_give_the_same_tokens(monkeypatch, slow):
+@pytest.mark.parametrize(
+    "slow", [(grammar_worker, "SLOW_MASK_SECONDS"), (masks, "SLOW_STEP_SECONDS")]
+)
+def test_masks_computed_in_the_background_give_the_same_tokens(monkeypatch, slow):
     expected = bound_output(Worker())
     assert re.fullmatch(PATTERN, Reference(tiny_model()).text(expected))
 
-    prepared, prepare = [], slow_masks.SlowMasks.prepare
+    prepared, prepare = [], GrammarWorker._begin_mask
     monkeypatch.setattr(*slow, -1)
     monkeypatch.setattr(
-        slow_masks.SlowMasks, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k))
+        GrammarWorker, "_begin_mask", lambda *a, **k: prepared.append(prepare(*a, **k))
     )
     assert bound_output(Worker()) == expected
     assert len(prepared) > len(expected) / 2
 
 
 def test_others_go_on_while_a_mask_is_being_computed(monkeypatch):
-    monkeypatch.setattr(slow_masks, "SLOW_MASK_SECONDS", -1)
-    worker, let_go, compute = Worker(), Event(), slow_masks.compute_mask
+    monkeypatch.setattr(grammar_worker, "SLOW_MASK_SECONDS", -1)
+    worker, let_go, compute = Worker(), Event(), grammar_worker.compute_mask
     monkeypatch.setattr(
-        slow_masks, "compute_mask", lambda logits_state: let_go.wait(30) and compute(logits_state)
+        grammar_worker,
+        "compute_mask",
+        lambda logits_state: let_go.wait(30) and compute(logits_state),
     )
     worker.receive(Generate(Job(1, [30, 31], [], 60, BOUND), None))
     worker.take_post()
