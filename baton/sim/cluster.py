@@ -210,4 +210,6 @@ def describe(name: str, role: Role, instance: int, parts: WorkerParts) -> Worker
         ),
         prefix_cache=pool.cache is not None,
         text_digest=model,
+        has_secret=False,
+        mooncake_port=address.port,
     )

@@ -1,4 +1,4 @@
-"""Sends spans to a collector, from a thread with a bounded queue that drops what is not taken."""
+"""Sends spans to an OTLP collector from a thread. If the collector is slow, spans are dropped."""
 
 import logging
 import socket
@@ -23,7 +23,7 @@ from opentelemetry.trace import (
 )
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from common.telemetry.traces import Attributes, Parent
+from common.telemetry.spans import Attributes, Parent
 
 CLOSE_SECONDS = 1.0
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)

@@ -36,7 +36,7 @@ class Compatibility(msgspec.Struct, frozen=True):
 
 
 class LastUpdate(msgspec.Struct, frozen=True):
-    """The weights that a model's workers should have. They carry it from router to router."""
+    """The weights that a model's workers should have. New routers learn it from the workers."""
 
     serial: Id
     """A later update has a higher one."""
@@ -47,15 +47,15 @@ class LastUpdate(msgspec.Struct, frozen=True):
     extent: str = ""
     """See `Staged.extent`."""
     replaces: tuple[str, ...] = ()
-    """The checkpoints and `WorkerInfo.origins` of before it, oldest first."""
+    """The checkpoints and `WorkerInfo.origins` that the fleet had before it, oldest first."""
 
 
-class WorkerInfo(msgspec.Struct, frozen=True):
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The JSON body of a worker's `GET /info`."""
 
     role: Role
     instance: Id
-    """Random for each process."""
+    """Random, and new after a restart, a role switch or a weight update."""
     state: State
     advertise_host: str
     """Where other workers reach this one."""
@@ -67,18 +67,20 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     max_running_requests: int
     compatibility: Compatibility
     logits_processors: tuple[str, ...] = ()
-    has_secret: bool = False
+    has_secret: bool
     prefix_cache: bool = False
-    text_digest: str = ""
-    """Of its `ModelFiles`. Where it is equal, a request means the same to two checkpoints."""
+    text_digest: str
+    """A digest of its `ModelFiles`. If two checkpoints share it, they tokenize a request alike."""
     started_as: Role | None = None
     """Its first role, if it has been switched to the other."""
-    mooncake_port: int | None = None
+    mooncake_port: int
     """Where Mooncake takes handshakes, for `baton doctor`. Workers learn it in each hand-off."""
     last_update: LastUpdate | None = None
-    """The last that it has been told of. It has missed that one if its weights are others."""
+    """The last update that it knows of. If its own weights differ, it has missed that update."""
     origins: tuple[str, ...] = ()
-    """The checkpoint that it started with, and a digest of the flags that chose that one."""
+    """The checkpoint that it started with, and a digest of the flags that chose it. By these a
+    router tells a restarted worker from a rollout of another model. The checkpoint alone would not
+    do, since a trainer may have overwritten --model."""
     ranks: int = 1
     """Its --tp-size."""
     siblings: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_RANKS)] = ()

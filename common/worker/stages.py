@@ -9,7 +9,7 @@ from common.scheduler.requests import Observer
 from common.scheduler.sequence import Sequence, Status
 from common.telemetry.buckets import ITL_SECONDS, STAGE_SECONDS
 from common.telemetry.logs import about
-from common.telemetry.traces import Parent, Tracer
+from common.telemetry.spans import Parent, Tracer
 from common.wire.messages import Cause
 
 STAGES = [status for status in Status if status not in (Status.NEW, Status.FORK, Status.ENDED)]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
-from common.telemetry.traces import Parent, Tracer
+from common.telemetry.spans import Parent, Tracer
 from common.wire.messages import Origin
 from router.api.answers import Answer
 from router.api.http.admission import Admission, Reservation

@@ -14,7 +14,7 @@ import msgspec
 import zmq
 
 from common.telemetry.logs import about
-from common.telemetry.traces import Parent, Tracer
+from common.telemetry.spans import Parent, Tracer
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter

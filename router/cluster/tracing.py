@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from common.telemetry.logs import about
-from common.telemetry.traces import Parent, Tracer
+from common.telemetry.spans import Parent, Tracer
 from router.core.actions import ReplanCause, Route
 from router.core.sequence import RoutedSequence
 from router.core.worker import Attempt

@@ -11,6 +11,7 @@ from baton.tools.bench.client import BadAnswer, Client, Exchange, completion_req
 from tests.support.client import MODEL_NAME
 
 PROMPT, OUTPUT = 256, 64
+WINDOW_TIMEOUT_SECONDS = 120
 CLOSED_LOOP = 128
 """Clients enough to keep the workers busy while their capacity is measured."""
 
@@ -18,7 +19,8 @@ CLOSED_LOOP = 128
 class Load:
     """Sends requests, and counts how they end."""
 
-    def __init__(self, cluster, client):
+    def __init__(self, cluster, client, window_tokens):
+        self._window_tokens = window_tokens
         self._cluster, self._client, self._random = cluster, client, Random(0)
         prompts = [cluster.reference.random_prompt(PROMPT, seed) for seed in range(100)]
         self._bodies = [completion_request(MODEL_NAME, prompt, OUTPUT) for prompt in prompts]
@@ -52,6 +54,12 @@ class Load:
         began, before = time.monotonic(), self.counts.copy()
         tokens, cpu = await self._generated(), self._decode_cpu_seconds()
         await asyncio.sleep(seconds)
+        async with asyncio.timeout(WINDOW_TIMEOUT_SECONDS):
+            while self._window_tokens and (
+                await self._generated() - tokens < self._window_tokens
+                or self.counts["served"] == before["served"]
+            ):
+                await asyncio.sleep(0.1)
         tokens, cpu = await self._generated() - tokens, self._decode_cpu_seconds() - cpu
         seconds, counts = time.monotonic() - began, self.counts - before
         return {
@@ -86,10 +94,14 @@ class Load:
             self.errors[str(error)] += 1
 
 
-async def run(cluster, times, windows, seconds):
-    """The first window of each phase is that in which its queues fill."""
+async def run(cluster, times, windows, seconds=0, tokens=0):
+    """The first window of each phase is that in which its queues fill.
+
+    A window lasts `seconds`. With `tokens`, it lasts until so many have been generated and an
+    answer has ended, however fast the machine is.
+    """
     async with Client(cluster.routers[0].url, None, timeout=3600) as client:
-        load = Load(cluster, client)
+        load = Load(cluster, client, tokens)
         _, capacity = await load.watch(load.closed_loop(CLOSED_LOOP), 2, seconds)
         await asyncio.to_thread(cluster.wait_idle)
         rate = times * capacity["tokens_per_s"] / OUTPUT

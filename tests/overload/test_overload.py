@@ -1,13 +1,13 @@
 import uvloop
 
-from tests.overload.run import CLOSED_LOOP, run
+from tests.overload.run import CLOSED_LOOP, OUTPUT, run
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model
 
 
 def test_ten_times_the_load_is_served_or_refused_in_flat_memory():
     with Cluster(tiny_model()).start(max_requests=CLOSED_LOOP) as cluster:
-        figures = uvloop.run(run(cluster, times=10, windows=4, seconds=3))
+        figures = uvloop.run(run(cluster, times=10, windows=4, tokens=40 * OUTPUT))
 
     assert (figures["failed"], figures["incidents"]) == ({}, 0)
     _, full, *_, last = figures["overload"]

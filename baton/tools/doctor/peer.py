@@ -161,8 +161,7 @@ class _PeerCheck:
         return self._found("messages", "ok", f"port {port} answers a ping")
 
     def _mooncake(self, info: WorkerInfo, same_secret: bool) -> Finding:
-        if (port := info.mooncake_port) is None:
-            return self._found("mooncake", "skip", "it does not tell its port")
+        port = info.mooncake_port
         if problem := self._connect(port):
             if not self.local.transport:
                 detail = f"port {port} is closed to this machine, and a router does not need it"

@@ -116,7 +116,6 @@ def test_a_name_that_does_not_resolve(monkeypatch):
         ({"state": "sick"}, {"http": "fail: .*sick"}),
         ({"instance": 1}, {"messages": "fail: .*another worker's.*load balancer"}),
         ({"message_port": 70000}, {"messages": "fail: .*no such port"}),
-        ({"mooncake_port": None}, {}),
     ],
 )
 def test_what_a_worker_says_of_itself(serve, info, change, expected):

@@ -73,13 +73,9 @@ def test_masks_computed_in_the_background_give_the_same_tokens(monkeypatch, slow
 def test_others_go_on_while_a_mask_is_being_computed(monkeypatch):
     monkeypatch.setattr(grammar_worker, "SLOW_MASK_SECONDS", -1)
     worker, let_go, compute = Worker(), Event(), grammar_worker.compute_mask
-    monkeypatch.setattr(
-        grammar_worker,
-        "compute_mask",
-        lambda logits_state: let_go.wait(30) and compute(logits_state),
-    )
     worker.receive(Generate(Job(1, [30, 31], [], 60, BOUND), None))
     worker.take_post()
+    monkeypatch.setattr(grammar_worker, "compute_mask", lambda s: let_go.wait(30) and compute(s))
     worker.generate(2, prompt=5, new=40)
 
     worker.run()

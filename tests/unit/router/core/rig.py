@@ -2,7 +2,8 @@
 
 from random import Random
 
-from common.wire.info import Compatibility, WorkerInfo
+from baton.sim.stand_in import stand_in_info
+from common.wire.info import Compatibility
 from common.wire.messages import CacheChanges, Generate, Pong, Prefill, Sampling, Tokens
 from common.wire.prefix import page_keys, root_key
 from router.core.actions import Planned, Send
@@ -35,10 +36,17 @@ class Rig:
         role = "prefill" if name[0] == "p" else "decode"
         layout = Compatibility(1, "", "m", version, "", "", "", page_size, 1)
         self._joined += 1
-        sizes = 1000, 1_000_000, pool, 32
-        info = WorkerInfo(
-            role, self._joined, "ready", name, 1, "m", *sizes, layout, prefix_cache=cache, **more
-        )
+        fields = {
+            "instance": self._joined,
+            "advertise_host": name,
+            "vocab_size": 1000,
+            "max_model_len": 1_000_000,
+            "kv_tokens_total": pool,
+            "max_running_requests": 32,
+            "compatibility": layout,
+            "prefix_cache": cache,
+        }
+        info = stand_in_info(role, "m", page_size, **fields | {"text_digest": version} | more)
         self.core.join(name, info)
         self.serials[name] = 0
         self.pong(name)
