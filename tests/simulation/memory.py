@@ -55,7 +55,7 @@ class Memory(PagePool):
         self.cells[start : start + len(values)] = values
 
     def audit(self, users):
-        """`users` names a block table once for each sequence, step, lease, read and restore using it."""
+        """`users` has a block table once for each of its users: see `BlockTable`."""
         counted = 0
         for table in self._live:
             counted += table.users

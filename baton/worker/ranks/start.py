@@ -139,7 +139,7 @@ def _listen(settings: WorkerSettings) -> socket.socket:
 def _start_others(assignment: Assignment) -> None:
     local = assignment.settings.local_ranks
     for rank in range(assignment.rank + 1, assignment.rank + local):
-        child = subprocess.Popen(module_command("baton.worker.ranks"), stdin=subprocess.PIPE)
+        child = subprocess.Popen(module_command("baton.worker"), stdin=subprocess.PIPE)
         theirs = replace(assignment, rank=rank, parent=os.getpid())
         assert child.stdin
         with child.stdin:  # Not its command line, where anybody could read the key.

@@ -1,4 +1,4 @@
-"""A rank that its host's first one has started, and whose assignment comes on standard input."""
+"""A further rank of a worker. Its host's first rank starts it, and sends its assignment."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from baton.worker.ranks.start import read_assignment
 if __name__ == "__main__":
     # Ctrl-C reaches the whole process group, and is for the parent to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    assignment = read_assignment()
+    assignment = read_assignment()  # Before the slow imports, in case the parent dies meanwhile.
     from baton.worker.process import run_rank
 
     try:
