@@ -11,7 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from baton.flags import CONTEXT, command, command_with
+from baton.flags import CONTEXT, command, with_flags, with_settings
 from common.settings import WorkerSettings
 from common.wire.info import Role
 from router.environment import refuse_unread_guards
@@ -29,7 +29,7 @@ def _up() -> typer.Typer:
         run_cluster(UpSettings.split({name: values[name] for name in typed}))
 
     summary = "Run a router and its workers on this machine. --host and --port are the router's."
-    return command_with([CONTEXT, *all_flags()], run, summary)
+    return command(with_flags([CONTEXT, *all_flags()], run), summary)
 
 
 def _router() -> typer.Typer:
@@ -40,7 +40,7 @@ def _router() -> typer.Typer:
 
         run_router(settings)
 
-    return command(RouterSettings, run, "Serve the OpenAI API in front of running workers.")
+    return command(with_settings(run), "Serve the OpenAI API in front of running workers.")
 
 
 def _worker(role: Role, summary: str) -> typer.Typer:
@@ -51,7 +51,7 @@ def _worker(role: Role, summary: str) -> typer.Typer:
 
         run_worker(role, settings)
 
-    return command(WorkerSettings, run, summary)
+    return command(with_settings(run), summary)
 
 
 def _bench() -> typer.Typer:
@@ -68,7 +68,7 @@ def _plan() -> typer.Typer:
 
         run_plan(settings)
 
-    return command(PlanSettings, run, "Simulate a fleet, and recommend how to divide its GPUs.")
+    return command(with_settings(run), "Simulate a fleet, and recommend how to divide its GPUs.")
 
 
 def _doctor() -> typer.Typer:
@@ -79,13 +79,13 @@ def _doctor() -> typer.Typer:
 
         run_doctor(settings)
 
-    return command(DoctorSettings, run, "Check this machine, and the path to a worker.")
+    return command(with_settings(run), "Check this machine, and the path to a worker.")
 
 
 def _status() -> typer.Typer:
-    from baton.tools.status import StatusSettings, run_status
+    from baton.tools.status import run_status
 
-    return command(StatusSettings, run_status, "Show a router's workers and its bottleneck.")
+    return command(with_settings(run_status), "Show a router's workers and its bottleneck.")
 
 
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, get_type_hints
 
 import typer
-
-Settings = TypeVar("Settings")
 
 CONTEXT = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
 """Among a command's flags, makes Typer pass its context too."""
@@ -22,32 +21,30 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def set_flags(function: Callable[..., None], flags: Iterable[inspect.Parameter]) -> None:
-    """Makes Typer see `flags` as the parameters of `function`, and pass them by name."""
-    signature = inspect.Signature(list(flags))
-    function.__signature__ = signature  # type: ignore[attr-defined]
-    function.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
-
-
-def command_with(
-    flags: Iterable[inspect.Parameter], run: Callable[..., None], summary: str
-) -> typer.Typer:
-    """A command that takes `flags` and passes them to `run` by name."""
+def with_flags(flags: Iterable[inspect.Parameter], run: Callable[..., None]) -> Callable[..., None]:
+    """A function whose parameters Typer sees as `flags`. It passes them to `run` by name."""
 
     def invoke(**values: Any) -> None:
         run(**values)
 
-    set_flags(invoke, flags)
+    signature = inspect.Signature(list(flags))
+    invoke.__signature__ = signature  # type: ignore[attr-defined]
+    invoke.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+    invoke.__name__, invoke.__doc__ = run.__name__, run.__doc__
+    return invoke
+
+
+def with_settings(run: Callable[[Any], None]) -> Callable[..., None]:
+    """Gives a command one flag for each field of the dataclass that is its `settings`."""
+    settings = get_type_hints(run)["settings"]
+    build = wraps(run)(lambda **values: run(settings(**values)))
+    return with_flags(flags_of(settings).values(), build)
+
+
+def command(run: Callable[..., None], summary: str) -> typer.Typer:
     app = typer.Typer(add_completion=False)
-    app.command(help=summary)(invoke)
+    app.command(help=summary)(run)
     return app
-
-
-def command(settings: type[Settings], run: Callable[[Settings], None], summary: str) -> typer.Typer:
-    """A command with one flag for each field of `settings`."""
-    return command_with(
-        flags_of(settings).values(), lambda **values: run(settings(**values)), summary
-    )
 
 
 def to_arguments(values: Mapping[str, Any]) -> list[str]:

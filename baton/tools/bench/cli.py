@@ -1,12 +1,10 @@
 """The `baton bench` commands. Each imports what it needs when it runs."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import typer
 
-from baton.flags import flags_of, set_flags
+from baton.flags import CONTEXT, flags_of, with_flags, with_settings
 from baton.tools.bench.routing import RoutingSettings, run_routing_bench
 from baton.tools.bench.settings import (
     FitSettings,
@@ -15,24 +13,7 @@ from baton.tools.bench.settings import (
     TransferSettings,
 )
 
-Command = Callable[..., None]
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-
-def _with_flags(settings: type) -> Callable[[Command], Command]:
-    """Gives a command one flag for each field of `settings`, passed in its `**flags`."""
-
-    def decorate(function: Command) -> Command:
-        *own, _ = inspect.signature(function).parameters.values()
-        set_flags(function, [*own, *flags_of(settings).values()])
-        return function
-
-    return decorate
-
-
-@app.callback(invoke_without_command=True)
-@_with_flags(LoadSettings)
 def load(context: typer.Context, **flags: Any) -> None:
     """Measure an OpenAI-compatible server under load, or one part of Baton."""
     settings = LoadSettings(**flags)
@@ -44,27 +25,32 @@ def load(context: typer.Context, **flags: Any) -> None:
         context.fail(f"put the flags of `{context.invoked_subcommand}` after its name")
 
 
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.callback(invoke_without_command=True)(
+    with_flags([CONTEXT, *flags_of(LoadSettings).values()], load)
+)
+
+
 @app.command()
-@_with_flags(RouterBenchSettings)
-def router(**flags: Any) -> None:
+@with_settings
+def router(settings: RouterBenchSettings) -> None:
     """Measure how many tokens a router can stream, against simulated workers."""
     from baton.tools.bench.router import run_router_bench
 
-    run_router_bench(RouterBenchSettings(**flags))
+    run_router_bench(settings)
 
 
 @app.command()
-@_with_flags(RoutingSettings)
-def routing(**flags: Any) -> None:
+@with_settings
+def routing(settings: RoutingSettings) -> None:
     """Measure the router's CPU time per request, in large simulated fleets."""
-    run_routing_bench(RoutingSettings(**flags))
+    run_routing_bench(settings)
 
 
 @app.command()
-@_with_flags(TransferSettings)
-def transfer(**flags: Any) -> None:
+@with_settings
+def transfer(settings: TransferSettings) -> None:
     """Measure how fast KV pages move, or with --url, how long a hand-off outlasts its prefill."""
-    settings = TransferSettings(**flags)
     settings.check()
     if settings.url:
         from baton.tools.bench.tail import run_tail_bench
@@ -77,12 +63,12 @@ def transfer(**flags: Any) -> None:
 
 
 @app.command()
-@_with_flags(FitSettings)
-def fit(**flags: Any) -> None:
+@with_settings
+def fit(settings: FitSettings) -> None:
     """Time the steps of a colocated worker, and write the costs that `baton plan` reads."""
     from baton.tools.bench.fit import run_fit
 
-    run_fit(FitSettings(**flags))
+    run_fit(settings)
 
 
 @app.command()

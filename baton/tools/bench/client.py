@@ -1,8 +1,10 @@
 """Sends completions and notes when each piece arrives. They are parsed after the measurement."""
 
+import asyncio
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -103,6 +105,17 @@ class Client:
             return {each["id"]: int(each["max_model_len"]) for each in listed}[model]
         except (LookupError, TypeError, ValueError):
             return None
+
+    @asynccontextmanager
+    async def streaming(self, exchanges: list[Exchange]) -> AsyncIterator[None]:
+        """Sends these in the background, and cancels those that are still open at the end."""
+        streams = [asyncio.create_task(self.send(exchange)) for exchange in exchanges]
+        try:
+            yield
+        finally:
+            for stream in streams:
+                stream.cancel()
+            await asyncio.wait(streams)
 
     async def send(self, exchange: Exchange, due: float | None = None) -> None:
         # Counted from when it was due, or a client that falls behind would hide the delay.

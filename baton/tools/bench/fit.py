@@ -22,6 +22,7 @@ from baton.tools.plan.costs import Costs, Observation, fit, save
 from baton.tools.plan.shape import Shape, read_shape
 from baton.tools.processes import allow_many_sockets
 from baton.tools.workloads import Workload
+from common.settings import WorkerSettings
 from common.wire.address import Address
 from common.wire.info import ModelFiles, WorkerInfo
 from common.wire.secret import Secret
@@ -31,8 +32,6 @@ PROMPT_LOADS = ((3, 1), (6, 3))
 """Numbers of prompts and how many at once, to time steps on an idle device and with a queue."""
 SPARE_OUTPUT = 512
 """Extra output tokens, so that a batch's first request still runs when the last has arrived."""
-RESERVED_TOKENS = 512
-"""What admission keeps for each request by default, besides its output."""
 POOR_FIT = 0.15
 COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens")
 SETTLING_STEPS = 4
@@ -81,7 +80,7 @@ async def _measure(
 
     def record(name: str, seen: Observation) -> None:
         measured[name] = seen
-        note(f"{name}: {seen.seconds * 1000:.2f} ms a step")
+        note(f"{name}: {seen.seconds * 1000:.2f} ms per step")
 
     async with Client(settings.url, settings.api_key, TIMEOUT_SECONDS) as client:
         model = await client.first_model()
@@ -149,12 +148,13 @@ def _fitting(
     longest, output = min(info.max_model_len, info.kv_tokens_total), steps + SPARE_OUTPUT
     kept = [tokens for tokens in lengths if tokens < longest]
     pairs = list(itertools.product(batches, contexts))
+    reserved = WorkerSettings.reserved_decode_tokens
     points = [
         (rows, tokens)
         for rows, tokens in pairs
         if rows <= info.max_running_requests
         and tokens + output <= longest
-        and rows * (tokens + output + RESERVED_TOKENS) <= info.kv_tokens_total
+        and rows * (tokens + output + reserved) <= info.kv_tokens_total
     ]
     limits = (
         f"a context of {info.max_model_len:,}, a KV pool of {info.kv_tokens_total:,} tokens "
@@ -203,7 +203,6 @@ class StepTimer:
         """The mean of at least `steps` steps in which all `rows` requests generate."""
         target, start = self._target, self._worker.stats(*COUNTERS)
         exchanges = [target.exchange(target.prompts.make(tokens), most_output) for _ in range(rows)]
-        streams = [asyncio.create_task(target.client.send(exchange)) for exchange in exchanges]
 
         async def until(condition: Callable[[], bool]) -> None:
             while not condition():
@@ -221,16 +220,12 @@ class StepTimer:
             await until(lambda: _events(exchanges[0]) >= goal)
             return await asyncio.to_thread(self._worker.stats, *COUNTERS)
 
-        try:
+        async with target.client.streaming(exchanges):
             await until(lambda: all(exchange.reads for exchange in exchanges))
             before = last = await after(SETTLING_STEPS)
             # The tokens that arrive first may be from steps that were taken before.
             while (missing := int(before["steps"] + steps - last["steps"])) > 0:
                 last = await after(missing)
-        finally:
-            for stream in streams:
-                stream.cancel()
-            await asyncio.wait(streams)
         await self._idle()
 
         grown = _growth(before, last)

@@ -188,8 +188,7 @@ async def _stalls(router: Address, prompts: TextPrompts, prompt_tokens: int) -> 
 
     watched = exchanges(WATCHED_STREAMS, 8, ENDLESS_TOKENS)
     long = exchanges(LONG_PROMPTS, prompt_tokens, 2)
-    async with Client(str(router), None, START_SECONDS) as client:
-        streams = [asyncio.create_task(client.send(exchange)) for exchange in watched]
+    async with Client(str(router), None, START_SECONDS) as client, client.streaming(watched):
         while not all(exchange.times or exchange.ended for exchange in watched):
             await asyncio.sleep(0.05)
         quiet = time.perf_counter()
@@ -199,9 +198,6 @@ async def _stalls(router: Address, prompts: TextPrompts, prompt_tokens: int) -> 
         await asyncio.sleep(5 * WATCHED_STEP_SECONDS)
         end = time.perf_counter()
         ended = [exchange for exchange in watched if exchange.ended]
-        for stream in streams:
-            stream.cancel()
-        await asyncio.wait(streams)
     if ended:
         raise ValueError(f"a stream ended early with {ended[0].error or ended[0].reads[-2:]}")
     answers = [expect_answer(exchange, 2) for exchange in long]

@@ -46,7 +46,7 @@ class RoutingSettings:
     ] = None
     requests: Annotated[int, Option(min=1, help="Requests to measure for each size.")] = 10_000
     policy: Annotated[Routing, Option(help="The router's --policy.")] = DispatchSettings.routing
-    cache_index_pages: Annotated[int, Option(min=0, help="The router's limit.")] = (
+    cache_index_pages: Annotated[int, Option(min=0, help="The most pages that it indexes.")] = (
         DispatchSettings.cache_index_pages
     )
     pool_pages: Annotated[
@@ -211,6 +211,6 @@ def run_routing_bench(settings: RoutingSettings) -> None:
                 100 * tally["local_tail"] / tally["requests"],
             )
         )
-    columns = "workers", "CPU us a request", "pages cached", "pages in the index"
+    columns = "workers", "CPU us per request", "pages cached", "pages in the index"
     title = f"The router's core with the policy {settings.policy}, on simulated workers"
     print_table(title, [*columns, "prompt tokens cached, %", "local tails, %"], rows)

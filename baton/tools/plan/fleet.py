@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from random import Random
-from typing import Literal
 
 from baton.sim.cluster import SimCluster, SimRouter, SimWorker, WorkerParts, over_the_wire
 from baton.sim.timeline import Call, Process
 from baton.tools.plan.costs import StepCost
+from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shape import Shape
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import PrefixCache
@@ -33,19 +33,13 @@ MESSAGE_SECONDS = 0.0005
 
 @dataclass(frozen=True)
 class Deployment:
+    """What all simulated fleets of a plan share. The sizes are the flags', or else the model's."""
+
+    settings: PlanSettings
     shape: Shape
     step: StepCost
-    link_bytes_per_s: float
-    """The bandwidth of each worker's link."""
     kv_tokens: int
-    page_size: int
     max_model_len: int
-    max_running_requests: int
-    prefix_cache: bool
-    admission: Literal["clipped", "learned"]
-    clip_max_new_tokens: int
-    reserved_decode_tokens: int
-    policy: DispatchSettings
 
 
 @dataclass(frozen=True)
@@ -116,9 +110,11 @@ class PlannedFleet(SimCluster):
         self.open: dict[RoutedSequence, PlannedStream] = {}
         self.link_free_at: dict[str, float] = {}
         """By worker. Its link carries one read at a time, at the full rate."""
-        self._router = _PlannedRouter(
-            self, Dispatcher(deployment.policy, Random(0), self.timeline.now)
+        flags = deployment.settings
+        policy = DispatchSettings(
+            routing=flags.policy, local_prefill_tokens=flags.local_prefill_tokens
         )
+        self._router = _PlannedRouter(self, Dispatcher(policy, Random(0), self.timeline.now))
         for number in range(layout.prefill + layout.decode):
             role: Role = "prefill" if number < layout.prefill else "decode"
             worker = _PlannedWorker(self, role, number, layout.chunk_tokens, deployment)
@@ -211,7 +207,8 @@ class _PlannedWorker(SimWorker):
         timeline.at(self._device_free_at, self.handle, self.settle, StepResult(tokens, {}))
 
     def start_read(self, read: Read, ended: ReadEnded) -> None:
-        seconds = sum(block.length for block in read.blocks) / self._deployment.link_bytes_per_s
+        gigabytes = sum(block.length for block in read.blocks) / 1e9
+        seconds = gigabytes / self._deployment.settings.link_gb_per_s
         free_at = self._link_free_at
         for name in self.name, read.segment:
             free_at[name] = max(self.timeline.now, free_at[name]) + seconds
@@ -231,16 +228,17 @@ def _step_seconds(cost: StepCost, step: Step) -> float:
 
 
 def _parts(deployment: Deployment, chunk_tokens: int) -> WorkerParts:
-    size, shape = deployment.page_size, deployment.shape
+    flags, shape = deployment.settings, deployment.shape
+    size = flags.page_size
     settings = WorkerSettings(
         MODEL,
-        admission=deployment.admission,
-        clip_max_new_tokens=deployment.clip_max_new_tokens,
-        reserved_decode_tokens=deployment.reserved_decode_tokens,
+        admission=flags.admission,
+        clip_max_new_tokens=flags.clip_max_new_tokens,
+        reserved_decode_tokens=flags.reserved_decode_tokens,
         step_timeout=inf,  # A simulated step or read may be slow, but it never stalls.
         transfer_timeout=inf,
     )
-    rows, cache = deployment.max_running_requests, deployment.prefix_cache
+    rows, cache = flags.max_running_requests, flags.prefix_cache
     return WorkerParts(
         settings,
         BatchLimits(VOCAB_SIZE, deployment.max_model_len, rows, chunk_tokens),

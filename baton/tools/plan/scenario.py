@@ -13,7 +13,6 @@ from baton.tools.plan.trial import Targets
 from baton.tools.traces import read_trace
 from baton.tools.workloads import NAMED, Workload
 from common.loader.checkpoint import fetch, read_json
-from router.core.dispatcher import DispatchSettings
 
 MAX_PAGES = 1 << 30
 """The most KV pages in a simulated fleet. Each takes 8 bytes of this machine's memory."""
@@ -76,22 +75,8 @@ def _deployment(
         caveats.append("Experts are taken to be equally popular, so a step reads the most of them.")
     if settings.max_model_len and settings.max_model_len > context:
         caveats.append(f"Workers would need the model's context extended beyond {context:,}.")
-    return Deployment(
-        shape=shape,
-        step=costs.step_for(shape),
-        link_bytes_per_s=settings.link_gb_per_s * 1e9,
-        kv_tokens=_pool(settings, costs, shape, caveats),
-        page_size=settings.page_size,
-        max_model_len=settings.max_model_len or context,
-        max_running_requests=settings.max_running_requests,
-        prefix_cache=settings.prefix_cache,
-        admission=settings.admission,
-        clip_max_new_tokens=settings.clip_max_new_tokens,
-        reserved_decode_tokens=settings.reserved_decode_tokens,
-        policy=DispatchSettings(
-            routing=settings.policy, local_prefill_tokens=settings.local_prefill_tokens
-        ),
-    )
+    step, pool = costs.step_for(shape), _pool(settings, costs, shape, caveats)
+    return Deployment(settings, shape, step, pool, settings.max_model_len or context)
 
 
 def _shape(folder: Path, fitted: Shape, caveats: list[str]) -> Shape:

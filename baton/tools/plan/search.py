@@ -51,7 +51,8 @@ def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand
     sample, cost = traffic.window(SAMPLE), deployment.step
     output = fmean(request.output_tokens for request in sample)
     length = fmean(r.output_tokens * _mean_length(r) for r in sample) / output
-    rows = max(1, min(deployment.max_running_requests, int(deployment.kv_tokens / length)))
+    most = deployment.settings.max_running_requests
+    rows = max(1, min(most, int(deployment.kv_tokens / length)))
     context = cost.attended(length - 1, 1)
     while (step := cost.seconds(rows, rows * context, 0, 0)) > targets.itl and rows > 1:
         rows = rows * 9 // 10
@@ -95,7 +96,7 @@ def _prefill_seconds(deployment: Deployment, requests: Sequence[PlannedRequest])
         blocks, length = request.blocks, request.prompt_tokens
         known = next((at for at, block in enumerate(blocks) if block not in seen), len(blocks))
         start = min(known * request.block_tokens, length - 1)
-        if deployment.prefix_cache:
+        if deployment.settings.prefix_cache:
             seen.update(blocks)
         tokens = length - start
         yield deployment.step.seconds(0, 0, tokens, deployment.step.attended(start, tokens))

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.cli import app
-from baton.flags import command, to_arguments
+from baton.flags import command, to_arguments, with_settings
 from baton.up.process import reserve_port
 from baton.up.settings import ClusterShape, UpSettings, all_flags
 from common.settings import WorkerSettings
@@ -43,7 +43,10 @@ def test_each_flag_goes_to_the_processes_that_have_it():
 def test_settings_survive_the_command_line(kind, values):
     parsed = []
 
-    CliRunner().invoke(command(kind, parsed.append, ""), to_arguments(values))
+    def run(settings: kind):
+        parsed.append(settings)
+
+    CliRunner().invoke(command(with_settings(run), ""), to_arguments(values))
 
     assert parsed == [kind(**values)]
 

@@ -24,6 +24,10 @@ def deployment(model):
     return read_scenario(settings).deployment
 
 
+def with_flags(deployment, **flags):
+    return replace(deployment, settings=replace(deployment.settings, **flags))
+
+
 def steady(prompt, output, blocks=(), max_tokens=None):
     return Traffic(
         [TraceRequest(at, prompt, output, blocks) for at in range(500)], 9999, max_tokens
@@ -48,7 +52,7 @@ def test_throughput_is_within_15_percent_of_figures_that_were_not_fitted(deploym
 
 def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
     size = 2048 * deployment.shape.kv_token_bytes
-    slow = replace(deployment, link_bytes_per_s=size / 10)
+    slow = with_flags(deployment, link_gb_per_s=size / 10e9)
     (stream,), totals = one_by_one(slow, SPLIT, steady(2048, 2).window(1))
     prefill = deployment.step.seconds(0, 0, 2048, 2048**2 / 2)
     assert stream.first_at - stream.sent_at == pytest.approx(prefill, rel=0.02)
@@ -59,16 +63,15 @@ def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
 def test_ids_of_16_tokens_share_only_so_much(deployment):
     trace = [TraceRequest(at, 160, 3, (*range(9), 9 + at), block_tokens=16) for at in (0, 1)]
     _, totals = one_by_one(deployment, SPLIT, Traffic(trace, 9999, None).window(2))
-    assert (
-        totals["prefill_tokens"] == 160 + 160 - 144 // deployment.page_size * deployment.page_size
-    )
+    size = deployment.settings.page_size
+    assert totals["prefill_tokens"] == 160 + 160 - 144 // size * size
 
 
 @pytest.mark.parametrize(("cache", "computed"), [(True, 2000 + 976), (False, 4000)])
 def test_equal_blocks_of_a_trace_are_found_in_the_cache(deployment, cache, computed):
     trace = [TraceRequest(0, 2000, 3, (0, 1, 2, 3)), TraceRequest(1, 2000, 3, (0, 1, 4, 5))]
     requests = Traffic(trace, 9999, None).window(2)
-    _, totals = one_by_one(replace(deployment, prefix_cache=cache), SPLIT, requests)
+    _, totals = one_by_one(with_flags(deployment, prefix_cache=cache), SPLIT, requests)
     assert totals["prefill_tokens"] == computed
 
 
