@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
 from common.telemetry.buckets import STAGE_SECONDS
 from router.core.actions import IncidentKind, ReplanCause, Route
+
+_Combine = Literal["livesum", "livemin", "livemax"]
 
 
 def forget_process(shared_folder: Path, pid: int | None) -> None:
@@ -52,18 +54,13 @@ class Metrics:
 
         self.open = self._gauge("requests_open", "Requests being served.")
         self.queued = self._gauge("requests_queued", "Requests that wait in the router.")
-        self.workers = Gauge(
-            "baton_router_workers_ready",
-            "Workers that take new requests.",
-            ["role"],
-            registry=self._own,
-            multiprocess_mode="livemin",
+        self.workers = self._gauge(
+            "workers_ready", "Workers that take new requests.", "role", mode="livemin"
         )
-        self.index_pages = Gauge(
-            "baton_router_cache_index_pages",
+        self.index_pages = self._gauge(
+            "cache_index_pages",
             "Cached pages that the router knows of, once for each worker that holds them.",
-            registry=self._own,
-            multiprocess_mode="livemax",
+            mode="livemax",
         )
         self.prepare = self._histogram("prepare", "From a request to its prompt's tokens.")
         self.queue = self._histogram("queue", "Each wait of a choice for room on a worker.")
@@ -77,10 +74,10 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"baton_router_{name}", meaning, labels, registry=self._own)
 
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(
-            f"baton_router_{name}", meaning, registry=self._own, multiprocess_mode="livesum"
-        )
+    def _gauge(self, name: str, meaning: str, *labels: str, mode: _Combine = "livesum") -> Gauge:
+        """`mode` is how the values of several processes are combined."""
+        name = f"baton_router_{name}"
+        return Gauge(name, meaning, labels, registry=self._own, multiprocess_mode=mode)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(

@@ -129,8 +129,7 @@ class RouterProcess:
                 drain(0)
             if not was_ready and not handler.not_ready():
                 was_ready = True
-                # Otherwise each full garbage collection would walk all of transformers, between two
-                # tokens.
+                # Otherwise each full collection would walk all of transformers, between two tokens.
                 gc.freeze()
                 log.info("ready")
 

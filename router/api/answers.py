@@ -13,12 +13,13 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeVar, cast
 
 import msgspec
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, Error
+from router.api.http.errors import ApiError, Error, json_response
 from router.api.prompts import Prompt, ServedModel
 from router.core.actions import AbortReason
 from router.core.sequence import RoutedSequence
@@ -92,9 +93,17 @@ class Scored(NamedTuple):
     """Where the token starts in the generated text."""
 
 
+class NewToken(msgspec.Struct, gc=False):
+    """What one token adds to a choice. `token` is None if the choice ends without one."""
+
+    text: str
+    token: int | None
+    scored: Scored | None
+    finish: FinishReason | None
+
+
 class Choice:
-    """Turns one sequence's tokens into text, ends it at a stop string, and gives it to the
-    answer."""
+    """Turns one sequence's tokens into text for its answer, up to any stop string."""
 
     def __init__(
         self, answer: "Answer", index: int, prompt: Prompt, sequence: RoutedSequence
@@ -131,16 +140,16 @@ class Choice:
         called = self.finish == "stop" and self.parser and self.parser.has_whole_calls
         return "tool_calls" if called else "length" if self.is_cut else self.finish
 
-    def parse(self, text: str, token: int | None, finish: FinishReason | None) -> list[Event]:
+    def parse(self, new: NewToken) -> list[Event]:
         """Split text into reasoning, content and tool calls. Call it once for each `Answer.add`."""
         if not (parser := self.parser):
-            return [Content(text)] if text else []
+            return [Content(new.text)] if new.text else []
         was_thinking = parser.thinking
-        events = parser.push(text)
-        self.reasoning_tokens += token is not None and (was_thinking or parser.thinking)
-        if finish == "stop" and parser.thinking and self.prompt.grammar:
+        events = parser.push(new.text)
+        self.reasoning_tokens += new.token is not None and (was_thinking or parser.thinking)
+        if new.finish == "stop" and parser.thinking and self.prompt.grammar:
             self.is_cut = True  # A regex matched a spelled `<think>`, and no answer followed.
-        return events + parser.finish() if finish else events
+        return events + parser.finish() if new.finish else events
 
     def on_token(
         self, token: int | None, logprobs: Logprobs | None, finish: FinishReason | None
@@ -167,12 +176,13 @@ class Choice:
                 finish = "stop"
             elif finish:
                 text += stops.held
+        new = NewToken(text, token, scored, finish)
         if self._texts is not None:
             self._texts.append(text)
             if finish == "stop" and token is not None and not self._is_ended_by_grammar(token):
-                self._answer.queue_check(partial(self._finish_once_checked, text, token, scored))
+                self._answer.queue_check(partial(self._finish_once_checked, new))
                 return False
-        return self._pass_on(text, token, scored, finish)
+        return self._pass_on(new)
 
     def on_abort(self, reason: AbortReason, detail: str) -> None:
         self._answer.end(ApiError.of_abort(reason, detail))
@@ -184,7 +194,7 @@ class Choice:
             return False
         return text.pieces.skipped(token) in text.grammars.special_texts
 
-    async def _finish_once_checked(self, text: str, token: int, scored: Scored | None) -> None:
+    async def _finish_once_checked(self, new: NewToken) -> None:
         answer, grammar = self._answer, self.sequence.sampling.grammar
         output = CutOutput(grammar or "", self.token_ids, "".join(self._texts or ()))
         try:
@@ -192,20 +202,18 @@ class Choice:
         except CompilerLost as error:
             return answer.end(ApiError(503, str(error), code="unavailable"))
         if not answer.is_over:
-            self._pass_on(text, token, scored, "stop")
+            self._pass_on(new)
 
-    def _pass_on(
-        self, text: str, token: int | None, scored: Scored | None, finish: FinishReason | None
-    ) -> bool:
-        self.finish = finish
+    def _pass_on(self, new: NewToken) -> bool:
+        self.finish = new.finish
         try:
-            wanted = self._answer.add(self, text, token, scored, finish)
+            wanted = self._answer.add(self, new)
         except Exception:  # Raising would lose the step's tokens for other streams too.
             origin = self.sequence.origin
             log.exception("cannot write an answer", extra=about(origin.request_id, origin.trace_id))
             self._answer.end(ApiError(500, "the router failed to write the answer: see its log"))
             return False
-        if finish:
+        if new.finish:
             self._answer.count_finish()
             return False
         return wanted
@@ -225,6 +233,7 @@ class Answer(ABC):
     """The reply to one request, in one route's format. It ends when all its choices have, or with
     the first error."""
 
+    streams = False
     keeps_output = True
     """Whether it holds all text and logprobs until its end, as any that is not streamed does."""
 
@@ -260,12 +269,6 @@ class Answer(ABC):
         """Final once the answer has a token. Until then, an update may move it to other weights."""
         return self.prompts[0].sequence.model.version
 
-    @property
-    def is_large(self) -> bool:
-        request = self.prompts[0].request
-        most = INLINE_TOKENS if request.alternatives() is None else INLINE_LOGPROBS
-        return request.echoes or self.tokens > most
-
     def count_token(self) -> bool:
         """Count one more token against the size limit. If it does not fit, end with an error."""
         self._tokens_left -= 1
@@ -294,29 +297,27 @@ class Answer(ABC):
         if not self.ended.done():
             self.ended.set_result(error)
 
-    @abstractmethod
     async def begin(self, send: Send) -> None:
-        """Send what goes ahead of the tokens."""
+        """Send a stream's status. Its events then go through `Connection.write_chunk`."""
+        if self.streams:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def whole_response(self, build: Callable[[], object]) -> Response:
+        """For an answer that has ended and is not streamed: its error, or what `build` returns."""
+        if error := self.ended.result():
+            return error.response()
+        request = self.prompts[0].request
+        most = INLINE_TOKENS if request.alternatives() is None else INLINE_LOGPROBS
+        large = request.echoes or self.tokens > most
+        return json_response(await asyncio.to_thread(build) if large else build())
 
     @abstractmethod
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
+    def add(self, choice: Choice, new: NewToken) -> bool:
         """Pass on one token's text, without blocking. False if the client is gone."""
 
     @abstractmethod
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Send what is left, once `ended` is done."""
-
-
-async def begin_stream(send: Send) -> None:
-    """After this, events go through `Connection.write_chunk`."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
 
 async def end_stream(send: Send, error: ApiError | None, last_events: bytes = b"") -> None:

@@ -1,6 +1,6 @@
 """The HTTP application: every route, and what serves it."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,19 +16,12 @@ from router.api.answers import encoded
 from router.api.generation import Call, GenerationHandler, Query
 from router.api.http.errors import ApiError, json_response
 from router.api.http.headers import with_request_ids
-from router.api.openai import replies
+from router.api.http.keys import Keys
+from router.api.openai import replies, tokenizing
 from router.api.openai.answers import openai_reader
 from router.api.openai.catalog import Catalog
 from router.api.openai.responses.reader import read_response
 from router.api.openai.responses.schema import ResponseObject, ResponseRequest
-from router.api.openai.tokenizing import (
-    Detokenized,
-    DetokenizeRequest,
-    Tokenized,
-    TokenizeRequest,
-    read_detokenize,
-    read_tokenize,
-)
 from router.api.openapi import ProbeReply, Route
 from router.api.request.schema import ChatRequest, CompletionRequest
 from router.api.sglang.answer import Generated
@@ -64,17 +57,19 @@ GENERATING: dict[str, Route[Call]] = {
 }
 
 _TOKENIZE: Route[Query] = Route(
-    "The token ids of texts or of a chat", read_tokenize, TokenizeRequest, Tokenized
+    "The token ids of texts or of a chat",
+    tokenizing.read_tokenize,
+    tokenizing.TokenizeRequest,
+    tokenizing.Tokenized,
 )
 _DETOKENIZE: Route[Query] = Route(
-    "The text of token ids", read_detokenize, DetokenizeRequest, Detokenized
+    "The text of token ids",
+    tokenizing.read_detokenize,
+    tokenizing.DetokenizeRequest,
+    tokenizing.Detokenized,
 )
-QUERIES = {
-    "/tokenize": _TOKENIZE,
-    "/v1/tokenize": _TOKENIZE,
-    "/detokenize": _DETOKENIZE,
-    "/v1/detokenize": _DETOKENIZE,
-}
+QUERIES = {"/tokenize": _TOKENIZE, "/detokenize": _DETOKENIZE}
+QUERIES |= {f"/v1{path}": route for path, route in QUERIES.items()}
 
 
 @dataclass(frozen=True)
@@ -101,7 +96,7 @@ def build_app(
     endpoints |= {path: partial(handler.query, route.read) for path, route in QUERIES.items()}
     for path, endpoint in endpoints.items():
         app.router.add_route(path, _Endpoint(endpoint), ["POST"])  # type: ignore[arg-type]
-    _add_models(app, handler, catalog)
+    _add_models(app, handler.keys, catalog)
     admin.add_routes(app)
     weights.add_routes(app)
     document = encoded(openapi.document(GENERATING, QUERIES))
@@ -132,28 +127,16 @@ def build_app(
     return with_request_ids(route)
 
 
-def _add_models(app: FastAPI, handler: GenerationHandler, catalog: Catalog) -> None:
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        handler.keys.check_client(request.scope)
-        return json_response(catalog.models())
+def _add_models(app: FastAPI, keys: Keys, catalog: Catalog) -> None:
+    async def serve(describe: Callable[..., object], request: Request) -> Response:
+        keys.check_client(request.scope)
+        return json_response(describe(**request.path_params))
 
-    @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
-        handler.keys.check_client(request.scope)
-        return json_response(catalog.model(name))
-
-    @app.get("/get_model_info")
-    @app.get("/model_info")
-    async def model_info(request: Request) -> Response:
-        handler.keys.check_client(request.scope)
-        return json_response(catalog.model_info())
-
-    @app.get("/get_server_info")
-    @app.get("/server_info")
-    async def server_info(request: Request) -> Response:
-        handler.keys.check_client(request.scope)
-        return json_response(catalog.server_info())
+    app.add_route("/v1/models", partial(serve, catalog.models))
+    app.add_route("/v1/models/{name:path}", partial(serve, catalog.model))
+    for prefix in ("/get_", "/"):
+        app.add_route(f"{prefix}model_info", partial(serve, catalog.model_info))
+        app.add_route(f"{prefix}server_info", partial(serve, catalog.server_info))
 
 
 async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:

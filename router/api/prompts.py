@@ -88,9 +88,8 @@ class Prompt:
     def constrain(self, grammar: str, end_tokens: tuple[int, ...]) -> None:
         sampling = replace(self.sequence.sampling, grammar=grammar)
         if self.request.ignore_eos and not sampling.stop_token_ids:
-            # A finished grammar allows only a stop token, so the sequence needs one despite
-            # ignore_eos.
-            # It gets the model's, and min_tokens bans them for as long as anything else is allowed.
+            # A finished grammar allows only stop tokens, so there must be some despite ignore_eos.
+            # It gets the model's, and min_tokens bans them while anything else is allowed.
             least = self.sequence.max_new_tokens
             sampling = replace(sampling, stop_token_ids=end_tokens, min_tokens=least)
         self.sequence.sampling = sampling

@@ -7,22 +7,8 @@ one of the current attempt, so a sequence can be moved at any moment without a w
 from dataclasses import dataclass
 from random import Random
 
+from common.wire import messages as wire
 from common.wire.info import WorkerInfo
-from common.wire.messages import (
-    CacheChanges,
-    Cancel,
-    Cause,
-    Failed,
-    FinishReason,
-    Fork,
-    Generate,
-    ListCache,
-    Logprobs,
-    Pong,
-    Prefill,
-    Tokens,
-    ToRouter,
-)
 from router.core import poison
 from router.core.actions import (
     Abort,
@@ -124,19 +110,19 @@ class Dispatcher:
         if worker := self.fleet.workers.get(address):
             self.fleet.retire(worker, retired)
 
-    def receive(self, address: str, message: ToRouter) -> None:
+    def receive(self, address: str, message: wire.ToRouter) -> None:
         worker = self.fleet.workers.get(address)
         if worker is None:
             return
         worker.heard_at = self._clock
         worker.unanswered.clear()
-        if isinstance(message, Tokens):
+        if isinstance(message, wire.Tokens):
             self._on_tokens(worker, message)
-        elif isinstance(message, Pong):
+        elif isinstance(message, wire.Pong):
             self._on_pong(worker, message)
-        elif isinstance(message, Failed):
+        elif isinstance(message, wire.Failed):
             self._on_failed(worker, message)
-        elif isinstance(message, CacheChanges) and self._policy.follows(worker):
+        elif isinstance(message, wire.CacheChanges) and self._policy.follows(worker):
             self.index.apply(worker.cache, message)
             self._repair_index(worker)
 
@@ -161,16 +147,18 @@ class Dispatcher:
             for worker in placement.workers:
                 worker.trial, worker.trial_taken = attempt.id, False
         if prefill:
-            self._actions.append(Send(prefill.address, Prefill(job, handoff=decode is not None)))
+            self._actions.append(
+                Send(prefill.address, wire.Prefill(job, handoff=decode is not None))
+            )
         if decode:
             decode_only = Placement(None, decode, tail, {decode: AttemptLoad()})
             others = [self._open_attempt(s, decode_only) for s in self.queue.take_forks(sequence)]
             together = [attempt, *others] if others else []
             for member in together:
                 member.forks = together
-            forks = [Fork(other.id, other.sequence.sampling.seed) for other in others]
+            forks = [wire.Fork(other.id, other.sequence.sampling.seed) for other in others]
             source = prefill.message_address if prefill else None
-            self._actions.append(Send(decode.address, Generate(job, source, forks, tail)))
+            self._actions.append(Send(decode.address, wire.Generate(job, source, forks, tail)))
         self._actions.append(Planned(placement.route, list(attempt.forks or [attempt])))
 
     def _open_attempt(self, sequence: RoutedSequence, placement: Placement) -> Attempt:
@@ -241,12 +229,12 @@ class Dispatcher:
         attempt, sequence.current = self._attempts[sequence.current], None
         for worker in attempt.workers:
             if worker.release(attempt):
-                self._actions.append(Send(worker.address, Cancel(attempt.id)))
+                self._actions.append(Send(worker.address, wire.Cancel(attempt.id)))
         self._may_start = True
 
     # Messages from workers
 
-    def _on_tokens(self, worker: Worker, message: Tokens) -> None:
+    def _on_tokens(self, worker: Worker, message: wire.Tokens) -> None:
         tokens, finished, logprobs = message.tokens, message.finished, message.logprobs
         if not len(message.attempts) == len(message.positions) == len(tokens):
             detail = "sent columns of unequal length"
@@ -297,8 +285,8 @@ class Dispatcher:
         attempt: Attempt,
         position: int,
         token: int,
-        logprobs: Logprobs | None,
-        finish: FinishReason | None,
+        logprobs: wire.Logprobs | None,
+        finish: wire.FinishReason | None,
     ) -> None:
         sequence = attempt.sequence
         output = sequence.output
@@ -328,7 +316,7 @@ class Dispatcher:
             for worker in self.fleet.finishing_snapshot.serving("decode", sequence.model)
         )
 
-    def _on_pong(self, worker: Worker, pong: Pong) -> None:
+    def _on_pong(self, worker: Worker, pong: wire.Pong) -> None:
         if pong.instance != worker.info.instance:
             return self._health.lose(worker, "worker_restarted", "was restarted")
         if self._policy.follows(worker):
@@ -338,34 +326,34 @@ class Dispatcher:
 
     def _repair_index(self, worker: Worker) -> None:
         if self.index.take_repair(worker.cache, self._clock):
-            self._actions.append(Send(worker.address, ListCache()))
+            self._actions.append(Send(worker.address, wire.ListCache()))
 
-    def _on_failed(self, worker: Worker, failed: Failed) -> None:
+    def _on_failed(self, worker: Worker, failed: wire.Failed) -> None:
         attempt = self._attempts.get(failed.attempt)
         if attempt is None or not self.is_current(attempt) or attempt.id not in worker.attempts:
             return
-        if failed.cause is Cause.LOST and any(
+        if failed.cause is wire.Cause.LOST and any(
             other.transfer_failed and not other.over for other in attempt.forks
         ):
             return  # It will be queued again together with the fork whose transfer failed.
-        if failed.cause is Cause.SICK:
+        if failed.cause is wire.Cause.SICK:
             return self._health.on_sick(worker, f"is sick: {failed.detail!r}")
         worker.release(attempt)
-        if failed.cause is Cause.REJECTED:
+        if failed.cause is wire.Cause.REJECTED:
             self._abort(attempt.sequence, "rejected", failed.detail)
-        elif failed.cause is Cause.DRAINING:
+        elif failed.cause is wire.Cause.DRAINING:
             self.fleet.set_state(worker, "draining")
             self._replan(attempt, "draining")
-        elif failed.cause is Cause.BUSY:
+        elif failed.cause is wire.Cause.BUSY:
             worker.busy_until = self._clock + BUSY_SECONDS * self._random.random()
             self._replan(attempt, "busy")
-        elif failed.cause is Cause.PREEMPTED:
+        elif failed.cause is wire.Cause.PREEMPTED:
             self._replan(attempt, "preempted")
-        elif failed.cause is Cause.UNCACHED and attempt.local_tail:
+        elif failed.cause is wire.Cause.UNCACHED and attempt.local_tail:
             for member in attempt.forks or [attempt]:
                 member.sequence.tail_refused = True
             self._replan(attempt, "uncached")
-        elif failed.cause is Cause.TRANSFER and attempt.prefill and attempt.decode:
+        elif failed.cause is wire.Cause.TRANSFER and attempt.prefill and attempt.decode:
             self._avoid(attempt.prefill, attempt.decode, failed.detail)
             self._on_transfer_failed(attempt, attempt.prefill)
         else:
@@ -381,7 +369,7 @@ class Dispatcher:
         # only later. So the attempt stays open, and can be blamed, until that worker answers a
         # Ping.
         attempt.transfer_failed = True
-        self._actions.append(Send(prefill.address, Cancel(attempt.id)))
+        self._actions.append(Send(prefill.address, wire.Cancel(attempt.id)))
         self._health.ping(prefill)
 
     def _avoid(self, prefill: Worker, decode: Worker, why: str) -> None:

@@ -86,6 +86,10 @@ class FleetSnapshot:
     def serving(self, role: Role, model: ModelKey | None = None) -> list[Worker]:
         return self._serving.get((role, model), [])
 
+    def can_pair(self, prefill: Worker, decode: Worker) -> bool:
+        avoided = (prefill.info.instance, decode.info.instance) in self._avoided
+        return prefill.matches(decode) and not avoided
+
     def fitting(self, sequence: RoutedSequence) -> Fitting:
         size_class = (
             sequence.model,
@@ -137,7 +141,7 @@ class FleetSnapshot:
         paired = [
             decode
             for decode in _matching(decoders, prefillers)
-            if not self._avoided or any(can_pair(p, decode, self._avoided) for p in prefillers)
+            if not self._avoided or any(self.can_pair(p, decode) for p in prefillers)
         ]
         return Fitting(Candidates(prefillers), Candidates(decoders), Candidates(paired))
 
@@ -261,7 +265,7 @@ class Fleet:
         return self.snapshot.serving(role, model)
 
     def can_pair(self, prefill: Worker, decode: Worker) -> bool:
-        return can_pair(prefill, decode, self._avoided)
+        return self.snapshot.can_pair(prefill, decode)
 
     def avoid(self, prefill: Worker, decode: Worker, now: float) -> None:
         self._avoided[prefill.info.instance, decode.info.instance] = now + AVOID_PAIR_SECONDS
@@ -362,10 +366,6 @@ class Fleet:
         self._turn += 1
         stride = math.ceil(len(workers) / MAX_COMPARED)
         return workers[self._turn % stride :: stride]
-
-
-def can_pair(prefill: Worker, decode: Worker, avoided: Collection[Pair]) -> bool:
-    return prefill.matches(decode) and (prefill.info.instance, decode.info.instance) not in avoided
 
 
 def describe_mismatch(prefill: Worker, decode: Worker) -> str:

@@ -1,7 +1,7 @@
 """The routing policies, which choose the prefill and the decode worker for one sequence.
 
-To add one, subclass `LeastLoad` and write `_pick`, or subclass `RoutingPolicy` and write `_place`
-to choose both workers together. Then name it in `Routing` and `POLICIES`.
+To add one, subclass `LeastLoadPolicy` and write `_pick`, or subclass `RoutingPolicy` and write
+`_place` to choose both workers together. Then name it in `Routing` and `POLICIES`.
 """
 
 from abc import ABC, abstractmethod
@@ -289,7 +289,7 @@ class RoutingPolicy(ABC):
         return placement
 
 
-class CacheAware(RoutingPolicy):
+class CacheAwarePolicy(RoutingPolicy):
     """The workers with the least predicted delay, given their loads and their prefix caches."""
 
     cache_aware = True
@@ -355,7 +355,7 @@ class CacheAware(RoutingPolicy):
         return self._placement(search, prefill, None)
 
 
-class LeastLoad(RoutingPolicy):
+class LeastLoadPolicy(RoutingPolicy):
     """Picks the decode worker and then its prefill worker, each by `_pick`."""
 
     def _place(self, search: _Search, least_loaded: list[Worker]) -> Placement | None:
@@ -375,7 +375,7 @@ class LeastLoad(RoutingPolicy):
         return self._least(shortlist, lambda worker: _work(worker, search.sequence))
 
 
-class PowerOfTwo(LeastLoad):
+class PowerOfTwoPolicy(LeastLoadPolicy):
     def _pick(
         self, group: Candidates, search: _Search, free: IsFree, shortlist: list[Worker]
     ) -> Worker:
@@ -384,7 +384,7 @@ class PowerOfTwo(LeastLoad):
         return super()._pick(group, search, free, shortlist)
 
 
-class RoundRobin(LeastLoad):
+class RoundRobinPolicy(LeastLoadPolicy):
     def __init__(self, fleet: Fleet, tail_tokens: int, random: Random) -> None:
         super().__init__(fleet, tail_tokens, random)
         self._turns = {"prefill": count(1), "decode": count(1)}
@@ -397,10 +397,10 @@ class RoundRobin(LeastLoad):
 
 
 POLICIES: dict[Routing, type[RoutingPolicy]] = {
-    "cache-aware": CacheAware,
-    "least-load": LeastLoad,
-    "round-robin": RoundRobin,
-    "power-of-two": PowerOfTwo,
+    "cache-aware": CacheAwarePolicy,
+    "least-load": LeastLoadPolicy,
+    "round-robin": RoundRobinPolicy,
+    "power-of-two": PowerOfTwoPolicy,
 }
 
 

@@ -15,6 +15,7 @@ import msgspec
 
 from common.wire.info import WorkerInfo
 from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
+from router.api.http.errors import ApiError
 from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS, Unusable, read_info
 from router.cluster.http import explain
 from router.core.fleet import Fleet
@@ -36,10 +37,9 @@ NAMED_FAILURES = 3
 log = logging.getLogger(__name__)
 
 
-class UpdateError(Exception):
+class UpdateError(ApiError):
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+        super().__init__(status, message, code="update_failed")
 
     @classmethod
     def of(cls, failures: Mapping[str, "UpdateError"], outcome: str) -> "UpdateError":

@@ -148,8 +148,6 @@ class WeightRoutes:
         generation.admission.requests += 1
         try:
             return json_response({"success": True} | await handler(request))
-        except UpdateError as error:
-            return _failure(ApiError(error.status, str(error), code="update_failed"))
         except ApiError as error:
             return _failure(error)
         except (ClientLeft, ClientDisconnect):

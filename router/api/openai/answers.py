@@ -6,20 +6,18 @@ import msgspec
 from msgspec import UNSET
 from starlette.types import Receive, Scope, Send
 
-from common.wire.messages import FinishReason
 from router.api.answers import (
     Answer,
     Choice,
+    NewToken,
     Scored,
     SizeLimit,
-    begin_stream,
     encoded,
     end_stream,
     event,
 )
 from router.api.generation import Call, Reader
 from router.api.http.connection import Connection
-from router.api.http.errors import json_response
 from router.api.openai import replies
 from router.api.openai.formats import ChatFormat, CompletionFormat, Echo, Format, Portion
 from router.api.prompts import Prompt, ServedModel
@@ -28,7 +26,6 @@ from router.api.request.unsupported import Unsupported
 from router.text.tool_parsers.events import Content, Event, Reasoning
 
 _encode = msgspec.json.encode
-_Piece = tuple[Choice, str, int | None, Scored | None, FinishReason | None]
 
 
 def openai_reader(shape: type[AnyRequest]) -> Reader:
@@ -96,30 +93,18 @@ class WholeAnswer(_OpenAiAnswer):
         self._events: list[list[Event]] = [[] for _ in self.choices]
         self._scored: list[list[Scored]] = [[] for _ in self.choices]
 
-    async def begin(self, send: Send) -> None:
-        """Nothing: the status is not known yet."""
-
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
+    def add(self, choice: Choice, new: NewToken) -> bool:
         if choice.parser:
-            self._events[choice.index] += choice.parse(text, token, finish)
+            self._events[choice.index] += choice.parse(new)
         else:
-            self._texts[choice.index].append(text)
-        if scored:
-            self._scored[choice.index].append(scored)
+            self._texts[choice.index].append(new.text)
+        if new.scored:
+            self._scored[choice.index].append(new.scored)
         return True
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if error := self.ended.result():
-            return await error.response()(scope, receive, send)
-        reply = await asyncio.to_thread(self._reply) if self.is_large else self._reply()
-        await json_response(reply)(scope, receive, send)
+        response = await self.whole_response(self._reply)
+        await response(scope, receive, send)
 
     def _reply(self) -> replies.Envelope:
         echoes = {p: self._echo(p) for p in self.prompts} if self._request.echoes else {}
@@ -137,7 +122,7 @@ class WholeAnswer(_OpenAiAnswer):
 
 
 class StreamedAnswer(_OpenAiAnswer):
-    keeps_output = False
+    streams, keeps_output = True, False
 
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         super().__init__(model, prompts, client)
@@ -154,33 +139,25 @@ class StreamedAnswer(_OpenAiAnswer):
         tokens need only their text encoded."""
         self._sent_tokens = 0
 
-    async def begin(self, send: Send) -> None:
-        await begin_stream(send)
-
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
-        if (frame := self._frames[choice.index]) and not finish:
-            return self._write(frame[0] + _encode(text) + frame[1])
+    def add(self, choice: Choice, new: NewToken) -> bool:
+        if (frame := self._frames[choice.index]) and not new.finish:
+            return self._write(frame[0] + _encode(new.text) + frame[1])
         first, self._begun[choice.index] = not self._begun[choice.index], True
         # A first event may have all of the prompt's ids.
         write = self.client.write_large_chunk if first and self._with_ids else self._write
         if first and self._with_logprobs and self._is_chat:
-            # OpenAI's client counts the logprobs of a later choice's first chunk twice.
+            # An empty event first: OpenAI's client would count the logprobs in this one twice.
             write(self._event(self._format.delta(Portion(choice.index, []), first), []))
             first = False
-        ids = [] if token is None else [token]
+        ids = [] if new.token is None else [new.token]
         self._sent_tokens += len(ids)
-        events = self._parse(choice, text, token, finish) if choice.parser else [Content(text)]
-        scores = ([scored] if scored else []) if self._with_logprobs else None
-        portion = Portion(choice.index, events, scores, choice.finish_reason if finish else None)
+        events = self._parse(choice, new) if choice.parser else [Content(new.text)]
+        scores = ([new.scored] if new.scored else []) if self._with_logprobs else None
+        portion = Portion(
+            choice.index, events, scores, choice.finish_reason if new.finish else None
+        )
         wanted = write(self._event(self._format.delta(portion, first), ids))
-        if first and self._plain and not (finish or choice.parser):
+        if first and self._plain and not (new.finish or choice.parser):
             self._frames[choice.index] = self._frame(choice)
         return wanted
 
@@ -188,14 +165,12 @@ class StreamedAnswer(_OpenAiAnswer):
         last = self._envelope([], self._usage(self.tokens), streamed=True)
         await end_stream(send, self.ended.result(), event(last) if self._with_usage else b"")
 
-    def _parse(
-        self, choice: Choice, text: str, token: int | None, finish: FinishReason | None
-    ) -> list[Event]:
-        events = choice.parse(text, token, finish)
+    def _parse(self, choice: Choice, new: NewToken) -> list[Event]:
+        events = choice.parse(new)
         if not self._answered[choice.index]:
             if any(not isinstance(event, Reasoning) for event in events):
                 self._answered[choice.index] = True
-            elif finish:
+            elif new.finish:
                 # Without this, the deltas would add up to null where a whole answer has "".
                 return [*events, Content("")]
         return events
@@ -219,25 +194,19 @@ class EchoingStream(StreamedAnswer):
 
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         super().__init__(model, prompts, client)
-        self._held: dict[Prompt, list[_Piece]] = {prompt: [] for prompt in prompts}
+        self._held: dict[Prompt, list[tuple[Choice, NewToken]]] = {prompt: [] for prompt in prompts}
         self._echoes: dict[Prompt, asyncio.Task[None]] = {}
         self._lengths: dict[Prompt, int] = {}
         self._most_held = SizeLimit.of(prompts, keeps_output=True)
         self._held_tokens = 0
 
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
+    def add(self, choice: Choice, new: NewToken) -> bool:
         prompt = choice.prompt
         if prompt not in self._held:
-            scored = scored and scored._replace(offset=self._lengths[prompt] + scored.offset)
-            return super().add(choice, text, token, scored, finish)
-        self._held[prompt].append((choice, text, token, scored, finish))
+            if new.scored:
+                new.scored = new.scored._replace(offset=self._lengths[prompt] + new.scored.offset)
+            return super().add(choice, new)
+        self._held[prompt].append((choice, new))
         self._held_tokens += 1
         if self._held_tokens > self._most_held.tokens:
             self.end(self._most_held.error())
@@ -259,6 +228,6 @@ class EchoingStream(StreamedAnswer):
             return b"".join(self._event(entry, []) for entry in entries)
 
         self.client.write_large_chunk(await asyncio.to_thread(lay_out))
-        for piece in self._held.pop(prompt):
+        for choice, new in self._held.pop(prompt):
             self._held_tokens -= 1
-            self.add(*piece)
+            self.add(choice, new)

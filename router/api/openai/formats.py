@@ -156,8 +156,7 @@ class Echo(NamedTuple):
         for token in prompt.tokens:
             text = detokenizer.push(token)
             if prompt.text and not pieces[token]:
-                # A special token is in the text if the client wrote it, not if the tokenizer added
-                # it.
+                # The text has a special token only if the client wrote it, not the tokenizer.
                 name = format.name(token)
                 text = name if prompt.text.startswith(name, at) else ""
             texts.append(text)

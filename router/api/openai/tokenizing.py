@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Annotated, Any
 
@@ -124,15 +125,8 @@ class DetokenizeRequest(Struct):
         return texts
 
 
-_UNSUPPORTED = Unsupported(TokenizeRequest, TOKENIZE_NEUTRAL_VALUES)
-
-
-def read_tokenize(body: bytes) -> TokenizeRequest:
-    return _UNSUPPORTED.read(body)
-
-
-def read_detokenize(body: bytes) -> DetokenizeRequest:
-    return decode(body, DetokenizeRequest)
+read_tokenize = Unsupported(TokenizeRequest, TOKENIZE_NEUTRAL_VALUES).read
+read_detokenize = partial(decode, shape=DetokenizeRequest)
 
 
 def _encode(texts: list[str], special: bool, model: ServedModel, budget: Budget) -> list[list[int]]:

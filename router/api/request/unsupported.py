@@ -1,4 +1,4 @@
-"""Refuses the fields that would change the answer or add to it, and that a route lacks."""
+"""Refuses unsupported fields, since ignoring them would change the answer."""
 
 from collections.abc import Mapping
 from functools import cache

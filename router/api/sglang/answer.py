@@ -10,18 +10,16 @@ from typing import Literal
 from msgspec import Struct
 from starlette.types import Receive, Scope, Send
 
-from common.wire.messages import FinishReason, Logprobs
+from common.wire.messages import Logprobs
 from router.api.answers import (
     Answer,
     Choice,
-    Scored,
-    begin_stream,
+    NewToken,
     encoded,
     end_stream,
     event,
 )
 from router.api.http.connection import Connection
-from router.api.http.errors import json_response
 from router.api.openai.formats import LOWEST_LOGPROB, CompletionFormat
 from router.api.prompts import Prompt, ServedModel
 
@@ -97,7 +95,7 @@ class GenerateAnswer(Answer):
         client: Connection,
     ) -> None:
         super().__init__(model, prompts, client)
-        self._options = options
+        self._options, self.streams = options, options.stream
         self._started = time.monotonic()
         self._name = CompletionFormat(model.key.name, model.text.pieces).name
         # `options` has one id and one interval for all prompts, or one for each.
@@ -109,28 +107,17 @@ class GenerateAnswer(Answer):
         ]
         self._alternatives = prompts[0].request.alternatives()
 
-    async def begin(self, send: Send) -> None:
-        if self._options.stream:
-            await begin_stream(send)
-
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
+    def add(self, choice: Choice, new: NewToken) -> bool:
         output = self._outputs[choice.index]
-        output.texts.append(text)
-        if scored:
+        output.texts.append(new.text)
+        if scored := new.scored:
             output.logprobs.append(self._entry(scored.logprobs.chosen, scored.token))
             output.top_logprobs.append(self._top(scored.logprobs))
-        if finish:
+        if new.finish:
             output.ended_at = time.monotonic()
-        if not self._options.stream:
+        if not self.streams:
             return True
-        if finish:
+        if new.finish:
             # With logprobs the last event may be large, so `conclude` writes it on a thread.
             if self._alternatives is None:
                 self.client.write_large_chunk(event(self._result(choice)))
@@ -143,15 +130,15 @@ class GenerateAnswer(Answer):
         return True
 
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.streams:
+            response = await self.whole_response(self._reply)
+            return await response(scope, receive, send)
         error, scored = self.ended.result(), self._alternatives is not None
-        if self._options.stream:
-            results = await asyncio.to_thread(self._results) if scored and not error else []
-            return await end_stream(send, error, b"".join(map(event, results)))
-        if error:
-            return await error.response()(scope, receive, send)
-        large = scored or self.is_large
-        results = await asyncio.to_thread(self._results) if large else self._results()
-        await json_response(results if self._options.as_list else results[0])(scope, receive, send)
+        results = await asyncio.to_thread(self._results) if scored and not error else []
+        await end_stream(send, error, b"".join(map(event, results)))
+
+    def _reply(self) -> list[Generated] | Generated:
+        return self._results() if self._options.as_list else self._result(self.choices[0])
 
     def _results(self) -> list[Generated]:
         return [self._result(choice) for choice in self.choices]

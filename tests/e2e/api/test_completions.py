@@ -74,7 +74,7 @@ def test_choices_share_one_prefill_and_one_transfer(api, stream, lengths, n):
     assert [(len(c.ids), c.finish_reason) for c in choices] == [(6, "length")] * n * len(lengths)
     assert counts(usage)[:2] == (sum(lengths), 6 * len(choices))
     assert (prefilled, moved) == (sum(lengths), bytes_for_one)
-    assert redone <= len(choices)  # At most the prompt's last token, for a choice's first draw.
+    assert redone <= len(choices)  # At most the prompt's last token, to sample a choice's first.
     for start in range(0, len(choices), n):
         assert len({choice.ids[0] for choice in choices[start : start + n]}) == n
 

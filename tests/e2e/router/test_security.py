@@ -138,10 +138,10 @@ def test_prompts_and_keys_stay_out_of_the_logs_and_metrics(rig):
 def test_malformed_messages_harm_neither_the_router_nor_its_streams(router, decode):
     decode.pause_at = 2
     stream = router.client.stream([5, 6], 6).read(2)
-    attempt, encode, draw = decode.jobs[-1].attempt, msgspec.msgpack.encode, random.Random(4)
+    attempt, encode, rng = decode.jobs[-1].attempt, msgspec.msgpack.encode, random.Random(4)
     good = encode(Tokens([attempt], [2], [9], {0: "stop"}, {0: Logprobs(-1.0, [9], [-1.0])}))
     frames = [
-        *(draw.randbytes(draw.randint(0, 60)) for _ in range(300)),
+        *(rng.randbytes(rng.randint(0, 60)) for _ in range(300)),
         *(good[:length] for length in range(len(good))),
         b"\x82\xa4type\xa4Pong\xa1x" + b"\x91" * 100_000,
         b"\x82\xa4type\xa6Tokens\xa8attempts\xdd\xff\xff\xff\xff",

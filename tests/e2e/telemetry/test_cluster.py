@@ -77,8 +77,8 @@ def test_each_stage_and_each_token_gap_is_counted(fleet):
 
     before = figures()
     send(fleet)
-    *stages, gaps, reading = (new - old for old, new in zip(before, figures(), strict=True))
-    assert (stages, gaps) == ([1] * 7, OUTPUT - 1)
+    *stages, itl_count, reading = (new - old for old, new in zip(before, figures(), strict=True))
+    assert (stages, itl_count) == ([1] * 7, OUTPUT - 1)
     assert reading > 0
     for worker in fleet.workers:
         assert worker.metric("baton_worker_role", role=worker.role) == 1

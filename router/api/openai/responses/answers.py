@@ -2,17 +2,17 @@
 
 import secrets
 import time
+from itertools import count
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from common.wire.messages import FinishReason
-from router.api.answers import Answer, Choice, Scored, begin_stream
+from router.api.answers import Answer, Choice, NewToken
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, json_response
+from router.api.http.errors import ApiError
 from router.api.openai.formats import ChatFormat
 from router.api.openai.replies import CompletionTokens, TokenLogprob
-from router.api.openai.responses.output import Emit, Output
+from router.api.openai.responses.output import Output
 from router.api.openai.responses.schema import (
     InputTokens,
     ResponseObject,
@@ -27,38 +27,63 @@ _LARGE_BYTES = 16 << 10
 _encode = msgspec.json.encode
 
 
-class _Response(Answer):
+class ResponseAnswer(Answer):
     def __init__(
         self,
         request: ResponseRequest,
         model: ServedModel,
         prompts: list[Prompt],
         client: Connection,
-        emit: Emit = lambda kind, fields: None,
     ) -> None:
         super().__init__(model, prompts, client)
-        self._output = Output(emit)
+        self.streams = bool(request.stream)
+        self._unsent: list[bytes] = []
+        self._event_numbers = count()
+        self._output = Output(self._emit)
         self._response = _in_progress(request, model, prompts[0], self._output.items)
         self._format = ChatFormat(model.key.name, model.text.pieces)
         self._logprobs: list[TokenLogprob] = []
         """The logprobs of tokens whose text is still held back."""
 
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
+    async def begin(self, send: Send) -> None:
+        await super().begin(send)
+        for kind in ("response.created", "response.in_progress"):
+            self._emit(kind, {"response": self._response})
+        self._write_events()
+
+    def add(self, choice: Choice, new: NewToken) -> bool:
         thoughts = choice.reasoning_tokens
-        events = choice.parse(text, token, finish)
-        if scored and choice.reasoning_tokens == thoughts:
-            self._logprobs.append(self._format.token_logprob(scored))
+        events = choice.parse(new)
+        if new.scored and choice.reasoning_tokens == thoughts:
+            self._logprobs.append(self._format.token_logprob(new.scored))
         for event in events:
             self._output.add(event, self._logprobs if isinstance(event, Content) else [])
             self._logprobs = []
-        return True
+        return self._write_events()
+
+    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.streams:
+            whole = await self.whole_response(lambda: self._finish(None))
+            return await whole(scope, receive, send)
+        response = self._finish(error := self.ended.result())
+        if error:
+            # OpenAI documents these fields at the top level, but its client looks for `error`.
+            fields = {"code": error.code, "message": str(error), "param": error.param}
+            self._emit("error", {**fields, "error": error.problem})
+        self._emit(f"response.{response.status}", {"response": response})
+        await send({"type": "http.response.body", "body": b"".join(self._unsent)})
+
+    def _emit(self, kind: str, fields: JsonObject) -> None:
+        if self.streams:
+            data = _encode({"type": kind, "sequence_number": next(self._event_numbers), **fields})
+            self._unsent.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+
+    def _write_events(self) -> bool:
+        data, self._unsent = b"".join(self._unsent), []
+        # A large event repeats the request or a whole item, and must not count as unread backlog.
+        if len(data) > _LARGE_BYTES:
+            return self.client.write_large_chunk(data)
+        return self.client.write_chunk(data) if data else True
 
     def _finish(self, error: ApiError | None) -> ResponseObject:
         response = self._response
@@ -83,80 +108,6 @@ class _Response(Answer):
         )
         response.metadata = response.metadata | {"weight_version": self.weight_version}
         return response
-
-
-class WholeResponse(_Response):
-    async def begin(self, send: Send) -> None:
-        """Nothing: the status is not known yet."""
-
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self.ended.result()
-        response = error.response() if error else json_response(self._finish(None))
-        await response(scope, receive, send)
-
-
-class StreamedResponse(_Response):
-    def __init__(
-        self,
-        request: ResponseRequest,
-        model: ServedModel,
-        prompts: list[Prompt],
-        client: Connection,
-    ) -> None:
-        self._events = _Events()
-        super().__init__(request, model, prompts, client, self._events.add)
-
-    async def begin(self, send: Send) -> None:
-        await begin_stream(send)
-        for kind in ("response.created", "response.in_progress"):
-            self._events.add(kind, {"response": self._response})
-        self._write()
-
-    def add(
-        self,
-        choice: Choice,
-        text: str,
-        token: int | None,
-        scored: Scored | None,
-        finish: FinishReason | None,
-    ) -> bool:
-        super().add(choice, text, token, scored, finish)
-        return self._write()
-
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self.ended.result()
-        response = self._finish(error)
-        if error:
-            # OpenAI documents these fields at the top level, but its client looks for `error`.
-            fields = {"code": error.code, "message": str(error), "param": error.param}
-            self._events.add("error", {**fields, "error": error.problem})
-        self._events.add(f"response.{response.status}", {"response": response})
-        await send({"type": "http.response.body", "body": self._events.take()})
-
-    def _write(self) -> bool:
-        data = self._events.take()
-        # A large event repeats the request or a whole item, and must not count as unread backlog.
-        if len(data) > _LARGE_BYTES:
-            return self.client.write_large_chunk(data)
-        return self.client.write_chunk(data) if data else True
-
-
-class _Events:
-    """Numbers and encodes a stream's events."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._unsent: list[bytes] = []
-
-    def add(self, kind: str, fields: JsonObject) -> None:
-        data = _encode({"type": kind, "sequence_number": self._count, **fields})
-        self._unsent.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
-        self._count += 1
-
-    def take(self) -> bytes:
-        data = b"".join(self._unsent)
-        self._unsent.clear()
-        return data
 
 
 def _in_progress(

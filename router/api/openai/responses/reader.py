@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from router.api.generation import Call
 from router.api.http.errors import ApiError
-from router.api.openai.responses.answers import StreamedResponse, WholeResponse
+from router.api.openai.responses.answers import ResponseAnswer
 from router.api.openai.responses.items import Conversation, required
 from router.api.openai.responses.schema import ResponseRequest, ResponseTool, ToolSelection
 from router.api.request.schema import (
@@ -78,8 +78,7 @@ def read_response(body: bytes) -> Call:
         **{name: getattr(request, name) for name in _SAME_FIELDS},
     )
     tool_names = {f"tools[{index}].function": path for index, path in enumerate(tools)}
-    answer = partial(StreamedResponse if request.stream else WholeResponse, request)
-    return Call([chat], answer, _NAMES | conversation.names | tool_names)
+    return Call([chat], partial(ResponseAnswer, request), _NAMES | conversation.names | tool_names)
 
 
 def _read(body: bytes) -> ResponseRequest:

@@ -204,8 +204,8 @@ def test_a_worker_with_a_part_of_an_update_never_serves(staged, serves):
     rollout = plan_rollout(
         {"d0": StagedWorker(info_of("a"), staged)}, versions, RolloutOptions("2"), SERIAL + 1
     )
-    [wave] = rollout.commits
-    commit = wave["d0"]
+    [commits] = rollout.commits
+    commit = commits["d0"]
     versions.note(info := info_of("c", commit.weight_version, last_update=commit.update))
     assert versions.is_outdated(info) != serves and bool(rollout.trials) == serves
 
