@@ -33,7 +33,7 @@ from router.core.dispatcher import DispatchSettings
 from router.metrics import Metrics
 from router.settings import RouterSettings
 from router.text.model import TextOptions
-from router.weight_update.catch_up import keep_up_to_date
+from router.weight_update.leader import keep_up_to_date
 from router.weight_update.routes import WeightRoutes
 
 BACKLOG = 4096

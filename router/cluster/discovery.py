@@ -16,13 +16,13 @@ import msgspec
 from common.wire.address import Address
 from common.wire.info import ModelFiles, Role, WorkerInfo, protocol_of
 from common.wire.messages import PROTOCOL_VERSION
-from common.wire.secret import Secret
+from common.wire.secret import Secret, http_headers
 from router.cluster.driver import Driver
-from router.cluster.http import explain, worker_client
 from router.core.sequence import ModelKey
 from router.text.chat import BadField
 from router.text.model import TextModel, TextOptions, import_transformers
 
+_LONGEST_REASON = 1000
 Edit = Role | Literal["removed"]
 
 RESOLVE_SECONDS = 2.0
@@ -309,6 +309,25 @@ class Discovery:
         if response.status_code == 404:
             raise Unusable(f"it has no {path}: give the HTTP port of a Baton worker")
         return response.raise_for_status().content
+
+
+def worker_client(secret: Secret | None) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        headers=http_headers(secret),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=False,  # A proxy from the environment is for the internet, not for workers.
+    )
+
+
+def explain(error: Exception) -> str:
+    """Why a call failed, in the worker's own words if it gave any."""
+    if isinstance(error, httpx.HTTPStatusError):
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            return str(error.response.json()["detail"])[:_LONGEST_REASON]
+        return f"it answered with status {error.response.status_code}"
+    if isinstance(error, httpx.HTTPError):
+        return f"it cannot be reached ({type(error).__name__})"
+    return str(error)
 
 
 def read_info(body: bytes) -> WorkerInfo:

@@ -14,11 +14,18 @@ import httpx
 import msgspec
 
 from common.wire.info import WorkerInfo
+from common.wire.secret import Secret
 from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
 from router.api.http.errors import ApiError
-from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS, Unusable, read_info
-from router.cluster.http import explain
+from router.cluster.discovery import (
+    COMMAND_TIMEOUT_SECONDS,
+    Unusable,
+    explain,
+    read_info,
+    worker_client,
+)
 from router.core.fleet import Fleet
+from router.core.worker import Worker
 from router.weight_update.rollout import (
     Rollout,
     RolloutOptions,
@@ -27,6 +34,10 @@ from router.weight_update.rollout import (
     plan_rollout,
 )
 
+CATCH_UP_POLL_SECONDS = 0.2
+FIRST_RETRY_SECONDS = 1.0
+LONGEST_RETRY_SECONDS = 60.0
+"""A retry may hash a whole checkpoint, and a cause seldom goes away by itself."""
 RENEW_SECONDS = 2.0
 REJOIN_SECONDS = 30.0
 CATCH_UP_SECONDS = 60.0
@@ -271,3 +282,46 @@ def choose_name(infos: Iterable[WorkerInfo], wanted: str | None) -> str:
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
     raise UpdateError(400, f"say in `model` which of these is meant: {', '.join(names)}")
+
+
+async def keep_up_to_date(fleet: Fleet, secret: Secret | None) -> None:
+    """Bring workers that have missed the last update up to it. Every router runs this, and the one
+    that gets a worker's claim goes ahead."""
+    started: dict[Worker, int] = {}
+    """By worker, the serial of the last update for which a catch-up was started."""
+    async with worker_client(secret) as http, asyncio.TaskGroup() as tasks:
+        while True:
+            await asyncio.sleep(CATCH_UP_POLL_SECONDS)
+            started = {w: serial for w, serial in started.items() if _is_present(fleet, w)}
+            for worker in fleet.workers.values() if fleet.versions.latest else ():
+                if worker.update or worker.state == "connecting":
+                    continue
+                if fleet.versions.remedy(worker.info):
+                    serial = fleet.versions.latest[worker.model.name].serial
+                    if started.get(worker) != serial:
+                        started[worker] = serial
+                        tasks.create_task(_catch_up_worker(http, fleet, worker, serial))
+
+
+async def _catch_up_worker(
+    http: httpx.AsyncClient, fleet: Fleet, worker: Worker, serial: int
+) -> None:
+    """Retries until it succeeds, the worker leaves or rejoins, or there is a later update."""
+    versions, address, pause = fleet.versions, worker.address, FIRST_RETRY_SECONDS
+    versions.obstacles.pop(address, None)
+    while _is_present(fleet, worker) and versions.latest[worker.model.name].serial == serial:
+        try:
+            async with FleetUpdate(http, fleet, [address], None, catch_up=True) as update:
+                return await update.catch_up()
+        except (UpdateError, msgspec.DecodeError) as error:
+            if isinstance(error, UpdateError) and error.status in (409, CATCHING_UP):
+                await asyncio.sleep(CATCH_UP_POLL_SECONDS)
+                continue
+            if _is_present(fleet, worker):
+                versions.obstacles[address] = str(error).removeprefix(f"worker {address}: ")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+
+
+def _is_present(fleet: Fleet, worker: Worker) -> bool:
+    return fleet.workers.get(worker.address) is worker

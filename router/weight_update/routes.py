@@ -19,8 +19,7 @@ from router.api.generation import CLIENT_LEFT, GenerationHandler
 from router.api.http.admission import Admission, Reservation
 from router.api.http.errors import ApiError, ClientLeft, ShuttingDown, json_response
 from router.api.request.schema import JsonObject
-from router.cluster.discovery import Discovery, Unusable
-from router.cluster.http import worker_client
+from router.cluster.discovery import Discovery, Unusable, worker_client
 from router.core.fleet import Fleet
 from router.settings import RouterSettings
 from router.weight_update import schema
