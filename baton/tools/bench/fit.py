@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -31,7 +30,7 @@ TIMEOUT_SECONDS = 600
 PROMPT_LOADS = ((3, 1), (6, 3))
 """Numbers of prompts and how many at once, to time steps on an idle device and with a queue."""
 SPARE_OUTPUT = 512
-"""Extra output tokens, so that a batch's first request still runs when the last has arrived."""
+"""Room for what a batch's first request generates while the others' prompts are computed."""
 POOR_FIT = 0.15
 COUNTERS = ("steps", "step_seconds", "prefill_tokens", "generated_tokens")
 SETTLING_STEPS = 4
@@ -94,11 +93,10 @@ async def _measure(
             for count, at_once in PROMPT_LOADS:
                 seen = await timer.prompts(tokens, count, at_once)
                 record(f"prompts of {tokens:,}, {at_once} at once", seen)
-        chunk = max(seen.prompt_tokens for seen in measured.values())
         for rows, tokens in points:
-            # The first request generates a token in each step of the others' prompts.
-            output = settings.steps + SPARE_OUTPUT + math.ceil((rows - 1) * tokens / chunk)
-            output = min(output, info.max_model_len - tokens, info.kv_tokens_total // rows - tokens)
+            # As long as fits, since the first request generates while the others' prompts are
+            # computed, in chunks whose size the worker chooses. All are cancelled once timed.
+            output = min(info.max_model_len, info.kv_tokens_total // rows) - tokens
             seen = await timer.decodes(rows, tokens, settings.steps, output)
             record(f"decode, {rows} at once after {tokens:,}", seen)
     return measured, fit(

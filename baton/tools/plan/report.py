@@ -62,7 +62,8 @@ class FleetPlan:
             kind = "Colocated" if layout.colocated else "Splitting"
             text += f" {kind} is better: {best.rate / other.rate:.2f} times {other.layout}."
         if layout.colocated:
-            return f"{text}\nRun decode workers only, with --chunk-tokens {layout.chunk_tokens}."
+            flags = f"--chunk-tokens {layout.chunk_tokens} --itl-target-ms 0"
+            return f"{text}\nRun decode workers only, with {flags}."
         return text
 
 

@@ -56,6 +56,7 @@ def test_the_climb_looks_beyond_a_start_that_never_meets_the_targets():
         ),
         (30, 20, "Colocated is better: 1.50 times"),
         (20, 20, "Recommended: colocated"),
+        (20, 0, "Run decode workers only, with --chunk-tokens 512 --itl-target-ms 0."),
         (0, 20, "Recommended: 1 prefill"),
         (0, 0, "No layout met the targets"),
     ],
