@@ -52,7 +52,8 @@ class WorkerSettings:
         Literal["auto", "fp8"], Option(help="fp8 halves the KV cache. auto: same as --dtype.")
     ] = "auto"
     quantization: Annotated[
-        Literal["auto", "fp8"], Option(help="fp8 quantizes weights on loading. auto: as stored.")
+        Literal["auto", "fp8", "int4"],
+        Option(help="fp8 and int4 round 16-bit weights on loading. auto: as stored."),
     ] = "auto"
     tp_size: Annotated[
         int, Option(min=1, max=MAX_RANKS, help="Ranks that divide the model, each on its own GPU.")

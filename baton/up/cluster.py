@@ -127,7 +127,11 @@ def _workers(
     placed = place(roles, machine.gpus, settings.worker, settings.flags_by_role())
     log.info("Fetching %s", worker.model)
     folder = fetch_model(
-        worker.model, worker.revision, worker.load_format != "dummy", worker.model_impl
+        worker.model,
+        worker.revision,
+        worker.load_format != "dummy",
+        worker.model_impl,
+        worker.quantization,
     )
     # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
     model = {

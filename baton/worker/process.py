@@ -61,7 +61,11 @@ def run_rank(assignment: Assignment) -> None:
     transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
     with form_group(assignment) as group:
         folder = fetch_model(
-            given.model, given.revision, given.load_format != "dummy", given.model_impl
+            given.model,
+            given.revision,
+            given.load_format != "dummy",
+            given.model_impl,
+            given.quantization,
         )
         load = partial(load_rank, given, group, folder, device, transport, assignment.access)
         if listeners:

@@ -1,6 +1,6 @@
 """What a model asks of a device. Activations are `[tokens, features]` throughout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import torch
@@ -122,11 +122,15 @@ class Experts:
         def rows(stack: Tensor) -> Tensor:
             return stack.unflatten(0, (self.count, -1))[expert]
 
+        def packing(whole: Packing) -> Packing:
+            order = None if whole.order is None else whole.order[expert]
+            return replace(whole.select(rows), order=order)
+
         return [
             Linear(
                 rows(each.weight),
                 scale=None if each.scale is None else rows(each.scale),
-                packing=each.packing and each.packing.select(rows),
+                packing=each.packing and packing(each.packing),
             )
             for each in (self.gate_up, self.down)
         ]

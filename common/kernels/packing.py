@@ -38,7 +38,8 @@ class Packing:
     """float32 [outputs, 1]"""
     order: Tensor | None = None
     """int32 [inputs]: the feature that each input is, where a format reorders them by group.
-    A feature may come twice, to fill a group with weights of zero. Not for experts."""
+    A feature may come twice, to fill a group with weights of zero. Experts have a row
+    each: [experts, inputs]."""
 
     @property
     def bits(self) -> int:

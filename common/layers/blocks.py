@@ -20,7 +20,7 @@ from common.kernels.interface import (
 )
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.loader.parameters import Arrange, TensorPlace
+from common.loader.places import Arrange, TensorPlace
 
 LATENT_EPS = 1e-6
 """The epsilon of the norms inside MLA, which do not follow `rms_norm_eps`."""
@@ -43,11 +43,8 @@ class BuildContext:
 class OutputProjection:
     """A block's last linear layer, of which each rank has some inputs. `after` norms its result."""
 
-    def __init__(
-        self, build: BuildContext, name: str, inputs: int, bias: bool, after: Norm | None
-    ) -> None:
-        self.linear = build.load.row_linear(name, build.spec.hidden_size, inputs, bias)
-        self._kernels, self._after = build.kernels, after
+    def __init__(self, build: BuildContext, linear: Linear, after: Norm | None = None) -> None:
+        self.linear, self._kernels, self._after = linear, build.kernels, after
         self._ranks = ALONE if build.load.ranks.dp_attention else build.load.ranks
 
     def __call__(self, inner: Tensor | Quantized, x: Tensor) -> None:
@@ -85,9 +82,7 @@ class SelfAttention:
             if spec.qk_norm
             else None
         )
-        self.output = OutputProjection(
-            build, f"{name}.o_proj", spec.query_heads * dim, spec.output_bias, after
-        )
+        self.output = OutputProjection(build, _load_output(build, name, dim), after)
 
     def mix(self, x: Tensor, attend: Attention) -> Tensor:
         qkv = self._kernels.norm_linear(x, self.norm, self.qkv)
@@ -139,9 +134,7 @@ class MLA:
             arrange=pair_halves(sizes.rank),
         )
         self.latent = _load_latent(build, name, scale)
-        self.output = OutputProjection(
-            build, f"{name}.o_proj", heads * sizes.value, spec.output_bias, None
-        )
+        self.output = OutputProjection(build, _load_output(build, name, sizes.value))
 
     def mix(self, x: Tensor, attend: Attention) -> Tensor:
         kernels, source, norm = self._kernels, x, self.norm
@@ -163,10 +156,9 @@ class GatedMlp:
         after: Norm | None = None,
     ) -> None:
         spec, inner = build.spec, inner or build.spec.intermediate_size
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self._kernels, self.norm, self._activation = build.kernels, norm, activation
-        self.gate_up = build.load.column_linear(gate_up, 1, spec.hidden_size, spec.mlp_bias)
-        self.output = OutputProjection(build, f"{name}.down_proj", inner, spec.mlp_bias, after)
+        self.gate_up, down = build.load.gated_mlp(name, inner, spec.hidden_size, spec.mlp_bias)
+        self.output = OutputProjection(build, down, after)
 
     def inner(self, x: Tensor) -> Tensor | Quantized:
         down = self.output.linear
@@ -235,23 +227,24 @@ def _count_once(x: Tensor, ranks: Ranks) -> None:
         x.zero_()
 
 
+def _load_output(build: BuildContext, name: str, head_dim: int) -> Linear:
+    spec, inputs = build.spec, build.spec.query_heads * head_dim
+    return build.load.row_linear(f"{name}.o_proj", spec.hidden_size, inputs, spec.output_bias)
+
+
 def _load_latent(build: BuildContext, name: str, scale: float) -> MLAWeights:
     """The attention kernels multiply by `kv_b_proj`, and take it only unquantized."""
     load, sizes, heads = build.load, build.spec.latent, build.spec.query_heads
     assert sizes
     width, mine = sizes.unrotated + sizes.value, load.shard.count(heads)
     keys, values = (load.empty(mine, dim, sizes.rank) for dim in (sizes.unrotated, sizes.value))
-    part = (load.shard.part(heads, width),)
-    load.fill(
-        [f"{name}.kv_b_proj.weight"],
-        (heads * width, sizes.rank),
-        TensorPlace(
-            keys, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, : sizes.unrotated]
-        ),
-        TensorPlace(
-            values, None, part, lambda rows: rows.unflatten(0, (mine, -1))[:, sizes.unrotated :]
-        ),
-    )
+
+    def place(values: Tensor, of_head: slice) -> TensorPlace:
+        rows = load.shard.part(heads, width)
+        return TensorPlace(values, rows, arrange=lambda w: w.unflatten(0, (mine, -1))[:, of_head])
+
+    places = place(keys, slice(sizes.unrotated)), place(values, slice(sizes.unrotated, None))
+    load.fill([f"{name}.kv_b_proj.weight"], (heads * width, sizes.rank), *places)
     return MLAWeights(
         load.norm(f"{name}.kv_a_layernorm", sizes.rank, LATENT_EPS), keys, values, scale
     )

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from common.wire.info import ModelFiles
 
+MODELOPT_FILE = "hf_quant_config.json"
 TEXT_FILES = (
     "config.json",
+    MODELOPT_FILE,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-"""What a router needs to turn text into tokens and back."""
+"""All but the weights. With them, a router turns text into tokens and back."""
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -74,6 +76,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} is damaged: it holds no JSON object")
     return content
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """config.json. Earlier releases of ModelOpt keep its `quantization_config` in another file."""
+    config = read_json(folder / "config.json")
+    if not config.get("quantization_config") and (folder / MODELOPT_FILE).is_file():
+        config["quantization_config"] = read_json(folder / MODELOPT_FILE)
+    return config
 
 
 def text_files(folder: Path) -> ModelFiles:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.loader.quant.base import Quantization
+from common.loader.quant.registry import read_quantization
+
 Setting = Callable[[str], Any]
 """Gives an entry of the text model's configuration, or None if there is none."""
 
@@ -83,8 +86,7 @@ class ModelSpec(ModelSizes):
     config: Any
     """transformers' configuration of the text model, for what is particular to an architecture."""
     stored_dtype: Any
-    quantization: dict[str, Any] | None
-    """config.json's `quantization_config`."""
+    quantization: Quantization
     folder: Path
 
     def check_split(self, ranks: int, expert_groups: int = 1, dp_attention: bool = False) -> None:
@@ -164,7 +166,7 @@ def make_spec(folder: Path, stated: dict[str, Any], whole: Any, native: bool) ->
         native=native,
         config=config,
         stored_dtype=whole.dtype,
-        quantization=stated.get("quantization_config"),
+        quantization=read_quantization(stated),
         folder=folder,
     )
 

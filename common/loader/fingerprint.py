@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from common.loader.checkpoint import is_hub_snapshot, read_json, weight_files
+from common.loader.checkpoint import MODELOPT_FILE, is_hub_snapshot, read_config, weight_files
 
 BLOCK_BYTES = 32 << 20
 """Blocks are hashed apart, so that threads can share one file. They are large because a thread
@@ -30,9 +30,11 @@ class Checkpoint:
 
     @classmethod
     def find(cls, folder: Path, weights: bool = True) -> Self:
-        read_json(folder / "config.json")  # Raises if it is missing or damaged.
+        read_config(folder)  # Raises if it is missing or damaged.
         files = weight_files(folder) if weights else []
-        return cls(folder, files, stamp_of([folder / "config.json", *files]))
+        return cls(
+            folder, files, stamp_of([folder / "config.json", *folder.glob(MODELOPT_FILE), *files])
+        )
 
     def verify(self) -> None:
         """Raise unless all that was read from it since `find` belongs to one checkpoint."""
@@ -100,7 +102,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def config_digest(folder: Path) -> str:
-    config = json.dumps(read_json(folder / "config.json"), sort_keys=True)
+    config = json.dumps(read_config(folder), sort_keys=True)
     return _digest(config.encode()).hex()[:16]
 
 

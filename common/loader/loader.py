@@ -1,25 +1,20 @@
 """Layers that load their own shard of a checkpoint."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from common.distributed.ranks import ALONE, Ranks
-from common.kernels.interface import FP8, Experts, Linear, Norm, scales_by_row
-from common.kernels.scales import SCALE_GROUP
-from common.loader.parameters import (
-    ALL,
-    Arrange,
-    Format,
-    Parameters,
-    Part,
-    Slot,
-    TensorPlace,
-    TensorSource,
-)
-from common.loader.weights import Shape, Weights
+from common.kernels.interface import Experts, Linear, Norm
+from common.loader.linear import Piece, Share, build_linear
+from common.loader.parameters import Parameters, Slot, TensorSource
+from common.loader.places import ALL, Arrange, TensorPlace, share_unit
+from common.loader.quant.base import UNQUANTIZED, Format, Quantization
+from common.loader.quant.stored import Shape
+from common.loader.rounding import rounded_format
+from common.loader.weights import RandomWeights, Weights
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 
@@ -43,22 +38,15 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Rows of a linear layer that come from one stored matrix."""
-
-    sources: list[TensorSource]
-    part: Part
-    arrange: Arrange = lambda tensor: tensor
-
-
-@dataclass(frozen=True)
 class Loader:
     """Allocates a tensor, notes its slot in `parameters`, and fills it from `weights`."""
 
     weights: Weights
     device: torch.device
     dtype: torch.dtype
-    quantize: bool = False
+    quantization: Quantization = field(default_factory=Quantization)
+    rounding: str = "auto"
+    """--quantization, for the linear layers that are stored in 16 bits."""
     shard: Shard = Shard()
     """Of all but the experts."""
     ranks: Ranks = ALONE
@@ -66,11 +54,10 @@ class Loader:
     spellings: Callable[[str], list[str]] = lambda name: [name]
     """The names under which checkpoints store a tensor, the usual one first."""
 
-    def tensor(
-        self, name: str, *shape: int, part: slice = ALL, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        values = self.empty(len(range(shape[0])[part]), *shape[1:], dtype=dtype)
-        self.fill([name], shape, TensorPlace(values, part=(part,)))
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Whole, and unquantized however it is stored."""
+        values = self.empty(*shape, dtype=dtype)
+        self.fill([name], shape, TensorPlace(values))
         return values
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0) -> Norm:
@@ -83,6 +70,12 @@ class Loader:
         )
         return Norm(values, eps)
 
+    def head(self, name: str, vocab_size: int, hidden: int) -> Linear:
+        """It stays packed if it is stored so. It is never rounded or held in FP8."""
+        if self._piece(name, (vocab_size, hidden)).stored.packed:
+            return self.linear(name, vocab_size, hidden)
+        return Linear(self.tensor(f"{name}.weight", vocab_size, hidden))
+
     def linear(
         self,
         name: str,
@@ -90,25 +83,32 @@ class Loader:
         inputs: int,
         bias: bool = False,
         rows: slice = ALL,
-        arrange: Arrange = lambda tensor: tensor,
+        arrange: Arrange | None = None,
     ) -> Linear:
         """The same on every rank, unless `rows` differ. `arrange` reorders the outputs."""
-        return self._linear({name: (outputs, rows)}, inputs, ALL, bias, arrange)
+        piece = self._piece(name, (outputs, inputs))
+        return self._fused([replace(piece, rows=Share.of(rows, outputs), arrange=arrange)], bias)
 
     def column_linear(self, parts: dict[str, int], width: int, inputs: int, bias: bool) -> Linear:
         """Layers with one input, fused, and split among ranks by output.
 
         `parts` gives each one's outputs, in indivisible units of `width` features.
         """
-        rows = {name: (n * width, self.shard.part(n, width)) for name, n in parts.items()}
-        return self._linear(rows, inputs, ALL, bias)
+        pieces = []
+        for name, units in parts.items():
+            rows = Share.of(self.shard.part(units, width), units * width)
+            pieces.append(replace(self._piece(name, (units * width, inputs)), rows=rows))
+        return self._fused(pieces, bias)
 
     def row_linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
         """A layer split among ranks by input. Its outputs are the sum of theirs."""
-        first = self.shard.rank == 0
-        if bias and not first:
-            self.fill([f"{name}.bias"], (outputs,))
-        return self._linear({name: (outputs, ALL)}, inputs, self.shard.part(inputs), bias and first)
+        columns = Share.of(self.shard.part(inputs), inputs)
+        return self._summed(replace(self._piece(name, (outputs, inputs)), columns=columns), bias)
+
+    def gated_mlp(self, name: str, inner: int, hidden: int, bias: bool) -> tuple[Linear, Linear]:
+        """This rank's part of the fused gate and up projections, and of the down projection."""
+        *gate_up, down = _cut_mlp(self._mlp(name, EXPERT_PARTS, inner, hidden), inner, self.shard)
+        return self._fused(gate_up, bias), self._summed(down, bias)
 
     def experts(
         self,
@@ -130,160 +130,127 @@ class Loader:
                 "raise --ep-size"
             )
         group, member = divmod(self.ranks.rank, sharing)
-        total = count + shared[1]
+        shard, total = Shard(member, sharing), count + shared[1]
         mine = range(total)[Shard(group, self.ranks.expert_groups).part(total)]
-        cut = Shard(member, sharing).part(inner)
-
-        def stack(down: bool) -> Linear:
-            names = parts[2:] if down else parts[:2]
-            pieces = [
-                self._expert_piece(name, count, expert, names, each, inner, hidden, cut)
-                for expert in range(count)
-                for each in names
-            ]
-            for start in range(0, shared[1] * inner, inner):
-                own = slice(start + cut.start, start + cut.stop)
-                shape, part = _expert_layout(down, shared[1] * inner, hidden, own)
-                pieces += [
-                    Piece(self.sources(f"{shared[0]}.{n}.weight", shape), part) for n in names
-                ]
-            return self._matrix(pieces, range(mine.start * len(names), mine.stop * len(names)))
-
-        return Experts(len(mine), stack(down=False), stack(down=True), mine.start)
+        mlps = [
+            _cut_mlp(self._expert(name, parts, expert, count, inner, hidden), inner, shard)
+            for expert in range(count)
+        ]
+        for start in range(0, shared[1] * inner, inner):
+            wide = self._mlp(shared[0], parts, shared[1] * inner, hidden)
+            mlps.append(_cut_mlp(wide, inner, shard, start))
+        gate_up, down = [mlp[:2] for mlp in mlps], [mlp[2:] for mlp in mlps]
+        return Experts(len(mine), self._build(gate_up, mine), self._build(down, mine), mine.start)
 
     def can_fuse_shared(
         self, routed: str, shared: str, inner: int, hidden: int, count: int
     ) -> bool:
         """Whether shared experts are stored, and would be split among ranks, as routed ones are."""
-
-        def formats(name: str, width: int) -> list[Format]:
-            shapes = (
-                _expert_layout(each == "down_proj", width, hidden)[0] for each in EXPERT_PARTS
-            )
-            names = (f"{name}.{each}.weight" for each in EXPERT_PARTS)
-            return list(map(self._format, map(self.sources, names, shapes)))
-
-        alike = formats(f"{routed}.0", inner) == formats(shared, inner * count)
-        return alike and self.ranks.expert_groups == 1
+        first = self._expert(routed, EXPERT_PARTS, 0, 1, inner, hidden)
+        wide = self._mlp(shared, EXPERT_PARTS, inner * count, hidden)
+        alike = [each.format.layout for each in first] == [each.format.layout for each in wide]
+        down = wide[2].format
+        whole_groups = count == 1 or not (down.reordered or inner % (down.group or inner))
+        return alike and whole_groups and self.ranks.expert_groups == 1
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
-    def sources(self, name: str, shape: Shape) -> list[TensorSource]:
-        return [TensorSource(spelling, shape) for spelling in self.spellings(name)]
-
     def stores(self, name: str) -> bool:
-        return any(spelling in self.weights for spelling in self.spellings(name))
+        return bool(self._unquantized_slot([name], (0, 0), []).stored(self.weights))
 
     def fill(self, names: list[str], shape: Shape, *places: TensorPlace) -> None:
         """Fill the places with one tensor, which goes by any of these names."""
-        sources = [source for name in names for source in self.sources(name, shape)]
+        self._add(self._unquantized_slot(names, shape, list(places)))
+
+    def _unquantized_slot(self, names: list[str], shape: Shape, places: list[TensorPlace]) -> Slot:
+        """A matrix may be stored quantized all the same, and is then unpacked on loading."""
+        sources = [source for name in names for source in self._sources(name, shape)]
+        stored = self.quantization.format_of(_modules(sources)) if len(shape) == 2 else UNQUANTIZED
+        return Slot(sources, places, self.dtype, (UNQUANTIZED, stored))
+
+    def _sources(self, name: str, shape: Shape) -> list[TensorSource]:
+        return [TensorSource(spelling, shape) for spelling in self.spellings(name)]
+
+    def _piece(self, name: str, shape: Shape, stacked: list[TensorSource] | None = None) -> Piece:
+        """A whole linear layer, in the configuration's format unless it was left in 16 bits."""
+        sources = self._sources(f"{name}.weight", shape) + (stacked or [])
+        format: Format = self.quantization.format_of(_modules(sources))
+        found = Slot(sources, [], self.dtype, (format,)).stored(self.weights)
+        source = (found or sources)[0]
+        if isinstance(self.weights, RandomWeights) or not found:
+            format = format if self.quantization.quantizes(_modules(sources)) else UNQUANTIZED
+        elif source.is_unquantized(self.weights):
+            format = UNQUANTIZED
+        rounds = format == UNQUANTIZED and self.rounding != "auto"
+        rounding = rounded_format(self.rounding, shape[1]) if rounds else None
+        rows, columns = (Share.of(ALL, size) for size in shape)
+        return Piece(sources, source, format, rounding, rows, columns)
+
+    def _mlp(self, name: str, parts: tuple[str, ...], inner: int, hidden: int) -> list[Piece]:
+        shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+        return [self._piece(f"{name}.{part}", s) for part, s in zip(parts, shapes, strict=True)]
+
+    def _expert(
+        self, name: str, parts: tuple[str, ...], expert: int, count: int, inner: int, hidden: int
+    ) -> list[Piece]:
+        def piece(part: str, shape: Shape, stack: str, rows: int, first_row: int) -> Piece:
+            whole = self._sources(f"{name}.{stack}", (count, rows, shape[1]))
+            stacked = [replace(source, expert=expert, first_row=first_row) for source in whole]
+            return self._piece(f"{name}.{expert}.{part}", shape, stacked)
+
+        return [
+            piece(parts[0], (inner, hidden), "gate_up_proj", 2 * inner, 0),
+            piece(parts[1], (inner, hidden), "gate_up_proj", 2 * inner, inner),
+            piece(parts[2], (hidden, inner), "down_proj", hidden, 0),
+        ]
+
+    def _summed(self, piece: Piece, bias: bool) -> Linear:
+        """The ranks' outputs are added up, so only the first holds the bias."""
+        first = self.shard.rank == 0
+        if bias and not first:
+            self._fill_bias(piece)
+        return self._fused([piece], bias and first)
+
+    def _fused(self, pieces: list[Piece], bias: bool) -> Linear:
+        linear = self._build([pieces], None)
+        if not bias:
+            return linear
+        offset = self.empty(len(linear.weight)).zero_()
+        for piece, share in zip(pieces, offset.split([p.rows.size for p in pieces]), strict=True):
+            place = TensorPlace(share[: piece.rows.stored], piece.rows.part, ALL, piece.arrange)
+            self._fill_bias(piece, place)
+        return replace(linear, bias=offset)
+
+    def _fill_bias(self, piece: Piece, *places: TensorPlace) -> None:
+        shape = piece.sources[0].shape[:1]
+        sources = [TensorSource(f"{module}.bias", shape) for module in _modules(piece.sources)]
         self._add(Slot(sources, list(places), self.dtype))
 
-    def _expert_piece(
-        self,
-        name: str,
-        count: int,
-        expert: int,
-        fused: tuple[str, ...],
-        matrix: str,
-        inner: int,
-        hidden: int,
-        cut: slice,
-    ) -> Piece:
-        """One of an expert's matrices, which transformers stacks with the others of `fused`."""
-        down = len(fused) == 1
-        shape, part = _expert_layout(down, inner, hidden, cut)
-        first, whole = fused.index(matrix) * shape[0], (count, len(fused) * shape[0], shape[1])
-        stacked = [
-            TensorSource(spelling, whole, expert, range(first, first + shape[0]))
-            for spelling in self.spellings(f"{name}.{'down_proj' if down else 'gate_up_proj'}")
-        ]
-        return Piece(self.sources(f"{name}.{expert}.{matrix}.weight", shape) + stacked, part)
+    def _build(self, layers: list[list[Piece]], held: range | None) -> Linear:
+        linear, slots = build_linear(layers, held, self.weights, self.dtype, self.device)
+        for slot in slots:
+            self._add(slot)
+        return linear
 
     def _add(self, slot: Slot) -> None:
         self.parameters.add(slot)
         slot.write(self.weights)
 
-    def _linear(
-        self,
-        parts: dict[str, tuple[int, slice]],
-        inputs: int,
-        columns: slice,
-        bias: bool,
-        arrange: Arrange = lambda tensor: tensor,
-    ) -> Linear:
-        """`parts` gives each layer's outputs, and this rank's among them."""
-        pieces = [
-            Piece(self.sources(f"{name}.weight", (outputs, inputs)), (rows, columns), arrange)
-            for name, (outputs, rows) in parts.items()
-        ]
-        if len({self._format(piece.sources) for piece in pieces}) > 1 and not self.quantize:
-            raise ValueError(f"{', '.join(parts)} are fused, and must be quantized alike")
-        linear = self._matrix(pieces, range(len(pieces)))
-        if not bias:
-            return linear
-        offset = self.empty(len(linear.weight))
-        shares = offset.split([_size(piece)[0] for piece in pieces])
-        for (name, (outputs, rows)), share in zip(parts.items(), shares, strict=True):
-            self.fill([f"{name}.bias"], (outputs,), TensorPlace(share, None, (rows,), arrange))
-        return Linear(linear.weight, offset, linear.scale)
 
-    def _matrix(self, pieces: list[Piece], held: range) -> Linear:
-        """The pieces with these indices, one below the other, in the format of the first."""
-        first, heights = pieces[0], [_size(pieces[index])[0] for index in held]
-        width, stored = _size(first)[1], self._format(first.sources)
-        grouped = stored in ("groups", "blocks")
-        if grouped and width % SCALE_GROUP:
-            remedy = "raise --ep-size" if len(pieces) > 1 else "lower --tp-size"
-            raise ValueError(
-                f"{first.sources[0].name.removesuffix('.weight')} cannot be split among "
-                f"{first.sources[0].shape[1] // width} ranks: each needs whole groups of "
-                f"{SCALE_GROUP} inputs, which share an FP8 scale, so {remedy}"
-            )
-        taken: tuple[Format, ...] = (
-            ("plain", "rows") if self.quantize and not grouped else (stored,)
-        )
-        plain = taken == ("plain",)
-        weight, scale = self.empty(sum(heights), width, dtype=None if plain else FP8), None
-        scales: Iterable[Tensor | None] = [None] * len(held)
-        if not plain:
-            columns = width // SCALE_GROUP if grouped else 1
-            blocks = stored == "blocks" and columns > 1 and _keep_blocks([pieces[i] for i in held])
-            rows = [-(-height // SCALE_GROUP) for height in heights] if blocks else heights
-            scale = self.empty(sum(rows), columns, dtype=torch.float32)
-            scales = scale.split(rows)
-        views = zip(weight.split(heights), scales, strict=True)
-        for index, piece in enumerate(pieces):
-            places = [TensorPlace(*next(views), piece.part, piece.arrange)] if index in held else []
-            self._add(Slot(piece.sources, places, self.dtype, taken))
-        return Linear(weight, None, scale)
-
-    def _format(self, sources: list[TensorSource]) -> Format:
-        for source in sources:
-            if source.name in self.weights:
-                is_fp8 = source.read(self.weights, (slice(0, 1),)).dtype == FP8
-                return source.format(source.scales(self.weights) if is_fp8 else None)
-        return "plain"
+def _modules(sources: list[TensorSource]) -> list[str]:
+    return [source.name.removesuffix(".weight") for source in sources]
 
 
-def _expert_layout(down: bool, inner: int, hidden: int, cut: slice = ALL) -> tuple[Shape, Part]:
-    """The shape of one of an expert's matrices, and its part with these inner features."""
-    return ((hidden, inner), (ALL, cut)) if down else ((inner, hidden), (cut, ALL))
+def _cut_mlp(pieces: list[Piece], inner: int, shard: Shard, start: int = 0) -> list[Piece]:
+    """A rank's share of the `inner` features from `start` on, in the gate, up and down pieces.
 
-
-def _keep_blocks(pieces: list[Piece]) -> bool:
-    """Whether, one below the other, every SCALE_GROUP of their rows are of one stored block."""
-    if len(pieces) > 1 and any(_size(piece)[0] % SCALE_GROUP for piece in pieces):
-        return False
-    for piece in pieces:
-        rows = torch.arange(piece.sources[0].shape[0])[piece.part[0], None]
-        blocks = piece.arrange(rows // SCALE_GROUP)
-        if not torch.equal(blocks, scales_by_row(blocks[::SCALE_GROUP], len(blocks))):
-            return False
-    return True
-
-
-def _size(piece: Piece) -> list[int]:
-    shape = piece.sources[0].shape
-    return [len(range(size)[cut]) for size, cut in zip(shape, piece.part, strict=True)]
+    Shares are rounded up to what the down projection's kernel takes, so the last ranks' may be
+    partly or wholly padding.
+    """
+    gate, up, down = pieces
+    even, unit = Share.of(shard.part(inner), inner).size, share_unit(down.format)
+    size = even + -even % unit
+    first = min(shard.rank * size, inner)
+    share = Share(start + first, size, min(size, inner - first))
+    return [replace(gate, rows=share), replace(up, rows=share), replace(down, columns=share)]

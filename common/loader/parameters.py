@@ -1,28 +1,22 @@
 """Where each tensor of a checkpoint lies in a model, so that it can be written again in place."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+import math
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from common.kernels.interface import FP8, FP8_MAX, Linear, scales_by_row
-from common.kernels.scales import SCALE_GROUP
-from common.loader.weights import Shape, Weights, read_scales, read_tensor
+from common.loader.places import TensorPlace
+from common.loader.quant.base import UNQUANTIZED, Format, Matrix
+from common.loader.quant.stored import FLOATS, Shape, StoredLayer, tensor_name, type_name
+from common.loader.weights import RandomWeights, Weights
 
-ALL = slice(None)
 BLOCK_VALUES = 1 << 23
 """The most that go to the device at once: in an update, the KV pool leaves little room there."""
-Part = tuple[slice, ...]
-Arrange = Callable[[Tensor], Tensor]
-Format = Literal["plain", "rows", "groups", "blocks"]
-FORMATS: dict[Format, str] = {
-    "plain": "without FP8",
-    "rows": "as FP8 with one scale a row",
-    "groups": f"as FP8 with a scale for every {SCALE_GROUP} inputs of a row",
-    "blocks": f"as FP8 in blocks of {SCALE_GROUP} x {SCALE_GROUP}",
-}
+CPU = torch.device("cpu")
+ReadPart = Callable[[slice, slice], Matrix]
+"""From rows and columns."""
 
 
 @dataclass(frozen=True)
@@ -31,107 +25,115 @@ class TensorSource:
 
     name: str
     shape: Shape
+    """As it is stored, which for a stack of experts is [experts, outputs, inputs]."""
     expert: int | None = None
-    rows: range = range(0)
-    """Of that expert, if the stored tensor is a stack of all."""
+    first_row: int = 0
+    """Within that expert, since a stack has its gate and up projections one below the other."""
 
-    def read(self, weights: Weights, part: Part = (ALL,)) -> Tensor:
-        if self.expert is None:
-            return read_tensor(weights, self.name, self.shape, part)
-        rows = self.rows[part[0]]
-        part = slice(self.expert, self.expert + 1), slice(rows.start, rows.stop), *part[1:]
-        return read_tensor(weights, self.name, self.shape, part)[0]
+    def is_in(self, names: Container[str], format: Format) -> bool:
+        return tensor_name(self.name, format.tensors[0]) in names
 
-    def scales(self, weights: Weights) -> Tensor:
-        if len(self.shape) != 2:
-            raise ValueError(f"{self.name} is stored as FP8, which only a single matrix may be")
-        return read_scales(weights, self.name, self.shape)
+    def is_unquantized(self, weights: Weights) -> bool:
+        if isinstance(weights, RandomWeights):
+            return False
+        return self.name in weights and type_name(weights[self.name]) in FLOATS
 
-    def format(self, scales: Tensor | None) -> Format:
-        if scales is None:
-            return "plain"
-        if scales.shape[1] == 1:
-            return "rows"
-        return "groups" if len(scales) == self.shape[0] else "blocks"
+    def open(self, weights: Weights, format: Format, device: torch.device) -> ReadPart:
+        if isinstance(weights, RandomWeights):
+            return weights.open(self.name, self.shape, format)
+        stack = None if self.expert is None else (self.expert, self.shape[0])
+        shape = self.shape[1:] if stack else self.shape
 
+        def read(rows: slice, columns: slice) -> Matrix:
+            rows = slice(self.first_row + rows.start, self.first_row + rows.stop)
+            return format.read(StoredLayer(weights, self.name, shape, rows, columns, device, stack))
 
-@dataclass(frozen=True)
-class TensorPlace:
-    """Holds a part of a tensor."""
-
-    values: Tensor
-    scales: Tensor | None = None
-    """As `Linear.scale`."""
-    part: Part = (ALL,)
-    arrange: Arrange = lambda tensor: tensor
-    """Applied to the part, and to its scales if it stays FP8."""
+        return read
 
 
 @dataclass(frozen=True)
 class Slot:
+    """One of the model's tensors, or one layer's weights with their scales."""
+
     sources: list[TensorSource]
-    """The usual one first."""
+    """The usual one first, which is never a stack."""
     places: list[TensorPlace]
-    """None, for another rank's expert."""
+    """Empty for another rank's expert."""
     dtype: torch.dtype
-    formats: tuple[Format, ...] = tuple(FORMATS)
-    """Those in which the tensor may be stored."""
+    formats: tuple[Format, ...] = (UNQUANTIZED,)
+    """Those in which it may be stored: one, or floats and one other."""
+    rounding: Format | None = None
+    group_of: Tensor | None = None
+    scale_type: torch.dtype = torch.float32
+    """What the places were allocated for. Other weights must fit these too."""
 
-    def stored(self, weights: Weights) -> list[TensorSource]:
-        return [source for source in self.sources if source.name in weights]
-
-    def source(self, weights: Weights) -> TensorSource:
-        return (self.stored(weights) or self.sources)[0]
+    def stored(self, names: Container[str]) -> list[TensorSource]:
+        formats = UNQUANTIZED, *self.formats
+        return [each for each in self.sources if any(each.is_in(names, f) for f in formats)]
 
     def check(self, weights: Weights) -> None:
-        source = self.source(weights)
-        tensor = source.read(weights)
-        scales = self._scales(source, tensor, weights)
-        for values in [tensor] if scales is None else [tensor.bfloat16(), scales]:
-            if not torch.stack(values.aminmax()).to(self.dtype).isfinite().all():
-                raise ValueError(f"{source.name} has values that are not finite as {self.dtype}")
-        for other in self.stored(weights)[1:]:
-            if not torch.equal(tensor.float(), other.read(weights).float()):
+        source, *others = self.stored(weights)
+        matrix = self._read_for_check(source, weights)
+        self._check_fit(source, matrix)
+        for values in matrix.values, matrix.scale, matrix.row_scale:
+            if values is not None and values.is_floating_point():
+                extremes = torch.stack((values if values.itemsize > 1 else values.half()).aminmax())
+                if not extremes.to(self.dtype).isfinite().all():
+                    raise ValueError(
+                        f"{source.name} has values that are not finite as {self.dtype}"
+                    )
+        for other in others:
+            if not torch.equal(
+                matrix.values.float(), self._read_for_check(other, weights).values.float()
+            ):
                 raise ValueError(f"{source.name} and {other.name} differ, and are one tensor here")
 
     def write(self, weights: Weights) -> None:
-        source = self.source(weights)
+        if not self.places:
+            return
+        source, shape = (self.stored(weights) or self.sources)[0], self.sources[0].shape
+        format = self._format(source, weights)
+        format = self.rounding or format
+        read = source.open(weights, format, self.places[0].values.device)
         for place in self.places:
-            tensor = source.read(weights, place.part)
-            scales = self._scales(source, tensor, weights)
-            if scales is not None:
-                scales = _cut(scales_by_row(scales, source.shape[0]), source.shape[1], place.part)
-            if place.scales is not None and scales is not None:
-                every = Linear(place.values, scale=place.scales).block_rows
-                place.scales.copy_(place.arrange(scales)[::every])
-                place, scales = replace(place, scales=None), None
-            if tensor.numel() <= BLOCK_VALUES or place.arrange(tensor) is not tensor:
-                self._put(place, tensor, scales)
-                continue
-            height = -(-BLOCK_VALUES * len(tensor) // tensor.numel())
-            for rows in (slice(at, at + height) for at in range(0, len(tensor), height)):
-                block = TensorPlace(place.values[rows], _rows(place.scales, rows))
-                self._put(block, tensor[rows], _rows(scales, rows))
+            rows, columns = range(shape[0])[place.rows], range((*shape, 1)[1])[place.columns]
+            height = len(rows) if place.arrange else max(1, BLOCK_VALUES // math.prod(shape[1:]))
+            for first in range(0, len(rows), height):
+                some = rows[first : first + height]
+                matrix = read(slice(some.start, some.stop), slice(columns.start, columns.stop))
+                self._check_fit(source, matrix)
+                place.put(first, matrix, format)
 
-    def _put(self, place: TensorPlace, tensor: Tensor, scales: Tensor | None) -> None:
-        """Unpacks a tensor that comes with scales, and quantizes one whose place has some."""
-        tensor = tensor.to(place.values.device)
-        if scales is not None:
-            tensor = Linear(tensor.contiguous(), scale=scales.to(tensor.device)).dense(self.dtype)
-        elif place.scales is not None:
-            scales = tensor.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
-            tensor = (tensor / scales).to(FP8)
-            place.scales.copy_(place.arrange(scales))
-        place.values.copy_(place.arrange(tensor))
-
-    def _scales(self, source: TensorSource, tensor: Tensor, weights: Weights) -> Tensor | None:
-        scales = source.scales(weights) if tensor.dtype == FP8 else None
-        if (stored := source.format(scales)) not in self.formats:
+    def _format(self, source: TensorSource, weights: Weights) -> Format:
+        if not source.is_unquantized(weights):
+            return self.formats[-1 if source.is_in(weights, self.formats[-1]) else 0]
+        if UNQUANTIZED not in self.formats:
             raise ValueError(
-                f"{source.name} is stored {FORMATS[stored]}, and the model takes it "
-                f"{' or '.join(FORMATS[each] for each in self.formats)}"
+                f"{source.name} is stored unquantized, and the model takes it as {self.formats[0]}"
             )
-        return scales
+        return UNQUANTIZED
+
+    def _read_for_check(self, source: TensorSource, weights: Weights) -> Matrix:
+        """Packed codes cannot be wrong, so one column of them is enough."""
+        format, shape = self._format(source, weights), (*self.sources[0].shape, 1)
+        columns = slice(0, 1 if format.packed else shape[1])
+        return source.open(weights, format, CPU)(slice(0, shape[0]), columns)
+
+    def _check_fit(self, source: TensorSource, matrix: Matrix) -> None:
+        """Only a slot that stays quantized has a single format other than floats."""
+        if UNQUANTIZED in self.formats or (scale := matrix.scale) is None:
+            return
+        ours, theirs = self.group_of, matrix.group_of
+        if ours is not theirs and (ours is None or theirs is None or not ours.equal(theirs)):
+            raise ValueError(
+                f"{source.name} groups its inputs (g_idx) unlike the weights that it is fused "
+                "with or would replace"
+            )
+        if scale.dtype != self.scale_type and not scale.to(self.scale_type).to(scale).equal(scale):
+            raise ValueError(
+                f"{source.name} has scales in {scale.dtype}, and the weights that it is fused "
+                f"with or would replace in {self.scale_type}"
+            )
 
 
 class Parameters:
@@ -143,9 +145,9 @@ class Parameters:
 
     @property
     def shapes(self) -> Mapping[str, Shape]:
-        """Whole shapes, by every name that is taken. They are the same on all ranks.
+        """Whole shapes, as an unquantized checkpoint has them. They are the same on all ranks.
 
-        A tensor may have several names, as a tied table has. FP8 scales are not listed.
+        A tensor may have several names, as a tied table has.
         """
         return self._shapes
 
@@ -155,37 +157,39 @@ class Parameters:
 
     def covered_by(self, names: Collection[str]) -> bool:
         """Whether these leave no tensor out."""
-        return all(any(source.name in names for source in slot.sources) for slot in self._slots)
+        given = set(names)
+        return all(slot.stored(given) for slot in self._slots)
+
+    def unknown(self, names: Collection[str]) -> set[str]:
+        """Those that `assign` would not read. Scales are read only with their weights."""
+        given = set(names)
+        return given - {
+            tensor_name(source.name, suffix)
+            for slot in self._slots
+            for source in slot.stored(given)
+            for format in (UNQUANTIZED, *slot.formats)
+            for suffix in format.tensors
+        }
 
     def check(self, weights: Weights, whole: bool) -> None:
         """Raise ValueError unless `assign` would succeed and, if `whole`, leave nothing out.
 
-        Tensors are read in full, so that every rank comes to the same verdict.
+        It checks the parts of other ranks too, so one rank can check for all.
         """
         for slot in self._slots:
             if slot.stored(weights):
                 slot.check(weights)
             elif whole:
-                raise ValueError(f"the checkpoint has no tensor {slot.sources[0].name}")
+                name = tensor_name(slot.sources[0].name, slot.formats[0].tensors[0])
+                raise ValueError(f"the checkpoint has no tensor {name}")
 
     def written_by(self, weights: Weights) -> list[Tensor]:
         """The model's tensors, or views of them, that `assign` would change."""
         places = [place for slot in self._slots if slot.stored(weights) for place in slot.places]
-        return [t for place in places for t in (place.values, place.scales) if t is not None]
+        return [tensor for place in places for tensor in place.tensors]
 
     def assign(self, weights: Weights) -> None:
         """Write every tensor that `weights` stores."""
         for slot in self._slots:
             if slot.stored(weights):
                 slot.write(weights)
-
-
-def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
-    return None if tensor is None else tensor[rows]
-
-
-def _cut(scales: Tensor, inputs: int, part: Part) -> Tensor:
-    groups = scales.shape[1]
-    if groups == 1 or part[1:] in ((), (ALL,)):
-        return scales[part[0]]
-    return scales[part[0], part[1].start * groups // inputs : part[1].stop * groups // inputs]

@@ -1,22 +1,20 @@
 """Where a model's tensors come from: safetensors files, or a seeded random source."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from common.kernels.interface import FP8, FP8_MAX, scales_by_row
-from common.kernels.scales import SCALE_GROUP
-from common.loader.quantization import scale_shape
+from common.kernels.interface import FP8, FP8_MAX
+from common.loader.quant.base import Format, Matrix
+from common.loader.quant.stored import Shape
 
-Shape = tuple[int, ...]
-STORED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)
 RANDOM_SPREAD = 0.02
-RANDOM_SCALE = RANDOM_SPREAD / 64
+RANDOM_CODE_SPREADS = {"fp8": 64, "int4": 3, "int8": 40, "e2m1": 3}
+KEPT_TENSORS = 3
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -29,7 +27,7 @@ class StoredWeights(Mapping[str, Tensor]):
     def __init__(self, files: list[Path], mapped: bool = True) -> None:
         self._files = {}
         self._last: dict[str, Tensor] = {}
-        """Kept because a stack of experts is asked for once for each expert."""
+        """Kept because a stack of experts and its scales are asked for once for each expert."""
         for path in files:
             try:
                 file = safe_open(path, framework="pt", backend="mmap" if mapped else "pread")
@@ -39,7 +37,8 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._last:
-            self._last = {name: self._files[name].get_tensor(name)}
+            kept = [*self._last.items()][1 - KEPT_TENSORS :]
+            self._last = dict([*kept, (name, self._files[name].get_tensor(name))])
         return self._last[name]
 
     def __contains__(self, name: object) -> bool:
@@ -53,68 +52,46 @@ class StoredWeights(Mapping[str, Tensor]):
 
 
 class RandomWeights:
-    """The same in every process with the same kind of device.
+    """The same in every process with the same kind of device, in any format."""
 
-    With config.json's `quantization_config`, they are FP8 where such a checkpoint's would be.
-    """
+    def __init__(self, device: torch.device, scale_type: torch.dtype = torch.float32) -> None:
+        self._device, self._scale_type = device, scale_type
 
-    def __init__(self, device: torch.device, quantization: dict[str, Any] | None = None) -> None:
-        self._device, self._quantization = device, quantization or {}
+    def __contains__(self, name: object) -> bool:
+        """No file has it."""
+        return False
 
-    def __contains__(self, name: str) -> bool:
-        """Only FP8 weights count as stored, since the loader asks those for their format."""
-        return scale_shape(self._quantization, name, (1, 1)) is not None
-
-    def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
+    def open(self, name: str, shape: Shape, format: Format) -> Callable[[slice, slice], Matrix]:
+        """Makes the whole tensor, so that ranks agree, and returns what takes parts of it."""
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        tensor = tensor.normal_(float("norm" in name), RANDOM_SPREAD, generator=generator)[part]
-        if name not in self:
-            return tensor
-        return (tensor / RANDOM_SCALE).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+        whole = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        whole.normal_(float("norm" in name), RANDOM_SPREAD, generator=generator)
 
-    def scales(self, name: str, shape: Shape) -> Tensor:
-        size = scale_shape(self._quantization, name, shape)
-        assert size, "only FP8 weights have scales"
-        return _spread_scales(f"{name}_scale", torch.full(size, RANDOM_SCALE), shape)
+        def read(rows: slice, columns: slice) -> Matrix:
+            part = whole[(rows, columns)[: len(shape)]]
+            return Matrix(part) if format.codes == "float" else self._coded(part, shape[1], format)
+
+        return read
+
+    def _coded(self, part: Tensor, inputs: int, format: Format) -> Matrix:
+        step, middle = RANDOM_SPREAD / RANDOM_CODE_SPREADS[format.codes], 1 << format.bits - 1
+        groups = -(-inputs // (format.group or inputs))
+        scale = part.new_full((len(part), groups), step, dtype=self._scale_type)
+        if not format.packed:
+            return Matrix((part / step).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale.float())
+        codes = (part / step).round().clamp(1 - middle, middle - 1)
+        if format.codes == "e2m1":  # Its small codes are half a unit apart, and its sign is a bit.
+            codes, scale = codes.abs() + middle * (codes < 0), 2 * scale
+        else:
+            codes += middle
+        shuffled = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
+        return Matrix(
+            codes.byte(),
+            scale,
+            torch.full_like(scale, middle, dtype=torch.uint8) if format.zeros else None,
+            scale.new_ones(len(part), 1, dtype=torch.float32) if format.row_scale else None,
+            shuffled // format.group if format.reordered else None,
+        )
 
 
 Weights = Mapping[str, Tensor] | RandomWeights
-
-
-def read_tensor(weights: Weights, name: str, shape: Shape, part: tuple[slice, ...]) -> Tensor:
-    """A part of the tensor, which must have `shape`, in the type that it is stored in."""
-    if isinstance(weights, RandomWeights):
-        return weights.read(name, shape, part)
-    if (tensor := weights.get(name)) is None:
-        raise ValueError(f"the checkpoint has no tensor {name}")
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {[*tensor.shape]}; config.json implies {shape}")
-    if tensor.dtype not in STORED_TYPES:
-        raise ValueError(f"{name} is stored as {tensor.dtype}: use 16-bit or FP8 (e4m3fn)")
-    return tensor[part]
-
-
-def read_scales(weights: Weights, name: str, shape: Shape) -> Tensor:
-    """An FP8 weight's scales, as `Linear.scale`."""
-    if isinstance(weights, RandomWeights):
-        return weights.scales(name, shape)
-    for scale in f"{name}_scale", f"{name}_scale_inv":
-        if scale in weights:
-            return _spread_scales(scale, weights[scale], shape)
-    raise ValueError(f"{name} is stored as FP8 without a scale")
-
-
-def _spread_scales(name: str, scale: Tensor, shape: Shape) -> Tensor:
-    if not scale.is_floating_point():
-        raise ValueError(f"{name} is stored as {scale.dtype}, and scales must be floats")
-    scale, (outputs, inputs) = scale.float(), shape
-    if scale.numel() in (1, outputs) and scale.shape[1:] in ((), (1,)):
-        return scale.reshape(-1, 1).expand(outputs, 1)
-    heights = outputs, -(-outputs // SCALE_GROUP)
-    if scale.shape[1:] == (inputs / SCALE_GROUP,) and len(scale) in heights:
-        return scale if inputs > SCALE_GROUP else scales_by_row(scale, outputs)
-    raise ValueError(
-        f"{name} has shape {tuple(scale.shape)}: FP8 scales must be for the tensor, for "
-        f"each output, or for whole groups of {SCALE_GROUP} inputs in 1 or {SCALE_GROUP} rows"
-    )

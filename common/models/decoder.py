@@ -12,7 +12,8 @@ from common.layers.blocks import BuildContext, Layer
 from common.layers.rope import has_local_rope, rope_table
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.loader.parameters import Parameters, TensorPlace
+from common.loader.parameters import Parameters
+from common.loader.places import TensorPlace
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -43,8 +44,7 @@ class Decoder(ABC):
         self.parameters = load.parameters
         self.query_heads = load.shard.count(spec.query_heads)
         self.kv_heads = load.shard.count(spec.kv_heads)
-        self.embedding, head = _load_tables(spec, load)
-        self.head = Linear(head)
+        self.embedding, self.head = _load_tables(spec, load)
         self.blocks = [self.layer(build, f"model.layers.{i}", i) for i in range(spec.layers)]
         self.norm = build.norm("model.norm")
 
@@ -79,7 +79,7 @@ class Decoder(ABC):
         return self.kernels.norm_linear(hidden, self.norm, self.head)
 
 
-def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
+def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Linear]:
     """The embedding and the head.
 
     As in transformers, a tied table may be stored under either name, and two that differ are
@@ -94,5 +94,5 @@ def _load_tables(spec: ModelSpec, load: Loader) -> tuple[Tensor, Tensor]:
     if spec.tied_embeddings and not (load.stores(EMBEDDING) and load.stores(HEAD) and differ()):
         table = load.empty(*shape)
         load.fill([EMBEDDING, HEAD], shape, TensorPlace(table))
-        return table, table
-    return load.tensor(EMBEDDING, *shape), load.tensor(HEAD, *shape)
+        return table, Linear(table)
+    return load.tensor(EMBEDDING, *shape), load.head("lm_head", *shape)

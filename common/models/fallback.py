@@ -17,7 +17,8 @@ from common.kernels.cpu import CpuAttention
 from common.kernels.interface import Attention, Kernels, KVCache, View
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
-from common.loader.parameters import Parameters, Slot, TensorPlace, TensorSource
+from common.loader.parameters import Parameters, Slot, TensorSource
+from common.loader.places import TensorPlace
 from common.loader.weights import RandomWeights
 from common.models.registry import refusal
 from common.step import Step
@@ -52,8 +53,6 @@ class TransformersModel:
 
         ranks = load.ranks
         spec.check_split(max(ranks.size, load.shard.size), ranks.expert_groups, ranks.dp_attention)
-        if load.quantize:
-            raise refusal(spec.architecture, "they cannot be quantized, so drop --quantization")
         log.warning(
             "%s runs on transformers' layers, slower than on native ones", spec.architecture
         )
@@ -242,6 +241,6 @@ def _note_slots(model: Any, parameters: Parameters) -> list[Slot]:
     for spellings in names.values():
         tensor = torch.atleast_1d(tensors[spellings[0]])
         sources = [TensorSource(name, tuple(tensor.shape)) for name in spellings]
-        slots.append(Slot(sources, [TensorPlace(tensor)], tensor.dtype, formats=("plain",)))
+        slots.append(Slot(sources, [TensorPlace(tensor)], tensor.dtype))
         parameters.add(slots[-1])
     return slots

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common.loader.checkpoint import fetch, read_json
+from common.loader.checkpoint import fetch, read_config
 from common.loader.config import ModelSpec, architecture_of, make_spec
-from common.loader.quantization import check_quantization
+from common.loader.quant.registry import check_rounding, read_quantization
 
 NATIVE = {
     "LlamaForCausalLM": "common.models.llama:Llama",
@@ -52,14 +52,17 @@ RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamb
 SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 
 
-def fetch_model(model: str, revision: str | None, weights: bool, impl: str) -> Path:
+def fetch_model(
+    model: str, revision: str | None, weights: bool, impl: str, rounding: str = "auto"
+) -> Path:
     """Like `fetch`, but a model that cannot be run is refused before its weights are downloaded."""
-    return fetch(model, revision, weights, partial(_check_model, impl=impl))
+    return fetch(model, revision, weights, partial(_check_model, impl=impl, rounding=rounding))
 
 
-def read_spec(folder: Path, impl: str = "auto") -> ModelSpec:
-    stated = read_json(folder / "config.json")
-    name, native = architecture_of(stated), is_native(stated, impl)
+def read_spec(folder: Path, impl: str = "auto", rounding: str = "auto") -> ModelSpec:
+    """`impl` is --model-impl, and `rounding` is --quantization."""
+    stated = read_config(folder)
+    name, native = architecture_of(stated), is_native(stated, impl, rounding)
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if stated.get("model_type") not in CONFIG_MAPPING:
@@ -72,16 +75,15 @@ def read_spec(folder: Path, impl: str = "auto") -> ModelSpec:
     return make_spec(folder, stated, whole, native)
 
 
-def is_native(config: dict[str, Any], impl: str) -> bool:
+def is_native(config: dict[str, Any], impl: str, rounding: str) -> bool:
     """Whether Baton's own layers run this config.json. Raises if it shows that none can."""
     name, text = architecture_of(config), config.get("text_config") or config
     if config.get("model_type") == "gpt_oss":
-        raise ValueError("gpt-oss is not supported yet: it needs attention sinks and MXFP4 weights")
+        raise ValueError("gpt-oss is not supported yet: it needs attention sinks")
     native = name in NATIVE and impl != "transformers"
     if not native and impl == "native":
         raise ValueError(f"the architecture {name} is not supported: {NATIVES}")
-    if quantization := config.get("quantization_config"):
-        check_quantization(quantization)
+    check_rounding(rounding, quantization := read_quantization(config))
     for key, feature in FEATURES.items():
         if text.get(key):
             raise ValueError(f"{name} has {feature} ({key}), which is not supported")
@@ -91,6 +93,8 @@ def is_native(config: dict[str, Any], impl: str) -> bool:
         raise refusal(name, "it takes images or audio, which are not supported yet")
     elif quantization:
         raise refusal(name, "its weights are quantized, so use a 16-bit checkpoint")
+    elif rounding != "auto":
+        raise refusal(name, "they cannot be quantized, so drop --quantization")
     return native
 
 
@@ -107,9 +111,9 @@ def refusal(name: str, reason: str) -> ValueError:
     return ValueError(f"{name} is not supported on transformers' layers: {reason}. {NATIVES}")
 
 
-def _check_model(folder: Path, impl: str) -> None:
+def _check_model(folder: Path, impl: str, rounding: str) -> None:
     """transformers, which takes seconds to import, is asked only about models that it would run."""
-    if not is_native(read_json(folder / "config.json"), impl):
+    if not is_native(read_config(folder), impl, rounding):
         read_spec(folder, impl)
 
 

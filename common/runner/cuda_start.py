@@ -78,7 +78,7 @@ def _check_supported(loader: Loader, plan: PoolPlan) -> None:
     capability = torch.cuda.get_device_capability(loader.device)
     if capability < (8, 0):
         raise ValueError(f"the GPU has compute capability {capability}, and Baton needs 8.0")
-    if capability < (8, 9) and (loader.quantize or plan.kv_dtype == FP8):
+    if capability < (8, 9) and (loader.rounding == "fp8" or plan.kv_dtype == FP8):
         raise ValueError(f"the GPU has compute capability {capability}, and FP8 needs 8.9")
 
 

@@ -72,7 +72,10 @@ def _start_runner(
     settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device, ranks: Ranks
 ) -> tuple[Runner, BatchLimits, torch.dtype]:
     folder, files = checkpoint.folder, checkpoint.weights
-    spec, on_gpu = read_spec(folder, settings.model_impl), device.type == "cuda"
+    spec, on_gpu = (
+        read_spec(folder, settings.model_impl, settings.quantization),
+        device.type == "cuda",
+    )
     if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
         raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
     make_head = choose_head(settings, spec)
@@ -89,9 +92,9 @@ def _start_runner(
         settings.kv_tokens,
         settings.memory_fraction,
     )
-    weights = StoredWeights(files) if files else RandomWeights(device, spec.quantization)
+    weights = StoredWeights(files) if files else RandomWeights(device, dtype)
     shard = Shard() if ranks.dp_attention else Shard(ranks.rank, ranks.size)
-    loader = Loader(weights, device, dtype, settings.quantization == "fp8", shard, ranks)
+    loader = Loader(weights, device, dtype, spec.quantization, settings.quantization, shard, ranks)
     log.info("loading %s as %s on %s", settings.model, dtype, device)
     runner: Runner
     if on_gpu:

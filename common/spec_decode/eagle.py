@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.kernels.interface import Attention, Linear, View
+from common.kernels.interface import Attention, View
 from common.layers.blocks import BuildContext, GatedMlp, Layer, SelfAttention
 from common.layers.rope import has_local_rope, rope_table
 from common.loader.checkpoint import fetch_head, read_json, weight_files
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.loader.parameters import Parameters
+from common.loader.quant.registry import read_quantization
 from common.loader.weights import StoredWeights
 from common.models.model import Model
 from common.models.registry import check_rope
@@ -71,6 +72,7 @@ def _spec(stated: dict[str, Any], model: ModelSpec) -> ModelSpec:
         mlp_bias=False,
         qk_norm=False,
         config=config,
+        quantization=read_quantization(stated),
     )
 
 
@@ -87,7 +89,9 @@ class Eagle:
     def __init__(self, files: EagleFiles, model: Model, load: Loader) -> None:
         spec, hidden, self.taps = files.spec, files.spec.hidden_size, files.taps
         weights = StoredWeights(files.weights) if files.weights else load.weights
-        load = replace(load, weights=weights, parameters=Parameters())
+        load = replace(
+            load, weights=weights, quantization=spec.quantization, parameters=Parameters()
+        )
         build, name = BuildContext(spec, load, model.kernels), "midlayer"
         if load.stores("layers.0.hidden_norm.weight"):
             name = "layers.0"
@@ -103,7 +107,7 @@ class Eagle:
         )
         mlp = GatedMlp(build, f"{name}.mlp", build.norm(f"{name}.post_attention_layernorm"))
         self._layer, self._norm = Layer(self._attention, mlp), build.norm("norm")
-        self._head = Linear(load.tensor("lm_head.weight", spec.vocab_size, hidden))
+        self._head = load.head("lm_head", spec.vocab_size, hidden)
         self._tokens = _token_ids(files, model.spec.vocab_size).to(load.device)
 
     def rope_table(self, positions: int) -> Tensor:

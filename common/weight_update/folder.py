@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from common.loader.checkpoint import TEXT_FILES, read_json
+from common.loader.checkpoint import TEXT_FILES, read_config, read_json
+from common.loader.quant.base import Quantization
+from common.loader.quant.registry import read_quantization
 from common.wire.info import ModelFiles
 
 INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "use_cache", "quantization_config"}
-"""Settings that a trainer may save differently. FP8 formats are checked tensor by tensor."""
+"""Settings that a trainer may save differently. `check_format` compares the quantization."""
 RESTART = "an update changes only weights, so restart the workers on it"
 
 
@@ -26,6 +28,13 @@ def compare(folder: Path, ours: ModelFiles) -> list[str]:
         if theirs != _vocabulary(json.loads(ours["tokenizer.json"])):
             raise ValueError(f"{folder} has another tokenizer: {RESTART}")
     return changed
+
+
+def check_format(folder: Path, ours: Quantization) -> None:
+    """Tensors do not show their format: GPTQ's two versions have the same names and shapes."""
+    theirs = read_quantization(read_config(folder))
+    if theirs and theirs.formats != ours.formats:
+        raise ValueError(f"{folder} has another quantization_config: {RESTART}")
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from common.loader.weights import StoredWeights, Weights
 from common.models.registry import fetch_model
 from common.runner.load import Loaded
 from common.settings import WorkerSettings
+from common.weight_update.folder import check_format
 from common.weight_update.group import TrainerGroup
 from common.weight_update.trial import Backup, run_trial
 from common.wire.updates import FromGroup, JoinGroup
@@ -93,6 +94,7 @@ class RankUpdate:
             raise ValueError(f"{path} is still being written")
         if host and not local_rank and fingerprint(checkpoint) != expected:
             raise ValueError(f"{path} differs between the worker's hosts")
+        check_format(checkpoint.folder, self._model.spec.quantization)
         weights = StoredWeights(checkpoint.weights)
         try:
             self._check(StoredWeights(checkpoint.weights, mapped=False), whole=True)

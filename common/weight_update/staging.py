@@ -110,14 +110,12 @@ class WeightStaging:
             time.sleep(POLL_SECONDS)
 
     def _check_names(self, names: Collection[str]) -> None:
-        known = self._parameters.shapes.keys() & names
-        scales = {name + suffix for name in known for suffix in ("_scale", "_scale_inv")}
-        if unknown := set(names) - known - scales:
+        if unknown := self._parameters.unknown(names):
             raise ValueError(
                 f"the model has no tensor {min(unknown)[:200]}: use the names of its checkpoint, "
-                "and send an FP8 scale with its weight"
+                "and send scales and zero points with their weight"
             )
-        if not known:
+        if not names:
             raise ValueError("no tensor was sent")
 
     def _check_size(self, size: int) -> None:

@@ -16,6 +16,13 @@ from tests.support.reference import Reference
 
 CPU = torch.device("cpu")
 PAGE = 16
+ROW_FP8 = {"quant_method": "fbgemm_fp8"}
+BLOCK_FP8 = {
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "quant_method": "fp8",
+    "weight_block_size": [128, 128],
+}
 
 
 def tensors_of(folder):

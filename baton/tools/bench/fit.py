@@ -18,9 +18,10 @@ from baton.tools.bench.workers import WorkerCounters, listed_workers
 from baton.tools.options import check_writable, number_list
 from baton.tools.output import note, print_table
 from baton.tools.plan.costs import Costs, Observation, fit, save
-from baton.tools.plan.shape import Shape, read_shape
+from baton.tools.plan.shape import Shape, read_shape, unmodelled_weights
 from baton.tools.processes import allow_many_sockets
 from baton.tools.workloads import Workload
+from common.loader.checkpoint import MODELOPT_FILE
 from common.settings import WorkerSettings
 from common.wire.address import Address
 from common.wire.info import ModelFiles, WorkerInfo
@@ -129,9 +130,12 @@ def _describe(worker: WorkerCounters) -> tuple[WorkerInfo, Shape]:
     if info.ranks > 1:
         raise ValueError("baton plan simulates workers of one GPU: fit a worker without --tp-size")
     served = info.compatibility
+    if served.quantization == "int4":
+        raise unmodelled_weights(served.quantization)
     width = 4 if served.dtype == "float32" else 2
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_bytes(files["config.json"])
+        for name in files.keys() & {"config.json", MODELOPT_FILE}:
+            Path(folder, name).write_bytes(files[name])
         # In 16 bits the checkpoint decides, since it may be quantized already.
         weight_bytes = 4 if width == 4 else 1 if served.quantization == "fp8" else None
         return info, read_shape(

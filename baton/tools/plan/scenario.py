@@ -12,7 +12,8 @@ from baton.tools.plan.traffic import Traffic, poisson
 from baton.tools.plan.trial import Targets
 from baton.tools.traces import read_trace
 from baton.tools.workloads import NAMED, Workload
-from common.loader.checkpoint import fetch, read_json
+from common.loader.checkpoint import fetch, read_config
+from common.loader.quant.registry import read_quantization
 
 MAX_PAGES = 1 << 30
 """The most KV pages in a simulated fleet. Each takes 8 bytes of this machine's memory."""
@@ -81,7 +82,7 @@ def _deployment(
 
 def _shape(folder: Path, fitted: Shape, caveats: list[str]) -> Shape:
     """Workers are taken to run in the precision that was measured, if the checkpoint allows."""
-    quantized = read_json(folder / "config.json").get("quantization_config")
+    quantized = read_quantization(read_config(folder))
     assumed = {
         "--quantization fp8": fitted.weight_bytes == 1 and not quantized,
         "--kv-dtype fp8": fitted.kv_bytes == 1,

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from common.loader.checkpoint import read_json
+from common.loader.checkpoint import read_config
 from common.loader.config import ModelSizes, architecture_of, stated_sizes
-from common.loader.quantization import check_quantization
+from common.loader.quant.registry import read_quantization
 from common.models.registry import NATIVE
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -131,8 +131,9 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2) -> Shape:
     """`weight_bytes` defaults to the checkpoint's on a GPU: 1 if it is quantized, else 2."""
     sizes = _read_sizes(folder)
-    if quantization := read_json(folder / "config.json").get("quantization_config"):
-        check_quantization(quantization)
+    quantization = read_quantization(read_config(folder))
+    if packed := sorted(format.codes for format in quantization.formats if format.packed):
+        raise unmodelled_weights(packed[0])
     same = "layers", "hidden_size", "intermediate_size", "query_heads", "kv_heads", "head_dim"
     shape = {key: getattr(sizes, key) for key in (*same, "vocab_size", "tied_embeddings")}
     shape |= {"weight_bytes": weight_bytes or (1 if quantization else 2), "kv_bytes": kv_bytes}
@@ -160,6 +161,13 @@ def read_shape(folder: Path, weight_bytes: int | None = None, kv_bytes: int = 2)
         raise ValueError(f"{folder / 'config.json'} has an impossible size: {error}") from None
 
 
+def unmodelled_weights(codes: str) -> ValueError:
+    return ValueError(
+        f"steps with {codes} weights cannot be modelled, only with FP8 or unquantized ones: "
+        "measure them with `baton bench`"
+    )
+
+
 def read_context(folder: Path) -> int:
     """The most tokens that a worker allows a request, by default."""
     return _read_sizes(folder).max_positions
@@ -167,7 +175,7 @@ def read_context(folder: Path) -> int:
 
 def _read_sizes(folder: Path) -> ModelSizes:
     """Workers also run other architectures, on transformers' layers, which may be of any kind."""
-    stated = read_json(path := folder / "config.json")
+    stated = read_config(folder)
     if (name := architecture_of(stated)) not in NATIVE:
         raise ValueError(
             f"the steps of the architecture {name} cannot be modelled, only those of "
@@ -176,4 +184,4 @@ def _read_sizes(folder: Path) -> ModelSizes:
     try:
         return stated_sizes(stated)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise ValueError(f"{path} has an impossible size: {error}") from None
+        raise ValueError(f"{folder / 'config.json'} has an impossible size: {error}") from None

@@ -3,32 +3,53 @@
 import pytest
 import torch
 
-from common.kernels.interface import FP8
-from common.loader import parameters
+from common.loader import parameters, places
 from common.loader.loader import Loader, Shard
+from common.loader.quant.registry import read_quantization
+from tests.support.checkpoints import BLOCK_FP8, CPU, to_fp8
+from tests.support.formats import FORMATS
 
 
-@pytest.mark.parametrize("quantize", [False, True])
-@pytest.mark.parametrize("stored", [torch.bfloat16, FP8])
-def test_blocks_add_up_to_the_whole(monkeypatch, stored, quantize):
-    tensors = {"a.weight": torch.randn(50, 256).to(stored), "a.weight_scale": torch.rand(50, 2)}
-    sizes, put = [], parameters.Slot._put
+def stored_as(name, weight):
+    """A layer's tensors, and the quantization_config."""
+    if name in FORMATS:
+        return FORMATS[name].pack(FORMATS[name].rounded("a", weight)), FORMATS[name].config
+    if name == "blocks":
+        values, scale, _ = to_fp8(weight, 128, 128)
+        return {"weight": values, "weight_scale": scale}, BLOCK_FP8
+    return {"weight": weight}, None
+
+
+@pytest.mark.parametrize(
+    ("stored", "rounding"),
+    [
+        *(("floats", rounding) for rounding in ("auto", "fp8", "int4")),
+        *((name, "auto") for name in ("blocks", "awq", "gptq-desc-act", "w8a16", "nvfp4")),
+    ],
+)
+def test_blocks_add_up_to_the_whole(monkeypatch, stored, rounding):
+    tensors, config = stored_as(stored, torch.randn(300, 512))
+    tensors = {f"a.{name}": tensor for name, tensor in tensors.items()}
+    quantization, sizes = read_quantization({"quantization_config": config}), []
 
     def load():
-        cpu = torch.device("cpu")
-        loader = Loader(tensors, cpu, torch.float32, quantize, Shard(1, 2))
+        loader = Loader(tensors, CPU, torch.float32, quantization, rounding, Shard(1, 2))
         layers = [
-            loader.row_linear("a", 50, 256, False),
-            loader.column_linear({"a": 50}, 1, 256, False),
+            loader.row_linear("a", 300, 512, False),
+            loader.column_linear({"a": 300}, 1, 512, False),
         ]
         dense = [layer.dense(torch.float32) for layer in layers]
-        return [*dense, loader.tensor("a.weight", 50, 256)]
+        return [*dense, loader.tensor("a.weight", 300, 512)]
 
-    def watched_put(self, place, tensor, scales):
-        sizes.append(tensor.numel())
-        put(self, place, tensor, scales)
+    def watch(put):
+        def watched(self, first, matrix, format):
+            sizes.append(matrix.values.numel())
+            put(self, first, matrix, format)
+
+        return watched
 
     whole = load()
-    monkeypatch.setattr(parameters, "BLOCK_VALUES", 1024)
-    monkeypatch.setattr(parameters.Slot, "_put", watched_put)
-    assert all(map(torch.equal, whole, load())) and max(sizes) == 1024
+    monkeypatch.setattr(parameters, "BLOCK_VALUES", 11 * 512)
+    for place in places.TensorPlace, places.QuantizedPlace:
+        monkeypatch.setattr(place, "put", watch(place.put))
+    assert all(map(torch.equal, whole, load())) and max(sizes) == 11 * 512

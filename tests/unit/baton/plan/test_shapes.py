@@ -118,3 +118,8 @@ def test_a_plan_from_costs_in_fp8_says_that_workers_need_it(model):
     save(replace(costs, shape=replace(costs.shape, weight_bytes=1)), model / "fp8.json")
     result = plan(model, f"{SMALL} --concurrency 1 --costs {model}/fp8.json")
     assert "taken to have --quantization fp8." in result.stdout
+
+
+def test_packed_weights_are_refused(model):
+    change(model, quantization_config={"quant_method": "awq", "bits": 4})
+    assert "steps with int4 weights cannot be modelled" in plan(model, SMALL).stderr

@@ -15,13 +15,16 @@ from common.layers.rope import rope_table
 from common.loader.checkpoint import fetch, read_json, weight_files
 from common.loader.config import stated_sizes
 from common.loader.loader import Loader, Shard
+from common.loader.quant.registry import read_quantization
 from common.loader.weights import RandomWeights, StoredWeights
 from common.models.decoder import EMBEDDING, HEAD
 from common.models.llama import Llama
 from common.models.registry import read_spec
 from tests.support import ROOT
 from tests.support.checkpoints import (
+    BLOCK_FP8,
     CPU,
+    ROW_FP8,
     assert_equals_transformers,
     logprobs,
     quantize,
@@ -82,20 +85,22 @@ def test_ranks_together_equal_transformers_also_when_they_outnumber_kv_heads(nam
     assert all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("block", [(1, None), (128, 128)])
-def test_fp8_scales_are_split_with_their_weights(tmp_path, block):
-    source = tiny_model()
-    stored, meant = quantize(
-        source, block, names=("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight")
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("block", "config"), [((1, None), ROW_FP8), ((128, 128), BLOCK_FP8)])
+def test_fp8_scales_are_split_with_their_weights(tmp_path, block, config, size):
+    """A rank's share is half a block of the heads, or one and a half of the MLP."""
+    stored, meant = quantize(tiny_model(), block)
+    ours, *_ = run_ranks(
+        save(tmp_path / "fp8", tiny_model(), stored, quantization_config=config), size
     )
-    [ours, _] = run_ranks(save(tmp_path / "fp8", source, stored), 2)
-    assert_equals_transformers(ours, save(tmp_path / "meant", source, meant), PROMPT)
+    assert_equals_transformers(ours, save(tmp_path / "meant", tiny_model(), meant), PROMPT)
 
 
-def test_a_split_through_a_block_of_scales_is_refused(tmp_path):
-    stored, _ = quantize(tiny_model(), (128, 128))
-    with pytest.raises(ValueError, match="down_proj cannot be split among 2 ranks"):
-        rank_of(save(tmp_path, tiny_model(), stored), 1, 2)
+def test_a_share_of_the_heads_that_straddles_fp8_blocks_is_refused():
+    quantization = read_quantization({"quantization_config": BLOCK_FP8})
+    load = Loader(RandomWeights(CPU), CPU, torch.float32, quantization, shard=Shard(1, 2))
+    with pytest.raises(ValueError, match=r"o_proj is fp8 .* 192 of its 384 .* lower --tp-size"):
+        load.row_linear("o_proj", 256, 384, False)
 
 
 @pytest.mark.parametrize("size", [3, 8])
@@ -136,7 +141,7 @@ def test_a_head_of_its_own_is_used_even_if_the_configuration_ties_it(tmp_path):
         (DOWN, lambda w: w.to(torch.int8), f"{DOWN} is stored as torch.int8"),
         (HEAD, lambda w: w.to(torch.int32), f"{HEAD} is stored as torch.int32"),
         (DOWN, lambda w: w.to(torch.float8_e5m2), "stored as torch.float8_e5m2"),
-        (DOWN, lambda w: w.to(torch.float8_e4m3fn), "FP8 without a scale"),
+        (DOWN, lambda w: w.to(torch.float8_e4m3fn), "float8_e4m3fn; config.json implies bf"),
     ],
 )
 def test_a_missing_or_misshapen_tensor_is_refused_by_name(tmp_path, name, change, message):
@@ -203,18 +208,20 @@ def test_only_dummy_weights_need_no_files(tmp_path):
 def test_dummy_weights_are_the_same_in_another_process_and_differ_between_layers():
     program = f"""
 import hashlib, torch
+from common.loader.loader import Loader
 from common.loader.weights import RandomWeights
 torch.manual_seed(1)
 torch.set_num_threads(3)
-weight = RandomWeights(torch.device("cpu")).read({DOWN!r}, (512, 384), (slice(None),))
+weight = Loader(RandomWeights("cpu"), "cpu", torch.float32).tensor({DOWN!r}, 512, 384)
 print(hashlib.sha256(weight.float().numpy()).hexdigest())
 """
     root = ROOT
     theirs = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
 
-    weights = RandomWeights(CPU)
-    other = weights.read(DOWN.replace("1", "2"), (512, 384), (slice(None),))
-    halves = [weights.read(DOWN, (512, 384), (Shard(rank, 2).part(512),)) for rank in range(2)]
+    loaders = [Loader(RandomWeights(CPU), CPU, torch.float32, shard=Shard(r, 2)) for r in range(2)]
+    other = loaders[0].tensor(DOWN.replace("1", "2"), 512, 384)
+    parts = {DOWN.removesuffix(".weight"): 512}
+    halves = [load.column_linear(parts, 1, 384, False).weight for load in loaders]
     assert hashlib.sha256(torch.cat(halves).float().numpy()).hexdigest() == theirs.strip()
     assert not torch.equal(torch.cat(halves), other)
 

@@ -7,6 +7,7 @@ from common.loader.checkpoint import weight_files
 from common.loader.weights import StoredWeights
 from common.models.decoder import EMBEDDING, HEAD
 from tests.support.checkpoints import (
+    BLOCK_FP8,
     logprobs,
     quantize,
     save,
@@ -38,6 +39,7 @@ def update(ranks, weights, whole=True):
         ("qwen2", (2,), {}),
         ("gemma3", (1,), {}),
         ("mixtral", (2,), {"quantization": "fp8"}),
+        ("qwen3-moe", (2,), {"quantization": "int4"}),
         ("deepseek-v3", (4, 2), {}),
         ("starcoder2", (1,), {}),
     ],
@@ -69,14 +71,19 @@ def test_a_state_dict_of_transformers_updates_a_published_checkpoint():
 def test_fp8_is_updated_with_its_scales_and_only_by_its_like(tmp_path):
     source = tiny_model("deepseek-v3")
     old, new = (quantize(tiny_model("deepseek-v3", seed), (128, 128))[0] for seed in (0, 1))
-    ranks = start_ranks(save(tmp_path / "old", source, old), 2)
+    ranks = start_ranks(save(tmp_path / "old", source, old, quantization_config=BLOCK_FP8), 2)
 
     update(ranks, new)
 
-    assert torch.equal(outputs(ranks), outputs(start_ranks(save(tmp_path / "new", source, new), 2)))
+    anew = start_ranks(save(tmp_path / "new", source, new, quantization_config=BLOCK_FP8), 2)
+    assert torch.equal(outputs(ranks), outputs(anew))
     by_row, by_group = (quantize(source, (1, width))[0] for width in (None, 128))
-    for other, how in (tensors_of(source), "without FP8"), (by_row, "one s"), (by_group, "every"):
-        with pytest.raises(ValueError, match=f"{how}.* takes it as FP8 in blocks of 128 x 128"):
+    for other, message in [
+        (tensors_of(source), "unquantized, and the model takes it as fp8 .* every 128 x 128"),
+        (by_row, r"weight_scale has shape \[128, 1\]; config.json implies \(1, 2\)"),
+        (by_group, r"weight_scale has shape \[128, 2\]; config.json implies \(1, 2\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
             update(ranks, other)
     with pytest.raises(ValueError, match="not finite"):
         update(ranks, new | {f"{DOWN}_scale": new[f"{DOWN}_scale"] / 0})
@@ -102,7 +109,7 @@ def test_a_tied_table_is_updated_by_either_name_but_cannot_be_untied(tmp_path):
         (lambda w: w.int(), "stored as torch.int32"),
         (lambda w: w.index_fill(1, torch.tensor(200), torch.nan), "not finite"),
         (lambda w: w.float() * 1e6, "not finite as torch.float16"),
-        (lambda w: w.to(torch.float8_e4m3fn), "FP8 without a scale"),
+        (lambda w: w.to(torch.float8_e4m3fn), "float8_e4m3fn; config.json implies bf"),
     ],
 )
 def test_every_rank_refuses_a_bad_tensor_also_if_it_is_anothers(change, message):

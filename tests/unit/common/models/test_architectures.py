@@ -7,6 +7,7 @@ from common.kernels import cpu
 from common.kernels.cpu import CpuAttention
 from common.kernels.interface import FP8
 from tests.support.checkpoints import (
+    BLOCK_FP8,
     assert_equals_transformers,
     logprobs,
     quantize,
@@ -22,12 +23,6 @@ from tests.support.reference import Reference
 
 PROMPT = list(range(30, 500, 5))
 MIXTURES = ["qwen3-moe", "mixtral", "deepseek-v2", "deepseek-v3"]
-BLOCK_FP8 = {
-    "activation_scheme": "dynamic",
-    "fmt": "e4m3",
-    "quant_method": "fp8",
-    "weight_block_size": [128, 128],
-}
 
 
 def assert_ranks_right(ranks, folder):
@@ -203,13 +198,12 @@ def test_shared_experts_join_the_routed_ones_if_they_are_stored_alike(tmp_path, 
     assert_ranks_right(ranks, save(tmp_path / "meant", source, meant))
 
 
-def test_fp8_experts_too_small_to_split_are_dealt_out_whole(tmp_path):
+@pytest.mark.parametrize("groups", [1, 2])
+def test_fp8_experts_with_fewer_blocks_than_ranks_are_padded_or_dealt_out(tmp_path, groups):
     source = tiny_model("qwen3-moe")
     stored, meant = quantize(source, (128, 128), "_scale_inv")
     folder = save(tmp_path / "fp8", source, stored, quantization_config=BLOCK_FP8)
-    with pytest.raises(ValueError, match=r"down_proj cannot be split among 4 .* raise --ep-size"):
-        start_ranks(folder, 4)
-    assert_ranks_right(start_ranks(folder, 4, 2), save(tmp_path / "meant", source, meant))
+    assert_ranks_right(start_ranks(folder, 4, groups), save(tmp_path / "meant", source, meant))
 
 
 def test_experts_are_quantized_on_loading():

@@ -48,7 +48,7 @@ def test_dummy_weights_are_the_same_each_time_also_in_16_bits():
         ({"model_type": "glm4_moe_lite"}, "differ in shape"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "gpt-oss"),
         ({"model_type": "llava", "vision_config": {"image_size": 336}}, "images or audio"),
-        ({"model_type": "phi3", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "phi3", "quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"model_type": "phi3", "quantization_config": {"quant_method": "fp8"}}, "quantized"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM is not"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "code is never run"),

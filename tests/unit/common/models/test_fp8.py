@@ -156,40 +156,26 @@ def test_values_beyond_the_range_of_an_fp8_cache_are_clamped(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "awq are not supported: use 16-bit or FP8"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
-        (compressed("pack-quantized", type="int", num_bits=4), "pack-quantized"),
-        (compressed("nvfp4-pack-quantized", num_bits=4), "nvfp4"),
-        (compressed("naive-quantized", type="int"), "int8 weights"),
-        (compressed(symmetric=False), "zero points"),
-        (compressed(strategy="group", group_size=128, actorder="group"), "actorder"),
-        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "rotated weights"),
-    ],
-)
-def test_other_quantizations_are_refused_by_name(tmp_path, config, message):
-    with pytest.raises(ValueError, match=message):
-        start(save(tmp_path, tiny_model(), quantization_config=config))
-
-
-@pytest.mark.parametrize(
     ("scale", "message"),
     [
-        (torch.ones(256, 12), r"weight_scale has shape \(256, 12\)"),
+        (torch.ones(256, 12), r"weight_scale has shape \[256, 12\]"),
         (torch.ones(256, 1, dtype=torch.uint8), "weight_scale is stored as torch.uint8"),
     ],
 )
 def test_scales_of_another_shape_or_type_are_refused(tmp_path, scale, message):
     stored, _ = quantize(tiny_model(), CHANNEL)
     with pytest.raises(ValueError, match=message):
-        start(save(tmp_path, tiny_model(), stored | {f"{DOWN}_scale": scale}))
+        start(
+            save(
+                tmp_path,
+                tiny_model(),
+                stored | {f"{DOWN}_scale": scale},
+                quantization_config=compressed(),
+            )
+        )
 
 
 def test_fused_layers_that_are_quantized_differently_are_refused(tmp_path):
     stored, _ = quantize(tiny_model(), CHANNEL, names=("up_proj.weight",))
     with pytest.raises(ValueError, match="up_proj are fused, and must be quantized alike"):
-        start(save(tmp_path, tiny_model(), stored))
+        start(save(tmp_path, tiny_model(), stored, quantization_config=compressed()))
