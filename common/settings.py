@@ -12,6 +12,7 @@ from common.wire.messages import MAX_RANKS
 
 DEFAULT_PORTS = {"prefill": 8100, "decode": 8200}
 ROLE_FLAGS = {
+    "itl_target_ms": "decode",
     "admission": "decode",
     "clip_max_new_tokens": "decode",
     "reserved_decode_tokens": "decode",
@@ -81,6 +82,14 @@ class WorkerSettings:
     chunk_tokens: Annotated[
         int | None,
         Option(min=1, help="Most prompt tokens a step. Default: 8192 on a GPU, 512 on the CPU."),
+    ] = None
+    itl_target_ms: Annotated[
+        float | None,
+        Option(
+            min=0,
+            help="Decode: while streams run, cut prompts so that a step takes at most this long. "
+            "0: never. Default: 40 on a GPU, 400 on the CPU.",
+        ),
     ] = None
     admission: Annotated[
         Literal["clipped", "learned"],

@@ -80,11 +80,14 @@ def _start_runner(
         raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
     make_head = choose_head(settings, spec)
     dtype = _choose_dtype(settings, spec, on_gpu)
+    if (itl_target_ms := settings.itl_target_ms) is None:
+        itl_target_ms = 40 if on_gpu else 400
     limits = BatchLimits(
         spec.vocab_size,
         _choose_max_model_len(settings, spec),
         settings.max_running_requests,
         settings.chunk_tokens or (8192 if on_gpu else 512),
+        itl_target_ms / 1000,
     )
     plan = PoolPlan(
         settings.page_size or (64 if on_gpu else 16),
