@@ -99,7 +99,7 @@ class WorkerSettings:
         int, Option(min=1, help="Decode: the most output that admission expects of a request.")
     ] = 4096
     reserved_decode_tokens: Annotated[
-        int, Option(min=0, help="Decode: the room to grow that is kept for each request.")
+        int, Option(min=0, help="Decode: the KV tokens kept free for each request to grow.")
     ] = 512
     yield_to_prefill_ms: Annotated[
         float,
@@ -125,7 +125,7 @@ class WorkerSettings:
         int | None,
         Option(
             min=1,
-            help="Prefill: offer a prompt's last chunk in this many bands of layers. "
+            help="Prefill: offer a prompt's last chunk in this many groups of layers. "
             "Default: 1 over ipc, else 4.",
         ),
     ] = None
@@ -167,7 +167,7 @@ class WorkerSettings:
     ] = None
 
     ep_size: Annotated[
-        int, Option(min=1, help="Deal the experts out to so many groups of the --tp-size ranks.")
+        int, Option(min=1, help="Divide the experts among this many groups of --tp-size ranks.")
     ] = 1
     dp_attention: Annotated[
         bool,
@@ -197,14 +197,14 @@ class WorkerSettings:
 
     speculative: Annotated[
         Literal["off", "ngram", "eagle", "mtp"],
-        Option(help="Guess tokens ahead: from the text so far, an EAGLE-3 head, or the model's."),
+        Option(help="Speculative decoding: by prompt lookup, an EAGLE-3 head or the MTP layer."),
     ] = "off"
     draft_model: Annotated[
         str | None, Option(help="For eagle: the head's Hugging Face name, or its folder.")
     ] = None
     draft_tokens: Annotated[
         int | None,
-        Option(min=1, max=15, help="Most guesses at once. Default: 7 ngram, 3 eagle, 1 mtp."),
+        Option(min=1, max=15, help="Most draft tokens. Default: 7 ngram, 3 eagle, 1 mtp."),
     ] = None
 
     ranks_share_gpu: Annotated[

@@ -13,12 +13,7 @@ from typing import NamedTuple
 from common.kvcache.pages import PagePool
 from common.scheduler.reuse import Reuse, look_up
 from common.scheduler.sequence import Sequence, Status
-from common.wire.request_class import (
-    PATIENCE_SECONDS,
-    RECENT_SECONDS,
-    SHORT_ANSWER,
-    RequestClass,
-)
+from common.wire.request_class import PATIENCE_SECONDS, RECENT_SECONDS, SHORT_ANSWER, RequestClass
 from decode_node.waiting import WaitingQueue
 
 REVIEW_SECONDS = 0.1

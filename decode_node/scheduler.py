@@ -228,7 +228,8 @@ class DecodeScheduler:
         self._run(sequence)
         self._requests.move(sequence, Status.DECODE)
         self._refused_at = None
-        self.sampled(Samples.one(sequence, confirm.token, confirm.logprobs))
+        logprobs = {0: confirm.logprobs} if confirm.logprobs else {}
+        self.sampled(Samples([sequence], [confirm.token], logprobs))
 
     def pull_failed(self, attempt: int, cause: Cause, detail: str) -> None:
         self._give_up(self._admitted[attempt], cause, detail)
@@ -268,7 +269,7 @@ class DecodeScheduler:
         if not room or self._starved or self._refused_at == self._pool.returns:
             return
         self._refused_at = self._pool.returns
-        in_transfer = self.receiver.pages_in_transfer()
+        in_transfer = sum(self.handoff_pages().values())  # No retraction can free these.
         budget = self._estimates.budget(self._pool, self._admitted.values(), in_transfer)
         at_head = True
         for sequence in islice(self._waiting.in_turn(now), room + OVERTAKERS):

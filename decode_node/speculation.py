@@ -5,13 +5,13 @@ that the row before it samples. A sequence's length is then unknown until the st
 step overlaps with no other. That pays only while enough draft tokens are accepted.
 """
 
+from itertools import cycle, islice
 from math import ceil
 from typing import Protocol
 
 from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch
 from common.scheduler.sequence import Sequence
-from decode_node.ngram import NgramProposer
 
 DEFAULT_DRAFT_TOKENS = {"ngram": 7, "eagle": 3, "mtp": 1}
 STEP_ROWS = 64
@@ -20,6 +20,10 @@ WORTH = 0.4
 """A step drafts only if this many accepted tokens are expected for each running sequence."""
 RECOVERY = 0.003
 """A sequence's expected acceptance rises by this with each token, so that it is tried again."""
+MATCHES = 3, 6, 12
+"""The n-gram lengths to look for. The longest match is used."""
+WINDOW = 16_384
+"""How far back to look for an n-gram, which bounds the time."""
 
 
 class Proposer(Protocol):
@@ -35,6 +39,41 @@ class Proposer(Protocol):
         """Takes the sequences of the newest step."""
 
     def forget(self, sequence: Sequence) -> None: ...
+
+
+class NgramProposer:
+    """Prompt lookup: what followed a sequence's last tokens before may follow them again.
+
+    It keeps each token as a character, since `str.rfind` needs no index to be quick.
+    """
+
+    # A short memory, since a model starts and stops quoting its prompt abruptly.
+    cost, memory = 0.0, 4
+
+    def __init__(self) -> None:
+        self._texts: dict[int, tuple[str, int]] = {}
+        """By attempt: its last tokens, and how many it had in all."""
+
+    def draft(self, sequence: Sequence, most: int) -> list[int]:
+        text, follows = self._text(sequence), 0
+        for size in MATCHES:
+            if (at := text.rfind(text[-size:], 0, -1)) < 0:
+                break
+            follows = at + size
+        return [*map(ord, islice(cycle(text[follows : follows + most]), most))] if follows else []
+
+    def launched(self, sequences: list[Sequence]) -> None:
+        """Prompt lookup does not depend on what the device has run."""
+
+    def forget(self, sequence: Sequence) -> None:
+        self._texts.pop(sequence.attempt, None)
+
+    def _text(self, sequence: Sequence) -> str:
+        text, known = self._texts.get(sequence.attempt, ("", 0))
+        new = sequence.tokens[max(known, len(sequence.tokens) - WINDOW) :]
+        text = (text + "".join(map(chr, new)))[-WINDOW:]
+        self._texts[sequence.attempt] = text, len(sequence.tokens)
+        return text
 
 
 class HeadProposer:

@@ -11,12 +11,15 @@ machine is read directly.
 """
 
 import errno
+import fcntl
 import logging
 import os
 import random
 import re
+import select
 import selectors
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -31,7 +34,6 @@ from common.wire import ports
 from common.wire.address import Address, family_of
 from common.wire.proof import PROOF_SECONDS, Proof, ProvenListener, receive_exactly
 from common.wire.secret import Secret, proof_key
-from kvtransfer.relay import relay
 
 HANDSHAKE_SECONDS = 30.0
 FORGET_SECONDS = 600.0
@@ -40,6 +42,10 @@ _LENGTH_BYTES = 8
 _DATA_PORT = re.compile(rb'("tcp_data_port"\s*:\s*)([1-9]\d*)')
 
 log = logging.getLogger(__name__)
+PIPE_BYTES = 1 << 20
+"""The most that Linux gives an ordinary user. A user's pipes may hold 64 times that together."""
+IDLE_SECONDS = 1
+KEEPALIVE_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -173,7 +179,7 @@ class Gate:
                     if port == name.port:
                         self._ask(engine, peer, entrance)
                     else:
-                        relay(engine, peer)
+                        _relay(engine, peer)
             entrance.problem = None
         except OSError as error:
             if entrance.problem != (problem := error.strerror or str(error)):
@@ -203,7 +209,7 @@ class Gate:
             if request.port == name.port:
                 return self._answer(peer, request.caller)
             with socket.create_connection((name.host, request.port), PROOF_SECONDS) as engine:
-                relay(peer, engine)
+                _relay(peer, engine)
 
     def _answer(self, peer: socket.socket, caller: str) -> None:
         """Pass a handshake in. Over RDMA the engine may call back, so the caller gets a route."""
@@ -258,3 +264,56 @@ def _in_thread(work: Callable[..., None], *arguments: object) -> None:
         threading.Thread(target=work, args=arguments, daemon=True).start()
     except RuntimeError as error:  # That connection is lost, and its caller must go on accepting.
         log.error("cannot carry a connection of Mooncake's: %s", error)
+
+
+def _relay(reader: socket.socket, source: socket.socket) -> None:
+    """Move requests to `source` and KV pages back, until either side has ended."""
+    for connection in reader, source:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Otherwise a host that has vanished would keep these threads for ever.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+    requests = threading.Thread(target=_one_way, args=[_copy, reader, source], daemon=True)
+    requests.start()
+    # A batch thread preempts no other when bytes arrive, so it moves more of them in each call.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    _one_way(_splice, source, reader)
+    requests.join()
+
+
+def _one_way(
+    move: Callable[[socket.socket, socket.socket], None], source: socket.socket, sink: socket.socket
+) -> None:
+    with suppress(OSError):
+        move(source, sink)
+    for connection in source, sink:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    while data := source.recv(1 << 16):
+        sink.sendall(data)
+
+
+def _splice(source: socket.socket, sink: socket.socket) -> None:
+    """Through a pipe, so that no byte is copied. The pipe is closed while nothing comes."""
+    source.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", IDLE_SECONDS, 0))
+    readable = select.poll()
+    readable.register(source, select.POLLIN)
+    while readable.poll():
+        outlet, inlet = os.pipe()
+        try:
+            with suppress(PermissionError):  # A smaller pipe is only slower.
+                fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+            while held := os.splice(source.fileno(), inlet, 1 << 30):
+                while held:
+                    held -= os.splice(outlet, sink.fileno(), held)
+            return
+        except BlockingIOError:  # Nothing came in time. Only reading has a timeout.
+            continue
+        finally:
+            os.close(outlet)
+            os.close(inlet)

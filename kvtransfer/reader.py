@@ -34,26 +34,22 @@ class _Work:
 
 
 class PageReader:
-    """`ended(read, ok)` is called once for each read, on a reader thread.
-
-    `enter` runs first on each thread, and `fence` before a read is reported as ended.
-    """
+    """`enter` runs first on each thread, and `fence` before a read is reported as ended."""
 
     def __init__(
         self,
         mooncake: Mooncake,
-        ended: Ended,
         enter: Callable[[], None] = lambda: None,
         fence: Callable[[], None] = lambda: None,
     ) -> None:
-        self._mooncake, self._ended, self._enter, self._fence = mooncake, ended, enter, fence
+        self._mooncake, self._enter, self._fence = mooncake, enter, fence
         self._queues: dict[str, SimpleQueue[_Work]] = {}
         self._lock = threading.Lock()
 
-    def start(self, read: Read, ended: Ended | None = None) -> None:
-        """`ended` replaces the reader's own, for this read."""
+    def start(self, read: Read, ended: Ended) -> None:
+        """`ended(read, ok)` is called once, on a reader thread."""
         blocks = deque(split_blocks(read.blocks, self._mooncake.pacing.block_bytes))
-        work = _Work(read, blocks, ended or self._ended)
+        work = _Work(read, blocks, ended)
         with self._lock:
             if read.segment not in self._queues:
                 self._queues[read.segment] = SimpleQueue()

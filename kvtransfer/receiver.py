@@ -83,12 +83,8 @@ class KVReceiver:
         assert self.transfer
         return self.transfer
 
-    def pages_in_transfer(self) -> int:
-        """Pages that no retraction can free: those of open pulls, and those in quarantine."""
-        return sum(self.pages_by_state().values())
-
     def pages_by_state(self) -> dict[str, int]:
-        """The two parts of `pages_in_transfer`. Safe on any thread."""
+        """The pages of open pulls, and those in quarantine. Safe on any thread."""
         receiving = set(self._pulls.values())
         cancelled = set(self._reads.values()) - receiving
         return {

@@ -151,7 +151,7 @@ class Resharder:
         enter: Callable[[], None] = lambda: None,
         fence: Callable[[], None] = lambda: None,
     ) -> None:
-        self._reader = PageReader(mooncake, self._piece_ended, enter, fence)
+        self._reader = PageReader(mooncake, enter, fence)
         self._staging, self._holder = staging, holder
         self._held = held_heads(holder.heads, holder.rank, holder.size)
         self._slot_offsets = [slot.data_ptr() - mooncake.base for slot in staging.slots]
@@ -190,7 +190,7 @@ class Resharder:
     def _read_directly(self, piece: _Piece) -> None:
         row = piece.source.heads * self._staging.head_bytes
         piece.blocks = [ByteRange(a * row, b * row, length * row) for a, b, length in piece.runs]
-        self._reader.start(piece)
+        self._reader.start(piece, self._piece_ended)
 
     def _read_into_slot(self, piece: _Piece, slot: int) -> None:
         row, offset = piece.source.heads * self._staging.head_bytes, self._slot_offsets[slot]
@@ -199,7 +199,7 @@ class Resharder:
             ByteRange(run.source * row, offset + start * row, run.length * row)
             for run, start in zip(piece.runs, starts, strict=False)
         ]
-        self._reader.start(piece)
+        self._reader.start(piece, self._piece_ended)
 
     def _hand_out_slots(self) -> None:
         while piece := self._next_piece():

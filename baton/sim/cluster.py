@@ -9,13 +9,14 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.engine import build_engine
-from baton.sim.timeline import Call, Process, Timeline
+from baton.sim.stand_in import stand_in_info
+from baton.sim.timeline import Call, SimProcess, Timeline
 from common.kvcache.pages import PagePool
 from common.settings import WorkerSettings
 from common.step import BatchLimits, LayersDone, Step, StepResult
 from common.wire.address import Address
-from common.wire.info import Compatibility, Role, WorkerInfo
-from common.wire.messages import PROTOCOL_VERSION, Message, RankPool, ToDecode, ToRouter, ToWorker
+from common.wire.info import Role, WorkerInfo
+from common.wire.messages import Message, RankPool, ToDecode, ToRouter, ToWorker
 from common.wire.updates import weights_id
 from common.worker.engine import TICK_SECONDS
 from kvtransfer.handoff import Read, ReadEnded, Transfer
@@ -33,16 +34,21 @@ def over_the_wire(message: Message) -> Any:
 
 
 class SimCluster(ABC):
-    def __init__(self) -> None:
-        self.timeline = Timeline()
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
         self.workers: dict[str, SimWorker] = {}
         """By address."""
-        self.peers: dict[bytes, tuple[Process, Call, object]] = {}
+        self.peers: dict[bytes, tuple[SimProcess, Call, object]] = {}
         """By connection identity: the `receiver`, `deliver` and `origin` of a worker's reply."""
 
     @abstractmethod
     def carry(
-        self, sender: Process, receiver: Process, deliver: Call, origin: object, message: Message
+        self,
+        sender: SimProcess,
+        receiver: SimProcess,
+        deliver: Call,
+        origin: object,
+        message: Message,
     ) -> None:
         """The network: have `receiver` call `deliver(origin, message)`."""
 
@@ -58,8 +64,8 @@ class WorkerParts:
     layer_groups: tuple[int, ...]
 
 
-class SimWorker(Process, ABC):
-    """Its name is its address, for messages and transfers alike. `more` goes to `build_engine`."""
+class SimWorker(SimProcess, ABC):
+    """Its name is its address, `host:1`. `more` goes to `build_engine`."""
 
     tick_seconds = TICK_SECONDS
 
@@ -133,18 +139,12 @@ class SimWorker(Process, ABC):
         self.cluster.carry(self, peer, peer.receive, self._identity, message)
 
 
-@dataclass(eq=False)
-class SimConnection:
-    address: str
-    identity: bytes
-
-
-class SimRouter(Process, ABC):
+class SimRouter(SimProcess, ABC):
     def __init__(self, cluster: SimCluster, name: str, core: Dispatcher) -> None:
         super().__init__(cluster.timeline, name)
         self.cluster, self.core = cluster, core
-        self.connections: dict[str, SimConnection] = {}
-        """By worker."""
+        self.connections: dict[str, bytes] = {}
+        """By worker, the identity of the present connection to it."""
 
     @abstractmethod
     def emit(self, emit: Emit) -> None:
@@ -155,13 +155,9 @@ class SimRouter(Process, ABC):
         """Any other action that is not for a worker."""
 
     def connect(self, worker: SimWorker, identity: bytes) -> None:
-        connection = self.connections[worker.name] = SimConnection(worker.name, identity)
-        self.cluster.peers[identity] = self, self._receive, connection
+        self.connections[worker.name] = identity
+        self.cluster.peers[identity] = self, self._receive, (worker.name, identity)
         self.core.join(worker.name, worker.info)
-
-    def disconnected(self, connection: SimConnection) -> None:
-        if self.connections.get(connection.address) is connection:
-            self.core.disconnected(connection.address)
 
     def react(self) -> None:
         cluster, emit = self.cluster, self.emit
@@ -171,45 +167,31 @@ class SimRouter(Process, ABC):
                     emit(action)
                 elif type(action) is Send:
                     worker = cluster.workers[action.address]
-                    identity = self.connections[action.address].identity
+                    identity = self.connections[action.address]
                     cluster.carry(self, worker, worker.receive, identity, action.message)
                 elif type(action) is Disconnect:
                     del self.connections[action.address]
                 else:
                     self.perform(action)
 
-    def _receive(self, connection: SimConnection, message: ToRouter) -> None:
-        if self.connections.get(connection.address) is connection:
-            self.core.receive(connection.address, message)
+    def _receive(self, connection: tuple[str, bytes], message: ToRouter) -> None:
+        if connection in self.connections.items():
+            self.core.receive(connection[0], message)
 
 
 def describe(name: str, role: Role, instance: int, parts: WorkerParts) -> WorkerInfo:
-    address = Address.parse(name)
     model, limits, pool = parts.settings.model, parts.limits, parts.pool
-    return WorkerInfo(
-        role=role,
+    info = stand_in_info(role, model, pool.page_size)
+    return replace(
+        info,
         instance=instance,
-        state="ready",
-        advertise_host=address.host,
-        message_port=address.port,
-        served_model_name=model,
+        advertise_host=Address.parse(name).host,
         vocab_size=limits.vocab_size,
         max_model_len=limits.max_model_len,
         kv_tokens_total=pool.tokens_total,
         max_running_requests=limits.max_rows,
-        compatibility=Compatibility(
-            protocol=PROTOCOL_VERSION,
-            transport="rdma",
-            checkpoint=model,
-            weight_version="0",
-            dtype="auto",
-            kv_dtype="auto",
-            quantization="auto",
-            page_size=pool.page_size,
-            page_bytes=parts.layout.page_bytes,
+        compatibility=replace(
+            info.compatibility, weight_version="0", page_bytes=parts.layout.page_bytes
         ),
         prefix_cache=pool.cache is not None,
-        text_digest=model,
-        has_secret=False,
-        mooncake_port=address.port,
     )

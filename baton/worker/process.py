@@ -11,9 +11,9 @@ import sys
 from dataclasses import fields
 from functools import partial
 
-from baton.worker.ranks.follow import Follower, Probes
 from baton.worker.ranks.rank import choose_own_device, load_rank
 from baton.worker.ranks.start import Assignment, check_host, form_group
+from baton.worker.ranks.tensor_parallel import Follower, Probes
 from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
 from common.models.registry import fetch_model

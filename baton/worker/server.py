@@ -16,21 +16,19 @@ from typing import NoReturn
 from msgspec import msgpack
 
 from baton.engine import build_engine
-from baton.worker.ranks.lead import Lead
-from baton.worker.ranks.orders import Leave
 from baton.worker.ranks.rank import Rank
 from baton.worker.ranks.start import Assignment
+from baton.worker.ranks.tensor_parallel import Lead, Leave
 from common.distributed.group import RankGroup
-from common.kvcache.host import Copy
 from common.kvcache.pages import PagePool
-from common.kvcache.prefix import PrefixCache
+from common.kvcache.prefix import Copy, PrefixCache
 from common.loader.checkpoint import text_files
 from common.models.registry import read_spec
 from common.sampling.processors import Processors
 from common.settings import DEFAULT_PORTS
 from common.telemetry.traces import open_tracer
 from common.weight_update.rank import RankUpdate
-from common.weight_update.routes import update_routes
+from common.weight_update.updater import Updater, update_routes
 from common.wire.address import Address, resolve
 from common.wire.info import Compatibility, ModelFiles, WorkerInfo
 from common.wire.messages import PROTOCOL_VERSION
@@ -42,8 +40,7 @@ from common.worker.engine import Loop
 from common.worker.grammar_worker import GrammarWorker
 from common.worker.http import Serving, WorkerHttp
 from common.worker.messenger import Messenger
-from common.worker.metrics import WorkerMetrics
-from common.worker.stages import StageTimer
+from common.worker.metrics import StageTimer, WorkerMetrics
 from kvtransfer.handoff import LAYER_GROUPS, Read, ReadEnded, Transfer, layer_group_ends
 
 log = logging.getLogger(__name__)
@@ -125,7 +122,8 @@ class Server:
             self._device.between_steps(partial(self._lead.run_job, jobs, job, payload))
 
         # The routes come first, so that a worker that is ready always takes updates.
-        http.add_routes(update_routes(http, self._serving, settings, loaded, on_all_ranks))
+        updater = Updater(http, self._serving, loaded, settings.model_impl, on_all_ranks)
+        http.add_routes(update_routes(updater, settings.dp_attention))
         http.serving = self._serving
         tokens = self._engine.scheduler.pool.tokens_total
         log.info("ready on %s with a KV pool of %d tokens", listeners.address, tokens)

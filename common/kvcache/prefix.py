@@ -3,11 +3,12 @@
 A key covers all the tokens up to its page's end, so a hash table does the work of a radix tree.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
 
-from common.kvcache.host import Copy, HostTier
-from common.kvcache.journal import Journal
+from common.wire.messages import CacheChanges
 from common.wire.prefix import Key
 
 
@@ -22,7 +23,7 @@ class PrefixCache:
         """The cached pages that no sequence uses, least recently used first."""
         self.flushes = 0
 
-    def add_host_tier(self, slots: int, start: Callable[[Copy], None]) -> None:
+    def add_host_tier(self, slots: int, start: Callable[["Copy"], None]) -> None:
         self.host = HostTier(slots, self.journal, start)
 
     def find(self, keys: list[Key]) -> list[int | None]:
@@ -63,3 +64,133 @@ class PrefixCache:
         if self.host:
             self.host.flush()
         return pages
+
+
+class Journal:
+    """Records the keys that the cache gains and loses, over both tiers, for routers' indexes."""
+
+    def __init__(self) -> None:
+        self.serial = 0
+        self._tiers: dict[Key, int] = {}
+        self._changed: dict[Key, bool] = {}
+        """Since the last report: True for a key that was added, False for one removed."""
+        self._cleared = False
+
+    def gained(self, key: Key) -> None:
+        tiers = self._tiers[key] = self._tiers.get(key, 0) + 1
+        if tiers == 1 and self._changed.pop(key, None) is None:
+            self._changed[key] = True
+
+    def lost(self, key: Key) -> None:
+        self._tiers[key] -= 1
+        if not self._tiers[key]:
+            del self._tiers[key]
+            if self._changed.pop(key, None) is None:
+                self._changed[key] = False
+
+    def clear(self) -> None:
+        self._tiers, self._changed, self._cleared = {}, {}, True
+
+    def take_changes(self) -> CacheChanges | None:
+        if not self._changed and not self._cleared:
+            return None
+        self.serial += 1
+        changed, cleared = self._changed, self._cleared
+        self._changed, self._cleared = {}, False
+        if cleared:
+            return self.listing()
+        added = [key for key, held in changed.items() if held]
+        return CacheChanges(self.serial, added, [key for key, held in changed.items() if not held])
+
+    def listing(self) -> CacheChanges:
+        """All the keys. Call `take_changes` first, so that the serial matches."""
+        return CacheChanges(self.serial, list(self._tiers), [], whole=True)
+
+
+class Copy(NamedTuple):
+    """Between pages of the pool and slots of host memory, pair by pair."""
+
+    pages: list[int]
+    slots: list[int]
+    to_host: bool
+    done: Callable[[], None]
+    """For the engine loop to call, once every byte has arrived."""
+
+
+class HostTier:
+    """The cache's second tier: copies of pages in host memory, least recently used out first.
+
+    Pages are saved when their last user releases them, and not when they are evicted, so that an
+    allocation never waits for a copy.
+    """
+
+    def __init__(self, total: int, journal: Journal, start: Callable[[Copy], None]) -> None:
+        self.total, self._journal, self._start = total, journal, start
+        self.slots: OrderedDict[Key, int] = OrderedDict()
+        self.saves = 0
+        """How many saves are under way."""
+        self.pages_restored = 0
+        self._blank = list(reversed(range(total)))
+        self._readers: Counter[int] = Counter()
+        """By slot, the restores that read it. Such a slot is not reused, even after a flush."""
+        self._saving: set[Key] = set()
+
+    def save(self, keys: list[Key], pages: list[int], done: Callable[[], None]) -> bool:
+        """Copy those of a sequence's first pages that are missing here. False if none is copied."""
+        self._touch(keys)
+        saving = self._saving
+        missing = [at for at, key in enumerate(keys) if key not in self.slots and key not in saving]
+        slots = self._take(len(missing), spared=set(keys))
+        if not slots:
+            return False
+        del missing[len(slots) :]
+        saving.update(keys[at] for at in missing)
+
+        def saved() -> None:
+            self.saves -= 1
+            if saving is self._saving:
+                for at, slot in zip(missing, slots, strict=True):
+                    saving.remove(keys[at])
+                    self.slots[keys[at]] = slot
+                    self._journal.gained(keys[at])
+                self._touch(keys)
+            else:  # The cache was flushed meanwhile.
+                self._blank += slots
+            done()
+
+        self.saves += 1
+        self._start(Copy([pages[at] for at in missing], slots, True, saved))
+        return True
+
+    def restore(self, keys: list[Key], pages: list[int], done: Callable[[], None]) -> None:
+        slots = [self.slots[key] for key in keys]
+        self._readers.update(slots)
+
+        def restored() -> None:
+            self._readers -= Counter(slots)
+            for key, slot in zip(keys, slots, strict=True):
+                if slot not in self._readers and self.slots.get(key) != slot:
+                    self._blank.append(slot)
+            self.pages_restored += len(slots)
+            done()
+
+        self._start(Copy(pages, slots, False, restored))
+
+    def flush(self) -> None:
+        self._blank += [slot for slot in self.slots.values() if slot not in self._readers]
+        self.slots.clear()
+        self._saving = set()
+
+    def _touch(self, keys: list[Key]) -> None:
+        """Mark them as used from last to first, so that a prefix outlives what follows it."""
+        for key in reversed(keys):
+            if key in self.slots:
+                self.slots.move_to_end(key)
+
+    def _take(self, count: int, spared: set[Key]) -> list[int]:
+        """As many of `count` slots as can be had."""
+        oldest = (k for k, s in self.slots.items() if s not in self._readers and k not in spared)
+        for key in list(islice(oldest, max(0, count - len(self._blank)))):
+            self._blank.append(self.slots.pop(key))
+            self._journal.lost(key)
+        return [self._blank.pop() for _ in range(min(count, len(self._blank)))]

@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from common.kvcache.host import Copy
+from common.kvcache.prefix import Copy
 
 
 class HostMemory:

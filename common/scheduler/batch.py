@@ -19,10 +19,6 @@ class Samples(NamedTuple):
     tokens: list[int]
     logprobs: dict[int, Logprobs]
 
-    @classmethod
-    def one(cls, sequence: Sequence, token: int, logprobs: Logprobs | None) -> "Samples":
-        return cls([sequence], [token], {0: logprobs} if logprobs else {})
-
 
 class Batch:
     """A step, and the sequences in it. It retains their block tables until it has settled."""

@@ -57,36 +57,6 @@ TRANSITIONS: dict[Status, set[Status]] = {
 
 
 class Sequence:
-    __slots__ = (
-        "admitted_at",
-        "arrived_at",
-        "attempt",
-        "block_table",
-        "cache_salt",
-        "cached",
-        "forks",
-        "keys",
-        "listed_at",
-        "logits_state",
-        "max_length",
-        "num_computed_tokens",
-        "origin",
-        "placed_length",
-        "prompt_length",
-        "prompt_scores",
-        "queued_at",
-        "request_class",
-        "router",
-        "sample_index",
-        "sampling",
-        "source",
-        "spared_below",
-        "status",
-        "suspect_below",
-        "tail",
-        "tokens",
-    )
-
     def __init__(self, job: Job, router: bytes, now: float, status: Status = Status.NEW) -> None:
         self.attempt, self.sampling, self.origin = job.attempt, job.sampling, job.origin
         self.status = status

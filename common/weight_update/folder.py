@@ -56,7 +56,7 @@ def _essential(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _vocabulary(tokenizer: dict[str, Any]) -> object:
-    """What each id means. The rest is spelled differently from one release to the next."""
+    """What each token id means. The file's other parts vary between versions of `tokenizers`."""
     try:
         added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", [])}
         return tokenizer.get("model", {}).get("vocab"), added

@@ -1,7 +1,7 @@
 """One rank's part in an update. Its jobs run on the thread that launches steps.
 
-Whatever may take long while the worker still serves is begun on another thread, and `settle` is
-then asked until it has ended.
+A slow job only starts its work on another thread, so that steps go on. The caller then repeats the
+job `settle` until that work has ended.
 """
 
 import os
@@ -41,7 +41,7 @@ class RankUpdate:
         self._settings = settings
         self._groups: dict[str, TrainerGroup] = {}
         self._work: Future[_Staged | None] = Future()
-        """The last that was begun. Earlier work that still runs can thus stage nothing."""
+        """The work that was begun last. Earlier work may still run, but its result is ignored."""
         self._memory: BinaryIO | None = None
         """The tensors that were sent, as a file in host memory."""
 
@@ -64,7 +64,7 @@ class RankUpdate:
             "discard": self._discard,
         }
 
-    def _begin(self, work: Callable[[], _Staged | None], beside: bool = True) -> None:
+    def _begin(self, work: Callable[[], _Staged | None], in_thread: bool = True) -> None:
         self._work = done = Future[_Staged | None]()
 
         def attempt() -> None:
@@ -75,7 +75,7 @@ class RankUpdate:
             except Exception as error:
                 done.set_exception(ValueError(str(error).strip().partition("\n")[0][:500]))
 
-        if beside:
+        if in_thread:
             threading.Thread(target=attempt, daemon=True).start()
         else:
             attempt()
@@ -86,7 +86,7 @@ class RankUpdate:
         self._work.result()
 
     def _open_folder(self, payload: bytes) -> _Staged:
-        """The worker's first rank has hashed the files. That holds for all ranks of its host."""
+        """Rank 0 has hashed the files for its host. Each other host's first rank does so here."""
         path, stamp, expected = json.decode(payload, type=tuple[str, str, str])
         checkpoint = Checkpoint.find(fetch_model(path, None, True, self._settings.model_impl))
         host, local_rank = divmod(self._model.ranks.rank, self._settings.local_ranks)
@@ -99,7 +99,7 @@ class RankUpdate:
         try:
             self._check(StoredWeights(checkpoint.weights, mapped=False), whole=True)
         finally:
-            checkpoint.verify()  # If it fails, it has the better reason.
+            checkpoint.verify()  # If the files have changed, that is the error to report.
         return _Staged(weights, checkpoint)
 
     def _file(self) -> BinaryIO:
@@ -119,7 +119,7 @@ class RankUpdate:
         return _Staged(weights, None)
 
     def _check(self, weights: Weights, whole: bool) -> None:
-        if not self._model.ranks.rank:  # It reads whole tensors, so once is enough.
+        if not self._model.ranks.rank:  # The check reads whole tensors, so one rank is enough.
             self._model.parameters.check(weights, whole)
 
     def _join(self, payload: bytes) -> None:
@@ -131,8 +131,8 @@ class RankUpdate:
         tensors = json.decode(payload, type=FromGroup)
         group = self._groups[tensors.group]
         # Two NCCL communicators can deadlock unless all ranks use them in one order.
-        beside = not group.uses_nccl or self._model.ranks.size == 1
-        self._begin(partial(group.receive, tensors, self._file()), beside)
+        in_thread = not group.uses_nccl or self._model.ranks.size == 1
+        self._begin(partial(group.receive, tensors, self._file()), in_thread)
 
     def _leave(self, name: bytes) -> None:
         if group := self._groups.pop(name.decode(), None):
@@ -154,7 +154,7 @@ class RankUpdate:
         try:
             with torch.inference_mode():
                 self._model.parameters.assign(self._staged().weights)
-        except RuntimeError as error:  # Such as want of memory, after which a backup can be used.
+        except RuntimeError as error:  # For example out of memory. A backup can still be restored.
             raise ValueError(f"the weights cannot be written: {str(error)[:200]}") from None
         self._await_device()
         self._verify(b"")

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import msgspec
 
@@ -23,11 +22,6 @@ if any rank's job did."""
 POLL_SECONDS = 0.05
 
 
-class Folder(NamedTuple):
-    fingerprint: str
-    unapplied: list[str]
-
-
 class WeightStaging:
     """Its methods block, and raise ValueError for what is refused."""
 
@@ -41,13 +35,14 @@ class WeightStaging:
         self._most_bytes = 9 * sum(map(math.prod, parameters.shapes.values())) + (16 << 20)
         """Every tensor in the widest type, with room for scales and a header."""
 
-    def from_disk(self, order: FromDisk) -> Folder:
+    def from_disk(self, order: FromDisk) -> tuple[str, list[str]]:
+        """Returns the folder's fingerprint, and its text files that differ from those in use."""
         checkpoint = Checkpoint.find(folder := fetch_model(order.path, None, True, self._impl))
         unapplied, found = compare(folder, self._files), fingerprint(checkpoint)
         if order.checkpoint not in ("", found):
             raise ValueError(f"{order.path} has other weights by now (checkpoint {found})")
         self._run("open_folder", msgspec.json.encode([order.path, checkpoint.stamp, found]))
-        return Folder(found, unapplied)
+        return found, unapplied
 
     def write(self, part: bytes) -> None:
         """Take the next part of a safetensors file. The first must have the whole header."""

@@ -1,36 +1,81 @@
-"""A worker's steps in a weight update: claim, stage, perhaps try, commit and release."""
+"""A worker's steps in a weight update, and the route at which a router asks for them.
 
+A router claims the worker, has it stage and perhaps try the weights, commits them and releases it.
+"""
+
+import asyncio
+import hashlib
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
-from dataclasses import replace as amend
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
 
-from msgspec import json
+from fastapi import APIRouter, HTTPException, Path, Request, Response
+from msgspec import DecodeError, json
 from msgspec.structs import replace
 
-from common.weight_update.lineage import Covers, Lineage
+from common.runner.load import Loaded
 from common.weight_update.staging import OnAllRanks, WeightStaging
 from common.weight_update.trial import trial_pages
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.updates import (
+    CATCHING_UP,
     CLAIM_SECONDS,
     Claimed,
     Commit,
     FromDisk,
     FromGroup,
+    JoinGroup,
+    LeaveGroup,
     Staged,
 )
-from common.worker.engine import Engine
-from common.worker.http import WorkerHttp
+from common.worker.http import Serving, WorkerHttp
 from common.worker.lifecycle import Conflict, Pause, Update
 
+Covers = Callable[[Collection[str]], bool]
+"""Whether tensors of these names are all that the model has."""
 POLL_SECONDS = 0.01
+Serial = Annotated[int, Path(gt=0, lt=2**63)]
+NO_UPDATES = "a worker with --dp-attention takes no live update: restart it on the new weights"
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Names a worker's weights: a checkpoint, and the tensors that were sent since.
+
+    Each tensor is identified by the serial of the update that last wrote it. So a worker that has
+    fallen behind gets the fleet's fingerprint once it has been sent what it missed, in any parts.
+    """
+
+    base: str
+    """The checkpoint's fingerprint, or empty once all its tensors have been overwritten."""
+    serials: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def checkpoint(self) -> str:
+        if not self.serials:
+            return self.base
+        return _digest([self.base, sorted(self.serials.items())])
+
+    @property
+    def extent(self) -> str:
+        """The same for two lineages that differ only in when their tensors were sent."""
+        return _digest([self.base, sorted(self.serials)])
+
+    def overwritten(self, names: Collection[str], serial: int, covers: Covers) -> "Lineage":
+        serials = {**({} if covers(names) else self.serials), **dict.fromkeys(names, serial)}
+        return Lineage("" if covers(serials) else self.base, serials)
+
+
+def _digest(history: object) -> str:
+    return hashlib.sha256(json.encode(history)).hexdigest()[:16]
 
 
 class Failure(Exception):
@@ -45,17 +90,13 @@ class Updater:
     """Its methods block. All but `claim`, `renew` and `release` are called through `step`."""
 
     def __init__(
-        self,
-        http: WorkerHttp,
-        engine: Engine,
-        staging: WeightStaging,
-        on_all_ranks: OnAllRanks,
-        lineage: Lineage,
-        covers: Covers,
+        self, http: WorkerHttp, serving: Serving, loaded: Loaded, impl: str, on_ranks: OnAllRanks
     ) -> None:
-        self._http, self.staging, self._on_all_ranks = http, staging, on_all_ranks
+        self._http, self._serving, self._on_all_ranks = http, serving, on_ranks
+        engine, parameters = serving.engine, loaded.runner.model.parameters
         self._lifecycle, self._trial_pages = engine.lifecycle, trial_pages(engine.scheduler.pool)
-        self._lineage, self._covers = lineage, covers
+        self.staging = WeightStaging(on_ranks, parameters, serving.files, impl)
+        self._lineage, self._covers = Lineage(loaded.checkpoint), parameters.covered_by
         self._serial, self._catching_up = 0, False
         self._lapse: threading.Timer | None = None
         self._claiming, self._working = threading.Lock(), threading.Lock()
@@ -137,12 +178,12 @@ class Updater:
             finally:
                 self._run_or_break_down("restore")
         finally:
-            self._http.started().loop.post(lambda now: self._lifecycle.set_pause(None))
+            self._serving.loop.post(lambda now: self._lifecycle.set_pause(None))
 
     def commit(self, order: Commit) -> str | None:
         """Returns why the worker is sick, if it was so before and still is."""
         if order.turn == "stay":
-            self._http.on_loop(lambda now: self._describe_as(order))
+            self._http.on_loop(partial(self._record, order))
             return None
         behind = order.checkpoint != order.update.checkpoint
         try:
@@ -158,7 +199,7 @@ class Updater:
         goes_on = behind and self._sent
         self._sent_while_behind = self._sent_while_behind | self._sent if goes_on else set()
         fault = self._lifecycle.fault
-        self._http.on_loop(lambda now: self._renew_worker(order))
+        self._http.on_loop(partial(self._record, order))
         log.info("now has weight version %r (%s)", order.weight_version, order.checkpoint)
         deadline = time.monotonic() + SILENCE_SECONDS
         while not self._lifecycle.routers_are_back and time.monotonic() < deadline:
@@ -187,13 +228,12 @@ class Updater:
 
     def _wait_until_idle(self, order: Commit) -> None:
         idle: Future[None] = Future()
-        grace = {"hand_over": self._http.started().drain_timeout, "abort": 0.0}.get(order.turn)
+        on_idle = partial(idle.set_result, None)
+        grace = {"hand_over": self._serving.drain_timeout, "abort": 0.0}.get(order.turn)
 
         def close(now: float) -> None:
             deadline = None if grace is None else now + grace
-            self._lifecycle.set_update(
-                Update(self._serial, lambda: idle.set_result(None), deadline)
-            )
+            self._lifecycle.set_update(Update(self._serial, on_idle, deadline))
 
         self._http.on_loop(close)
         self._await(idle)
@@ -241,13 +281,59 @@ class Updater:
     def _break_down(self, fault: str) -> None:
         self._http.on_loop(lambda now: self._lifecycle.break_down(fault))
 
-    def _describe_as(self, order: Commit) -> None:
-        serving = self._http.started()
-        checkpoint, version = order.checkpoint, order.weight_version
-        weights = replace(serving.info.compatibility, checkpoint=checkpoint, weight_version=version)
-        info = replace(serving.info, compatibility=weights, last_update=order.update)
-        self._http.serving = amend(serving, info=info)
+    def _record(self, order: Commit, now: float) -> None:
+        """Put the update into the worker's /info. With new weights, it becomes a new instance."""
+        info, checkpoint, version = self._serving.info, order.checkpoint, order.weight_version
+        weights = replace(info.compatibility, checkpoint=checkpoint, weight_version=version)
+        self._serving.info = replace(info, compatibility=weights, last_update=order.update)
+        if order.turn != "stay":
+            self._lifecycle.renew(secrets.randbits(63), weights)
 
-    def _renew_worker(self, order: Commit) -> None:
-        self._describe_as(order)
-        self._lifecycle.renew(secrets.randbits(63), self._http.started().info.compatibility)
+
+def update_routes(updater: Updater, dp_attention: bool) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/update/{serial}/{step}")
+    async def take_step(serial: Serial, step: str, request: Request) -> Response:
+        if dp_attention:
+            raise HTTPException(400, NO_UPDATES)
+        body = await request.body()
+        try:
+            answer = await asyncio.to_thread(_take_step, updater, serial, step, body)
+        except CatchingUp as wait:
+            raise HTTPException(CATCHING_UP, str(wait)) from None
+        except Conflict as conflict:
+            raise HTTPException(409, str(conflict)) from None
+        except (ValueError, OSError, DecodeError) as error:
+            raise HTTPException(400, str(error)) from None
+        except Failure as failure:
+            raise HTTPException(500, str(failure)) from None
+        return Response(json.encode(answer), media_type="application/json")
+
+    return routes
+
+
+def _take_step(updater: Updater, serial: int, step: str, body: bytes) -> object:
+    staging, read = updater.staging, json.decode
+    claims: dict[str, Callable[[int], object]] = {
+        "claim": updater.claim,
+        "claim_to_catch_up": partial(updater.claim, catch_up=True),
+        "renew": updater.renew,
+        "release": updater.release,
+    }
+    steps: dict[str, Callable[[], object]] = {
+        "join": lambda: staging.join(read(body, type=JoinGroup)),
+        "leave": lambda: staging.leave(read(body, type=LeaveGroup)),
+        "write": lambda: staging.write(body),
+        "from_disk": lambda: updater.from_disk(read(body, type=FromDisk)),
+        "from_written": updater.from_written,
+        "from_group": lambda: updater.from_group(read(body, type=FromGroup)),
+        "rename": updater.rename,
+        "try": updater.try_staged,
+        "commit": lambda: updater.commit(read(body, type=Commit)),
+    }
+    if step in claims:
+        return claims[step](serial)
+    if step not in steps:
+        raise ValueError(f"an update has no step {step[:50]!r}")
+    return updater.step(serial, steps[step])

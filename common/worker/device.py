@@ -34,7 +34,7 @@ class Device:
         self._launch, self._failed = launch, failed or self._break_down
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
-        for work in self._launch_next, self._await_next:
+        for work in self._call_next, self._await_next:
             threading.Thread(target=self._repeat, args=[work], daemon=True).start()
 
     def launch(self, step: Step) -> None:
@@ -67,7 +67,7 @@ class Device:
         self._calls.put(attempt)
         done.result(timeout)
 
-    def _launch_next(self) -> None:
+    def _call_next(self) -> None:
         self._calls.get()()
 
     def _await_next(self) -> None:

@@ -33,9 +33,9 @@ MAX_CONNECTIONS = 512
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Serving:
-    """What exists once the worker is warmed up."""
+    """What exists once the worker is warmed up. A weight update replaces `info`."""
 
     engine: Engine
     loop: Loop

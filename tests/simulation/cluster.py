@@ -11,6 +11,7 @@ from tests.simulation.client import Client
 from tests.simulation.faults import DEADLY, Faults
 from tests.simulation.model import Violation
 from tests.simulation.network import Network
+from tests.simulation.process import Clock
 from tests.simulation.router import Router
 from tests.simulation.scenario import random_scenario
 from tests.simulation.updates import Updates
@@ -31,7 +32,7 @@ class Cluster(SimCluster):
     """`count_users=False` leaves out the audit of page counts, to see what follows without it."""
 
     def __init__(self, scenario, random=None, trace=False, count_users=True):
-        super().__init__()
+        super().__init__(Clock())
         self.scenario, self.random = scenario, random or Random(0)
         self._trace, self.count_users = trace, count_users
         self.tally = Counter()
@@ -88,9 +89,9 @@ class Cluster(SimCluster):
         self.note("workers ended", worker.name)
         self._add_counters(worker)
         for router in self.routers:
-            if notice is not None and (connection := router.connections.get(worker.name)):
+            if notice is not None and (identity := router.connections.get(worker.name)):
                 delay = notice + self.network.latency(worker.name, router.name)
-                router.post(delay, router.disconnected, connection)
+                router.post(delay, router.disconnected, worker.name, identity)
         delay = self.scenario.restart_seconds * (0.5 + self.random.random())
         self.timeline.after(delay, Worker, self, worker.name, worker.spec)
 

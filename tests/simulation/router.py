@@ -3,11 +3,12 @@
 from baton.sim.cluster import SimRouter
 from router.core.actions import Abort, Incident, Planned, Replanned
 from router.core.dispatcher import Dispatcher
+from tests.simulation.process import Fallible
 
 TICK_SECONDS = 0.25
 
 
-class Router(SimRouter):
+class Router(Fallible, SimRouter):
     def __init__(self, cluster, name):
         core = Dispatcher(cluster.policy, cluster.random, cluster.timeline.now)
         super().__init__(cluster, name, core)
@@ -32,6 +33,10 @@ class Router(SimRouter):
         self.alive = False
         for client in self._clients.values():
             client.outcome = client.outcome or "lost its router"
+
+    def disconnected(self, address, identity):
+        if self.connections.get(address) == identity:
+            self.core.disconnected(address)
 
     def emit(self, emit):
         client = self._clients[emit.sequence]

@@ -18,6 +18,7 @@ from tests.simulation.device import Device
 from tests.simulation.host import Host
 from tests.simulation.memory import Memory
 from tests.simulation.model import LAYERS, VOCABULARY, MostlyRightProposer
+from tests.simulation.process import Fallible
 from tests.simulation.scenario import MAX_MODEL_LEN
 from tests.simulation.transfers import Transfers
 
@@ -29,7 +30,7 @@ FAREWELL_SECONDS = 0.3
 OTHER = {"prefill": "decode", "decode": "prefill"}
 
 
-class Worker(SimWorker):
+class Worker(Fallible, SimWorker):
     tick_seconds = TICK_SECONDS
 
     def __init__(self, cluster, name, spec):

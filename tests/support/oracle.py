@@ -19,7 +19,7 @@ def dictated(seed, position, count):
 
 def install():
     from common.spec_decode.drafter import Drafter
-    from decode_node.ngram import NgramProposer
+    from decode_node.speculation import NgramProposer
 
     def look_up(self, sequence, most):
         told = dictated(sequence.sampling.seed, len(sequence.tokens), most)

@@ -145,7 +145,6 @@ class _Destination:
         self._ended: SimpleQueue[bool] = SimpleQueue()
         self._reader = PageReader(
             self.pool.mooncake,
-            lambda _, ok: self._ended.put(ok),
             enter=self.pool.wait,  # Gives the reader's thread its CUDA context.
             fence=self.pool.wait,
         )
@@ -175,7 +174,7 @@ class _Destination:
         started = time.perf_counter()
         blocks = page_blocks(self.pool.layout, self._theirs, self._ours, layers)
         pool = RankPool(self._source.segment, self._source.base, max(self._theirs) + 1)
-        self._reader.start(Read((pool,), blocks))
+        self._reader.start(Read((pool,), blocks), lambda _, ok: self._ended.put(ok))
         with suppress(Empty):
             if self._ended.get(timeout=TIMEOUT_SECONDS):
                 return time.perf_counter() - started

@@ -14,7 +14,7 @@ import zmq
 from baton.tools.doctor.finding import Finding, Findings, Status
 from common.wire import sockets
 from common.wire.address import Address, is_this_machine
-from common.wire.info import WorkerInfo
+from common.wire.info import WorkerInfo, protocol_of
 from common.wire.messages import PROTOCOL_VERSION, Ping, Pong, ToRouter
 from common.wire.secret import SECRET_VARIABLE, Secret, http_headers
 from kvtransfer.gate import gate_proof
@@ -23,16 +23,6 @@ from kvtransfer.mooncake import Transport
 _LARGEST_INFO = 1 << 20
 _SAME_SECRET = f"give every process the same --secret-file or ${SECRET_VARIABLE}"
 _NO_WORKER = "give the HTTP port of a worker: by default 8100 for prefill, and 8200 for decode"
-
-
-class _ProtocolOnly(msgspec.Struct):
-    protocol: int
-
-
-class _AnyRelease(msgspec.Struct):
-    """What can be read from the /info of a worker that speaks another protocol."""
-
-    compatibility: _ProtocolOnly
 
 
 @dataclass(frozen=True)
@@ -85,7 +75,7 @@ class _PeerCheck:
 
     def _read(self, body: bytes) -> Findings:
         try:
-            protocol = msgspec.json.decode(body, type=_AnyRelease).compatibility.protocol
+            protocol = protocol_of(body)
             same = protocol == PROTOCOL_VERSION
             info = msgspec.json.decode(body, type=WorkerInfo) if same else None
         except (ValueError, RecursionError):

@@ -6,7 +6,7 @@ from math import inf
 from random import Random
 
 from baton.sim.cluster import SimCluster, SimRouter, SimWorker, WorkerParts, over_the_wire
-from baton.sim.timeline import Call, Process
+from baton.sim.timeline import Call, SimProcess, Timeline
 from baton.tools.plan.costs import StepCost
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shape import Shape
@@ -105,7 +105,7 @@ class PlannedFleet(SimCluster):
         on_end: Callable[[PlannedStream], None],
         slow_itl: float = inf,
     ) -> None:
-        super().__init__()
+        super().__init__(Timeline())
         self.on_end, self.slow_itl = on_end, slow_itl
         self.open: dict[RoutedSequence, PlannedStream] = {}
         self.link_free_at: dict[str, float] = {}
@@ -143,7 +143,12 @@ class PlannedFleet(SimCluster):
         return totals
 
     def carry(
-        self, sender: Process, receiver: Process, deliver: Call, origin: object, message: Message
+        self,
+        sender: SimProcess,
+        receiver: SimProcess,
+        deliver: Call,
+        origin: object,
+        message: Message,
     ) -> None:
         if receiver is self._router:  # At once, which halves the events and changes no ITL.
             return receiver.handle(deliver, origin, message)

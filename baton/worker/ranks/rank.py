@@ -12,7 +12,7 @@ from common.distributed.collectives import Collectives
 from common.distributed.group import RankGroup
 from common.distributed.ranks import ALONE, Ranks
 from common.distributed.shm import check_room_for_nccl
-from common.kvcache.host import Copy
+from common.kvcache.prefix import Copy
 from common.loader.fingerprint import config_digest
 from common.models.registry import read_spec
 from common.runner.host_memory import HostMemory

@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from common.scheduler.requests import Observer
 from common.wire.messages import Cancel, Claim
-from common.worker.metrics import pages_by_state
-from common.worker.stages import Tally
+from common.worker.metrics import Tally, pages_by_state
 from tests.support.scheduler import DIGEST, PEER, SOURCE, Rig
 
 

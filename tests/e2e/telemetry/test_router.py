@@ -52,7 +52,7 @@ def test_requests_and_the_exit_do_not_wait_for_a_collector(rig, collector):
 
 def test_without_the_flag_the_sdk_is_not_imported_and_status_needs_no_torch():
     code = (
-        "import sys, router.serve, baton.tools.status, common.worker.stages\n"
+        "import sys, router.serve, baton.tools.status, common.worker.metrics\n"
         "from common.telemetry.traces import open_tracer\n"
         "assert open_tracer(None, 'any') is None\n"
         "assert not {'opentelemetry.sdk', 'torch'} & sys.modules.keys()"

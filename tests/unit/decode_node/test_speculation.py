@@ -4,8 +4,7 @@ import pytest
 
 from common.scheduler.sequence import Sequence
 from common.wire.messages import Cancel, Generate, Job, Sampling, Tokens
-from decode_node.ngram import WINDOW, NgramProposer
-from decode_node.speculation import STEP_ROWS, HeadProposer
+from decode_node.speculation import STEP_ROWS, WINDOW, HeadProposer, NgramProposer
 from tests.support.scheduler import Rig
 
 

@@ -14,7 +14,8 @@ def test_reads_fail_at_once_while_no_engine_can_be_made_for_their_peer():
 
     ended = SimpleQueue()
     mooncake = SimpleNamespace(pacing=PACING["ipc"], for_one_peer=refuse)
-    reader = PageReader(mooncake, lambda *outcome: ended.put(outcome))
+    reader = PageReader(mooncake)
     for _ in range(3):
-        reader.start(read := Read((RankPool("peer:1", 0, 1),), [ByteRange(0, 0, 8)]))
+        read = Read((RankPool("peer:1", 0, 1),), [ByteRange(0, 0, 8)])
+        reader.start(read, lambda *outcome: ended.put(outcome))
         assert ended.get(timeout=30) == (read, False)
