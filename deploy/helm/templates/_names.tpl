@@ -31,7 +31,7 @@ annotations:
 {{/* The settings of one role: for a worker, its own on top of `workers`. Takes root and role. */}}
 {{- define "baton.settings" -}}
 {{- $all := ternary dict (deepCopy .root.Values.workers) (eq .role "router") -}}
-{{- /* `helm upgrade --reuse-values` keeps the defaults of the installed chart, which may lack these. */ -}}
+{{- /* The router has no such values, and counts as one rank on one host. */ -}}
 {{- $all = merge $all (dict "tensorParallelSize" 1 "expertParallelSize" 1 "hosts" 1) -}}
 {{- range $key, $own := deepCopy (get .root.Values .role) -}}
   {{- $shared := get $all $key -}}
