@@ -22,11 +22,11 @@ from common.wire.address import Address
 from common.wire.info import Role
 from common.wire.secret import Secret
 from router.api.admin import Admin
-from router.api.app import build_app
 from router.api.generation import GenerationHandler
 from router.api.http.connection import Connection
 from router.api.http.headers import with_cors
 from router.api.openai.catalog import Catalog
+from router.app import build_app
 from router.cluster.discovery import Discovery, WorkerEdits
 from router.cluster.driver import TICK_SECONDS, Driver
 from router.core.dispatcher import DispatchSettings

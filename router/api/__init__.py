@@ -1,1 +1,1 @@
-"""The HTTP API. `app` has the routes, and `generation` follows a request through them."""
+"""The HTTP API. `router.app` lists the routes, and `generation` follows a request."""

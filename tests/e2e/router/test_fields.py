@@ -8,7 +8,7 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 from transformers import PreTrainedTokenizerFast
 
-from router.api.app import GENERATING
+from router.app import GENERATING
 from tests.unit.router.text import families
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from router.api.app import GENERATING, QUERIES
+from router.app import GENERATING, QUERIES
 from tests.e2e.router.vocabularies import END
 from tests.unit.router.text import families
 
