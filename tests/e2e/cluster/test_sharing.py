@@ -60,9 +60,10 @@ def assert_answered_before(fleet, role, counter, most, router=None, limit=4):
     assert fleet.total(role, counter) - before < most
 
 
-BATCH = {"input_ids": [[5]] * 500, "sampling_params": {"max_new_tokens": 9000, "ignore_eos": True}}
+# With ignore_eos, the router refuses at once an answer of more than 4,000,000 tokens in all.
+BATCH = {"input_ids": [[5]] * 500, "sampling_params": {"max_new_tokens": 8000, "ignore_eos": True}}
 FLOODS = {
-    "choices": ([{"prompt": ["a"] * 8, "n": 128} | LONG], "/v1/completions"),
+    "choices": ([{"prompt": ["a"] * 8, "n": 128, "max_tokens": 3900} | LONG], "/v1/completions"),
     "prompts": ([{"prompt": [[5]] * 1024} | OPEN_ENDED], "/v1/completions"),
     "batch": ([BATCH], "/generate"),
     "requests": ([{"prompt": [5]} | LONG] * 200, "/v1/completions"),
