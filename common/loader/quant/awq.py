@@ -44,4 +44,4 @@ def read_config(config: Config) -> Quantization:
         raise unsupported("AWQ without zero points")
     group = config.get("group_size") or config.get("q_group_size") or 128
     format = Awq("int4", max(group, 0), zeros=True)
-    return Quantization(((EVERY_LAYER, format),), ignored_in(config, "lm_head"))
+    return Quantization({EVERY_LAYER: format}, [*ignored_in(config), "lm_head"])

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from common.loader.quant.stored import FLOATS, StoredLayer
@@ -18,7 +18,7 @@ Config = dict[str, Any]
 """config.json's `quantization_config`."""
 Codes = Literal["float", "fp8", "int4", "int8", "e2m1"]
 SMALLEST_GROUP = 16
-EVERY_LAYER = re.compile("")
+EVERY_LAYER = "re:"
 
 
 @dataclass(frozen=True)
@@ -91,49 +91,63 @@ class Unquantized(Format):
 UNQUANTIZED = Unquantized("float")
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """A checkpoint's formats. It is false if there are none."""
+class Targets:
+    """Modules as configurations name them: by a regular expression after `re:`, or by a part of
+    their path, in which `*` is any text. A list may name each of 50,000 experts' layers."""
 
-    rules: tuple[tuple[re.Pattern[str], Format], ...] = ()
-    """The first that matches a module's name gives its format."""
-    ignored: tuple[re.Pattern[str], ...] = ()
-    """Modules that the configuration says were left in 16 bits. Only dummy weights go by this,
-    since quantizers leave out more than they list, and a checkpoint's own tensors show it."""
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._paths: set[str] = set()
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        for target in targets:
+            if target.startswith("re:"):
+                self._patterns[target] = re.compile(target.removeprefix("re:"))
+            elif "*" in target:
+                path = ".*".join(map(re.escape, target.split("*")))
+                self._patterns[target] = re.compile(rf"(.*\.)?{path}(\.|$)")
+            else:
+                self._paths.add(target)
+
+    def find(self, names: list[str]) -> str | None:
+        """For a module with these spellings: the longest path, or else the first pattern."""
+        paths = [
+            ".".join(parts[first:end])
+            for parts in (name.split(".") for name in names)
+            for first, end in combinations(range(len(parts) + 1), 2)
+        ]
+        if found := self._paths.intersection(paths):
+            return max(sorted(found), key=len)
+        return next((key for key, it in self._patterns.items() if any(map(it.match, names))), None)
+
+
+class Quantization:
+    """A checkpoint's formats, by their `Targets`. It is false if there are none.
+
+    `ignored` are the modules that the configuration says were left in 16 bits. Only dummy weights
+    go by that, since quantizers leave out more than they list, and a checkpoint's tensors show it.
+    """
+
+    def __init__(self, rules: dict[str, Format] | None = None, ignored: Iterable[str] = ()) -> None:
+        self._rules = rules or {}
+        self._targets, self._ignored = Targets(self._rules), Targets(ignored)
+        self.formats = set(self._rules.values())
 
     def __bool__(self) -> bool:
-        return bool(self.rules)
-
-    @cached_property
-    def formats(self) -> set[Format]:
-        return {format for _, format in self.rules}
+        return bool(self._rules)
 
     def format_of(self, names: list[str]) -> Format:
         """Of the module with these spellings, if it is stored quantized."""
-        # A single format needs no rule, whose target may be spelled as in another transformers.
-        if len(self.formats) == 1:
-            return self.rules[0][1]
-        matching = (format for pattern, format in self.rules if any(map(pattern.match, names)))
-        return next(matching, UNQUANTIZED)
+        # With one format the targets do not matter, and they may follow another transformers.
+        if len(self.formats) < 2:
+            return next(iter(self.formats), UNQUANTIZED)
+        return self._rules[target] if (target := self._targets.find(names)) else UNQUANTIZED
 
     def quantizes(self, names: list[str]) -> bool:
-        def among(patterns: Iterable[re.Pattern[str]]) -> bool:
-            return any(pattern.match(name) for pattern in patterns for name in names)
-
-        return among(pattern for pattern, _ in self.rules) and not among(self.ignored)
+        return bool(self._targets.find(names)) and not self._ignored.find(names)
 
 
-def pattern_of(module: str) -> re.Pattern[str]:
-    """For a regular expression after `re:`, or else a part of a path, in which `*` is any text."""
-    if module.startswith("re:"):
-        return re.compile(module.removeprefix("re:"))
-    return re.compile(rf"(.*\.)?{re.escape(module).replace(re.escape('*'), '.*')}(\.|$)")
-
-
-def ignored_in(config: Config, *others: str) -> tuple[re.Pattern[str], ...]:
+def ignored_in(config: Config) -> list[str]:
     keys = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"
-    listed = [module for key in keys for module in config.get(key) or ()]
-    return tuple(map(pattern_of, [*listed, *others]))
+    return [module for key in keys for module in config.get(key) or ()]
 
 
 def integer_codes(bits: int) -> Codes:

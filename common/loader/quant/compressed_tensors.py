@@ -13,7 +13,6 @@ from common.loader.quant.base import (
     Quantization,
     ignored_in,
     integer_codes,
-    pattern_of,
     unsupported,
 )
 from common.loader.quant.fp4 import MX_GROUP, NV_GROUP, Mxfp4, Nvfp4
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 BYTE_LAYOUTS = ("int-quantized", "float-quantized", "naive-quantized")
 LAYOUTS = (*BYTE_LAYOUTS, "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
-CLASSES = {"Embedding": pattern_of("embed_tokens"), "Linear": EVERY_LAYER}
+CLASSES = {"Embedding": "embed_tokens", "Linear": EVERY_LAYER}
 """A target may also be a module's class."""
 BESIDE_CODES = "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape", "input_scale"
 
@@ -96,10 +95,10 @@ def read_config(config: Config) -> Quantization:
         # "dense" weights were calibrated, and saved in 16 bits.
         if group.get("weights") and layout != "dense":
             formats |= dict.fromkeys(group["targets"], _format(layout, group["weights"]))
-    # As in the library, a name goes before a regular expression, and that before a class.
-    targets = sorted(formats, key=lambda name: (name in CLASSES, name.startswith("re:"), name))
-    rules = [(CLASSES.get(name) or pattern_of(name), formats[name]) for name in targets]
-    return Quantization(tuple(rules), ignored_in(config))
+    # As in the library, regular expressions are tried in alphabetical order, and before classes.
+    targets = sorted(formats, key=lambda name: (name in CLASSES, name))
+    rules = {CLASSES.get(name, name): formats[name] for name in targets}
+    return Quantization(rules, ignored_in(config))
 
 
 def _format(layout: str | None, weights: Config) -> Format:

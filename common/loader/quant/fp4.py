@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from common.loader.quant.base import Config, Format, Matrix, Quantization, ignored_in, pattern_of
+from common.loader.quant.base import Config, Format, Matrix, Quantization, ignored_in
 from common.loader.quant.stored import FLOATS, FP8, UINT8, StoredLayer
 
 if TYPE_CHECKING:
@@ -57,8 +57,7 @@ class Mxfp4Blocks(Mxfp4):
 
 
 def read_mxfp4_config(config: Config) -> Quantization:
-    rule = pattern_of("experts"), Mxfp4Blocks("e2m1", MX_GROUP)
-    return Quantization((rule,), ignored_in(config))
+    return Quantization({"experts": Mxfp4Blocks("e2m1", MX_GROUP)}, ignored_in(config))
 
 
 def _codes(layer: StoredLayer, suffix: str) -> Tensor:

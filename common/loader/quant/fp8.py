@@ -51,4 +51,4 @@ def read_config(config: Config) -> Quantization:
         if (found := config.get(key) or usual) != usual:
             raise unsupported(f"{key} {found}", usual)
     format = fp8_format(config.get("weight_block_size"))
-    return Quantization(((EVERY_LAYER, format),), ignored_in(config, "lm_head"))
+    return Quantization({EVERY_LAYER: format}, [*ignored_in(config), "lm_head"])

@@ -1,6 +1,5 @@
 """AutoGPTQ's and GPTQModel's layout: integers of four or eight bits, several inputs to a word."""
 
-import re
 from dataclasses import dataclass
 
 from common.loader.quant.base import (
@@ -52,13 +51,13 @@ def read_config(config: Config) -> Quantization:
         raise unsupported("an adapter beside GPTQ's weights")
     if (words := config.get("pack_dtype") or "int32") != "int32":
         raise unsupported(f"GPTQ's words of {words}", "of int32")
-    rules, ignored = [], [*ignored_in(config, *([] if config.get("lm_head") else ["lm_head"]))]
+    rules, ignored = {}, ignored_in(config) + ([] if config.get("lm_head") else ["lm_head"])
     for pattern, changes in (config.get("dynamic") or {}).items():
         if pattern.startswith("-:"):
-            ignored.append(re.compile(pattern.removeprefix("-:")))
+            ignored.append(f"re:{pattern.removeprefix('-:')}")
         else:
-            rules.append((re.compile(pattern.removeprefix("+:")), _format(config | changes)))
-    return Quantization((*rules, (EVERY_LAYER, _format(config))), tuple(ignored))
+            rules[f"re:{pattern.removeprefix('+:')}"] = _format(config | changes)
+    return Quantization({**rules, EVERY_LAYER: _format(config)}, ignored)
 
 
 def _format(config: Config) -> Gptq:

@@ -7,7 +7,6 @@ from common.loader.quant.base import (
     Format,
     Quantization,
     ignored_in,
-    pattern_of,
     unsupported,
 )
 from common.loader.quant.fp4 import MX_GROUP, NV_GROUP, Mxfp4, Nvfp4
@@ -33,9 +32,9 @@ def read_config(config: Config) -> Quantization:
     if not config["quant_algo"]:  # Only the KV cache was calibrated.
         return Quantization()
     if config["quant_algo"] != "MIXED_PRECISION":
-        return Quantization(((EVERY_LAYER, _format(config)),), ignored_in(config))
+        return Quantization({EVERY_LAYER: _format(config)}, ignored_in(config))
     layers = config["quantized_layers"].items()
-    return Quantization(tuple((pattern_of(name), _format(each)) for name, each in layers))
+    return Quantization({name: _format(each) for name, each in layers})
 
 
 def _format(settings: Config) -> Format:

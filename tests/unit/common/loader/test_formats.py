@@ -11,6 +11,7 @@ import torch
 
 from common.kernels.packing import PLANE
 from common.loader.checkpoint import MODELOPT_FILE, weight_files
+from common.loader.quant.registry import read_quantization
 from common.loader.weights import StoredWeights
 from common.models.registry import fetch_model
 from common.weight_update.folder import check_format
@@ -311,6 +312,15 @@ def test_anything_else_is_refused_before_its_weights_are_fetched(
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(ValueError, match=message):
         fetch_model("some/model", None, True, "auto", "int4")
+
+
+@pytest.mark.timeout(60)
+def test_a_configuration_may_list_every_expert_of_a_large_model():
+    names = [f"model.layers.{n // 768}.mlp.experts.{n % 768}.w1" for n in range(45_000)]
+    layers = {name: {"quant_algo": ("FP8", "NVFP4")[n % 2]} for n, name in enumerate(names)}
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    quantization = read_quantization({"quantization_config": config})
+    assert [quantization.format_of([name]).codes for name in names] == ["fp8", "e2m1"] * 22_500
 
 
 def test_refusing_needs_no_torch():
