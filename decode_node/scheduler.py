@@ -349,9 +349,9 @@ class DecodeScheduler:
     def _yields_to_prefill(self, now: float) -> bool:
         """Whether to delay the next step, and leave a shared GPU to a prefill worker."""
         self._yielding.observe(len(self._admitted), len(self.receiver), now)
-        # A local tail is a prompt too, so it is not delayed until it has its second token.
-        hurried = self._tail_launched or any(s.tail is not None for s in self._prefilling.values())
-        due = self._yielding.until(now) if self.receiver and not hurried else None
+        due = self._yielding.until(now) if self.receiver and not self._tail_launched else None
+        if due and any(s.tail is not None for s in self._prefilling.values()):
+            due = None  # A local tail is a prompt too, so nothing delays its first two tokens.
         self.resume_at = due if self._running else None
         return due is not None
 
