@@ -1,7 +1,7 @@
 """The randomness of sampling, as a function of seed, position and token alone.
 
-A token is drawn as the one with the highest `logit / temperature + Gumbel noise`, which follows
-the softmax exactly. It needs no state, so any worker draws the same; and unlike inverting a
+The sampled token is the one with the highest `logit / temperature + Gumbel noise`, which follows
+the softmax exactly. It needs no state, so any worker samples the same; and unlike inverting a
 running sum, small rounding differences in the logits rarely change the winner.
 """
 
@@ -13,7 +13,7 @@ MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35
 
 
 def noise_keys(seeds: list[int], positions: list[int]) -> NDArray[np.uint32]:
-    """Two words for each draw, [draws, 2]."""
+    """Two words for each sampled row, [rows, 2]."""
     seed, position = np.array(seeds, np.uint64), np.array(positions, np.uint64)
     return _splitmix(_splitmix(seed) + position).view(np.uint32).reshape(-1, 2)
 

@@ -88,8 +88,8 @@ class CudaRunner:
         self._draft_graphs: list[_Graph] = []
         self._last_event = torch.cuda.Event()
         self._spin = False
-        """Whether to await this step on a busy core: so for a graph's step on an idle device,
-        where no other step hides the up to 0.4 ms that waking takes."""
+        """Whether to busy-wait for this step. Waking a thread takes up to 0.4 ms, which shows in
+        the latency if the step is short and no other is in flight."""
         torch.cuda.synchronize(self._device)
 
     def enter_thread(self) -> None:
@@ -175,7 +175,7 @@ class CudaRunner:
         return InputShape(tokens, decode_items, chunk_items if chunks else 0)
 
     def _upload(self, step: Step, shape: InputShape) -> tuple[Tensor, Tensor]:
-        """Returns the indices of the tokens after which to draw, and how to draw."""
+        """Returns the indices of the tokens after which to sample, and each one's settings."""
         # torch hands pinned memory out again only when the copies from it have ended.
         staging = torch.empty(len(self._inputs), dtype=torch.int32, pin_memory=True)
         host, spare, count = staging.numpy(), self._spare(shape.tokens), len(step.samples)

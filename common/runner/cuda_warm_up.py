@@ -25,7 +25,7 @@ COSTLIEST = Sampling(
 
 
 def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
-    """Run what the graphs do not hold: the last layer's kept rows, the logits and the draws."""
+    """Run what the graphs do not hold: the last layer's kept rows, the logits and the sampling."""
     long_chunk = min(GRAPH_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
     counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
     for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
@@ -45,7 +45,7 @@ def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
 
 def _warm_up_drafts(runner: CudaRunner, limits: BatchLimits) -> None:
     for rows in {min(rows, limits.max_rows // 2) for rows in (1, 2, *GEMM_TOKENS)} - {0}:
-        # Only the kernels matter here, so all guess into the same rows.
+        # Only the kernels matter here, so all drafts share the same rows.
         drafts = [Draft(row, rows, min(2, rows), 0) for row in range(rows)]
         _run(runner, 2 * rows, [], Sampling(), drafts=drafts)
 
@@ -77,7 +77,7 @@ def _run(
 
 
 def run_largest(runner: CudaRunner, limits: BatchLimits) -> None:
-    """Steps with the most tokens and draws, of first chunks and of later ones."""
+    """Steps with the most tokens and samples, of first chunks and of later ones."""
     longest = min(limits.chunk_tokens, limits.max_model_len - 1)
     long_rows = min(limits.max_rows, limits.chunk_tokens // longest + 1)
     others = limits.max_rows - long_rows

@@ -302,7 +302,7 @@ def _product(
 
 @gluon.jit
 def _add_scaled(sums: gl.tensor, part: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """As an effect, or the compiler would put it off past the next product, and spill `part`."""
+    """Marked as a side effect. Otherwise the compiler delays it, and spills `part` to memory."""
     operands = [part, scales[:, None], sums]
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, is_pure=False, pack=1
@@ -343,7 +343,7 @@ def _store(
     inside = present[:, None] & (outputs < OUTPUTS)[None, :]
     stored = gl.convert_layout(sums.to(result[1].dtype.element_ty), LAYOUT)
     if ADD:
-        # Nobody else adds there. Unlike a load and a store, this is not waited for.
+        # An atomic add, although nobody else adds there: unlike a load, it is not waited for.
         gl.atomic_add(places, stored, inside, sem="relaxed")
     else:
         gl.store(places, stored, inside)

@@ -1,6 +1,6 @@
 """Multi-head latent attention, by FlashInfer, with the keys' projection absorbed in the queries.
 
-Long chunks of prompts go to `latent_prompts` instead.
+Long chunks of prompts go to `mla_prefill.py` instead.
 """
 
 from dataclasses import dataclass

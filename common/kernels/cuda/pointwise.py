@@ -12,7 +12,7 @@ GATE_BLOCK = 2048
 
 
 def embed(tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor) -> None:
-    """A token `~i` stands for `drawn[i]`."""
+    """A token `~i` stands for `sampled[i]`, which the step before left on the device."""
     size = table.shape[1]
     _embed[(len(out),)](
         tokens, sampled, table, out, size, triton.next_power_of_2(size), launch_pdl=SUPPORTED
@@ -84,7 +84,7 @@ def _embed(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     token = tl.load(tokens + row)
     if token < 0:
-        # A bad draw is negative, and its step is discarded.
+        # A token sampled from NaN logits is negative. Its step is discarded, so any row will do.
         token = tl.maximum(tl.load(sampled + (-1 - token)), 0)
     values = tl.load(table + token.to(tl.int64) * SIZE + columns, columns < SIZE)
     tl.store(out + row * SIZE + columns, values, columns < SIZE)

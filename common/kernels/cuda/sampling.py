@@ -1,4 +1,4 @@
-"""Draws tokens on the GPU, with the noise of `common.kernels.noise`."""
+"""Samples tokens on the GPU, with the noise of `common.kernels.noise`."""
 
 import flashinfer
 import numpy as np

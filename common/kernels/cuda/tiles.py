@@ -106,7 +106,7 @@ def _gemv_tile(rows: int, inputs: int, num_sms: int) -> GemvTile:
     if inputs > 8192:
         return GemvTile(4, 4096, 8)
     width = min(2048, triton.next_power_of_2(inputs))
-    # Four programs of eight rows fit a processor, and a second wave should not be half empty.
+    # Four programs of eight rows fit an SM, and a second wave should not be half empty.
     waves = rows / (32 * num_sms)
     if waves >= 2 and inputs % 4096 == 0:
         return GemvTile(4, 4096, 8)
@@ -124,7 +124,7 @@ def _fp8_gemv_tile(rows: int, inputs: int, num_sms: int) -> GemvTile:
 
 
 def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
-    """A few rows get one program a processor, which then has to hide memory's latency alone."""
+    """With few rows an SM has one program, which needs more stages to hide memory's latency."""
     queries = max(16, triton.next_power_of_2(cache.group))
     if cache.head_dim > 128:
         return PagedTile(queries, 32, 4, 3)

@@ -69,5 +69,5 @@ def _grouped_tile(load: float, linear: Linear) -> ExpertTile:
         return ExpertTile(64, 128, 64, 4, 4)
     if inputs > 2048 and ROOMY:
         return ExpertTile(128, 256, 64, 8, 4)
-    # Two of these fit a processor, and one multiplies while the other begins or ends.
+    # Two of these fit an SM, and one multiplies while the other begins or ends.
     return ExpertTile(128, 128, 64, 8 if inputs > 1024 else 4, 3)
