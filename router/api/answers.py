@@ -77,13 +77,14 @@ class SizeLimit:
         return ApiError(400, message, code="answer_too_large")
 
 
-def _least_tokens(prompt: Prompt) -> int:
+def _least_tokens(prompt: Prompt, pool_tokens: int) -> int:
     """How long each choice is sure to be. Most end long before their token limit."""
     sequence = prompt.sequence
     if prompt.grammar:
         return 0
     may_stop = sequence.sampling.stop_token_ids or sequence.has_stop_strings
-    return sequence.sampling.min_tokens if may_stop else sequence.max_new_tokens
+    least = sequence.sampling.min_tokens if may_stop else sequence.max_new_tokens
+    return min(least, pool_tokens - len(prompt.tokens))  # It also ends when it fills a pool.
 
 
 class Scored(NamedTuple):
@@ -239,7 +240,9 @@ class Answer(ABC):
 
     def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
         self._limit = SizeLimit.of(prompts, self.keeps_output)
-        if sum(_least_tokens(p) * p.choice_count for p in prompts) > self._limit.tokens:
+        pool_tokens = model.limits.pool_tokens
+        least = sum(_least_tokens(each, pool_tokens) * each.choice_count for each in prompts)
+        if least > self._limit.tokens:
             raise self._limit.error()
         self._tokens_left = self._limit.tokens
         self.model, self.prompts, self.client = model, prompts, client

@@ -6,7 +6,8 @@ import pytest
 from router.api.answers import MAX_KEPT_LOGPROBS, MAX_KEPT_TOKENS, MAX_STREAMED_TOKENS
 from tests.e2e.router.echo import ids
 from tests.e2e.router.vocabularies import END
-from tests.support.cluster import wait_until
+from tests.support.cluster import Cluster, wait_until
+from tests.support.models import tiny_model
 
 MESSAGES = [{"role": "user", "content": "one"}]
 TOKENS = MAX_KEPT_LOGPROBS // 21 + 1
@@ -73,6 +74,15 @@ def test_a_token_limit_that_is_not_reached_does_not_count(roomy, monkeypatch):
     monkeypatch.setattr(worker, "script", [*ids("one two"), END])
     answer = post(router, "/v1/completions", {"prompt": "one", "n": 128, "logprobs": 20}).json()
     assert [choice["text"] for choice in answer["choices"]] == ["one two"] * 128
+
+
+def test_an_answer_that_the_pool_keeps_small_is_served():
+    """The context alone would allow more logprobs than the limit."""
+    with Cluster(tiny_model(), kv_tokens=64).start(prefill=0, prefill_wait=0) as cluster:
+        body = {"prompt": [5], "n": 2, "logprobs": 20, "ignore_eos": True}
+        response = post(cluster.routers[0], "/v1/completions", body)
+    assert response.status_code == 200, response.text
+    assert [choice["finish_reason"] for choice in response.json()["choices"]] == ["length"] * 2
 
 
 def test_the_same_answer_can_be_streamed(rig):
