@@ -20,7 +20,7 @@ TEXT_FILES = (
 """All but the weights. With them, a router turns text into tokens and back."""
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
 LONGEST_HEADER = 100_000_000
 """In bytes, as safetensors has it."""
 NAMED_WEIGHTS = "transformers_weights"
@@ -98,10 +98,11 @@ def is_hub_snapshot(folder: Path) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that transformers would load. A folder that could mean other weights is refused."""
-    if all((folder / name).is_file() for name in ADAPTER_FILES):
+    adapter = sorted(file.name for file in folder.glob("adapter_model.*"))
+    if adapter and (folder / ADAPTER_CONFIG).is_file():
         raise ValueError(
             f"{folder} has an adapter, which would be left out: merge it into the weights, and "
-            f"remove {' and '.join(ADAPTER_FILES)}"
+            f"remove {' and '.join([ADAPTER_CONFIG, *adapter])}"
         )
     files = _choose_files(folder)
     if missing := [file.name for file in files if not file.is_file()]:

@@ -188,8 +188,9 @@ def test_one_tensor_with_two_values_is_refused(folder):
         (folder / INDEX_FILE).unlink(missing_ok=True)
 
 
-def test_an_adapter_is_not_left_out_in_silence(folder):
-    add_single(folder, "adapter_model.safetensors")
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_not_left_out_in_silence(folder, name):
+    add_single(folder, name)
     (folder / "adapter_config.json").write_text("{}")
     with pytest.raises(ValueError, match="has an adapter"):
         start(folder)
