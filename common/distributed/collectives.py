@@ -27,6 +27,7 @@ PATIENCE = timedelta(days=1)
 """Ranks may load hours apart. Once they serve, heartbeats and --step-timeout notice a stall."""
 MIRROR_SECONDS = 0.01
 NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+NCCL_LOOPBACK = "lo", "=lo"
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ def open_gloo(store: Any, rank: int, size: int, host: str, timeout: timedelta) -
 def confine_nccl(host: str) -> None:
     """Keeps NCCL's ports on loopback if the worker's are. NCCL chooses once for the process."""
     if ip_address(host).is_loopback:
-        if (given := os.environ.get(NCCL_INTERFACE, "lo")) not in ("lo", "=lo"):
+        if (given := os.environ.get(NCCL_INTERFACE, "lo")) not in NCCL_LOOPBACK:
             log.info("%s=%s takes effect only with a --host beyond loopback", NCCL_INTERFACE, given)
         os.environ[NCCL_INTERFACE] = "=lo"
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch._C import _distributed_c10d as dist
 
-from common.distributed.collectives import open_gloo, prefer_for_nccl
+from common.distributed.collectives import NCCL_INTERFACE, NCCL_LOOPBACK, open_gloo, prefer_for_nccl
 from common.wire import ports
 from common.wire.address import family_of, resolve
 from common.wire.updates import FromGroup, JoinGroup
@@ -73,10 +73,17 @@ def _address_for(order: JoinGroup, host: str) -> str:
     with socket.socket(family_of(trainer := resolve(order.host)), socket.SOCK_DGRAM) as route:
         route.connect((trainer, order.port))  # Sends nothing, and only chooses the route.
         source = str(route.getsockname()[0])
-    if ip_address(host).is_loopback and source != trainer and not ip_address(source).is_loopback:
+    elsewhere = source != trainer and not ip_address(source).is_loopback
+    if elsewhere and ip_address(host).is_loopback:
         raise ValueError(
             f"the trainer at {order.host} is on another machine, and this worker listens on "
             "loopback: start it with --host"
+        )
+    # NCCL chooses its interface once for the process, and the ranks of one host have it use lo.
+    if elsewhere and order.backend == "nccl" and os.environ.get(NCCL_INTERFACE) in NCCL_LOOPBACK:
+        raise ValueError(
+            f"the trainer at {order.host} is on another machine, and this worker's NCCL listens "
+            f"on loopback: start it with {NCCL_INTERFACE} set to the interface of {source}"
         )
     return source if ip_address(host).is_unspecified else host
 

@@ -1,15 +1,20 @@
 """What another machine can reach of real workers, none of which is root."""
 
+import os
 import resource
 from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+import torch
 
 from baton.tools.doctor.peer import LocalSide, check_peer
+from common.distributed.collectives import NCCL_INTERFACE, prefer_for_nccl
+from common.weight_update.group import TrainerGroup
 from common.wire.address import Address
 from common.wire.proof import MAX_UNPROVEN, WrongKey
 from common.wire.secret import Secret
+from common.wire.updates import JoinGroup
 from kvtransfer.gate import gate_proof
 from tests.chaos.network import HUB
 from tests.e2e.doctor.machine import assert_problems
@@ -46,6 +51,15 @@ def test_with_default_flags_nothing_accepts(here, stranger):
         path = "/init_weights_update_group"
         refusal = post(cluster.routers[0], path, 400, rank_offset=1, world_size=4, **group)
         assert "start it with --host" in refusal["message"]
+
+
+def test_nccl_on_loopback_does_not_wait_for_a_trainer_elsewhere(here, stranger, monkeypatch):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != NCCL_INTERFACE})
+    prefer_for_nccl("127.0.0.1")  # As the ranks of one host do.
+    order = JoinGroup("group", stranger.host, 8400, 1, 2, "nccl", timeout=1)
+
+    with pytest.raises(ValueError, match=f"{NCCL_INTERFACE} set to the interface of {here.host}"):
+        TrainerGroup(order, 0, torch.device("cuda"), here.host)
 
 
 @pytest.fixture(scope="module")
