@@ -19,7 +19,7 @@ from common.loader.places import (
     held_group,
     with_order,
 )
-from common.loader.quant.base import Format, Matrix
+from common.loader.quant.base import Matrix, WeightFormat
 from common.loader.weights import Weights
 
 
@@ -49,14 +49,14 @@ class Piece:
     sources: list[TensorSource]
     source: TensorSource
     """The one that the checkpoint has."""
-    stored: Format
-    rounding: Format | None
+    stored: WeightFormat
+    rounding: WeightFormat | None
     rows: Share
     columns: Share
     arrange: Arrange | None = None
 
     @property
-    def format(self) -> Format:
+    def format(self) -> WeightFormat:
         """What it is held in."""
         return self.rounding or self.stored
 
@@ -110,7 +110,7 @@ def build_linear(
     return linear, slots
 
 
-def _common_format(layers: list[list[Piece]]) -> Format:
+def _common_format(layers: list[list[Piece]]) -> WeightFormat:
     first = layers[0][0]
     for piece in (piece for layer in layers for piece in layer):
         if piece.format.layout != first.format.layout:
@@ -127,7 +127,7 @@ def _first_row(piece: Piece, weights: Weights) -> Matrix:
 
 
 def _groupings(
-    format: Format, layers: list[list[Piece]], indices: Sequence[Tensor | None]
+    format: WeightFormat, layers: list[list[Piece]], indices: Sequence[Tensor | None]
 ) -> list[Grouping]:
     first = layers[0][0]
     inputs, columns = first.source.shape[-1], first.columns

@@ -11,7 +11,7 @@ from common.kernels.interface import Experts, Linear, Norm
 from common.loader.linear import Piece, Share, build_linear
 from common.loader.parameters import Parameters, Slot, TensorSource
 from common.loader.places import ALL, Arrange, TensorPlace, share_unit
-from common.loader.quant.base import UNQUANTIZED, Format, Quantization
+from common.loader.quant.base import UNQUANTIZED, Quantization, WeightFormat
 from common.loader.quant.stored import Shape
 from common.loader.rounding import rounded_format
 from common.loader.weights import RandomWeights, Weights
@@ -175,7 +175,7 @@ class Loader:
     def _piece(self, name: str, shape: Shape, stacked: list[TensorSource] | None = None) -> Piece:
         """A whole linear layer, in the configuration's format unless it was left in 16 bits."""
         sources = self._sources(f"{name}.weight", shape) + (stacked or [])
-        format: Format = self.quantization.format_of(_modules(sources))
+        format: WeightFormat = self.quantization.format_of(_modules(sources))
         found = Slot(sources, [], self.dtype, (format,)).stored(self.weights)
         source = (found or sources)[0]
         if isinstance(self.weights, RandomWeights) or not found:

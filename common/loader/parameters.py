@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.loader.places import TensorPlace
-from common.loader.quant.base import UNQUANTIZED, Format, Matrix
+from common.loader.quant.base import UNQUANTIZED, Matrix, WeightFormat
 from common.loader.quant.stored import FLOATS, Shape, StoredLayer, tensor_name, type_name
 from common.loader.weights import RandomWeights, Weights
 
@@ -30,7 +30,7 @@ class TensorSource:
     first_row: int = 0
     """Within that expert, since a stack has its gate and up projections one below the other."""
 
-    def is_in(self, names: Container[str], format: Format) -> bool:
+    def is_in(self, names: Container[str], format: WeightFormat) -> bool:
         return tensor_name(self.name, format.tensors[0]) in names
 
     def is_unquantized(self, weights: Weights) -> bool:
@@ -38,7 +38,7 @@ class TensorSource:
             return False
         return self.name in weights and type_name(weights[self.name]) in FLOATS
 
-    def open(self, weights: Weights, format: Format, device: torch.device) -> ReadPart:
+    def open(self, weights: Weights, format: WeightFormat, device: torch.device) -> ReadPart:
         if isinstance(weights, RandomWeights):
             return weights.open(self.name, self.shape, format)
         stack = None if self.expert is None else (self.expert, self.shape[0])
@@ -60,9 +60,9 @@ class Slot:
     places: list[TensorPlace]
     """Empty for another rank's expert."""
     dtype: torch.dtype
-    formats: tuple[Format, ...] = (UNQUANTIZED,)
+    formats: tuple[WeightFormat, ...] = (UNQUANTIZED,)
     """Those in which it may be stored: one, or floats and one other."""
-    rounding: Format | None = None
+    rounding: WeightFormat | None = None
     group_of: Tensor | None = None
     scale_type: torch.dtype = torch.float32
     """What the places were allocated for. Other weights must fit these too."""
@@ -104,7 +104,7 @@ class Slot:
                 self._check_fit(source, matrix)
                 place.put(first, matrix, format)
 
-    def _format(self, source: TensorSource, weights: Weights) -> Format:
+    def _format(self, source: TensorSource, weights: Weights) -> WeightFormat:
         if not source.is_unquantized(weights):
             return self.formats[-1 if source.is_in(weights, self.formats[-1]) else 0]
         if UNQUANTIZED not in self.formats:

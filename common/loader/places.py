@@ -12,7 +12,7 @@ from torch import Tensor
 from common.kernels.interface import FP8, Linear
 from common.kernels.packing import E2M1, PLANE, ROW_MULTIPLE, Packing, pack
 from common.kernels.scales import SCALE_GROUP
-from common.loader.quant.base import SMALLEST_GROUP, Format, Matrix
+from common.loader.quant.base import SMALLEST_GROUP, Matrix, WeightFormat
 
 ALL = slice(None)
 Arrange = Callable[[Tensor], Tensor]
@@ -32,7 +32,7 @@ class TensorPlace:
     def tensors(self) -> list[Tensor]:
         return [self.values]
 
-    def put(self, first: int, matrix: Matrix, format: Format) -> None:
+    def put(self, first: int, matrix: Matrix, format: WeightFormat) -> None:
         """`matrix` has the place's rows from `first` on."""
         dense = _dense(matrix, format, self.columns)
         if self.arrange:
@@ -66,7 +66,7 @@ class QuantizedPlace(TensorPlace):
     def tensors(self) -> list[Tensor]:
         return [t for t in (self.values, self.scale, self.zeros, self.row_scale) if t is not None]
 
-    def put(self, first: int, matrix: Matrix, format: Format) -> None:
+    def put(self, first: int, matrix: Matrix, format: WeightFormat) -> None:
         def write(place: Tensor | None, values: Tensor | None, every: int = 1) -> None:
             if place is not None and values is not None:
                 values = (self.arrange(values) if self.arrange else values)[-first % every :: every]
@@ -83,7 +83,7 @@ class QuantizedPlace(TensorPlace):
         write(self.zeros, zeros)
         write(self.row_scale, matrix.row_scale)
 
-    def _pack(self, codes: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
+    def _pack(self, codes: Tensor, zeros: Tensor | None, format: WeightFormat) -> Tensor:
         if (order := self.grouping.order) is not None:
             order, filler = order.to(codes.device), codes.new_tensor(1 << format.bits - 1)
             if zeros is not None:
@@ -93,7 +93,7 @@ class QuantizedPlace(TensorPlace):
 
 
 def allocate(
-    format: Format,
+    format: WeightFormat,
     rows: int,
     scale_rows: int,
     grouping: Grouping,
@@ -113,14 +113,14 @@ def allocate(
     return Linear(torch.zeros(rows, words, dtype=torch.int16, device=device), packing=packing)
 
 
-def share_unit(format: Format) -> int:
+def share_unit(format: WeightFormat) -> int:
     """A rank's share of a layer's inputs suits the kernels if it is a multiple of this."""
     if not format.group or format.reordered:
         return 1
     return SMALLEST_GROUP if format.packed else SCALE_GROUP
 
 
-def held_group(format: Format, inputs: int, width: int) -> int | None:
+def held_group(format: WeightFormat, inputs: int, width: int) -> int | None:
     """The group size for a share of `width` inputs, or None if no kernel takes that share.
 
     If ranks cut the checkpoint's groups, these become smaller ones that repeat their scale.
@@ -134,7 +134,9 @@ def held_group(format: Format, inputs: int, width: int) -> int | None:
     return SMALLEST_GROUP if group % PLANE else group
 
 
-def group_reordered(format: Format, layers: list[Tensor], first: int, width: int) -> list[Grouping]:
+def group_reordered(
+    format: WeightFormat, layers: list[Tensor], first: int, width: int
+) -> list[Grouping]:
     """For `width` inputs from `first` on, of layers that name each input's group.
 
     The inputs are sorted by group. A share has only some of each group's inputs, so each is filled
@@ -167,7 +169,7 @@ def with_order(linear: Linear, order: Tensor) -> Linear:
     return replace(linear, packing=replace(linear.packing, order=order))
 
 
-def _dense(matrix: Matrix, format: Format, columns: slice) -> Tensor:
+def _dense(matrix: Matrix, format: WeightFormat, columns: slice) -> Tensor:
     if matrix.scale is None:
         return matrix.values
     codes, first = matrix.values, columns.start or 0

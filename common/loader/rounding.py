@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.kernels.interface import FP8, FP8_MAX
-from common.loader.quant.base import SMALLEST_GROUP, Format, Matrix
+from common.loader.quant.base import SMALLEST_GROUP, Matrix, WeightFormat
 from common.loader.quant.stored import FLOATS, StoredLayer
 
 INT4_GROUP = 128
@@ -19,7 +19,7 @@ SMALLEST_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
-class RoundedFp8(Format):
+class RoundedFp8(WeightFormat):
     tensors = ("weight",)
 
     def read(self, layer: StoredLayer) -> Matrix:
@@ -29,7 +29,7 @@ class RoundedFp8(Format):
 
 
 @dataclass(frozen=True)
-class RoundedInt4(Format):
+class RoundedInt4(WeightFormat):
     """Each group's 16 codes span its weights, and one of them is exactly zero."""
 
     tensors = ("weight",)
@@ -44,7 +44,7 @@ class RoundedInt4(Format):
         return Matrix(codes.flatten(1)[:, layer.columns].byte(), scale, zeros.byte())
 
 
-def rounded_format(rounding: str, inputs: int) -> Format:
+def rounded_format(rounding: str, inputs: int) -> WeightFormat:
     if rounding == "fp8":
         return RoundedFp8("fp8")
     return RoundedInt4("int4", max(math.gcd(inputs, INT4_GROUP), SMALLEST_GROUP), zeros=True)

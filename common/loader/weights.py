@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from common.kernels.interface import FP8, FP8_MAX
-from common.loader.quant.base import Format, Matrix
+from common.loader.quant.base import Matrix, WeightFormat
 from common.loader.quant.stored import Shape
 
 RANDOM_SPREAD = 0.02
@@ -61,7 +61,9 @@ class RandomWeights:
         """No file has it."""
         return False
 
-    def open(self, name: str, shape: Shape, format: Format) -> Callable[[slice, slice], Matrix]:
+    def open(
+        self, name: str, shape: Shape, format: WeightFormat
+    ) -> Callable[[slice, slice], Matrix]:
         """Makes the whole tensor, so that ranks agree, and returns what takes parts of it."""
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         whole = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
@@ -73,7 +75,7 @@ class RandomWeights:
 
         return read
 
-    def _coded(self, part: Tensor, inputs: int, format: Format) -> Matrix:
+    def _coded(self, part: Tensor, inputs: int, format: WeightFormat) -> Matrix:
         step, middle = RANDOM_SPREAD / RANDOM_CODE_SPREADS[format.codes], 1 << format.bits - 1
         groups = -(-inputs // (format.group or inputs))
         scale = part.new_full((len(part), groups), step, dtype=self._scale_type)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from common.loader.quant.base import (
     EVERY_LAYER,
     Config,
-    Format,
     Matrix,
     Quantization,
+    WeightFormat,
     ignored_in,
     unsupported,
 )
@@ -18,7 +18,7 @@ PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 @dataclass(frozen=True)
-class Awq(Format):
+class Awq(WeightFormat):
     tensors = "qweight", "qzeros", "scales"
 
     def read(self, layer: StoredLayer) -> Matrix:

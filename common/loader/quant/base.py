@@ -38,7 +38,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Format(ABC):
+class WeightFormat(ABC):
     """How a checkpoint stores a layer. The fields tell the loader what to allocate for it."""
 
     codes: Codes
@@ -81,7 +81,7 @@ class Format(ABC):
 
 
 @dataclass(frozen=True)
-class Unquantized(Format):
+class Unquantized(WeightFormat):
     tensors = ("weight",)
 
     def read(self, layer: StoredLayer) -> Matrix:
@@ -91,7 +91,7 @@ class Unquantized(Format):
 UNQUANTIZED = Unquantized("float")
 
 
-class Targets:
+class FormatTargets:
     """Modules as configurations name them: by a regular expression after `re:`, or by a part of
     their path, in which `*` is any text. A list may name each of 50,000 experts' layers."""
 
@@ -120,21 +120,23 @@ class Targets:
 
 
 class Quantization:
-    """A checkpoint's formats, by their `Targets`. It is false if there are none.
+    """A checkpoint's formats, by their `FormatTargets`. It is false if there are none.
 
     `ignored` are the modules that the configuration says were left in 16 bits. Only dummy weights
     go by that, since quantizers leave out more than they list, and a checkpoint's tensors show it.
     """
 
-    def __init__(self, rules: dict[str, Format] | None = None, ignored: Iterable[str] = ()) -> None:
+    def __init__(
+        self, rules: dict[str, WeightFormat] | None = None, ignored: Iterable[str] = ()
+    ) -> None:
         self._rules = rules or {}
-        self._targets, self._ignored = Targets(self._rules), Targets(ignored)
+        self._targets, self._ignored = FormatTargets(self._rules), FormatTargets(ignored)
         self.formats = set(self._rules.values())
 
     def __bool__(self) -> bool:
         return bool(self._rules)
 
-    def format_of(self, names: list[str]) -> Format:
+    def format_of(self, names: list[str]) -> WeightFormat:
         """Of the module with these spellings, if it is stored quantized."""
         # With one format the targets do not matter, and they may follow another transformers.
         if len(self.formats) < 2:

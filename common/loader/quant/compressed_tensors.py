@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from common.loader.quant.base import (
     EVERY_LAYER,
     Config,
-    Format,
     Matrix,
     Quantization,
+    WeightFormat,
     ignored_in,
     integer_codes,
     unsupported,
@@ -30,7 +30,7 @@ BESIDE_CODES = "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shap
 
 
 @dataclass(frozen=True)
-class SignedIntegers(Format):
+class SignedIntegers(WeightFormat):
     """One code in each int8."""
 
     tensors = "weight", *BESIDE_CODES
@@ -89,7 +89,7 @@ def read_config(config: Config) -> Quantization:
         raise unsupported("rotated weights (transform_config)")
     if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise unsupported(f"the format {sparse}")
-    formats: dict[str, Format] = {}
+    formats: dict[str, WeightFormat] = {}
     for group in (config.get("config_groups") or {}).values():
         layout = group.get("format") or config.get("format")
         # "dense" weights were calibrated, and saved in 16 bits.
@@ -101,7 +101,7 @@ def read_config(config: Config) -> Quantization:
     return Quantization(rules, ignored_in(config))
 
 
-def _format(layout: str | None, weights: Config) -> Format:
+def _format(layout: str | None, weights: Config) -> WeightFormat:
     if layout not in LAYOUTS:
         raise unsupported(f"the format {layout}", ", ".join(LAYOUTS))
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)

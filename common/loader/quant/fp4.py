@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from common.loader.quant.base import Config, Format, Matrix, Quantization, ignored_in
+from common.loader.quant.base import Config, Matrix, Quantization, WeightFormat, ignored_in
 from common.loader.quant.stored import FLOATS, FP8, UINT8, StoredLayer
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ NV_GROUP, MX_GROUP = 16, 32
 
 
 @dataclass(frozen=True)
-class Nvfp4(Format):
+class Nvfp4(WeightFormat):
     """An FP8 scale for each group, and one more for the tensor. With ModelOpt's names."""
 
     tensors = "weight", "weight_scale", "weight_scale_2", "input_scale"
@@ -31,7 +31,7 @@ class Nvfp4(Format):
 
 
 @dataclass(frozen=True)
-class Mxfp4(Format):
+class Mxfp4(WeightFormat):
     """A power of two for each group. With ModelOpt's names."""
 
     tensors = "weight", "weight_scale"

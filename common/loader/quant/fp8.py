@@ -10,9 +10,9 @@ from common.kernels.scales import SCALE_GROUP
 from common.loader.quant.base import (
     EVERY_LAYER,
     Config,
-    Format,
     Matrix,
     Quantization,
+    WeightFormat,
     ignored_in,
     unsupported,
 )
@@ -22,7 +22,7 @@ SCALE_TYPES = (*FLOATS, "float8_e8m0fnu")
 
 
 @dataclass(frozen=True)
-class Fp8(Format):
+class Fp8(WeightFormat):
     """One scale for the tensor or for each row, or one for each block of rows and inputs."""
 
     tensors = "weight", "weight_scale", "weight_scale_inv", "input_scale"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from common.loader.quant.base import (
     EVERY_LAYER,
     Config,
-    Format,
     Matrix,
     Quantization,
+    WeightFormat,
     ignored_in,
     integer_codes,
     unsupported,
@@ -19,7 +19,7 @@ ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 
 @dataclass(frozen=True)
-class Gptq(Format):
+class Gptq(WeightFormat):
     zero_offset: int = 1
 
     tensors = "qweight", "qzeros", "scales", "g_idx"

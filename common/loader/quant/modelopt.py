@@ -4,8 +4,8 @@ from common.kernels.scales import SCALE_GROUP
 from common.loader.quant.base import (
     EVERY_LAYER,
     Config,
-    Format,
     Quantization,
+    WeightFormat,
     ignored_in,
     unsupported,
 )
@@ -13,7 +13,7 @@ from common.loader.quant.fp4 import MX_GROUP, NV_GROUP, Mxfp4, Nvfp4
 from common.loader.quant.fp8 import fp8_format
 
 NVFP4, MXFP4 = Nvfp4("e2m1", NV_GROUP, row_scale=True), Mxfp4("e2m1", MX_GROUP)
-ALGORITHMS: dict[str, Format] = {
+ALGORITHMS: dict[str, WeightFormat] = {
     "FP8": fp8_format(),
     "FP8_PER_CHANNEL_PER_TOKEN": fp8_format(),
     "FP8_PB_WO": fp8_format([SCALE_GROUP, SCALE_GROUP]),
@@ -37,7 +37,7 @@ def read_config(config: Config) -> Quantization:
     return Quantization({name: _format(each) for name, each in layers})
 
 
-def _format(settings: Config) -> Format:
+def _format(settings: Config) -> WeightFormat:
     if (algorithm := settings["quant_algo"].upper()) not in ALGORITHMS:
         raise unsupported(f"ModelOpt's {algorithm}", ", ".join(ALGORITHMS))
     format, group = ALGORITHMS[algorithm], settings.get("group_size")
