@@ -9,7 +9,7 @@ from baton.tools.plan.fleet import Deployment
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shape import Shape, read_context, read_shape
 from baton.tools.plan.traffic import Traffic, poisson
-from baton.tools.plan.trial import Targets
+from baton.tools.plan.trial import PlanTargets
 from baton.tools.traces import read_trace
 from baton.tools.workloads import NAMED, Workload
 from common.loader.checkpoint import fetch, read_config
@@ -26,7 +26,7 @@ class Scenario:
     traffic: Traffic
     workload: Workload | None
     """The --workload, if one was named."""
-    targets: Targets
+    targets: PlanTargets
     caveats: list[str]
 
 
@@ -48,7 +48,7 @@ def read_scenario(settings: PlanSettings) -> Scenario:
             f"{traffic.left_out:,} of the trace's {len(trace):,} requests are left out: they are "
             f"longer than {longest:,} tokens ({flag})."
         )
-    targets = Targets(settings.ttft_ms / 1000, settings.gap_ms / 1000, settings.gap_percentile)
+    targets = PlanTargets(settings.ttft_ms / 1000, settings.gap_ms / 1000, settings.gap_percentile)
     return Scenario(costs, deployment, traffic, workload, targets, caveats)
 
 

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from baton.tools.plan.fleet import Deployment, FleetLayout, PlannedRequest
 from baton.tools.plan.traffic import Traffic
-from baton.tools.plan.trial import GOOD_PERCENT, Miss, Targets, TrialFigures, judged_range
+from baton.tools.plan.trial import GOOD_PERCENT, Miss, PlanTargets, TrialFigures, judged_range
 
 SAMPLE = 2000
 """The requests that the estimate is based on."""
@@ -47,7 +47,7 @@ class Demand:
         return max(MIN_WINDOW, min(MAX_WINDOW, int(round(self.rate(gpus) * seconds, -2))))
 
 
-def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand:
+def demand(deployment: Deployment, traffic: Traffic, targets: PlanTargets) -> Demand:
     sample, cost = traffic.window(SAMPLE), deployment.step
     output = fmean(request.output_tokens for request in sample)
     length = fmean(r.output_tokens * _mean_length(r) for r in sample) / output
@@ -61,7 +61,7 @@ def demand(deployment: Deployment, traffic: Traffic, targets: Targets) -> Demand
 
 
 def check_reachable(
-    deployment: Deployment, traffic: Traffic, window: int, targets: Targets
+    deployment: Deployment, traffic: Traffic, window: int, targets: PlanTargets
 ) -> None:
     """Refuses targets that too many requests would miss with a GPU to themselves."""
     judged, cost = judged_range(window), deployment.step

@@ -27,7 +27,7 @@ Miss = Literal["first token", "gap", "backlog"]
 
 
 @dataclass(frozen=True)
-class Targets:
+class PlanTargets:
     ttft: float
     itl: float
     """For an answer's mean ITL. Both targets are in seconds."""
@@ -71,7 +71,7 @@ class Trial:
         deployment: Deployment,
         layout: FleetLayout,
         traffic: Traffic,
-        targets: Targets,
+        targets: PlanTargets,
         window: int,
         rate: float,
     ) -> None:

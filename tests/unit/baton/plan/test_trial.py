@@ -9,7 +9,7 @@ from baton.tools.plan.fleet import FleetLayout, PlannedFleet
 from baton.tools.plan.scenario import read_scenario
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.traffic import Traffic
-from baton.tools.plan.trial import Targets, Trial, TrialFigures, closed_loop
+from baton.tools.plan.trial import PlanTargets, Trial, TrialFigures, closed_loop
 from baton.tools.traces import TraceRequest
 from baton.tools.workloads import NAMED
 
@@ -92,7 +92,7 @@ def test_any_window_of_arrivals_has_the_rate_and_repeats_share_no_prefix():
 
 
 def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
-    traffic, lax = steady(512, 1), Targets(ttft=60, itl=1)
+    traffic, lax = steady(512, 1), PlanTargets(ttft=60, itl=1)
     capacity = closed_loop(deployment, COLOCATED, traffic, 200, 64)["requests_per_s"]
     assert Trial(deployment, COLOCATED, traffic, lax, 200, 1.3 * capacity).run() == "backlog"
     assert isinstance(
@@ -103,12 +103,12 @@ def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
 @pytest.mark.parametrize(
     ("targets", "layout", "miss"),
     [
-        (Targets(1, 0.03), COLOCATED, None),
-        (Targets(0.04, 0.03), COLOCATED, "first token"),
-        (Targets(1, 0.006), COLOCATED, "gap"),
-        (Targets(1, 0.03, itl_percentile=100), COLOCATED, "gap"),
-        (Targets(1, 0.03, itl_percentile=100), FleetLayout(0, 1, 512), None),
-        (Targets(1, 0.03, itl_percentile=100), SPLIT, None),
+        (PlanTargets(1, 0.03), COLOCATED, None),
+        (PlanTargets(0.04, 0.03), COLOCATED, "first token"),
+        (PlanTargets(1, 0.006), COLOCATED, "gap"),
+        (PlanTargets(1, 0.03, itl_percentile=100), COLOCATED, "gap"),
+        (PlanTargets(1, 0.03, itl_percentile=100), FleetLayout(0, 1, 512), None),
+        (PlanTargets(1, 0.03, itl_percentile=100), SPLIT, None),
     ],
 )
 def test_each_target_is_judged(deployment, targets, layout, miss):
