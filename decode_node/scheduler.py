@@ -57,7 +57,7 @@ class DecodeScheduler:
     ) -> None:
         self._pool, self._requests, self._limits = pool, requests, limits
         self._estimates, self._yielding, self._speculator = estimates, yielding, speculator
-        self.receiver = KVReceiver(transfer, self)
+        self.receiver, self._can_pull = KVReceiver(transfer, self), transfer is not None
         self.resume_at: float | None = None
         self._waiting = WaitingQueue()
         self._admitted: Queue = {}
@@ -91,7 +91,7 @@ class DecodeScheduler:
             raise Rejected(f"the prompt fills the KV pool of {self._pool.tokens_total} tokens")
         if order.source is None:
             sequence.tail = order.tail
-        elif not self.receiver.transfer:
+        elif not self._can_pull:
             raise Rejected("this engine has no transfer, so it cannot pull a prompt")
         else:
             try:
@@ -187,7 +187,7 @@ class DecodeScheduler:
         full = max(admitted / self._limits.max_rows, pool.tokens_used / pool.tokens_total)
         if self._waiting:
             full = 1.0
-        full *= (admitted - len(self.receiver)) / max(1, admitted)
+        full *= (admitted - len(self.receiver.pulls)) / max(1, admitted)
         return max(full, self._slowdown.load if computing else 0.0)
 
     def counters(self) -> dict[str, float]:
@@ -348,8 +348,9 @@ class DecodeScheduler:
 
     def _yields_to_prefill(self, now: float) -> bool:
         """Whether to delay the next step, and leave a shared GPU to a prefill worker."""
-        self._yielding.observe(len(self._admitted), len(self.receiver), now)
-        due = self._yielding.until(now) if self.receiver and not self._tail_launched else None
+        pulls = len(self.receiver.pulls)
+        self._yielding.observe(len(self._admitted), pulls, now)
+        due = self._yielding.until(now) if pulls and not self._tail_launched else None
         if due and any(s.tail is not None for s in self._prefilling.values()):
             due = None  # A local tail is a prompt too, so nothing delays its first two tokens.
         self.resume_at = due if self._running else None

@@ -5,6 +5,7 @@
     decode:            reads them through Mooncake
     decode:  Release   I have read them all.
     prefill: Confirm   The lease held all that time, and here is the first token.
+          or Refuse    It did not, so do not use them.
 
 `sender.py` is the prefill side and `receiver.py` the decode side. Neither does I/O. Each keeps its
 own copy of the state, which lags the other's by the messages under way.

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from common.wire.messages import RankPool
 from kvtransfer.handoff import Read
 from kvtransfer.mooncake import Mooncake, ReadStatus
 from kvtransfer.ranges import ByteRange, split_blocks
@@ -21,12 +22,14 @@ log = logging.getLogger(__name__)
 PROBE_SECONDS = 2.0
 """How often an idle thread checks on its peer. It ends when the peer has gone."""
 
-Ended = Callable[[Read, bool], None]
+Ended = Callable[[bool], None]
+"""Takes whether every byte arrived."""
 
 
 @dataclass(eq=False)
 class _Work:
     read: Read
+    pool: RankPool
     blocks: deque[ByteRange]
     ended: Ended
     in_flight: int = 0
@@ -46,15 +49,15 @@ class PageReader:
         self._queues: dict[str, SimpleQueue[_Work]] = {}
         self._lock = threading.Lock()
 
-    def start(self, read: Read, ended: Ended) -> None:
-        """`ended(read, ok)` is called once, on a reader thread."""
-        blocks = deque(split_blocks(read.blocks, self._mooncake.pacing.block_bytes))
-        work = _Work(read, blocks, ended)
+    def start(self, read: Read, pool: RankPool, blocks: list[ByteRange], ended: Ended) -> None:
+        """Copy blocks from one rank's pool, for `read`. A reader thread calls `ended` once."""
+        blocks = split_blocks(blocks, self._mooncake.pacing.block_bytes)
+        work = _Work(read, pool, deque(blocks), ended)
         with self._lock:
-            if read.segment not in self._queues:
-                self._queues[read.segment] = SimpleQueue()
-                threading.Thread(target=self._serve, args=[read.segment], daemon=True).start()
-            self._queues[read.segment].put(work)
+            if pool.segment not in self._queues:
+                self._queues[pool.segment] = SimpleQueue()
+                threading.Thread(target=self._serve, args=[pool.segment], daemon=True).start()
+            self._queues[pool.segment].put(work)
 
     def _serve(self, segment: str) -> None:
         queue, reachable = self._queues[segment], False
@@ -66,8 +69,7 @@ class PageReader:
             with self._lock:
                 del self._queues[segment]
             while not queue.empty():
-                work = queue.get()
-                work.ended(work.read, False)
+                queue.get().ended(False)
             return
         while True:
             try:
@@ -82,20 +84,16 @@ class PageReader:
             # Probe first. A first read from a frozen peer would hold a lock that all reads need.
             reachable = reachable or (not work.read.cancelled and mooncake.answers(segment))
             if reachable:
-                reachable = _Flight(mooncake, self._report).carry_out(work, queue)
+                reachable = _Flight(mooncake, self._fence).carry_out(work, queue)
             else:
-                work.ended(work.read, False)
-
-    def _report(self, work: _Work) -> None:
-        self._fence()
-        work.ended(work.read, not work.failed)
+                work.ended(False)
 
 
 class _Flight:
     """Keeps a peer's blocks in flight until no work is left."""
 
-    def __init__(self, mooncake: Mooncake, report: Callable[[_Work], None]) -> None:
-        self._mooncake, self._report = mooncake, report
+    def __init__(self, mooncake: Mooncake, fence: Callable[[], None]) -> None:
+        self._mooncake, self._fence = mooncake, fence
         self._waiting: deque[_Work] = deque()
         self._tickets: dict[int, _Work] = {}
         self._all_arrived = True
@@ -118,11 +116,10 @@ class _Flight:
     def _begin_block(self, work: _Work) -> bool:
         if not work.blocks:
             return False
-        read, ticket = work.read, None
-        if not work.failed and not read.cancelled:
+        pool, ticket = work.pool, None
+        if not work.failed and not work.read.cancelled:
             source, offset, length = work.blocks.popleft()
-            segment, base = read.segment, read.pools[0].base
-            ticket = self._mooncake.begin_read(segment, base + source, offset, length)
+            ticket = self._mooncake.begin_read(pool.segment, pool.base + source, offset, length)
         if ticket is None:
             work.failed = True
             return False
@@ -141,7 +138,7 @@ class _Flight:
             else:
                 work.failed, self._all_arrived = True, False
             if status == ReadStatus.ABANDONED:
-                log.error("a read from %s may never end: its pages are lost", work.read.segment)
+                log.error("a read from %s may never end: its pages are lost", work.pool.segment)
                 continue
             work.in_flight -= 1
             if not self._waiting or self._waiting[0] is not work:
@@ -149,4 +146,5 @@ class _Flight:
 
     def _report_if_over(self, work: _Work) -> None:
         if not work.in_flight:
-            self._report(work)
+            self._fence()
+            work.ended(not work.failed)

@@ -60,9 +60,11 @@ class KVReceiver:
     """Without a `transfer`, no pull may be begun."""
 
     def __init__(self, transfer: Transfer | None, events: ReceiverEvents) -> None:
-        self.transfer, self._events = transfer, events
+        self._events = events
+        if transfer:
+            self._transfer = transfer
         self.compatibility = transfer.compatibility if transfer else ""
-        self._pulls: dict[int, _Pull] = {}
+        self.pulls: dict[int, _Pull] = {}
         """The open ones, by attempt."""
         self._reads: dict[Read, _Pull] = {}
         self._progress_at: dict[str, float] = {}
@@ -75,17 +77,9 @@ class KVReceiver:
         self.tail_seconds = 0.0
         """Summed over hand-offs: from the end of the prefill to the confirmation's arrival."""
 
-    def __len__(self) -> int:
-        return len(self._pulls)
-
-    @property
-    def _transfer(self) -> Transfer:
-        assert self.transfer
-        return self.transfer
-
     def pages_by_state(self) -> dict[str, int]:
         """The pages of open pulls, and those in quarantine. Safe on any thread."""
-        receiving = set(self._pulls.values())
+        receiving = set(self.pulls.values())
         cancelled = set(self._reads.values()) - receiving
         return {
             "receiving": sum(pull.lacking for pull in receiving),
@@ -96,17 +90,17 @@ class KVReceiver:
         """Claim the prompt, to fill the pages after the first `cached`. There must be some."""
         lacking = len(destination.pages) - cached
         pull = _Pull(source, destination, lacking, cached, attempt=attempt, heard_at=now)
-        self._pulls[attempt] = pull
+        self.pulls[attempt] = pull
         self._send_state(pull, now)
 
     def cancel(self, attempt: int) -> None:
-        if pull := self._pulls.pop(attempt, None):
+        if pull := self.pulls.pop(attempt, None):
             pull.move(HandoffState.CANCELLED)
             for read in pull.reads:
                 read.cancelled = True
 
     def receive(self, message: ToDecode, now: float) -> None:
-        if not (pull := self._pulls.get(message.attempt)):
+        if not (pull := self.pulls.get(message.attempt)):
             return
         match message:
             case Offer(lease=lease):
@@ -122,7 +116,7 @@ class KVReceiver:
 
     def tick(self, now: float) -> None:
         self._note_progress(now)
-        for pull in list(self._pulls.values()):
+        for pull in list(self.pulls.values()):
             segment = pull.pools[0].segment if pull.reads else None
             silent = now - pull.heard_at > SILENCE_SECONDS
             if silent and pull.state is HandoffState.UNCLAIMED:
@@ -205,7 +199,7 @@ class KVReceiver:
     def _confirmed(self, pull: _Pull, confirm: Confirm, now: float) -> None:
         if pull.state is HandoffState.RELEASED and pull.lease_id == confirm.lease:
             pull.move(HandoffState.CONFIRMED)
-            del self._pulls[pull.attempt]
+            del self.pulls[pull.attempt]
             self.handoffs += 1
             self.tail_seconds += confirm.held_seconds + now - pull.released_at
             self._events.pulled(confirm)

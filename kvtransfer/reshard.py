@@ -9,8 +9,9 @@ it has ended.
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ import torch
 from torch import Tensor
 
 from kvtransfer.handoff import Read
-from kvtransfer.mooncake import Mooncake
 from kvtransfer.ranges import ByteRange, split_blocks
 from kvtransfer.reader import Ended, PageReader
 
@@ -74,6 +74,8 @@ class StagingBuffer:
 
     def __init__(self, pool: Tensor, slots: Tensor) -> None:
         self.slots, self.head_bytes = slots, pool.shape[-1] * pool.itemsize
+        self.offsets = [slot.data_ptr() - pool.data_ptr() for slot in slots]
+        """Where each slot begins, counted from the start of the pool as reads are."""
         self._word = torch.int64 if self.head_bytes % 8 == 0 else torch.uint8
         self._rows = pool.view(self._word).flatten(0, -3)
         # Not the runner's, on which a copy would wait for whole steps.
@@ -97,114 +99,74 @@ class _Whole:
 
     read: Read
     ended: Ended
-    most_slots: int = 0
+    most_slots: int
     """How many slots its source worker may have at once."""
     pieces: int = 0
     """How many have not ended."""
     failed: bool = False
 
 
-class _Piece(Read):
-    """A read from one rank. Its `runs` count rows, and become `blocks` once it has a place."""
+@dataclass(eq=False)
+class _Piece:
+    """What one slot takes from one rank."""
 
-    def __init__(self, whole: _Whole, source: HeadSource, runs: Sequence[ByteRange]) -> None:
-        read = whole.read
-        self.pools, self.blocks = (read.pools[source.rank],), []
-        self.whole, self.source, self.runs = whole, source, runs
-        self.worker = read.segment
-        self.slot: int | None = None
-
-    @property
-    def cancelled(self) -> bool:
-        return self.whole.read.cancelled or self.whole.failed
-
-    @cancelled.setter
-    def cancelled(self, value: bool) -> None:
-        self.whole.read.cancelled = value
-
-    @property
-    def bytes_arrived(self) -> bool:
-        return self.whole.read.bytes_arrived
-
-    @bytes_arrived.setter
-    def bytes_arrived(self, value: bool) -> None:
-        self.whole.read.bytes_arrived = value
-
-
-@dataclass(frozen=True)
-class Holder:
-    """A rank among the `size` that divide the `heads` of a page."""
-
-    heads: int
-    rank: int = 0
-    size: int = 1
+    whole: _Whole
+    source: HeadSource
+    runs: list[ByteRange]
+    """Counted in rows."""
+    slot: int | None = None
 
 
 class Resharder:
-    """See `PageReader` for `enter` and `fence`."""
+    """For `rank`, of the `size` that divide the `heads` of a page."""
 
     def __init__(
         self,
-        mooncake: Mooncake,
+        reader: PageReader,
         staging: StagingBuffer,
-        holder: Holder,
-        enter: Callable[[], None] = lambda: None,
-        fence: Callable[[], None] = lambda: None,
+        heads: int,
+        rank: int = 0,
+        size: int = 1,
     ) -> None:
-        self._reader = PageReader(mooncake, enter, fence)
-        self._staging, self._holder = staging, holder
-        self._held = held_heads(holder.heads, holder.rank, holder.size)
-        self._slot_offsets = [slot.data_ptr() - mooncake.base for slot in staging.slots]
+        self._reader, self._staging, self._heads, self._size = reader, staging, heads, size
+        self._held = held_heads(heads, rank, size)
         self._free = list(range(len(staging.slots)))
         self._taken: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Piece]] = {}
         """The pieces that wait for a slot. This and `_taken` are by source worker."""
-        self._turn = holder.rank
+        self._turn = rank
         self._lock = threading.Lock()
 
     def start(self, read: Read, ended: Ended) -> None:
-        """`ended(read, ok)` is called once, on any thread, when nothing more will be written."""
-        if len(read.pools) == 1 and len(self._held) == self._holder.heads:
-            return self._reader.start(read, ended)  # Both sides hold whole pages.
-        holder, whole = self._holder, _Whole(read, ended)
+        """`ended` is called once, on any thread, when nothing more will be written."""
+        if len(read.pools) == 1 and len(self._held) == self._heads:  # Both hold whole pages.
+            return self._reader.start(read, read.pools[0], read.blocks, ended)
         # This spreads reads over a head's replicas: by rank, and from one read to the next.
-        self._turn += holder.size
+        self._turn += self._size
         try:
-            found = sources(holder.heads, self._held, len(read.pools), self._turn)
+            found = sources(self._heads, self._held, len(read.pools), self._turn)
         except ValueError as error:
             log.error("cannot read from %s: %s", read.segment, error)
-            return ended(read, False)
-        row = holder.heads * self._staging.head_bytes
+            return ended(False)
+        row = self._heads * self._staging.head_bytes
         runs = [ByteRange(a // row, b // row, length // row) for a, b, length in read.blocks]
+        row = found[0].heads * self._staging.head_bytes  # As a source rank holds it.
         if len(found) == 1 and found[0].heads == len(self._held):
-            whole.pieces = 1
-            return self._read_directly(_Piece(whole, found[0], runs))
-        most = self._staging.slots.shape[1] // (found[0].heads * self._staging.head_bytes)
-        pieces = [_Piece(whole, source, some) for some in _packed(runs, most) for source in found]
+            blocks = [ByteRange(a * row, b * row, length * row) for a, b, length in runs]
+            return self._reader.start(read, read.pools[found[0].rank], blocks, ended)
+        slots, slot_bytes = self._staging.slots.shape
+        whole = _Whole(read, ended, min(SLOTS_PER_PEER * len(found), slots // 2))
+        groups = _packed(runs, slot_bytes // row)
+        pieces = [_Piece(whole, source, group) for group in groups for source in found]
         whole.pieces = len(pieces)
-        whole.most_slots = min(SLOTS_PER_PEER * len(found), len(self._slot_offsets) // 2)
         with self._lock:
             self._waiting.setdefault(read.segment, deque()).extend(pieces)
         self._hand_out_slots()
 
-    def _read_directly(self, piece: _Piece) -> None:
-        row = piece.source.heads * self._staging.head_bytes
-        piece.blocks = [ByteRange(a * row, b * row, length * row) for a, b, length in piece.runs]
-        self._reader.start(piece, self._piece_ended)
-
-    def _read_into_slot(self, piece: _Piece, slot: int) -> None:
-        row, offset = piece.source.heads * self._staging.head_bytes, self._slot_offsets[slot]
-        starts = accumulate((run.length for run in piece.runs), initial=0)
-        piece.blocks = [
-            ByteRange(run.source * row, offset + start * row, run.length * row)
-            for run, start in zip(piece.runs, starts, strict=False)
-        ]
-        self._reader.start(piece, self._piece_ended)
-
     def _hand_out_slots(self) -> None:
         while piece := self._next_piece():
             if piece.slot is None:
-                self._settle(piece, False)
+                self._settle(piece.whole, False)
             else:
                 self._read_into_slot(piece, piece.slot)
 
@@ -212,7 +174,7 @@ class Resharder:
         """The next piece, with a slot unless it is cancelled. Source workers take turns."""
         with self._lock:
             for worker, queue in self._waiting.items():
-                if not queue[0].cancelled:
+                if not queue[0].whole.read.cancelled:
                     if not self._free or self._taken[worker] >= queue[0].whole.most_slots:
                         continue
                     queue[0].slot = self._free.pop()
@@ -223,30 +185,38 @@ class Resharder:
                 return piece
         return None
 
-    def _piece_ended(self, piece: Read, ok: bool) -> None:
-        assert isinstance(piece, _Piece)
-        if piece.slot is None:
-            return self._settle(piece, ok)
+    def _read_into_slot(self, piece: _Piece, slot: int) -> None:
+        row, offset = piece.source.heads * self._staging.head_bytes, self._staging.offsets[slot]
+        starts = accumulate((run.length for run in piece.runs), initial=0)
+        blocks = [
+            ByteRange(run.source * row, offset + start * row, run.length * row)
+            for run, start in zip(piece.runs, starts, strict=False)
+        ]
+        read, ended = piece.whole.read, partial(self._empty_slot, piece, slot)
+        self._reader.start(read, read.pools[piece.source.rank], blocks, ended)
+
+    def _empty_slot(self, piece: _Piece, slot: int, ok: bool) -> None:
         try:
             if ok:
-                self._staging.place(piece.slot, piece.source, piece.runs)
+                self._staging.place(slot, piece.source, piece.runs)
         except RuntimeError:
             log.exception("cannot copy staged pages into the pool")
             ok = False
         with self._lock:
-            self._free.append(piece.slot)
-            self._taken -= Counter([piece.worker])
-        self._settle(piece, ok)
+            self._free.append(slot)
+            self._taken -= Counter([piece.whole.read.segment])
+        self._settle(piece.whole, ok)
         self._hand_out_slots()
 
-    def _settle(self, piece: _Piece, ok: bool) -> None:
-        whole = piece.whole
+    def _settle(self, whole: _Whole, ok: bool) -> None:
+        """One of its pieces has ended. If that one failed, the others need not be read."""
         with self._lock:
-            whole.failed |= not ok
+            if not ok:
+                whole.failed = whole.read.cancelled = True
             whole.pieces -= 1
             over = not whole.pieces
         if over:
-            whole.ended(whole.read, not whole.failed)
+            whole.ended(not whole.failed)
 
 
 def _packed(runs: Sequence[ByteRange], most: int) -> Iterator[list[ByteRange]]:

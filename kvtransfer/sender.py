@@ -32,7 +32,7 @@ class FirstToken(NamedTuple):
 class Outgoing(Handoff):
     """The prefill scheduler records its progress here, and then calls `KVSender.offer`."""
 
-    source: Pages | None = None
+    block_table: Pages | None = None
     ready_pages: int = 0
     ready_layers: int = 0
     """These two mean the same as in `Lease`."""
@@ -44,7 +44,7 @@ class Outgoing(Handoff):
 
     @property
     def whole(self) -> bool:
-        return self.source is not None and self.ready_pages == len(self.source.pages)
+        return self.block_table is not None and self.ready_pages == len(self.block_table.pages)
 
 
 class SenderEvents(Protocol):
@@ -76,8 +76,8 @@ class KVSender:
 
     def pages_leased(self) -> int:
         """Safe on any thread. A page that prompts share counts once."""
-        leased = [h.source for h in list(self.handoffs.values()) if h.state is HandoffState.LEASED]
-        return len({page for source in leased if source for page in source.pages})
+        leased = [h for h in list(self.handoffs.values()) if h.state is HandoffState.LEASED]
+        return len({page for h in leased if (table := h.block_table) for page in table.pages})
 
     def open(self, attempt: int) -> None:
         self.handoffs[attempt] = handoff = Outgoing(attempt=attempt)
@@ -98,13 +98,13 @@ class KVSender:
         if handoff.state is HandoffState.UNCLAIMED:
             return
         lease = None
-        if source := handoff.source:
+        if block_table := handoff.block_table:
             if handoff.state is HandoffState.CLAIMED:
                 handoff.move(HandoffState.LEASED)
                 handoff.lease_id = self._transfer.random.getrandbits(63)
-                source.retain()
+                block_table.retain()
             ready = handoff.ready_pages, handoff.ready_layers
-            lease = Lease(handoff.lease_id, self._transfer.pools, source.pages, *ready)
+            lease = Lease(handoff.lease_id, self._transfer.pools, block_table.pages, *ready)
         self._reply(handoff.claimant, Offer(handoff.attempt, lease))
 
     def receive(self, peer: bytes, message: Claim | Release, now: float) -> None:
@@ -153,6 +153,6 @@ class KVSender:
 
     def _close(self, handoff: Outgoing, end: HandoffState) -> None:
         del self.handoffs[handoff.attempt]
-        if handoff.source and handoff.state in (HandoffState.LEASED, HandoffState.RELEASED):
-            handoff.source.release()
+        if handoff.block_table and handoff.state in (HandoffState.LEASED, HandoffState.RELEASED):
+            handoff.block_table.release()
         handoff.move(end)

@@ -210,7 +210,7 @@ class PrefillScheduler:
         """Its cached pages are in the pool, and can be read while the others are computed."""
         self._computing[sequence.attempt] = sequence
         if handoff := self.sender.handoffs.get(sequence.attempt):
-            handoff.source = sequence.block_table
+            handoff.block_table = sequence.block_table
             handoff.ready_pages = sequence.num_computed_tokens // self._pool.page_size
             if handoff.ready_pages:
                 self.sender.offer(handoff)
@@ -261,7 +261,7 @@ class PrefillScheduler:
         del self._evictable[sequence.attempt]
         self._computing.pop(sequence.attempt, None)
         handoff = self.sender.handoffs[sequence.attempt]
-        handoff.source, handoff.ready_pages, handoff.ready_layers = None, 0, 0
+        handoff.block_table, handoff.ready_pages, handoff.ready_layers = None, 0, 0
         sequence.drop_pages()
         self._evictions += 1
         self._requests.move(sequence, Status.PREFILL_QUEUE)

@@ -18,12 +18,13 @@ from msgspec import msgpack
 from baton.engine import build_engine
 from baton.worker.ranks.rank import Rank
 from baton.worker.ranks.start import Assignment
-from baton.worker.ranks.tensor_parallel import Lead, Leave
+from baton.worker.ranks.tensor_parallel import COPY_FAILED, Lead, Leave
 from common.distributed.group import RankGroup
 from common.kvcache.pages import PagePool
 from common.kvcache.prefix import Copy, PrefixCache
 from common.loader.checkpoint import text_files
 from common.models.registry import read_spec
+from common.runner.host_memory import HostMemory
 from common.sampling.processors import Processors
 from common.settings import DEFAULT_PORTS
 from common.telemetry.traces import open_tracer
@@ -160,9 +161,9 @@ class Server:
             raise ValueError("--dp-attention keeps one page for itself: raise --kv-tokens")
         cache = PrefixCache(settings.weight_version) if settings.prefix_cache else None
         if cache and settings.host_cache_gb:
-            slots, start = self._lead.host_tier(settings.host_cache_gb, self._copy_ended)
-            cache.add_host_tier(slots, start)
-            if slots <= pages:
+            host = HostMemory(memory.pool, settings.host_cache_gb)
+            cache.add_host_tier(len(host.slots), partial(self._start_copy, host))
+            if len(host.slots) <= pages:
                 log.warning(
                     "the host cache also holds what is in the KV pool of %.3g GB, so a "
                     "--host-cache-gb below that keeps little but retracted requests",
@@ -170,13 +171,18 @@ class Server:
                 )
         return PagePool(pages, memory.page_size, cache)
 
-    def _copy_ended(self, copy: Copy, ok: bool) -> None:
-        lifecycle, fault = self._engine.lifecycle, "a copy of KV pages failed"
-        self._loop.post(lambda now: copy.done() if ok else lifecycle.break_down(fault))
+    def _start_copy(self, host: HostMemory, copy: Copy) -> None:
+        def ended(ok: bool, now: float) -> None:
+            if ok:
+                copy.done()
+            else:
+                self._engine.lifecycle.break_down(COPY_FAILED)
+
+        self._lead.copy(host, copy, lambda ok: self._loop.post(partial(ended, ok)))
 
     def _make_transfer(self) -> Transfer:
         def start_read(read: Read, ended: ReadEnded) -> None:
-            self._lead.read(read, lambda _, ok: self._loop.post(partial(ended, ok)))
+            self._lead.read(read, lambda ok: self._loop.post(partial(ended, ok)))
 
         settings, rank = self._settings, self._rank
         groups = settings.transfer_bands or (1 if rank.transport == "ipc" else LAYER_GROUPS)

@@ -1,7 +1,8 @@
 """Copies pages between the pool and host memory, on a thread and a CUDA stream of its own."""
 
+import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 import torch
@@ -9,28 +10,34 @@ from torch import Tensor
 
 from common.kvcache.prefix import Copy
 
+log = logging.getLogger(__name__)
+
 
 class HostMemory:
     """No copy waits for a step: its source is final, and no step uses its destination."""
 
-    def __init__(
-        self, pool: Tensor, gigabytes: float, ended: Callable[[Copy, BaseException | None], None]
-    ) -> None:
+    def __init__(self, pool: Tensor, gigabytes: float) -> None:
         wanted, page_bytes = int(gigabytes * 1e9), pool[0].nbytes
         if not page_bytes <= wanted <= (available := psutil.virtual_memory().available):
             raise ValueError(
                 f"--host-cache-gb must be between one page ({page_bytes / 1e9:.3g}) and the "
                 f"memory that is available ({available / 1e9:.3g})"
             )
-        self._pool, self._ended = pool.view(torch.uint8).flatten(1), ended
+        self._pool = pool.view(torch.uint8).flatten(1)
         self.slots = torch.empty(wanted // page_bytes, page_bytes, dtype=torch.uint8)
         self._thread = ThreadPoolExecutor(1)
         if pool.is_cuda:
             self._thread.submit(self._prepare_gpu).result()
 
-    def start(self, copy: Copy) -> None:
-        future = self._thread.submit(self._copy, copy)
-        future.add_done_callback(lambda done: self._ended(copy, done.exception()))
+    def start(self, copy: Copy, ended: Callable[[bool], None]) -> None:
+        """`ended` is told whether the copy succeeded."""
+
+        def report(done: Future[None]) -> None:
+            if error := done.exception():
+                log.error("a copy between the KV pool and host memory failed", exc_info=error)
+            ended(not error)
+
+        self._thread.submit(self._copy, copy).add_done_callback(report)
 
     def _prepare_gpu(self) -> None:
         torch.cuda.set_device(self._pool.device)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 from baton.sim.cluster import SimCluster
 from router.core.dispatcher import DispatchSettings
@@ -143,6 +144,7 @@ class Cluster(SimCluster):
         return [p.name for p in (*self.routers, *self.workers.values()) if p.alive and not p.clean]
 
 
+@patch("decode_node.chunking.LEAST_CHUNK", 1)  # Or no prompt here would be long enough to be cut.
 def run_schedule(seed, trace=False, count_users=True):
     """Of ten seeds, two have no fault, one a poison request, and one that and other faults.
 

@@ -16,11 +16,13 @@ class Device:
 
     def launch(self, step):
         limits = self._worker.scheduler.limits
-        if (
-            len(step.starts) > limits.max_rows
-            or sum(step.counts[step.decodes :]) > limits.chunk_tokens
-        ):
+        prompt_tokens = sum(step.counts[step.decodes :])
+        if len(step.starts) > limits.max_rows or prompt_tokens > limits.chunk_tokens:
             raise Violation(f"a step is beyond the worker's limits: {step}")
+        if step.following and prompt_tokens < limits.chunk_tokens:
+            if not (limits.itl_target and step.decodes):
+                raise Violation(f"a prompt was cut short, although no stream needed that: {step}")
+            self._cluster.tally["chunks cut for the ITL target"] += 1
         writers = self._worker.scheduler.in_flight[-1].block_tables
         self._steps.append((step, writers))
         if len(self._steps) == 1:

@@ -30,6 +30,7 @@ class WorkerSpec:
     past_outputs: tuple[int, ...] = ()
     """If there are any, admission is learned, and has seen outputs of these lengths."""
     drafts: int = 0
+    itl_target: float = 0.0
 
     @property
     def tokens(self):
@@ -173,6 +174,7 @@ def _random_workers(random, step_seconds):
             past_outputs=random.choice([(), (), (), (1,), (2, 5, 12)]),
             drafts=random.choice([0, 0, 1, 5]),
             yield_always=random.random() < 0.5,
+            itl_target=step_seconds * random.choice([0, 0, 0.5, 2]),
         )
 
     roles = ["prefill"] * random.choice([0, 1, 1, 1, 2, 2, 2, 3])

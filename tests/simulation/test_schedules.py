@@ -31,6 +31,7 @@ def test_every_schedule_keeps_the_promises_and_together_they_reach_every_case():
         "retractions",
         "preemptions",
         "evictions",
+        "chunks cut for the ITL target",
         "attempts: local_tail",
         "cache_hit_tokens",
         "host_hit_tokens",

@@ -61,7 +61,7 @@ class Worker(Fallible, SimWorker):
     @property
     def clean(self):
         stats = self.scheduler.stats()
-        pulls = len(self.scheduler.roles["decode"].receiver)
+        pulls = self.scheduler.roles["decode"].receiver.pulls
         held = stats["kv_tokens_used"], stats["requests_active"], stats["requests_waiting"]
         return not (any(held) or pulls or self._handoffs)
 
@@ -161,7 +161,7 @@ class Worker(Fallible, SimWorker):
         users = [s.block_table for s in self.scheduler.requests.sequences.values() if s.block_table]
         for batch in self.scheduler.in_flight:
             users += batch.block_tables
-        users += [h.source for h in self._handoffs.values() if h.state is HandoffState.LEASED]
+        users += [h.block_table for h in self._handoffs.values() if h.state is HandoffState.LEASED]
         users += self.transfers.open.values()
         if self.lifecycle.pause and self.lifecycle.pause.block_table:
             users.append(self.lifecycle.pause.block_table)
@@ -178,7 +178,9 @@ def parts_of(spec):
         step_timeout=spec.step_timeout,
         transfer_timeout=TRANSFER_TIMEOUT,
     )
-    limits = BatchLimits(VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens)
+    limits = BatchLimits(
+        VOCABULARY, MAX_MODEL_LEN, spec.max_rows, spec.chunk_tokens, spec.itl_target
+    )
     memory = Memory(spec.pages, spec.page_size, PrefixCache() if spec.cache else None)
     layout = PageLayout(LAYERS, spec.page_size)
     return WorkerParts(settings, limits, memory, layout, spec.layer_groups)

@@ -174,7 +174,7 @@ class _Destination:
         started = time.perf_counter()
         blocks = page_blocks(self.pool.layout, self._theirs, self._ours, layers)
         pool = RankPool(self._source.segment, self._source.base, max(self._theirs) + 1)
-        self._reader.start(Read((pool,), blocks), lambda _, ok: self._ended.put(ok))
+        self._reader.start(Read((pool,), blocks), pool, blocks, self._ended.put)
         with suppress(Empty):
             if self._ended.get(timeout=TIMEOUT_SECONDS):
                 return time.perf_counter() - started

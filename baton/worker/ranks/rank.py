@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,17 +11,16 @@ from common.distributed.collectives import Collectives
 from common.distributed.group import RankGroup
 from common.distributed.ranks import ALONE, Ranks
 from common.distributed.shm import check_room_for_nccl
-from common.kvcache.prefix import Copy
 from common.loader.fingerprint import config_digest
 from common.models.registry import read_spec
-from common.runner.host_memory import HostMemory
 from common.runner.load import Loaded, choose_device, load
 from common.settings import WorkerSettings
 from common.wire.messages import RankPool
 from kvtransfer.gate import Access
 from kvtransfer.mooncake import Mooncake, Transport
 from kvtransfer.ranges import PageLayout
-from kvtransfer.reshard import Holder, Resharder, StagingBuffer, allocate_staging
+from kvtransfer.reader import PageReader
+from kvtransfer.reshard import Resharder, StagingBuffer, allocate_staging
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +39,6 @@ class Rank:
         return RankPool(
             self.mooncake.segment, self.mooncake.base, len(self.loaded.runner.cache.pool)
         )
-
-    def host_memory(
-        self, gigabytes: float, ended: Callable[[Copy, BaseException | None], None]
-    ) -> HostMemory:
-        def logged(copy: Copy, error: BaseException | None) -> None:
-            if error:
-                log.error("a copy between the KV pool and host memory failed", exc_info=error)
-            ended(copy, error)
-
-        return HostMemory(self.loaded.runner.cache.pool, gigabytes, logged)
 
 
 def choose_own_device(settings: WorkerSettings, rank: int) -> torch.device:
@@ -94,9 +82,9 @@ def load_rank(
         if transport == "tcp" and pool.is_cuda:
             torch.cuda.default_stream(pool.device).synchronize()
 
-    heads = runner.model.spec.kv_heads
-    holder = Holder(heads) if ranks.dp_attention else Holder(heads, ranks.rank, ranks.size)
-    resharder = Resharder(mooncake, StagingBuffer(pool, slots), holder, runner.enter_thread, fence)
+    heads, reader = runner.model.spec.kv_heads, PageReader(mooncake, runner.enter_thread, fence)
+    split = ALONE if ranks.dp_attention else ranks
+    resharder = Resharder(reader, StagingBuffer(pool, slots), heads, split.rank, split.size)
     layout = PageLayout(pool.shape[1], pool[0, 0].nbytes // runner.cache.kv_heads * heads)
     return Rank(loaded, transport, mooncake, resharder, layout)
 

@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from baton.worker.ranks.rank import Rank
 from common.distributed.group import BEAT_SECONDS, RankGroup, Signal
 from common.kvcache.prefix import Copy
+from common.runner.host_memory import HostMemory
 from common.runner.runner import Outcome
 from common.settings import WorkerSettings
 from common.step import LayersDone, Step, StepResult
@@ -36,6 +37,7 @@ from kvtransfer.handoff import Read
 from kvtransfer.ranges import ByteRange
 
 Jobs = Mapping[str, Callable[[bytes], None]]
+COPY_FAILED = "a copy of KV pages failed"
 
 # These go in order over the link for steps. A rank answers each layer group of a step, and the
 # step's end, with the number that `reach` gives.
@@ -133,35 +135,23 @@ class Lead:
         self._send(self._encode(Launch.of(step)))
         runner.launch(step, lambda outcome: expect(partial(self._await_all, outcome)))
 
-    def read(self, read: Read, ended: Callable[[Read, bool], None]) -> None:
+    def read(self, read: Read, ended: Callable[[bool], None]) -> None:
         if not self._links:
             return self._rank.resharder.start(read, ended)
 
         def finish(problem: str | None) -> None:
             del self._reads[task]
-            ended(read, problem is None)
+            ended(problem is None)
 
         task = self._open(finish)
         self._group.tell(ReadPages(task, read.pools, read.blocks))
         self._reads[task] = read
-        self._rank.resharder.start(read, lambda _, ok: self._end(task, None if ok else "failed"))
+        self._rank.resharder.start(read, lambda ok: self._end(task, None if ok else "failed"))
 
-    def host_tier(
-        self, gigabytes: float, ended: Callable[[Copy, bool], None]
-    ) -> tuple[int, Callable[[Copy], None]]:
-        """Allocate the host tier. Returns its number of slots, and a function to start a copy."""
-        tasks: dict[int, int] = {}
-
-        def copied(copy: Copy, error: BaseException | None) -> None:
-            self._end(tasks.pop(id(copy)), repr(error) if error else None)
-
-        def start(copy: Copy) -> None:
-            task = tasks[id(copy)] = self._open(lambda problem: ended(copy, problem is None))
-            self._group.tell(CopyPages(task, copy.pages, copy.slots, copy.to_host))
-            memory.start(copy)
-
-        memory = self._rank.host_memory(gigabytes, copied)
-        return len(memory.slots), start
+    def copy(self, memory: HostMemory, copy: Copy, ended: Callable[[bool], None]) -> None:
+        task = self._open(lambda problem: ended(problem is None))
+        self._group.tell(CopyPages(task, copy.pages, copy.slots, copy.to_host))
+        memory.start(copy, lambda ok: self._end(task, None if ok else "failed"))
 
     def run_job(self, jobs: Jobs, name: str, payload: bytes) -> None:
         """On the thread that launches steps, so that it comes after the same step on all ranks."""
@@ -245,7 +235,7 @@ class Follower:
         group.on(CancelRead, self._cancel)
         group.on_beat(self._report_progress)
         if settings.host_cache_gb:
-            self._memory = rank.host_memory(settings.host_cache_gb, self._copied)
+            self._memory = HostMemory(self._runner.cache.pool, settings.host_cache_gb)
             group.on(CopyPages, self._copy)
 
     def serve(self) -> NoReturn:
@@ -282,7 +272,7 @@ class Follower:
         return None
 
     def _read(self, first: int, order: ReadPages) -> None:
-        def ended(read: Read, ok: bool) -> None:
+        def ended(ok: bool) -> None:
             del self._reads[order.task]
             self._group.tell(Ended(order.task, None if ok else "failed"))
 
@@ -302,9 +292,5 @@ class Follower:
 
     def _copy(self, first: int, order: CopyPages) -> None:
         done = partial(self._group.tell, Ended(order.task, None))
-        self._memory.start(Copy(order.pages, order.slots, order.to_host, done))
-
-    def _copied(self, copy: Copy, error: BaseException | None) -> None:
-        if error:
-            self._group.fail("a copy of KV pages failed")
-        copy.done()
+        copy = Copy(order.pages, order.slots, order.to_host, done)
+        self._memory.start(copy, lambda ok: done() if ok else self._group.fail(COPY_FAILED))

@@ -29,10 +29,10 @@ def clock():
     global now
     return (now := now + 0.001)
 
-def start_and_take_time(reader, read):
+def start_and_take_time(reader, read, *more):
     global now
     now += sum(block.length for block in read.blocks) / 1e9
-    start(reader, read)
+    start(reader, read, *more)
 
 transfer.time, transfer.PageReader.start = SimpleNamespace(perf_counter=clock), start_and_take_time
 app()

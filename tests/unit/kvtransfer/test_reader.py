@@ -17,5 +17,5 @@ def test_reads_fail_at_once_while_no_engine_can_be_made_for_their_peer():
     reader = PageReader(mooncake)
     for _ in range(3):
         read = Read((RankPool("peer:1", 0, 1),), [ByteRange(0, 0, 8)])
-        reader.start(read, lambda *outcome: ended.put(outcome))
-        assert ended.get(timeout=30) == (read, False)
+        reader.start(read, read.pools[0], read.blocks, ended.put)
+        assert ended.get(timeout=30) is False

@@ -12,7 +12,8 @@ from common.wire.messages import RankPool
 from kvtransfer.handoff import Read
 from kvtransfer.mooncake import PACING, ReadStatus
 from kvtransfer.ranges import PageLayout, page_blocks
-from kvtransfer.reshard import SLOTS_PER_PEER, Holder, Resharder, StagingBuffer, held_heads
+from kvtransfer.reader import PageReader
+from kvtransfer.reshard import SLOTS_PER_PEER, Resharder, StagingBuffer, held_heads
 from tests.support.cluster import wait_until
 
 PAGES, LAYERS, TOKENS, DIM = 6, 3, 4, 8
@@ -68,10 +69,10 @@ class Destination:
         self.pool = torch.zeros(PAGES, LAYERS, 2, TOKENS, len(held_heads(heads, rank, size)), DIM)
         self.copier, self.ended = Copier(self.pool), SimpleQueue()
         staging = StagingBuffer(self.pool, torch.zeros(SLOTS, SLOT_BYTES, dtype=torch.uint8))
-        self._resharder = Resharder(self.copier, staging, Holder(heads, rank, size))
+        self._resharder = Resharder(PageReader(self.copier), staging, heads, rank, size)
 
     def start(self, read):
-        self._resharder.start(read, lambda *outcome: self.ended.put(outcome))
+        self._resharder.start(read, lambda ok: self.ended.put((read, ok)))
         return read
 
     def pull(self, read):
