@@ -14,11 +14,10 @@ from router.api import openapi
 from router.api.admin import Admin
 from router.api.answers import encoded
 from router.api.generation import Call, GenerationHandler, Query
-from router.api.http.errors import ApiError, json_response
 from router.api.http.headers import with_request_ids
 from router.api.http.keys import Keys
 from router.api.openai import replies, tokenizing
-from router.api.openai.answers import openai_reader
+from router.api.openai.answers import read_chat, read_completion
 from router.api.openai.catalog import Catalog
 from router.api.openai.responses.reader import read_response
 from router.api.openai.responses.schema import ResponseObject, ResponseRequest
@@ -26,19 +25,20 @@ from router.api.openapi import ProbeReply, Route
 from router.api.request.schema import ChatRequest, CompletionRequest
 from router.api.sglang.answer import Generated
 from router.api.sglang.request import GenerateRequest, read_generate
+from router.errors import ApiError, Unavailable, json_response
 from router.metrics import Metrics
 from router.weight_update.routes import WeightRoutes
 
 GENERATING: dict[str, Route[Call]] = {
     "/v1/chat/completions": Route(
         "A conversation's next message",
-        openai_reader(ChatRequest),
+        read_chat,
         ChatRequest,
         replies.ChatCompletion,
     ),
     "/v1/completions": Route(
         "The continuation of texts or of token ids",
-        openai_reader(CompletionRequest),
+        read_completion,
         CompletionRequest,
         replies.Completion,
     ),
@@ -112,7 +112,7 @@ def build_app(
     @app.get("/ready")
     async def ready() -> Response:
         if problem := handler.not_ready():
-            raise ApiError(503, problem, code="unavailable")
+            raise Unavailable(problem)
         return json_response(ProbeReply("ready"))
 
     @app.get("/metrics")

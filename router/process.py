@@ -73,21 +73,20 @@ class RouterProcess:
             settings.cache_index_pages,
         )
         driver = Driver(dispatch, self.secret, metrics, tracer)
-        edits = WorkerEdits(self.shared_folder)
+        fleet, edits = driver.fleet, WorkerEdits(self.shared_folder)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
         handler = GenerationHandler(settings, driver, discovery, metrics, tracer)
-        catalog = Catalog(driver.fleet)
-        admin = Admin(handler.keys, driver.fleet, discovery, settings.host)
-        weights = WeightRoutes(settings, self.secret, handler, driver.fleet, discovery)
+        catalog = Catalog(fleet)
+        admin = Admin(handler.keys, fleet, discovery)
+        weights = WeightRoutes(settings.max_body_bytes, handler, fleet, discovery)
         app = build_app(handler, catalog, admin, metrics, weights)
         server = _Server(self._configure(with_cors(app, settings.cors_origin)))
         with contextlib.closing(driver):
             async with asyncio.TaskGroup() as tasks:
-                background = [tasks.create_task(part.run()) for part in (driver, discovery)]
-                background.append(tasks.create_task(keep_up_to_date(driver.fleet, self.secret)))
+                loops = [driver.run(), discovery.run(), keep_up_to_date(fleet, discovery.http)]
                 if settings.auto_balance:
-                    balance = admin.keep_balanced(settings.balance_seconds)
-                    background.append(tasks.create_task(balance))
+                    loops.append(admin.keep_balanced(settings.balance_seconds))
+                background = list(map(tasks.create_task, loops))
                 serving = tasks.create_task(server.serve([listener]))
                 await self._until_drained(handler, catalog)
                 handler.stop()

@@ -9,9 +9,9 @@ from typer import Option
 from common.telemetry.logs import LogFormat, LogLevel
 from router.core.policy import Routing
 from router.environment import ADMIN_KEY_VARIABLE, API_KEY_VARIABLES, checked_key
+from router.text.chat import ReasoningParser
 
 ToolParser = Literal["auto", "none", "hermes", "llama3", "mistral"]
-ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 
 _ADDRESSES = "Repeat it, or give a comma list. A name means every address that it resolves to."
 

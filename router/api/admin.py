@@ -15,13 +15,13 @@ from starlette.responses import Response
 
 from common.wire.address import Address
 from common.wire.info import Role
-from router.api.http.errors import ApiError, Problem, json_response
 from router.api.http.keys import Keys
 from router.api.request.schema import JsonObject
 from router.cluster.discovery import Discovery, Target, Unusable
 from router.core.balance import Balancer
 from router.core.fleet import Fleet
 from router.core.worker import Worker
+from router.errors import ApiError, BadField, Problem, Unavailable, json_response
 
 SETTLE_SECONDS = 60.0
 """How long an answer waits for the change to show. Then it is a 202, and the change goes on."""
@@ -41,8 +41,8 @@ class Flushed(msgspec.Struct, omit_defaults=True):
 
 
 class Admin:
-    def __init__(self, keys: Keys, fleet: Fleet, discovery: Discovery, host: str) -> None:
-        self._keys, self._fleet, self._discovery, self._host = keys, fleet, discovery, host
+    def __init__(self, keys: Keys, fleet: Fleet, discovery: Discovery) -> None:
+        self._keys, self._fleet, self._discovery = keys, fleet, discovery
         self._leaving: Counter[str] = Counter()
         """Workers that are being taken away, which the fleet may not show yet."""
 
@@ -87,7 +87,7 @@ class Admin:
     async def switch(self, request: Request, name: str, role: str) -> Response:
         address = self._find(request, name, "force", "seconds")
         if role not in get_args(Role):
-            raise ApiError(400, "the role must be prefill or decode", param="role")
+            raise BadField("role", "the role must be prefill or decode")
         with self._taking_away(request, address) if role == "prefill" else nullcontext():
             await self._command(address, f"/role?to={role}&{_seconds(request)}")
             return await self._answer_when(
@@ -105,7 +105,7 @@ class Admin:
         if failed or not outcomes:
             named = "; ".join([f"{a}: {problem}" for a, problem in failed.items()][:NAMED_FAILURES])
             message = f"{len(failed)} of {len(outcomes)} workers were not flushed ({named})"
-            error = ApiError(503, message if failed else "no worker is known", code="unavailable")
+            error = Unavailable(message if failed else "no worker is known")
             reply.error = error.problem
         # Without the header, a proxy may answer the next GET itself.
         return json_response(reply, 503 if reply.error else 200, {"cache-control": "no-store"})
@@ -126,7 +126,7 @@ class Admin:
                 log.error("cannot switch worker %s: %s", address, problem)
 
     def _parse(self, request: Request, name: str, *options: str) -> Address:
-        self._keys.check_change(request.scope, self._host)
+        self._keys.check_change(request.scope)
         if unknown := sorted(request.query_params.keys() - set(options)):
             raise ApiError(400, f"this route takes no {unknown[0][:50]!r}")
         try:
@@ -149,7 +149,7 @@ class Admin:
         """Refuse to take the last decode worker out of service, unless that is forced."""
         force = request.query_params.get("force", "false")
         if force not in ("true", "false"):
-            raise ApiError(400, "force must be true or false", param="force")
+            raise BadField("force", "force must be true or false")
         decoders = [
             w.address for w in self._fleet.serving("decode") if not self._leaving[w.address]
         ]
@@ -183,9 +183,8 @@ class Admin:
         worker = self._fleet.workers.get(str(target.address))
         if worker is None or worker.info.listed_as != target.role:
             return entry | {"ready": False, "state": "absent", "problem": target.problem}
-        if problem := self._fleet.why_outdated(worker) or self._fleet.unpaired().get(
-            worker.address
-        ):
+        unpaired = self._fleet.snapshot.unpaired
+        if problem := self._fleet.why_outdated(worker) or unpaired.get(worker.address):
             entry["problem"] = problem
         state: str = worker.state
         if state != "sick" and (worker.closing or worker.outdated):
@@ -218,5 +217,5 @@ def _seconds(request: Request) -> str:
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise ApiError(400, "seconds must be a number from 0 up", param="seconds")
+        raise BadField("seconds", "seconds must be a number from 0 up")
     return f"seconds={seconds:f}"

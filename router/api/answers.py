@@ -13,17 +13,15 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeVar, cast
 
 import msgspec
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.logs import about
 from common.wire.messages import FinishReason, Logprobs
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, Error, json_response
-from router.api.prompts import Prompt, ServedModel
+from router.api.prompts import Prompt
 from router.core.actions import AbortReason
 from router.core.sequence import RoutedSequence
-from router.text.grammar.checker import CompilerLost
+from router.errors import ApiError, Error, Unavailable, json_response
 from router.text.grammar.compiler import CutOutput
 from router.text.stops import StopMatcher
 from router.text.tool_parsers.events import Content, Event
@@ -121,7 +119,7 @@ class Choice:
         self.stops = StopMatcher(stops) if (stops := request.stop_strings) else None
         self._min_tokens = request.min_tokens or 0
         self._answer = answer
-        self._detokenizer = prompt.detokenizer(answer.model.text.pieces)
+        self._detokenizer = prompt.detokenizer()
         self._characters = 0
         self._texts: list[str] | None = None
         """With a grammar, the text so far, to check at a stop whether it is complete."""
@@ -173,7 +171,7 @@ class Choice:
                 self._characters += len(text)
         if stops := self.stops:
             text = stops.push(text, skipped, self.tokens > self._min_tokens)
-            if stops.stopped:
+            if stops.matched:
                 finish = "stop"
             elif finish:
                 text += stops.held
@@ -186,12 +184,14 @@ class Choice:
         return self._pass_on(new)
 
     def on_abort(self, reason: AbortReason, detail: str) -> None:
-        self._answer.end(ApiError.of_abort(reason, detail))
+        # Clients retry a 5xx by themselves, and a poison request would then crash more workers.
+        status = {"rejected": 400, "poison": 422}.get(reason, 503)
+        self._answer.end(ApiError(status, detail, code=reason))
 
     def _is_ended_by_grammar(self, token: int) -> bool:
         """Workers allow the model's special end tokens only where the grammar is satisfied."""
         text = self._answer.model.text
-        if (self.stops and self.stops.stopped) or token not in text.defaults.stop_token_ids:
+        if (self.stops and self.stops.matched) or token not in text.defaults.stop_token_ids:
             return False
         return text.pieces.skipped(token) in text.grammars.special_texts
 
@@ -200,8 +200,8 @@ class Choice:
         output = CutOutput(grammar or "", self.token_ids, "".join(self._texts or ()))
         try:
             self.is_cut = not await answer.model.text.grammars.is_whole(output)
-        except CompilerLost as error:
-            return answer.end(ApiError(503, str(error), code="unavailable"))
+        except Unavailable as error:
+            return answer.end(error)
         if not answer.is_over:
             self._pass_on(new)
 
@@ -238,14 +238,14 @@ class Answer(ABC):
     keeps_output = True
     """Whether it holds all text and logprobs until its end, as any that is not streamed does."""
 
-    def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
+    def __init__(self, prompts: list[Prompt], client: Connection) -> None:
         self._limit = SizeLimit.of(prompts, self.keeps_output)
-        pool_tokens = model.limits.pool_tokens
+        pool_tokens = prompts[0].model.limits.pool_tokens
         least = sum(_least_tokens(each, pool_tokens) * each.choice_count for each in prompts)
         if least > self._limit.tokens:
             raise self._limit.error()
         self._tokens_left = self._limit.tokens
-        self.model, self.prompts, self.client = model, prompts, client
+        self.model, self.prompts, self.client = prompts[0].model, prompts, client
         self.ended: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
         self.first_token_at = 0.0
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -305,27 +305,30 @@ class Answer(ABC):
         if self.streams:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
-    async def whole_response(self, build: Callable[[], object]) -> Response:
-        """For an answer that has ended and is not streamed: its error, or what `build` returns."""
-        if error := self.ended.result():
-            return error.response()
-        request = self.prompts[0].request
-        most = INLINE_TOKENS if request.alternatives() is None else INLINE_LOGPROBS
-        large = request.echoes or self.tokens > most
-        return json_response(await asyncio.to_thread(build) if large else build())
-
     @abstractmethod
     def add(self, choice: Choice, new: NewToken) -> bool:
         """Pass on one token's text, without blocking. False if the client is gone."""
 
-    @abstractmethod
     async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Send what is left, once `ended` is done."""
+        error, request = self.ended.result(), self.prompts[0].request
+        if self.streams:
+            await send({"type": "http.response.body", "body": await self.last_events(error)})
+        elif error:
+            await error.response()(scope, receive, send)
+        else:
+            most = INLINE_TOKENS if request.alternatives() is None else INLINE_LOGPROBS
+            large = request.echoes or self.tokens > most
+            reply = await asyncio.to_thread(self.reply) if large else self.reply()
+            await json_response(reply)(scope, receive, send)
 
+    def reply(self) -> object:
+        """The JSON of an answer that is not streamed. May run on any thread."""
+        raise NotImplementedError
 
-async def end_stream(send: Send, error: ApiError | None, last_events: bytes = b"") -> None:
-    body = event(Error(error.problem)) if error else last_events
-    await send({"type": "http.response.body", "body": body + DONE})
+    async def last_events(self, error: ApiError | None) -> bytes:
+        """The end of a stream."""
+        return event(Error(error.problem)) + DONE if error else DONE
 
 
 def event(data: object) -> bytes:

@@ -16,15 +16,15 @@ from common.telemetry.spans import Parent, Tracer
 from common.wire.messages import Origin
 from router.api.answers import Answer
 from router.api.http.admission import Admission, Reservation
-from router.api.http.body import check_structure
+from router.api.http.body import check_structure, read_body
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, ClientLeft, ShuttingDown, json_response
 from router.api.http.headers import request_id, trace_headers
 from router.api.http.keys import Keys
 from router.api.prompts import Preparer, Prompt, ServedModel
 from router.api.request.schema import AnyRequest
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
+from router.errors import ApiError, ClientLeft, ShuttingDown, Unavailable, json_response
 from router.metrics import Metrics
 from router.settings import RouterSettings
 
@@ -39,7 +39,7 @@ class Call:
 
     requests: list[AnyRequest]
     """The body as chat or completion requests. All name the same model."""
-    answer: Callable[[ServedModel, list[Prompt], Connection], Answer]
+    answer: Callable[[list[Prompt], Connection], Answer]
     names: Mapping[str, str] = field(default_factory=dict)
     """For errors: what the client calls a field of `requests`, where that differs."""
 
@@ -66,7 +66,7 @@ class GenerationHandler:
         metrics: Metrics,
         tracer: Tracer | None,
     ) -> None:
-        self.keys = Keys(settings.api_key, settings.admin_key)
+        self.keys = Keys(settings.api_key, settings.admin_key, settings.host)
         self.admission = Admission(settings.max_requests, settings.max_open_bytes)
         self.draining = False
         """While set, new requests are refused."""
@@ -140,7 +140,7 @@ class GenerationHandler:
         return Reservation(self.admission)
 
     async def _read_body(self, reservation: Reservation, scope: Scope, receive: Receive) -> bytes:
-        body = await reservation.read_body(scope, receive, self._settings.max_body_bytes)
+        body = await read_body(scope, receive, self._settings.max_body_bytes, reservation.add_bytes)
         check_structure(body)
         return body
 
@@ -150,9 +150,8 @@ class GenerationHandler:
         call = await self._preparer.read(read, body, client)
         try:
             count = sum(request.prompt_count() * (request.n or 1) for request in call.requests)
-            reservation.add_choices(
-                count, "n" if any((r.n or 1) > 1 for r in call.requests) else "prompt"
-            )
+            blamed = "n" if any((request.n or 1) > 1 for request in call.requests) else "prompt"
+            reservation.add_choices(count, blamed)
             model = await self._wait_for_model(call.requests[0].model, client)
             prompts = await self._preparer.prepare(call.requests, len(body), model, client)
             if count > 1:
@@ -162,7 +161,7 @@ class GenerationHandler:
         await self._driver.hash_prompts(prompt.sequence for prompt in prompts)
         if self._stopped:
             raise ShuttingDown()
-        return call.answer(model, prompts, client)
+        return call.answer(prompts, client)
 
     async def _wait_for_model(self, name: str | None, client: Connection) -> ServedModel:
         fleet, wait = self._driver.fleet, self._settings.worker_wait
@@ -180,9 +179,9 @@ class GenerationHandler:
                     raise ApiError(404, message, "model", "model_not_found")
                 problem = fleet.why_no_decoder(name)
             if fleet.mismatch() and not fleet.updating:
-                raise ApiError(503, problem, code="unavailable")
+                raise Unavailable(problem)
             if overdue:
-                raise ApiError(503, f"{problem}, after a wait of {wait:g} s", code="unavailable")
+                raise Unavailable(f"{problem}, after a wait of {wait:g} s")
             await asyncio.sleep(TICK_SECONDS)
             if client.closed.done():
                 raise ClientLeft

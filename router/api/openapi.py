@@ -6,9 +6,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from router.api.admin import Flushed
-from router.api.http.errors import Error
 from router.api.openai.catalog import ModelCard, ModelInfo, ModelList, ServerInfo, own_version
 from router.api.request.schema import JsonObject
+from router.errors import Error
 
 Read = TypeVar("Read")
 

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from common.wire.messages import MAX_PROMPT_SCORES, Logprobs, Processor, Sampling
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError, ClientLeft
 from router.api.request.schema import (
     AnyRequest,
     CompletionRequest,
@@ -26,11 +25,10 @@ from router.api.request.schema import (
 from router.api.request.translation import chat_of, constraint_of
 from router.core.fleet import ModelLimits
 from router.core.sequence import ModelKey, RoutedSequence
-from router.text.budget import Abandoned, Budget, PromptTooLong
-from router.text.chat import BadField
-from router.text.detokenizer import Detokenizer, Pieces
-from router.text.encoder import Encoder, TokenizerLost
-from router.text.grammar.checker import CompilerLost
+from router.errors import BadField, ClientLeft
+from router.text.budget import Budget, PromptTooLong
+from router.text.detokenizer import Detokenizer
+from router.text.encoder import Encoder
 from router.text.grammar.compiler import Grammar
 from router.text.model import TextModel
 from router.text.planner import ChatPlan
@@ -62,6 +60,7 @@ class Prompt:
     """One prompt of a request."""
 
     request: AnyRequest
+    model: ServedModel
     sequence: RoutedSequence
     """The sequence of its first choice."""
     text: str | None
@@ -85,20 +84,21 @@ class Prompt:
     def choice_count(self) -> int:
         return self.request.n or 1
 
-    def constrain(self, grammar: str, end_tokens: tuple[int, ...]) -> None:
+    def constrain(self, grammar: str) -> None:
         sampling = replace(self.sequence.sampling, grammar=grammar)
         if self.request.ignore_eos and not sampling.stop_token_ids:
             # A finished grammar allows only stop tokens, so there must be some despite ignore_eos.
             # It gets the model's, and min_tokens bans them while anything else is allowed.
-            least = self.sequence.max_new_tokens
-            sampling = replace(sampling, stop_token_ids=end_tokens, min_tokens=least)
+            ends, least = self.model.text.defaults.stop_token_ids, self.sequence.max_new_tokens
+            sampling = replace(sampling, stop_token_ids=ends, min_tokens=least)
         self.sequence.sampling = sampling
 
-    def detokenizer(self, pieces: Pieces) -> Detokenizer:
+    def detokenizer(self) -> Detokenizer:
         """A new detokenizer, for one of its choices."""
         skips = self.request.skip_special_tokens is not False
         if self.plan:
             return self.plan.detokenizer(skips)
+        pieces = self.model.text.pieces
         detokenizer = Detokenizer(pieces if skips else pieces.showing(pieces.special_texts), True)
         if self.text is None:
             detokenizer.follow(self.tokens)
@@ -138,7 +138,7 @@ class Preparer:
     async def prepare(
         self, requests: list[AnyRequest], body_bytes: int, model: ServedModel, client: Connection
     ) -> list[Prompt]:
-        work = partial(make_prompts, requests, model)
+        work = partial(_make_prompts, requests, model)
         if len(requests) == 1 and requests[0].is_tokenized() and not constraint_of(requests[0]):
             return work(Event())
         prompts = await self.tokenize(work, body_bytes, client)
@@ -149,18 +149,10 @@ class Preparer:
         self, work: Callable[[Event], Result], body_bytes: int, client: Connection
     ) -> Result:
         """`work` gets an event that is set when the client leaves."""
-        try:
-            if body_bytes <= INLINE_BYTES:
-                return work(Event())
-            lane = next(lane for size, lane in self._lanes.items() if body_bytes <= size)
-            return await _run(lane, work, client)
-        except BadField as error:
-            raise ApiError(400, str(error), error.field) from None
-        except Abandoned:
-            raise ClientLeft from None
-        except TokenizerLost:
-            message = "the process that tokenized the text was killed: send less, or send it again"
-            raise ApiError(503, message, code="unavailable") from None
+        if body_bytes <= INLINE_BYTES:
+            return work(Event())
+        lane = next(lane for size, lane in self._lanes.items() if body_bytes <= size)
+        return await _run(lane, work, client)
 
 
 async def _compile_grammars(prompts: list[Prompt], model: ServedModel, client: Connection) -> None:
@@ -168,19 +160,14 @@ async def _compile_grammars(prompts: list[Prompt], model: ServedModel, client: C
     grammars = {prompt.grammar: "" for prompt in prompts if prompt.grammar}
     if len(grammars) > MAX_GRAMMARS:
         field = next(iter(grammars)).parts[0].field
-        raise ApiError(400, f"{field} may differ in at most {MAX_GRAMMARS} ways in a body", field)
+        raise BadField(field, f"{field} may differ in at most {MAX_GRAMMARS} ways in a body")
     for grammar in grammars:
-        try:
-            grammars[grammar] = await model.text.grammars.compile(grammar)
-        except BadField as error:
-            raise ApiError(400, str(error), error.field) from None
-        except CompilerLost as error:
-            raise ApiError(503, str(error), code="unavailable") from None
+        grammars[grammar] = await model.text.grammars.compile(grammar)
         if client.closed.done():
             raise ClientLeft
     for prompt in prompts:
         if prompt.grammar:
-            prompt.constrain(grammars[prompt.grammar], model.text.defaults.stop_token_ids)
+            prompt.constrain(grammars[prompt.grammar])
 
 
 async def _run(
@@ -201,7 +188,7 @@ async def _run(
     return await done
 
 
-def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Event) -> list[Prompt]:
+def _make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Event) -> list[Prompt]:
     """May run on any thread. Grammars are compiled later, by `_compile_grammars`."""
     prompts: list[Prompt] = []
     total = 0
@@ -210,7 +197,7 @@ def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Even
         total += len(prompt.tokens)
         if prompts and total > MAX_BATCH_TOKENS:
             message = f"the prompts have more than {MAX_BATCH_TOKENS} tokens: send fewer"
-            raise ApiError(400, message, "prompt")
+            raise BadField("prompt", message)
         prompts.append(prompt)
     _check_scores(prompts)
     return prompts
@@ -218,12 +205,12 @@ def make_prompts(requests: list[AnyRequest], model: ServedModel, abandoned: Even
 
 def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iterator[Prompt]:
     limits = model.limits
-    sampling = make_sampling(request, model.text.defaults, limits)
+    sampling = _sampling(request, model.text.defaults, limits)
     field = "prompt" if isinstance(request, CompletionRequest) else "messages"
     try:
         if isinstance(request, CompletionRequest):
             plan, constraint = None, constraint_of(request)
-            grammar = model.text.grammar(constraint) if constraint else None
+            grammar = model.text.writer.write(constraint) if constraint else None
             tokenized = _tokenize(request, model.text.encoder, budget)
         else:
             plan = model.text.chats.plan(chat_of(request, budget), budget)
@@ -232,15 +219,14 @@ def _prompts_of(request: AnyRequest, model: ServedModel, budget: Budget) -> Iter
         for text, tokens in tokenized:
             _check_tokens(tokens, field, limits)
             limit = _max_new_tokens(request, len(tokens), limits)
-            seeded = replace(sampling, seed=choose_seed(request))
+            seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
+            seeded = replace(sampling, seed=seed)
             # Prompt logprobs come with the first token, so one is sampled even for max_tokens=0.
             sequence = RoutedSequence(model.key, tokens, max(limit, 1), seeded, cache_salt=salt)
             sequence.has_stop_strings = bool(request.stop_strings)
-            yield Prompt(request, sequence, text, grammar, plan)
+            yield Prompt(request, model, sequence, text, grammar, plan)
     except PromptTooLong as error:
-        raise _too_long(
-            str(error.tokens or f"more than {limits.max_model_len}"), field, limits
-        ) from None
+        raise _too_long(error.tokens, field, limits) from None
 
 
 def _tokenize(
@@ -260,15 +246,15 @@ def _tokenize(
 
 def _check_tokens(tokens: list[int], field: str, limits: ModelLimits) -> None:
     if not tokens:
-        raise ApiError(400, f"{field} must have at least one token", field)
+        raise BadField(field, f"{field} must have at least one token")
     if len(tokens) >= limits.max_model_len:
-        raise _too_long(str(len(tokens)), field, limits)
+        raise _too_long(len(tokens), field, limits)
     if len(tokens) >= limits.pool_tokens:
         message = (
             f"the prompt has {len(tokens)} tokens, and the workers' KV pools fit at most "
             f"{limits.pool_tokens - 1}: shorten it, or raise --kv-tokens"
         )
-        raise ApiError(400, message, field, "context_length_exceeded")
+        raise BadField(field, message, "context_length_exceeded")
     check_ids(tokens, field, limits)
 
 
@@ -281,10 +267,10 @@ def _max_new_tokens(request: AnyRequest, prompt_tokens: int, limits: ModelLimits
             f"{field} is {wanted}, but the prompt's {prompt_tokens} tokens leave {room} of the "
             f"model's maximum context length of {limits.max_model_len}"
         )
-        raise ApiError(400, message, field, "context_length_exceeded")
+        raise BadField(field, message, "context_length_exceeded")
     if (request.min_tokens or 0) > wanted:
         message = f"min_tokens is {request.min_tokens}, but at most {wanted} can be generated"
-        raise ApiError(400, message, "min_tokens")
+        raise BadField("min_tokens", message)
     return wanted
 
 
@@ -300,18 +286,19 @@ def _check_scores(prompts: list[Prompt]) -> None:
             f"echo would report {count} numbers for the prompts' tokens, and the most is "
             f"{MAX_PROMPT_SCORES}: ask for fewer prompts, choices or alternatives"
         )
-        raise ApiError(400, message, "echo")
+        raise BadField("echo", message)
 
 
-def _too_long(count: str, field: str, limits: ModelLimits) -> ApiError:
+def _too_long(tokens: int | None, field: str, limits: ModelLimits) -> BadField:
+    count = tokens or f"more than {limits.max_model_len}"
     message = (
         f"the prompt has {count} tokens, which leaves no room for output in the model's maximum "
         f"context length of {limits.max_model_len}"
     )
-    return ApiError(400, message, field, "context_length_exceeded")
+    return BadField(field, message, "context_length_exceeded")
 
 
-def make_sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimits) -> Sampling:
+def _sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimits) -> Sampling:
     """The sampling parameters but for seed and grammar, with the model's defaults filled in."""
     stops, biases = request.stop_token_ids or [], request.logit_bias or {}
     check_ids(stops, "stop_token_ids", limits)
@@ -334,14 +321,10 @@ def make_sampling(request: GenerationRequest, defaults: Sampling, limits: ModelL
     )
 
 
-def choose_seed(request: GenerationRequest) -> int:
-    return secrets.randbits(63) if request.seed is None else request.seed % 2**63
-
-
 def check_ids(tokens: Iterable[int], field: str, limits: ModelLimits) -> None:
     if (largest := max(tokens, default=0)) >= limits.vocab_size:
         message = f"{field} has token id {largest}, but the vocabulary has {limits.vocab_size} ids"
-        raise ApiError(400, message, field)
+        raise BadField(field, message)
 
 
 def _processor(call: str | ProcessorCall, limits: ModelLimits) -> Processor:
@@ -352,11 +335,11 @@ def _processor(call: str | ProcessorCall, limits: ModelLimits) -> Processor:
             f"logits_processors names {call.name[:100]!r}, and the workers have {known}: "
             "the operator registers one with --logits-processor"
         )
-        raise ApiError(400, message, "logits_processors")
+        raise BadField("logits_processors", message)
     arguments = msgspec.json.encode(call.arguments or {})
     if len(arguments) > MAX_PROCESSOR_BYTES:
         message = f"logits_processors takes at most {MAX_PROCESSOR_BYTES} bytes of arguments each"
-        raise ApiError(400, message, "logits_processors")
+        raise BadField("logits_processors", message)
     return Processor(call.name, arguments.decode())
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections import Counter
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -19,7 +19,7 @@ from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret, http_headers
 from router.cluster.driver import Driver
 from router.core.sequence import ModelKey
-from router.text.chat import BadField
+from router.errors import BadField
 from router.text.model import TextModel, TextOptions, import_transformers
 
 _LONGEST_REASON = 1000
@@ -79,10 +79,8 @@ class WorkerEdits:
         self.by_address = {}
         for path in self._folder.glob("worker-*"):
             address = Address.parse(path.name.removeprefix("worker-"))
-            try:
+            with suppress(FileNotFoundError):  # Another process has just forgotten it.
                 self.by_address[address] = cast(Edit, path.read_text())
-            except FileNotFoundError:
-                continue  # Another process has just forgotten it.
 
 
 class Discovery:
@@ -110,14 +108,15 @@ class Discovery:
         self._options = options
         self._has_secret = secret is not None
         self._loading = asyncio.Lock()
-        self._http = worker_client(secret)
+        self.http = worker_client(secret)
+        """For every call to a worker's HTTP port. It is closed when `run` ends."""
 
     @property
     def addresses(self) -> list[Address]:
         return list(dict.fromkeys(target.address for target in self.targets.values()))
 
     async def run(self) -> None:
-        async with self._http, asyncio.TaskGroup() as tasks:
+        async with aclosing(self.http), asyncio.TaskGroup() as tasks:
             for role, name in self._resolved:
                 tasks.create_task(self._follow(role, name, tasks))
             tasks.create_task(self._follow_edits(tasks))
@@ -237,7 +236,7 @@ class Discovery:
             listed = self._is_wanted(target.role, target.address)
             worker = self._driver.fleet.workers.get(str(target.address))
             if worker and worker.info.listed_as == target.role:
-                self._driver.retire(target.address, not listed)
+                self._driver.fleet.retire(worker, not listed)
             elif listed:
                 await self._try_to_join(target)
             else:
@@ -303,7 +302,7 @@ class Discovery:
         self._by_text = {text: model for text, model in self._by_text.items() if id(model) in kept}
 
     async def _ask(self, method: str, address: Address, path: str, timeout: float) -> bytes:
-        response = await self._http.request(method, f"http://{address}{path}", timeout=timeout)
+        response = await self.http.request(method, f"http://{address}{path}", timeout=timeout)
         if response.status_code in (401, 403):
             raise Unusable("it wants another cluster secret: give both the same --secret-file")
         if response.status_code == 404:

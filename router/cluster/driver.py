@@ -125,7 +125,7 @@ class Driver:
     def cancel(self, sequence: RoutedSequence) -> None:
         if self._listeners.pop(sequence, None):
             self._tracing.end(sequence)
-            self._core.cancel(sequence)
+            self._core.end(sequence)
             self._run_actions()
 
     def connect(self, address: Address, info: WorkerInfo) -> None:
@@ -139,9 +139,6 @@ class Driver:
         )
         self._core.join(name, info)
         self._run_actions()
-
-    def retire(self, address: Address, retired: bool) -> None:
-        self._core.retire(str(address), retired)
 
     def _on_disconnect(self, address: str) -> None:
         self._core.disconnected(address)
@@ -175,7 +172,7 @@ class Driver:
                     if not listener.on_token(action.token, action.logprobs, action.finish):
                         del listeners[action.sequence]
                         self._tracing.end(action.sequence)
-                        self._core.cancel(action.sequence)
+                        self._core.end(action.sequence)
         if tokens:
             self._metrics.output_tokens.inc(tokens)
 

@@ -93,9 +93,12 @@ class Dispatcher:
         self.queue.add(sequence)
         self._may_start = True
 
-    def cancel(self, sequence: RoutedSequence) -> None:
-        """Nobody wants more of this sequence. It may have ended already."""
-        self._end(sequence)
+    def end(self, sequence: RoutedSequence) -> None:
+        """Forget a sequence that has finished, failed or been cancelled. Safe to repeat."""
+        self._withdraw(sequence)
+        sequence.forks, sequence.batch = [], []
+        while sequence.attempts:
+            del self._attempts[sequence.attempts.pop()]
 
     def join(self, address: str, info: WorkerInfo) -> None:
         """A link to this worker was opened. It gets work once it has answered over that link."""
@@ -104,11 +107,6 @@ class Dispatcher:
     def disconnected(self, address: str) -> None:
         if worker := self.fleet.workers.get(address):
             self._health.lose(worker, "worker_died", "closed its connection")
-
-    def retire(self, address: str, retired: bool = True) -> None:
-        """Give the worker nothing new, and let it go once its attempts have ended."""
-        if worker := self.fleet.workers.get(address):
-            self.fleet.retire(worker, retired)
 
     def receive(self, address: str, message: wire.ToRouter) -> None:
         worker = self.fleet.workers.get(address)
@@ -147,9 +145,8 @@ class Dispatcher:
             for worker in placement.workers:
                 worker.trial, worker.trial_taken = attempt.id, False
         if prefill:
-            self._actions.append(
-                Send(prefill.address, wire.Prefill(job, handoff=decode is not None))
-            )
+            order = wire.Prefill(job, handoff=decode is not None)
+            self._actions.append(Send(prefill.address, order))
         if decode:
             decode_only = Placement(None, decode, tail, {decode: AttemptLoad()})
             others = [self._open_attempt(s, decode_only) for s in self.queue.take_forks(sequence)]
@@ -213,14 +210,8 @@ class Dispatcher:
         self._may_start = True
 
     def _abort(self, sequence: RoutedSequence, reason: AbortReason, detail: str) -> None:
-        self._end(sequence)
+        self.end(sequence)
         self._actions.append(Abort(sequence, reason, detail))
-
-    def _end(self, sequence: RoutedSequence) -> None:
-        self._withdraw(sequence)
-        sequence.forks, sequence.batch = [], []
-        while sequence.attempts:
-            del self._attempts[sequence.attempts.pop()]
 
     def _withdraw(self, sequence: RoutedSequence) -> None:
         """Take the sequence out of the queue, or cancel its current attempt."""
@@ -254,8 +245,7 @@ class Dispatcher:
             if attempt_id in worker.unproven:
                 self._on_early_token(worker, attempt, position)
             if attempt.forks and worker is attempt.prefill:
-                # If this token ended the sequence, it would cancel the hand-off that its forks
-                # need.
+                # If this token ended the sequence, that would cancel its forks' hand-off.
                 continue
             # In a hand-off, only the decode worker says where the sequence ends.
             finish = finished.get(row) if worker is (attempt.decode or worker) else None
@@ -307,13 +297,13 @@ class Dispatcher:
         elif finish:
             self._actions.append(Emit(sequence, None, None, finish))
         if finish:
-            self._end(sequence)
+            self.end(sequence)
 
     def _fits_elsewhere(self, sequence: RoutedSequence, attempt: Attempt) -> bool:
         """Whether it has filled its worker's pool, and another worker's is larger."""
         return attempt.limit <= len(sequence.output) < sequence.max_new_tokens and any(
             worker.fits(sequence)
-            for worker in self.fleet.finishing_snapshot.serving("decode", sequence.model)
+            for worker in self.fleet.snapshot.finishing.serving("decode", sequence.model)
         )
 
     def _on_pong(self, worker: Worker, pong: wire.Pong) -> None:
@@ -364,16 +354,14 @@ class Dispatcher:
         attempt.sequence.failed_handoffs += 1
         if attempt.id not in prefill.unproven:
             return self._replan(attempt, "transfer")
-        # The transfer may have failed because this prompt killed the prefill worker, which is
-        # noticed
-        # only later. So the attempt stays open, and can be blamed, until that worker answers a
-        # Ping.
+        # This prompt may have killed the prefill worker, which would be noticed only later. So the
+        # attempt stays open, and can be blamed, until that worker answers a Ping.
         attempt.transfer_failed = True
         self._actions.append(Send(prefill.address, wire.Cancel(attempt.id)))
         self._health.ping(prefill)
 
     def _avoid(self, prefill: Worker, decode: Worker, why: str) -> None:
-        if self.fleet.can_pair(prefill, decode):
+        if self.fleet.snapshot.can_pair(prefill, decode):
             detail = (
                 f"cannot pull KV pages from prefill worker {prefill.address}, which advertises "
                 f"{prefill.message_address}: {why!r}. The pair is avoided for "

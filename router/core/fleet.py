@@ -39,6 +39,7 @@ class Candidates:
     def __init__(self, workers: list[Worker]) -> None:
         self.workers = workers
         self.ranked = all(worker.ready for worker in workers)
+        """Whether `LoadRanking` has them all. It lacks those that only finish answers."""
         self.by_slot = {worker.cache.slot: worker for worker in workers}
         self.bits = sum(worker.cache.bits for worker in workers)
         self.key_spaces = sorted({KeySpace.of(w.info) for w in workers if w.info.prefix_cache})
@@ -68,7 +69,6 @@ class FleetSnapshot:
     def __init__(
         self, workers: Collection[Worker], avoided: Collection[Pair], for_begun: bool = False
     ) -> None:
-        """With `for_begun`, it includes the workers that only finish answers which have begun."""
         ready = [worker for worker in workers if (worker.finishes if for_begun else worker.ready)]
         has_fast_worker = {(w.info.role, w.model) for w in ready if w.slow_until is None}
         self._serving: dict[tuple[Role, ModelKey | None], list[Worker]] = {}
@@ -77,7 +77,7 @@ class FleetSnapshot:
             if worker.slow_until is None or (role, worker.model) not in has_fast_worker:
                 for model in (None, worker.model):
                     self._serving.setdefault((role, model), []).append(worker)
-        self._avoided = avoided
+        self._workers, self._avoided = workers, avoided
         self._pool_sizes = sorted({worker.info.kv_tokens_total for worker in ready})
         self._model_lengths = sorted({worker.info.max_model_len for worker in ready})
         self._fitting: dict[tuple[ModelKey, int, int], Fitting] = {}
@@ -106,13 +106,17 @@ class FleetSnapshot:
         return self._limits[model]
 
     @cached_property
+    def finishing(self) -> "FleetSnapshot":
+        """This snapshot plus the workers that only finish answers under replaced weights."""
+        return FleetSnapshot(self._workers, self._avoided, for_begun=True)
+
+    @cached_property
     def has_pair(self) -> bool:
         return bool(_matching(self.serving("decode"), self.serving("prefill")))
 
     @cached_property
     def decoders_by_name(self) -> dict[str | None, list[Worker]]:
-        """By served name, or None for any, the decode workers whose weights a new request may
-        get."""
+        """By served name (None: any), the decode workers whose weights a new request may get."""
         everyone, decoders_by_name = self.serving("decode"), {}
         for name in (None, *{worker.model.name for worker in everyone}):
             decoders = [worker for worker in everyone if name in (None, worker.model.name)]
@@ -124,6 +128,7 @@ class FleetSnapshot:
 
     @cached_property
     def unpaired(self) -> dict[str, str]:
+        """By address, why a worker matches none of the other role's, if there are any."""
         prefillers, decoders = self.serving("prefill"), self.serving("decode")
         if not prefillers or not decoders:
             return {}
@@ -174,8 +179,6 @@ class Fleet:
         """Pairs whose transfer failed, and until when they are avoided. They are known by instance,
         so that a restarted worker gets a fresh chance."""
         self._snapshot: FleetSnapshot | None = None
-        self._finishing_snapshot: tuple[FleetSnapshot, FleetSnapshot] | None = None
-        """The `snapshot` that it was made with, and the `finishing_snapshot`."""
         self._turn = 0
         self._text_digests: dict[ModelKey, set[str]] = {}
         self.versions = Versions()
@@ -188,16 +191,6 @@ class Fleet:
         if self._snapshot is None:
             self._snapshot = FleetSnapshot(self.workers.values(), self._avoided)
         return self._snapshot
-
-    @property
-    def finishing_snapshot(self) -> FleetSnapshot:
-        """Like `snapshot`, with the workers that still finish answers under replaced weights."""
-        if not self._finishing_snapshot or self._finishing_snapshot[0] is not self.snapshot:
-            self._finishing_snapshot = (
-                self.snapshot,
-                FleetSnapshot(self.workers.values(), self._avoided, for_begun=True),
-            )
-        return self._finishing_snapshot[1]
 
     def add(self, address: str, info: WorkerInfo, now: float) -> Worker:
         assert address not in self.workers
@@ -220,6 +213,7 @@ class Fleet:
             worker.state, self._snapshot = state, None
 
     def retire(self, worker: Worker, retired: bool) -> None:
+        """A retired worker gets nothing new, and is let go once its attempts have ended."""
         if worker.retired != retired:
             worker.retired, self._snapshot = retired, None
 
@@ -264,9 +258,6 @@ class Fleet:
         """The workers that take new attempts. A slow one does only when it has no peer left."""
         return self.snapshot.serving(role, model)
 
-    def can_pair(self, prefill: Worker, decode: Worker) -> bool:
-        return self.snapshot.can_pair(prefill, decode)
-
     def avoid(self, prefill: Worker, decode: Worker, now: float) -> None:
         self._avoided[prefill.info.instance, decode.info.instance] = now + AVOID_PAIR_SECONDS
         self._snapshot = None
@@ -291,22 +282,14 @@ class Fleet:
             return None
         return describe_mismatch(prefillers[0], decoders[0])
 
-    def unpaired(self) -> dict[str, str]:
-        """By address, why a worker matches none of the other role's, if there are any."""
-        return self.snapshot.unpaired
-
     def concerns(self) -> set[str]:
         """What keeps workers from being paired, for the log."""
         if self.updating:  # The roles do not change at the same instant.
             return set()
-        concerns = set(self.unpaired().values())
+        concerns = set(self.snapshot.unpaired.values())
         concerns.update(filter(None, map(self.why_outdated, self.workers.values())))
-        if (
-            self._prefill_wait
-            and self._waited
-            and self.serving("decode")
-            and not self.serving("prefill")
-        ):
+        decode_only = self.serving("decode") and not self.serving("prefill")
+        if decode_only and self._prefill_wait and self._waited:
             concerns.add("no prefill worker is ready, so decode workers compute the prompts")
         return concerns
 

@@ -63,23 +63,19 @@ class WorkerPages:
         self.missed = 0
         """The serial of the last message of changes that is known to be lost, or 0."""
         self.repair_at = 0.0
-        self._expected: dict[int, list[Key]] = {}
+        self.expected: dict[int, list[Key]] = {}
 
     def expect(self, attempt: int, keys: list[Key]) -> None:
         """An attempt will add these pages. A few of their keys are enough to route similar prompts
         to the same worker."""
         if keys:
-            sample = self._expected[attempt] = keys[:: -1 - (len(keys) - 1) // MAX_EXPECTED_KEYS]
+            sample = self.expected[attempt] = keys[:: -1 - (len(keys) - 1) // MAX_EXPECTED_KEYS]
             self._table.mark(sample, self.expected_bit)
 
     def settle(self, attempt: int) -> None:
         """Stop expecting the attempt's pages: the worker has announced them, or never will."""
-        if sample := self._expected.pop(attempt, None):
+        if sample := self.expected.pop(attempt, None):
             self._table.unmark(sample, self.expected_bit)
-
-    def settle_all(self) -> None:
-        for attempt in list(self._expected):
-            self.settle(attempt)
 
     def touch(self, key: Key) -> None:
         """Workers do not announce hits, so the router keeps what it uses from being forgotten."""
@@ -106,14 +102,15 @@ class CacheIndex:
 
     def remove_worker(self, worker: WorkerPages) -> None:
         self._drop(worker, list(worker.keys))
-        worker.settle_all()
+        for attempt in list(worker.expected):
+            worker.settle(attempt)
         self._partial.discard(worker)
         del self._workers[worker.slot]
 
     def apply(self, worker: WorkerPages, changes: CacheChanges) -> None:
-        """Changes that follow a lost message are applied too, since most of the index is still
-        right."""
-        if changes.serial < worker.serial + (not changes.whole):
+        """Changes after a lost message are applied too: most of the index is still right."""
+        # A whole list may repeat the last serial.
+        if changes.serial < (worker.serial if changes.whole else worker.serial + 1):
             return
         if changes.whole:
             self._drop(worker, list(worker.keys))

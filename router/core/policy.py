@@ -47,8 +47,7 @@ class Placement:
     prefill: Worker | None
     decode: Worker | None
     tail: int | None = None
-    """If the decode worker is expected to cache the prefix, the longest tail that it may
-    compute."""
+    """If the decode worker should have the prefix cached, the longest tail it may compute."""
     loads: dict[Worker, AttemptLoad] = field(default_factory=dict)
 
     @property
@@ -141,8 +140,7 @@ class RoutingPolicy(ABC):
         return wanted and self._fleet.index.max_pages > 0
 
     def key_spaces(self, sequence: RoutedSequence, eligible: EligibleWorkers) -> list[KeySpace]:
-        """The key spaces in which a cache hit could change the choice. Hashing for others is
-        wasted."""
+        """The key spaces worth hashing for: those in which a hit could change the choice."""
         index = self._fleet.index
         if sequence.sampling.score_prompt or not index.max_pages:
             return []
@@ -162,28 +160,23 @@ class RoutingPolicy(ABC):
         self, sequence: RoutedSequence, eligible: EligibleWorkers, free: IsFree
     ) -> Placement | None:
         """The sequence's workers, or None while all that could take it are busy."""
+        search = _Search(sequence, eligible, free, {}, [])
         if is_suspect(sequence):
-            return self._for_suspect(_Search(sequence, eligible, free, {}, []))
+            return self._for_suspect(search)
         first = eligible.decoders or eligible.prefillers
         least_loaded = self._least_loaded(first, free, eligible.with_full)
         if not least_loaded:
             return None
-        return self._place(self._look_up(sequence, eligible, free), least_loaded)
+        for space in self.key_spaces(sequence, eligible):
+            keys = search.keys[space] = sequence.keys.reusable(space, sequence.output)
+            search.levels += self._fleet.index.find(keys, space.page_size)
+        search.levels.sort(reverse=True)
+        return self._place(search, least_loaded)
 
     @abstractmethod
     def _place(self, search: _Search, least_loaded: list[Worker]) -> Placement | None:
         """`least_loaded` is a shortlist of free decode workers, or of prefill workers if the
         sequence needs no decode worker. It is never empty."""
-
-    def _look_up(
-        self, sequence: RoutedSequence, eligible: EligibleWorkers, free: IsFree
-    ) -> _Search:
-        search = _Search(sequence, eligible, free, {}, [])
-        for space in self.key_spaces(sequence, eligible):
-            keys = search.keys[space] = sequence.keys.reusable(space, sequence.output)
-            search.levels += self._fleet.index.find(keys, space.page_size)
-        search.levels.sort(reverse=True)
-        return search
 
     def _least_loaded(
         self, group: Candidates, free: IsFree, with_full: bool = False
@@ -193,15 +186,14 @@ class RoutingPolicy(ABC):
         if len(group) <= SHORTLIST or not group.ranked:
             return list(filter(free, group.workers))
         ranked = self._ranking.least_loaded(group.workers[0].info.role, group.workers[0].model)
-        return list(
-            islice((w for w in ranked if w.cache.slot in group.by_slot and free(w)), SHORTLIST)
-        )
+        usable = (w for w in ranked if w.cache.slot in group.by_slot and free(w))
+        return list(islice(usable, SHORTLIST))
 
     def _with_prefix(self, group: Candidates, levels: list[Level], free: IsFree) -> list[Worker]:
-        """The workers of a large group that cache the longest prefixes. Ties are broken at
-        random."""
+        """The workers of a large group that cache the longest prefixes. Ties go at random."""
         slots: list[int] = []
         for level in levels if len(group) > SHORTLIST else ():
+            # Each worker has two bits. Take workers downwards from a random bit, and wrap around.
             bits = level.bits & group.bits
             start = self._random.randrange(bits.bit_length()) if bits else 0
             while bits and len(slots) < SHORTLIST:
@@ -215,7 +207,7 @@ class RoutingPolicy(ABC):
     def _partner_of(self, decode: Worker | None, free: IsFree) -> IsFree:
         if decode is None:
             return free
-        return lambda prefill: free(prefill) and self._fleet.can_pair(prefill, decode)
+        return lambda prefill: free(prefill) and self._fleet.snapshot.can_pair(prefill, decode)
 
     def _load(self, worker: Worker) -> float:
         if self.cache_aware or worker.info.role == "prefill":
@@ -229,8 +221,7 @@ class RoutingPolicy(ABC):
         return min(workers, key=lambda worker: (cost(worker), self._random.random()))
 
     def _for_suspect(self, search: _Search) -> Placement | None:
-        """A suspect starts only on workers with empty queues, so every policy takes the
-        shortest."""
+        """A suspect starts only on empty queues, so every policy takes the shortest ones."""
 
         def pick(group: Candidates, free: IsFree) -> Worker | None:
             workers = list(filter(free, group.workers))
@@ -279,11 +270,8 @@ class RoutingPolicy(ABC):
                 space = KeySpace.of(worker.info)
                 load.first_page = hit.expected // space.page_size
                 load.coming = search.keys.get(space, [])[load.first_page :]
-                if (
-                    worker is decode
-                    and hit.key
-                    and decode.is_bringing(hit.key, load.first_page - 1)
-                ):
+                last_hit = load.first_page - 1
+                if worker is decode and hit.key and decode.is_bringing(hit.key, last_hit):
                     load.memory = length - hit.expected
             placement.loads[worker] = load
         return placement
@@ -306,11 +294,11 @@ class CacheAwarePolicy(RoutingPolicy):
         decode = self._least(decoders, lambda worker: self._decode_delay(worker, search, computed))
         if self._takes_tail(decode, search, Hit.of(decode, search.levels)):
             return self._placement(search, None, decode, self._tail_tokens)
-        if prefill and not self._fleet.can_pair(prefill, decode):
+        if prefill and not self._fleet.snapshot.can_pair(prefill, decode):
             prefill = self._best_prefill(search, self._partner_of(decode, free))
-        return (
-            self._placement(search, prefill, decode) if prefill or not eligible.prefillers else None
-        )
+        if eligible.prefillers and not prefill:
+            return None
+        return self._placement(search, prefill, decode)
 
     def _best_prefill(self, search: _Search, free: IsFree) -> Worker | None:
         group = search.eligible.prefillers

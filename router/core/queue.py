@@ -34,10 +34,8 @@ class RequestQueue:
         """Queue a sequence. One that has lost an attempt goes first: its client has waited."""
         queues = [self._suspects]
         if not is_suspect(sequence):
-            queues = [
-                self._ordinary,
-                self._classes.setdefault(sequence.request_class, OrderedDict()),
-            ]
+            own = self._classes.setdefault(sequence.request_class, OrderedDict())
+            queues = [self._ordinary, own]
         for queue in queues:
             queue[sequence] = None
             if sequence.attempts:
@@ -65,9 +63,7 @@ class RequestQueue:
         """The stranded sequences that have tokens from weights which an update has replaced."""
         ending = [sequence for sequence in self._stranded if self._fleet.is_ending(sequence.model)]
         # Without a token, a request can still move to the new weights.
-        return [
-            sequence for sequence in ending if any(each.output for each in sequence.all_choices)
-        ]
+        return [s for s in ending if any(each.output for each in s.all_choices)]
 
     def awaited_weights(self) -> set[ModelKey]:
         """The weights that queued sequences are bound to."""
@@ -166,8 +162,7 @@ class RequestQueue:
                 self._stranded[sequence] = now
 
     def _move_to_new_weights(self, sequence: RoutedSequence) -> EligibleWorkers | None:
-        """Move a request that has not begun to the weights that now serve under its model's
-        name."""
+        """Move a request that has not begun to the weights that now serve under its name."""
         successor = self._fleet.successor(sequence.model)
         if not successor or successor == sequence.model or sequence.begun:
             return None
@@ -178,7 +173,7 @@ class RequestQueue:
     def _eligible(self, sequence: RoutedSequence) -> EligibleWorkers:
         eligible = self._eligible_in(self._fleet.snapshot, sequence)
         if not eligible and sequence.begun:
-            return self._eligible_in(self._fleet.finishing_snapshot, sequence)
+            return self._eligible_in(self._fleet.snapshot.finishing, sequence)
         return eligible
 
     def _eligible_in(self, snapshot: FleetSnapshot, sequence: RoutedSequence) -> EligibleWorkers:

@@ -23,11 +23,9 @@ version name, or to load the update's weights."""
 class Versions:
     def __init__(self) -> None:
         self.latest: dict[str, LastUpdate] = {}
-        """The last update, by served name. It is kept even if no worker has its weights any
-        more."""
+        """The last update, by served name, even if no worker has its weights any more."""
         self._origins: dict[str, set[str]] = {}
-        """By served name, the `WorkerInfo.origins` of every worker seen, including any that are
-        down."""
+        """By served name, the `WorkerInfo.origins` of every worker seen, even if it is down."""
         self.obstacles: dict[str, str] = {}
         """By address, why a worker has failed to catch up."""
         self._lost: set[str] = set()
@@ -68,8 +66,7 @@ class Versions:
                 )
 
     def present(self, infos: list[WorkerInfo]) -> ModelKey:
-        """The weights that these workers of one model serve, or the last update's if all missed
-        it."""
+        """The weights that one model's workers serve, or the last update's if all missed it."""
         for info in infos:
             self.note(info)
         served = [info for info in infos if not self.is_outdated(info)]

@@ -90,8 +90,7 @@ class Worker:
         self.update = 0
         """The serial of the weight update that it takes part in, if any."""
         self.closing = False
-        """Its turn in that update has come. It takes the weights once every router has let it
-        go."""
+        """Its turn has come: it takes the new weights once every router has let it go."""
         self.let_go = False
         """This router will send it nothing more before that update."""
         self.outdated = False
@@ -122,8 +121,7 @@ class Worker:
         self.tail_tokens = 0
         """The part of `queued` that is prompt tails, which it computes in place of a hand-off."""
         self.kv_tokens = 0
-        """Its KV tokens in use: its last Pong's figure, corrected for attempts sent and ended
-        since."""
+        """In use: its last Pong's figure, corrected for the attempts sent and ended since."""
         self.prefix_users: dict[Key | None, int] = {}
         """By the key of a cached prefix's last page, how many of its attempts use that prefix."""
 
@@ -153,8 +151,7 @@ class Worker:
         return self.info.role == "prefill" or len(self.unproven) < queue_limit
 
     def has_room_for(self, request_class: RequestClass) -> bool:
-        """Even a full queue takes a few of each class, so that the worker can serve classes
-        evenly."""
+        """Even a full queue takes a few of each class, so that it can serve them evenly."""
         few = self._unproven_by_class[request_class] < CLASS_QUEUE
         return self.has_room or (few and not self.on_trial)
 

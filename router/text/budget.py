@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
 
+from router.errors import ClientLeft
+
 _CALLS_BETWEEN_CHECKS = 512
 
 
@@ -17,10 +19,6 @@ class PromptTooLong(Exception):
     def __init__(self, tokens: int | None = None) -> None:
         self.tokens = tokens
         """The text's token count, if all of it was tokenized."""
-
-
-class Abandoned(Exception):
-    """The client has left."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,7 @@ class Budget:
     def check(self, tokens: int = 0) -> None:
         """Raise if the client has left, or if `tokens` is over the limit."""
         if self.abandoned and self.abandoned.is_set():
-            raise Abandoned
+            raise ClientLeft
         if tokens > self.tokens:
             raise PromptTooLong
 

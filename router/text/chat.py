@@ -10,16 +10,9 @@ Message = dict[str, Any]
 THINK, END_THINK = "<think>", "</think>"
 AFTER_THINKING = "\n\n"
 
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 Thinking = Literal["no", "may", "begun"]
 """Whether an output starts with thinking: never, if it opens the block itself, or always."""
-
-
-class BadField(ValueError):
-    """The request gets a 400. `field` is the path of the field at fault."""
-
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Control tokens, and how to tokenize a prompt so that only its template writes them.
 
 Before a template sees a client's text, a *mark* of random digits is put after each character of it
-that could be
-part of a control token. A token with a mark in it is then tokenized as ordinary characters.
+that could be part of a control token. A token with a mark in it is then tokenized as ordinary
+characters.
 
 Transformers' `sanitize_control_tokens` covers only whole tokens in their exact spelling, and not
 in keys. Its marks show up as escapes where a template prints an object, and it changes the tokens
@@ -57,8 +57,7 @@ class ControlTokens:
         self._finder = _copy(tokenizer, models.WordLevel({"": 0}, unk_token=""), added.values())
         self._found = {self._finder.token_to_id(text): text for text in self.ids}
 
-        # A second tokenizer has secret names for the control tokens, so their usual spelling is
-        # text.
+        # A second tokenizer knows control tokens by secret names. Their usual spelling is text.
         secret = unique_digits()
         self._names = {text: f"{secret}{id:08}" for text, id in self.ids.items()}
         renamed = {id: _renamed(token, self._names) for id, token in sorted(added.items())}

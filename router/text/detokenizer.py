@@ -10,6 +10,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
 _LONGEST_PARTIAL = 3
 """An unfinished character has at most this many bytes, and so this many tokens."""
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
+}
+"""Byte-level BPE writes a printable byte as itself, and the others from U+0100 on."""
 
 
 class Pieces(dict[int, str | bytes]):
@@ -28,7 +33,7 @@ class Pieces(dict[int, str | bytes]):
         self.special_texts = frozenset(entry.content for entry in added.values() if entry.special)
         self._special = {token: entry.content for token, entry in added.items() if entry.special}
         self._markers = {token: e.content for token, e in added.items() if e.content in markers}
-        self._byte_of = _byte_level_alphabet()
+        self._names: dict[int, str] = {}
         self._variants = {frozenset(markers): self}
         self.update(self._markers)
 
@@ -63,14 +68,24 @@ class Pieces(dict[int, str | bytes]):
         piece = self._decode(token) if token in self._special else self[token]
         return piece if isinstance(piece, bytes) else piece.encode()
 
+    def name(self, token: int) -> str:
+        """What logprobs call the token. As at OpenAI, part of a character is given as bytes."""
+        if token not in self._names:
+            raw = self.raw(token)
+            try:
+                self._names[token] = raw.decode()
+            except UnicodeDecodeError:
+                self._names[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return self._names[token]
+
     def _decode(self, token: int) -> str | bytes:
         text = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
         if _REPLACEMENT in text:
             name = self._tokenizer.id_to_token(token) or ""
             if match := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(match[1])
-            if name and all(character in self._byte_of for character in name):
-                return bytes(self._byte_of[character] for character in name)
+            if name and all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
         return text[self._anchor_length :]
 
 
@@ -107,12 +122,3 @@ class Detokenizer:
             self._inherited = False
             return text.removeprefix(_REPLACEMENT)
         return text
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }

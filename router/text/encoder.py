@@ -14,6 +14,7 @@ from multiprocessing import Pipe
 
 from tokenizers import Encoding, Tokenizer
 
+from router.errors import Unavailable
 from router.text.budget import Budget, PromptTooLong
 
 MAX_PARTS = 8
@@ -38,10 +39,6 @@ router.send(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 """
 
 
-class TokenizerLost(Exception):
-    """The process that tokenized a text was killed, as for want of memory."""
-
-
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, longest_token: int | None = None) -> None:
         """`longest_token` may be copied from an encoder of the same model, to save a search."""
@@ -62,7 +59,7 @@ class Encoder:
         self._stripping = re.compile(f"({'|'.join(stripping)})") if stripping else None
 
     def encode(self, text: str, add_special_tokens: bool, budget: Budget) -> list[int]:
-        """Exactly the tokenizer's own tokens. Raises PromptTooLong, Abandoned or TokenizerLost."""
+        """Exactly the tokenizer's own tokens. Raises PromptTooLong, ClientLeft or Unavailable."""
         self.check_length(text, budget)
         tokens: list[int] = []
         for batch in _batches(self.parts(text)):
@@ -153,8 +150,9 @@ class Encoder:
                 while not ours.poll(_POLL_SECONDS):
                     budget.check()
                 return ours.recv()
-            except (EOFError, OSError):
-                raise TokenizerLost from None
+            except (EOFError, OSError):  # As when it runs out of memory.
+                killed = "the process that tokenized the text was killed"
+                raise Unavailable(f"{killed}: send less, or send it again") from None
             finally:
                 child.kill()
 

@@ -15,13 +15,12 @@ from common.wire.info import ModelFiles
 from common.wire.messages import Sampling
 from common.wire.vocabulary import added_tokens
 from router.text.budget import Budget
-from router.text.chat import Constraint
+from router.text.chat import ReasoningParser
 from router.text.detokenizer import Pieces
 from router.text.encoder import Encoder
 from router.text.grammar.checker import GrammarChecker
-from router.text.grammar.compiler import Grammar
 from router.text.grammar.writer import GrammarWriter
-from router.text.planner import ChatPlanner, ReasoningParser
+from router.text.planner import ChatPlanner
 from router.text.template import ChatTemplate
 
 _FILE_NAME = re.compile(r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII)
@@ -64,7 +63,7 @@ class TextModel:
     """Its `stop_token_ids` are the model's end tokens."""
     chats: ChatPlanner
     grammars: GrammarChecker
-    _writer: GrammarWriter
+    writer: GrammarWriter
 
     @classmethod
     def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
@@ -93,10 +92,6 @@ class TextModel:
         chats = ChatPlanner(template, options.reasoning_parser, pieces, writer)
         encoder.encode("a " * 4096, False, Budget())  # Starts the tokenizer's threads.
         return cls(encoder, pieces, defaults, chats, GrammarChecker(vocabulary), writer)
-
-    def grammar(self, constraint: Constraint) -> Grammar:
-        """For a completion, which has neither thinking nor calls."""
-        return self._writer.write(constraint)
 
 
 def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from router.errors import BadField
 from router.text.budget import Budget
-from router.text.chat import AFTER_THINKING, END_THINK, THINK, BadField, Chat, Thinking, Tool
+from router.text.chat import AFTER_THINKING, END_THINK, THINK, Chat, ReasoningParser, Thinking, Tool
 from router.text.control_tokens import ControlTokens
 from router.text.detokenizer import Detokenizer, Pieces
 from router.text.grammar.compiler import Grammar
@@ -13,8 +14,6 @@ from router.text.grammar.writer import AllowedCalls, GrammarWriter
 from router.text.template import ChatTemplate
 from router.text.tool_parsers.formats import TOOL_NAME, TOOL_PARSERS
 from router.text.tool_parsers.parser import OutputLayout, OutputParser
-
-ReasoningParser = Literal["auto", "none", "qwen3", "deepseek-r1"]
 
 MAX_TOOLS = 512
 
@@ -64,7 +63,7 @@ class ChatPlanner:
         self._writer = writer
 
     def plan(self, chat: Chat, budget: Budget | None = None) -> ChatPlan:
-        """Raises BadField, PromptTooLong or Abandoned. May run on any thread."""
+        """Raises BadField, PromptTooLong or ClientLeft. May run on any thread."""
         tools = _offered(chat)
         variables = self._variables(chat)
         prompt, last_content = self._template.render(chat, tools, variables, budget or Budget())
@@ -98,12 +97,10 @@ class ChatPlanner:
             )
             raise BadField("tools", message)
         if chat.tool_name is not None:
-            return AllowedCalls(
-                tool_format, [t for t in tools if t.name == chat.tool_name], True, False
-            )
-        return AllowedCalls(
-            tool_format, tools, chat.tool_choice == "required", chat.parallel_tool_calls
-        )
+            named = [tool for tool in tools if tool.name == chat.tool_name]
+            return AllowedCalls(tool_format, named, required=True, parallel=False)
+        required = chat.tool_choice == "required"
+        return AllowedCalls(tool_format, tools, required, chat.parallel_tool_calls)
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         variables, effort = dict(chat.template_kwargs), chat.reasoning_effort

@@ -8,13 +8,12 @@ class StopMatcher:
     tokens written out, so that `<|im_start|>` can be a stop string.
     """
 
-    __slots__ = ("_stops", "_with_skipped", "held", "matched", "stopped")
+    __slots__ = ("_stops", "_with_skipped", "held", "matched")
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
         self.held = ""
         """The end of the text, which is held back because a stop string may begin with it."""
-        self.stopped = False
         self.matched: str | None = None
         """The stop string that ended the text."""
         self._with_skipped: tuple[str, str] | None = None
@@ -31,10 +30,8 @@ class StopMatcher:
         safe, stop = self._search(seen, len(text), may_stop)
         if skipped or self._with_skipped:
             spelled, visible = self._with_skipped or (self.held, "1" * len(self.held))
-            spelled, visible = (
-                spelled + text + skipped,
-                visible + "1" * len(text) + "0" * len(skipped),
-            )
+            spelled += text + skipped
+            visible += "1" * len(text) + "0" * len(skipped)
             start, spelled_stop = self._search(spelled, len(text + skipped), may_stop)
             also_safe = len(seen) - visible.count("1", start)
             if spelled_stop and (not stop or also_safe < safe):
@@ -43,7 +40,7 @@ class StopMatcher:
                 safe = min(safe, also_safe)
             same = visible[start:] == "1" * (len(seen) - safe)
             self._with_skipped = None if same else (spelled[start:], visible[start:])
-        self.stopped, self.matched = stop is not None, stop
+        self.matched = stop
         self.held = "" if stop else seen[safe:]
         return seen[:safe]
 

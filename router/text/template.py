@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from router.errors import BadField, ClientLeft
 from router.text.arrangement import (
     Arrangement,
     Skeleton,
@@ -18,8 +19,8 @@ from router.text.arrangement import (
     put_texts_before_calls,
     take_texts_beside_calls,
 )
-from router.text.budget import Abandoned, Budget
-from router.text.chat import BadField, Chat, Message, Tool
+from router.text.budget import Budget
+from router.text.chat import Chat, Message, Tool
 from router.text.control_tokens import (
     ControlTokens,
     Marker,
@@ -104,7 +105,7 @@ class ChatTemplate:
         return variable in self.source.words
 
     def check(self) -> None:
-        """Raise ValueError unless the simplest conversation can be rendered."""
+        """Raise BadField unless the simplest conversation can be rendered."""
         self.render(Chat([_QUESTION]), (), {}, Budget())
 
     def render(
@@ -186,7 +187,7 @@ class ChatTemplate:
                     prompt, texts, self._placeholder, self.tool_format.markers[0]
                 )
             return prompt
-        except Abandoned:
+        except ClientLeft:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
             problem = self.controls.unmarked(str(error)).replace(self._placeholder, "")[:500]

@@ -14,18 +14,11 @@ import httpx
 import msgspec
 
 from common.wire.info import WorkerInfo
-from common.wire.secret import Secret
 from common.wire.updates import CATCHING_UP, CLAIM_SECONDS, Claimed, FromDisk, Staged
-from router.api.http.errors import ApiError
-from router.cluster.discovery import (
-    COMMAND_TIMEOUT_SECONDS,
-    Unusable,
-    explain,
-    read_info,
-    worker_client,
-)
+from router.cluster.discovery import COMMAND_TIMEOUT_SECONDS, Unusable, explain, read_info
 from router.core.fleet import Fleet
 from router.core.worker import Worker
+from router.errors import ApiError
 from router.weight_update.rollout import (
     Rollout,
     RolloutOptions,
@@ -130,12 +123,10 @@ class FleetUpdate:
 
         Also returns the names of changed tokenizer and template files, which are not applied.
         """
-        workers = {
-            address: StagedWorker(
-                self.workers[address].info, msgspec.json.decode(answer, type=Staged)
-            )
-            for address, answer in (await self.tell_all(step, body)).items()
-        }
+        workers = {}
+        for address, answer in (await self.tell_all(step, body)).items():
+            staged = msgspec.json.decode(answer, type=Staged)
+            workers[address] = StagedWorker(self.workers[address].info, staged)
         try:
             rollout = plan_rollout(workers, self._fleet.versions, options, self._serial)
         except ValueError as error:
@@ -148,8 +139,7 @@ class FleetUpdate:
         return rollout, sorted({name for w in workers.values() for name in w.staged.unapplied})
 
     async def catch_up(self) -> None:
-        """Take a single worker one step towards the last update. Those weights need no new
-        trial."""
+        """Take one worker a step towards the last update, whose weights were tried already."""
         [(address, claimed)] = self.workers.items()
         if not (remedy := self._fleet.versions.remedy(claimed.info)):
             return
@@ -237,10 +227,8 @@ class FleetUpdate:
 
     async def _step(self, address: str, step: str, body: object) -> bytes | UpdateError:
         data = body if isinstance(body, bytes) else msgspec.json.encode(body)
-        request, renewal = (
-            asyncio.create_task(self._post(address, step, data)),
-            self._renewals[address],
-        )
+        request = asyncio.create_task(self._post(address, step, data))
+        renewal = self._renewals[address]
         endings: list[asyncio.Task[Any]] = [request, renewal]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -284,12 +272,12 @@ def choose_name(infos: Iterable[WorkerInfo], wanted: str | None) -> str:
     raise UpdateError(400, f"say in `model` which of these is meant: {', '.join(names)}")
 
 
-async def keep_up_to_date(fleet: Fleet, secret: Secret | None) -> None:
+async def keep_up_to_date(fleet: Fleet, http: httpx.AsyncClient) -> None:
     """Bring workers that have missed the last update up to it. Every router runs this, and the one
     that gets a worker's claim goes ahead."""
     started: dict[Worker, int] = {}
     """By worker, the serial of the last update for which a catch-up was started."""
-    async with worker_client(secret) as http, asyncio.TaskGroup() as tasks:
+    async with asyncio.TaskGroup() as tasks:
         while True:
             await asyncio.sleep(CATCH_UP_POLL_SECONDS)
             started = {w: serial for w, serial in started.items() if _is_present(fleet, w)}

@@ -13,15 +13,13 @@ from starlette.responses import Response
 
 from common.wire.address import Address
 from common.wire.info import WorkerInfo
-from common.wire.secret import Secret
 from common.wire.updates import NOT_SAFETENSORS, FromDisk, FromGroup, JoinGroup, LeaveGroup
 from router.api.generation import CLIENT_LEFT, GenerationHandler
-from router.api.http.admission import Admission, Reservation
-from router.api.http.errors import ApiError, ClientLeft, ShuttingDown, json_response
+from router.api.http.body import read_body
 from router.api.request.schema import JsonObject
-from router.cluster.discovery import Discovery, Unusable, worker_client
+from router.cluster.discovery import Discovery, Unusable
 from router.core.fleet import Fleet
-from router.settings import RouterSettings
+from router.errors import ApiError, ClientLeft, ShuttingDown, json_response
 from router.weight_update import schema
 from router.weight_update.leader import FleetUpdate, UpdateError, choose_name
 from router.weight_update.rollout import RolloutOptions
@@ -32,16 +30,10 @@ Handler = Callable[[Request], Awaitable[JsonObject]]
 
 class WeightRoutes:
     def __init__(
-        self,
-        settings: RouterSettings,
-        secret: Secret | None,
-        generation: GenerationHandler,
-        fleet: Fleet,
-        discovery: Discovery,
+        self, max_body_bytes: int, generation: GenerationHandler, fleet: Fleet, discovery: Discovery
     ) -> None:
-        self._settings, self._generation = settings, generation
+        self._max_body_bytes, self._generation = max_body_bytes, generation
         self._fleet, self._discovery = fleet, discovery
-        self._http = worker_client(secret)
 
     def add_routes(self, app: FastAPI) -> None:
         app.add_route("/get_weight_version", self.get_weight_version, ["GET"])
@@ -102,9 +94,8 @@ class WeightRoutes:
         body = await self._read(request, schema.VersionRequest)
         change = Change(weight_version=body.new_version, abort_all_requests=body.abort_all_requests)
         async with self._update(body.model) as update:
-            return await _roll_out(update, "rename", b"", change) | {
-                "new_version": body.new_version
-            }
+            answer = await _roll_out(update, "rename", b"", change)
+        return answer | {"new_version": body.new_version}
 
     async def init_weights_update_group(self, request: Request) -> JsonObject:
         body = await self._read(request, schema.InitGroupRequest)
@@ -136,11 +127,12 @@ class WeightRoutes:
             return {"message": f"the workers have left {body.group_name!r}"}
 
     def _update(self, model: str | None) -> FleetUpdate:
-        return FleetUpdate(self._http, self._fleet, map(str, self._discovery.addresses), model)
+        addresses = map(str, self._discovery.addresses)
+        return FleetUpdate(self._discovery.http, self._fleet, addresses, model)
 
     async def _serve(self, handler: Handler, request: Request) -> Response:
         generation = self._generation
-        generation.keys.check_change(request.scope, self._settings.host)
+        generation.keys.check_change(request.scope)
         if generation.draining:
             return _failure(ShuttingDown())
         # Counted without the limit: an overloaded router takes updates, and a drain waits for them.
@@ -152,16 +144,13 @@ class WeightRoutes:
         except (ClientLeft, ClientDisconnect):
             return Response(status_code=CLIENT_LEFT)
         finally:
-            generation.admission.leave(0)
+            generation.admission.requests -= 1
 
     async def _read(self, request: Request, shape: type[Body], if_large: str = "") -> Body:
         if request.query_params:
             raise ApiError(400, "this request takes its fields in the body, and no query")
-        limit = self._settings.max_body_bytes
         try:
-            body = await Reservation(Admission(1, limit)).read_body(
-                request.scope, request.receive, limit
-            )
+            body = await read_body(request.scope, request.receive, self._max_body_bytes)
         except ApiError as error:
             raise ApiError(error.status, f"{error}{if_large}") from None
         return schema.read(body, shape)

@@ -10,8 +10,8 @@ from msgspec import Meta, Struct, ValidationError, convert
 from common.wire.updates import NOT_SAFETENSORS, PART_BYTES, Backend, Shape
 from router.api.http.body import check_structure, decode
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError
 from router.api.request.unsupported import unsupported
+from router.errors import ApiError, BadField
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 DEFAULT_GROUP = "weight_update_group"
@@ -112,7 +112,7 @@ def encoded_parts(copies: list[str]) -> AsyncIterator[bytes]:
     except ValueError:
         data = b""
     if data[8:9] != b"{" or len(set(copies)) > 1:
-        raise ApiError(400, NOT_SAFETENSORS, "serialized_named_tensors")
+        raise BadField("serialized_named_tensors", NOT_SAFETENSORS)
     return _split(data)
 
 

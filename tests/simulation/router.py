@@ -27,7 +27,7 @@ class Router(Fallible, SimRouter):
     def cancel(self, client):
         if not client.outcome:
             client.outcome = "cancelled"
-            self.core.cancel(client.sequence)
+            self.core.end(client.sequence)
 
     def crash(self):
         self.alive = False

@@ -153,7 +153,7 @@ def test_a_worker_with_no_partner_is_named_and_given_nothing(rig, change, named)
 
     [concern] = rig.core.fleet.concerns()
     assert named in concern
-    assert rig.core.fleet.unpaired() == {"p:2": concern}
+    assert rig.core.fleet.snapshot.unpaired == {"p:2": concern}
     assert not rig.core.fleet.workers["p:2"].attempts
 
 

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from starlette.datastructures import Headers
-from starlette.types import Receive, Scope
-
-from router.api.http.errors import ApiError, ClientLeft
+from router.errors import ApiError, BadField
 
 MAX_BODY_CHOICES = 1024
 MAX_COPIED_BYTES = 32 << 20
@@ -29,98 +26,57 @@ class Admission:
     """Choices beyond the first of each request. They count against `max_requests` too."""
     bytes: int = 0
 
-    def enter(self) -> bool:
-        full = self.requests + self.further_choices >= self.max_requests
-        if full and self.requests >= self.max_requests // RESERVE_SHARE:
-            return False
-        self.requests += 1
-        return True
-
-    def add_choices(self, count: int) -> bool:
-        """Admit this many further choices of an admitted request."""
-        if count and self.requests + self.further_choices + count > self.max_requests:
-            return False
-        self.further_choices += count
-        return True
-
-    def grow(self, held: int, size: int) -> bool:
-        """Take `size` more bytes of an admitted request, which has `held` already."""
-        few = self.requests <= self.max_requests // RESERVE_SHARE
-        small = held + size <= self.max_bytes // self.max_requests
-        if self.bytes + size > self.max_bytes and not (few and small):
-            return False
-        self.bytes += size
-        return True
-
-    def leave(self, size: int, further_choices: int = 0) -> None:
-        self.requests -= 1
-        self.further_choices -= further_choices
-        self.bytes -= size
-
 
 class Reservation:
-    """One request's share of what the router may hold, for as long as the request is open."""
+    """One request's share of what the router may hold, until the end of its `with` block."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self._size = 0
+        self._bytes = 0
         self._further_choices = 0
 
     def __enter__(self) -> Self:
-        if not self._admission.enter():
+        total = self._admission
+        full = total.requests + total.further_choices >= total.max_requests
+        if full and total.requests >= total.max_requests // RESERVE_SHARE:
             raise _overloaded("--max-requests")
+        total.requests += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._admission.leave(self._size, self._further_choices)
+        self._admission.requests -= 1
+        self._admission.further_choices -= self._further_choices
+        self._admission.bytes -= self._bytes
 
     def add_choices(self, count: int, field: str) -> None:
         """Each choice counts as a request."""
-        if count > (most := min(MAX_BODY_CHOICES, self._admission.max_requests)):
+        total, further = self._admission, max(0, count - 1)
+        if count > (most := min(MAX_BODY_CHOICES, total.max_requests)):
             message = f"{field} asks for {count} choices over all prompts, and the most is {most}"
-            raise ApiError(400, message, field)
-        if not self._admission.add_choices(further := max(0, count - 1)):
+            raise BadField(field, message)
+        if further and total.requests + total.further_choices + further > total.max_requests:
             raise _overloaded("--max-requests")
-        self._further_choices = further
+        total.further_choices += further
+        self._further_choices += further
+
+    def add_bytes(self, size: int) -> None:
+        total = self._admission
+        few = total.requests <= total.max_requests // RESERVE_SHARE
+        small = self._bytes + size <= total.max_bytes // total.max_requests
+        if total.bytes + size > total.max_bytes and not (few and small):
+            raise _overloaded("--max-open-bytes")
+        total.bytes += size
+        self._bytes += size
 
     def add_copies(self, size: int) -> None:
         """Count the bytes that are copied for each choice as if they were part of the body."""
-        if size > (most := min(MAX_COPIED_BYTES, self._admission.max_bytes - self._size)):
+        if size > (most := min(MAX_COPIED_BYTES, self._admission.max_bytes - self._bytes)):
             message = (
                 f"the grammar, biases and echoed prompts of all choices come to {size} bytes, and "
                 f"the most is {most}: lower n, or send fewer prompts"
             )
-            raise ApiError(400, message, "n")
-        self._grow(size)
-
-    async def read_body(self, scope: Scope, receive: Receive, limit: int) -> bytes:
-        headers = Headers(scope=scope)
-        if "upgrade" in headers.get("connection", "").lower() and "upgrade" in headers:
-            # The parser takes such a request's body for the first bytes of the other protocol.
-            raise ApiError(400, "the Upgrade header is not supported: set the client to HTTP/1.1")
-        if int(headers.get("content-length", 0)) > limit:
-            raise _too_large(limit)
-        parts = []
-        while True:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            part = message["body"]
-            if self._size + len(part) > limit:
-                raise _too_large(limit)
-            self._grow(len(part))
-            parts.append(part)
-            if not message["more_body"]:
-                return b"".join(parts)
-
-    def _grow(self, size: int) -> None:
-        if not self._admission.grow(self._size, size):
-            raise _overloaded("--max-open-bytes")
-        self._size += size
-
-
-def _too_large(limit: int) -> ApiError:
-    return ApiError(413, f"the body exceeds {limit} bytes (the router's --max-body-bytes)")
+            raise BadField("n", message)
+        self.add_bytes(size)
 
 
 def _overloaded(flag: str) -> ApiError:

@@ -1,12 +1,15 @@
-"""Parses a request's JSON body in bounded time and memory."""
+"""Reads and parses a request's JSON body in bounded time and memory."""
 
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope
 
-from router.api.http.errors import ApiError
+from router.errors import ApiError, ClientLeft
 
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
@@ -16,6 +19,27 @@ _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
 _PATH_IN_ERROR = re.compile(r" - at (?:`key` in )?`\$\.([^`]+?)(?:\[\.\.\.\])?`$")
 
 Shape = TypeVar("Shape")
+
+
+async def read_body(
+    scope: Scope, receive: Receive, limit: int, count: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """`count` is given the size of each part as it arrives, and may refuse it by raising."""
+    headers = Headers(scope=scope)
+    if "upgrade" in headers.get("connection", "").lower() and "upgrade" in headers:
+        # The parser takes such a request's body for the first bytes of the other protocol.
+        raise ApiError(400, "the Upgrade header is not supported: set the client to HTTP/1.1")
+    if int(headers.get("content-length", 0)) > limit:
+        raise _too_large(limit)
+    parts, size = [], 0
+    while (message := await receive())["type"] != "http.disconnect":
+        parts.append(part := message["body"])
+        if (size := size + len(part)) > limit:
+            raise _too_large(limit)
+        count(len(part))
+        if not message["more_body"]:
+            return b"".join(parts)
+    raise ClientLeft
 
 
 def check_structure(body: bytes, what: str = "the body", param: str | None = None) -> None:
@@ -44,3 +68,7 @@ def decode(body: bytes, shape: type[Shape]) -> Shape:
         raise ApiError(400, f"invalid {param or 'request'}: {problem}", param) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"the body exceeds {limit} bytes (the router's --max-body-bytes)")

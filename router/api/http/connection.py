@@ -39,8 +39,7 @@ class Connection(HttpToolsProtocol):
         return True
 
     def write_large_chunk(self, data: bytes) -> bool:
-        """Write a chunk that does not count against --max-unread-bytes. Its size must be
-        bounded."""
+        """Write a chunk of bounded size that does not count against --max-unread-bytes."""
         self._max_unread_bytes += len(data)
         return self.write_chunk(data)
 

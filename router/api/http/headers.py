@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.api.http.errors import ApiError
+from router.errors import BadField
 
 _HEADER = b"x-request-id"
 _SCOPE_KEY = "baton.request_id"
@@ -38,7 +38,7 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
 
         if given and given != label:
             message = "X-Request-Id must be at most 256 printable ASCII characters"
-            return ApiError(400, message, "X-Request-Id").response()(scope, receive, send_labelled)
+            return BadField("X-Request-Id", message).response()(scope, receive, send_labelled)
         return app(scope, receive, send_labelled)
 
     return serve

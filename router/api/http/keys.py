@@ -6,7 +6,7 @@ from hmac import compare_digest
 from starlette.types import Scope
 
 from common.wire.browsers import by_foreign_name, from_page
-from router.api.http.errors import ApiError
+from router.errors import ApiError
 
 LOOPBACK = "127.0.0.1", "::1", "localhost"
 
@@ -15,6 +15,7 @@ LOOPBACK = "127.0.0.1", "::1", "localhost"
 class Keys:
     api: str | None = field(repr=False)
     admin: str | None = field(repr=False)
+    host: str
 
     def check_client(self, scope: Scope) -> None:
         if self.api is not None:
@@ -35,10 +36,10 @@ class Keys:
         if self.admin is None and from_page(scope):
             raise ApiError(403, "for a web page to do this, start the router with --admin-key")
 
-    def check_change(self, scope: Scope, host: str) -> None:
+    def check_change(self, scope: Scope) -> None:
         """Without a key, only programs on this machine may change the fleet."""
         self.check_command(scope)
-        if self.admin is None and host not in LOOPBACK:
+        if self.admin is None and self.host not in LOOPBACK:
             raise ApiError(403, "to change the fleet, start the router with --admin-key")
 
 

@@ -1,55 +1,83 @@
 """The answers of the chat and completion routes, whole or as server-sent events."""
 
 import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
-from starlette.types import Receive, Scope, Send
 
 from router.api.answers import (
     Answer,
+    ChatFinishReason,
     Choice,
     NewToken,
     Scored,
     SizeLimit,
     encoded,
-    end_stream,
     event,
 )
-from router.api.generation import Call, Reader
+from router.api.generation import Call
 from router.api.http.connection import Connection
-from router.api.openai import replies
-from router.api.openai.formats import ChatFormat, CompletionFormat, Echo, Format, Portion
-from router.api.prompts import Prompt, ServedModel
-from router.api.request.schema import AnyRequest, ChatRequest, StreamOptions
-from router.api.request.unsupported import Unsupported
+from router.api.openai import formats, replies
+from router.api.openai.formats import Echo
+from router.api.prompts import Prompt
+from router.api.request.schema import ChatRequest, CompletionRequest, StreamOptions
+from router.api.request.unsupported import CHAT_NEUTRAL_VALUES, NEUTRAL_VALUES, read_request
+from router.errors import ApiError
 from router.text.tool_parsers.events import Content, Event, Reasoning
 
 _encode = msgspec.json.encode
 
 
-def openai_reader(shape: type[AnyRequest]) -> Reader:
-    unsupported: Unsupported[AnyRequest] = Unsupported(shape)
+def read_chat(body: bytes) -> Call:
+    request = read_request(body, ChatRequest, CHAT_NEUTRAL_VALUES)
+    return Call([request], StreamedAnswer if request.stream else WholeAnswer)
 
-    def read(body: bytes) -> Call:
-        request = unsupported.read(body)
-        streamed = EchoingStream if request.echoes else StreamedAnswer
-        return Call([request], streamed if request.stream else WholeAnswer)
 
-    return read
+def read_completion(body: bytes) -> Call:
+    request = read_request(body, CompletionRequest, NEUTRAL_VALUES)
+    streamed = EchoingStream if request.echo else StreamedAnswer
+    return Call([request], streamed if request.stream else WholeAnswer)
 
 
 class _OpenAiAnswer(Answer):
-    def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self._request = request = prompts[0].request
-        format = ChatFormat if isinstance(request, ChatRequest) else CompletionFormat
-        self._format: Format = format(model.key.name, model.text.pieces)
+        self._is_chat = isinstance(request, ChatRequest)
+        self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._created = int(time.time())
         self._parsed = self.choices[0].parser is not None
         self._with_ids = bool(request.return_token_ids)
         self._with_logprobs = request.alternatives() is not None
-        self._is_chat = isinstance(request, ChatRequest)
         self._sent_prompt_ids: set[int] = set()
+
+    def _entry(
+        self,
+        index: int,
+        events: Sequence[Event],
+        scored: list[Scored],
+        finish: ChatFinishReason | None,
+        first: bool = False,
+    ) -> replies.AnyChoice:
+        """A choice's whole output, or as much of it as one event of a stream has."""
+        pieces = self.model.text.pieces
+        if not self._is_chat:
+            assert finish != "tool_calls"
+            text = "".join([event.text for event in events if isinstance(event, Content)])
+            columns = formats.completion_logprobs(pieces, scored) if self._with_logprobs else None
+            return replies.CompletionChoice(index, text, columns, finish)
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = replies.ChatLogprobs([formats.token_logprob(pieces, s) for s in scored])
+        if self.streams:
+            delta = formats.message_delta(events, first)
+            return replies.ChatChunkChoice(index, delta, logprobs, finish)
+        assert finish
+        return replies.ChatChoice(index, formats.whole_message(events), logprobs, finish)
 
     def _with_token_ids(self, entry: replies.AnyChoice, ids: list[int]) -> replies.AnyChoice:
         if self._with_ids:
@@ -58,13 +86,13 @@ class _OpenAiAnswer(Answer):
                 entry.prompt_token_ids = self._take_prompt_ids(entry.index)
         return entry
 
-    def _envelope(
-        self, choices: list[replies.AnyChoice], usage: replies.Usage | None, streamed: bool
-    ) -> replies.Envelope:
-        envelope = self._format.envelope(choices, usage, self.weight_version, streamed)
-        if self._with_ids and isinstance(envelope, replies.ChatEnvelope):
-            envelope.prompt_token_ids = self._take_prompt_ids(0)
-        return envelope
+    def _envelope(self, choices: list[Any], usage: replies.Usage | None) -> replies.Envelope:
+        fields = self._created, self.model.key.name, replies.Metadata(self.weight_version), choices
+        if not self._is_chat:
+            return replies.Envelope(self._id, "text_completion", *fields, usage)
+        kind = "chat.completion.chunk" if self.streams else "chat.completion"
+        prompt_ids = self._take_prompt_ids(0) if self._with_ids else None
+        return replies.ChatEnvelope(self._id, kind, *fields, usage, prompt_ids)
 
     def _take_prompt_ids(self, index: int) -> list[int] | None:
         """With `return_token_ids`, a chat sends them once, and a completion once a choice."""
@@ -72,10 +100,6 @@ class _OpenAiAnswer(Answer):
             return None
         self._sent_prompt_ids.add(index)
         return self.choices[index].prompt.tokens
-
-    def _echo(self, prompt: Prompt) -> Echo:
-        assert isinstance(self._format, CompletionFormat)
-        return Echo.of(prompt, self._format)
 
     def _usage(self, tokens: int) -> replies.Usage:
         cached = replies.PromptTokens(self.cached_tokens)
@@ -87,8 +111,8 @@ class _OpenAiAnswer(Answer):
 
 
 class WholeAnswer(_OpenAiAnswer):
-    def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self._texts: list[list[str]] = [[] for _ in self.choices]
         self._events: list[list[Event]] = [[] for _ in self.choices]
         self._scored: list[list[Scored]] = [[] for _ in self.choices]
@@ -102,20 +126,15 @@ class WholeAnswer(_OpenAiAnswer):
             self._scored[choice.index].append(new.scored)
         return True
 
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self.whole_response(self._reply)
-        await response(scope, receive, send)
-
-    def _reply(self) -> replies.Envelope:
-        echoes = {p: self._echo(p) for p in self.prompts} if self._request.echoes else {}
+    def reply(self) -> replies.Envelope:
+        echoes = {p: Echo.of(p) for p in self.prompts} if self._request.echoes else {}
         choices = [encoded(self._whole(c, echoes.get(c.prompt))) for c in self.choices]
-        return self._envelope(choices, self._usage(self.tokens), streamed=False)
+        return self._envelope(choices, self._usage(self.tokens))
 
     def _whole(self, choice: Choice, echo: Echo | None) -> replies.AnyChoice:
         index = choice.index
         events = self._events[index] or [Content("".join(self._texts[index]))]
-        scored = self._scored[index] if self._with_logprobs else None
-        entry = self._format.whole(Portion(index, events, scored, choice.finish_reason))
+        entry = self._entry(index, events, self._scored[index], choice.finish_reason)
         if echo and isinstance(entry, replies.CompletionChoice):
             echo.put_before(entry)
         return self._with_token_ids(entry, choice.token_ids)
@@ -124,8 +143,8 @@ class WholeAnswer(_OpenAiAnswer):
 class StreamedAnswer(_OpenAiAnswer):
     streams, keeps_output = True, False
 
-    def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self._write = client.write_chunk
         options = self._request.stream_options or StreamOptions()
         self._running_usage = bool(options.continuous_usage_stats)
@@ -147,23 +166,24 @@ class StreamedAnswer(_OpenAiAnswer):
         write = self.client.write_large_chunk if first and self._with_ids else self._write
         if first and self._with_logprobs and self._is_chat:
             # An empty event first: OpenAI's client would count the logprobs in this one twice.
-            write(self._event(self._format.delta(Portion(choice.index, []), first), []))
+            role = replies.MessageDelta("assistant")
+            write(self._event(replies.ChatChunkChoice(choice.index, role, None, None), []))
             first = False
         ids = [] if new.token is None else [new.token]
         self._sent_tokens += len(ids)
         events = self._parse(choice, new) if choice.parser else [Content(new.text)]
-        scores = ([new.scored] if new.scored else []) if self._with_logprobs else None
-        portion = Portion(
-            choice.index, events, scores, choice.finish_reason if new.finish else None
-        )
-        wanted = write(self._event(self._format.delta(portion, first), ids))
+        scored = [new.scored] if new.scored else []
+        finish = choice.finish_reason if new.finish else None
+        wanted = write(self._event(self._entry(choice.index, events, scored, finish, first), ids))
         if first and self._plain and not (new.finish or choice.parser):
             self._frames[choice.index] = self._frame(choice)
         return wanted
 
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        last = self._envelope([], self._usage(self.tokens), streamed=True)
-        await end_stream(send, self.ended.result(), event(last) if self._with_usage else b"")
+    async def last_events(self, error: ApiError | None) -> bytes:
+        end = await super().last_events(error)
+        if error or not self._with_usage:
+            return end
+        return event(self._envelope([], self._usage(self.tokens))) + end
 
     def _parse(self, choice: Choice, new: NewToken) -> list[Event]:
         events = choice.parse(new)
@@ -176,14 +196,14 @@ class StreamedAnswer(_OpenAiAnswer):
         return events
 
     def _frame(self, choice: Choice) -> tuple[bytes, bytes]:
-        marked = self._format.delta(Portion(choice.index, [Content("\0")]), first=False)
+        marked = self._entry(choice.index, [Content("\0")], [], None)
         # The last match is the text. An earlier one could be the weight version.
         before, _, after = self._event(marked, []).rpartition(_encode("\0"))
         return before, after
 
     def _event(self, entry: replies.AnyChoice, ids: list[int]) -> bytes:
         usage = self._usage(self._sent_tokens) if self._running_usage else None
-        chunk = self._envelope([self._with_token_ids(entry, ids)], usage, streamed=True)
+        chunk = self._envelope([self._with_token_ids(entry, ids)], usage)
         if not self._with_usage:
             chunk.usage = UNSET
         return event(chunk)
@@ -192,8 +212,8 @@ class StreamedAnswer(_OpenAiAnswer):
 class EchoingStream(StreamedAnswer):
     """Each choice begins with an event for the prompt. Its tokens wait until that is sent."""
 
-    def __init__(self, model: ServedModel, prompts: list[Prompt], client: Connection) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self._held: dict[Prompt, list[tuple[Choice, NewToken]]] = {prompt: [] for prompt in prompts}
         self._echoes: dict[Prompt, asyncio.Task[None]] = {}
         self._lengths: dict[Prompt, int] = {}
@@ -216,13 +236,13 @@ class EchoingStream(StreamedAnswer):
             self._echoes[prompt] = asyncio.create_task(self._send_echo(prompt, choices))
         return True
 
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def last_events(self, error: ApiError | None) -> bytes:
         await asyncio.gather(*self._echoes.values())
-        await super().conclude(scope, receive, send)
+        return await super().last_events(error)
 
     async def _send_echo(self, prompt: Prompt, choices: list[Choice]) -> None:
         def lay_out() -> bytes:
-            text, logprobs = self._echo(prompt)
+            text, logprobs = Echo.of(prompt)
             self._lengths[prompt] = len(text)
             entries = (replies.CompletionChoice(c.index, text, logprobs, None) for c in choices)
             return b"".join(self._event(entry, []) for entry in entries)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from common.wire.info import WorkerInfo
-from router.api.http.errors import ApiError
 from router.core.fleet import Fleet, ModelLimits
+from router.errors import ApiError, Unavailable
 
 
 class ModelCard(Struct):
@@ -64,8 +64,7 @@ class Catalog:
         self._entries: dict[str, _Entry] = {}
 
     def refresh(self) -> None:
-        """While no worker serves, the last models stay listed, since requests for them still
-        wait."""
+        """While no worker serves, the last models stay listed: requests for them still wait."""
         fleet = self._fleet
         if not fleet.not_ready():
             self._entries = {
@@ -106,7 +105,7 @@ class Catalog:
     def _known(self) -> dict[str, _Entry]:
         self.refresh()
         if not self._entries:
-            raise ApiError(503, self._fleet.not_ready() or "", code="unavailable")
+            raise Unavailable(self._fleet.not_ready() or "")
         return self._entries
 
     def _card(self, name: str, entry: _Entry) -> ModelCard:

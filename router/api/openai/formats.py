@@ -1,15 +1,11 @@
-"""Builds the JSON of chat and completion answers from text, parsed events and logprobs."""
+"""Builds the parts of an OpenAI answer: its message, its logprobs and its echoed prompt."""
 
-import secrets
-import time
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from common.wire.messages import Logprobs
-from router.api.answers import ChatFinishReason, Scored, encoded
+from router.api.answers import Scored, encoded
 from router.api.openai import replies
 from router.api.prompts import Prompt
 from router.text.detokenizer import Detokenizer, Pieces
@@ -19,122 +15,27 @@ LOWEST_LOGPROB = -9999.0
 """JSON has neither infinity nor NaN. As the first argument of `max`, this replaces both."""
 
 
-@dataclass(slots=True)
-class Portion:
-    """A choice's whole output, or as much of it as one event of a stream has."""
+def token_logprob(pieces: Pieces, scored: Scored) -> replies.TokenLogprob:
+    """One entry of a chat's or a response's logprobs."""
 
-    index: int
-    events: Sequence[Event]
-    scored: list[Scored] | None = None
-    """None if the request wants no logprobs."""
-    finish: ChatFinishReason | None = None
+    def fields(token: int, logprob: float) -> tuple[str, float, list[int]]:
+        return pieces.name(token), max(LOWEST_LOGPROB, logprob), list(pieces.raw(token))
 
-
-class Format(ABC):
-    id_prefix: ClassVar[str]
-    whole_type: ClassVar[tuple[type[replies.Envelope], str]]
-    chunk_type: ClassVar[tuple[type[replies.Envelope], str]]
-    """Each with its value for `object`."""
-
-    def __init__(self, model: str, pieces: Pieces) -> None:
-        self.pieces = pieces
-        self._id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._created = int(time.time())
-        self._model = model
-        self._names: dict[int, str] = {}
-
-    def envelope(
-        self,
-        choices: list[replies.AnyChoice],
-        usage: replies.Usage | None,
-        weight_version: str,
-        streamed: bool,
-    ) -> replies.Envelope:
-        shape, kind = self.chunk_type if streamed else self.whole_type
-        metadata = replies.Metadata(weight_version)
-        return shape(self._id, kind, self._created, self._model, metadata, choices, usage)
-
-    @abstractmethod
-    def whole(self, portion: Portion) -> replies.AnyChoice: ...
-
-    @abstractmethod
-    def delta(self, portion: Portion, first: bool) -> replies.AnyChoice: ...
-
-    def name(self, token: int) -> str:
-        if token not in self._names:
-            self._names[token] = _printable(self.pieces.raw(token))
-        return self._names[token]
+    top = [replies.Alternative(*fields(*pair)) for pair in _top(scored.logprobs)]
+    return encoded(replies.TokenLogprob(*fields(scored.token, scored.logprobs.chosen), top))
 
 
-class ChatFormat(Format):
-    id_prefix = "chatcmpl"
-    whole_type = replies.ChatCompletion, "chat.completion"
-    chunk_type = replies.ChatEnvelope, "chat.completion.chunk"
-
-    def whole(self, portion: Portion) -> replies.ChatChoice:
-        assert portion.finish
-        said = _gather(portion.events)
-        message = replies.AssistantMessage("assistant", said.content or "", said.reasoning_content)
-        if said.tool_calls:
-            message.content = said.content or None
-            message.tool_calls = list(map(_whole_call, said.tool_calls))
-        return replies.ChatChoice(portion.index, message, self._logprobs(portion), portion.finish)
-
-    def delta(self, portion: Portion, first: bool) -> replies.ChatChunkChoice:
-        delta = _gather(portion.events)
-        delta.role = "assistant" if first else None
-        return replies.ChatChunkChoice(
-            portion.index, delta, self._logprobs(portion), portion.finish
-        )
-
-    def token_logprob(self, scored: Scored) -> replies.TokenLogprob:
-        top = [replies.Alternative(*self._fields(*pair)) for pair in _top(scored.logprobs)]
-        return encoded(
-            replies.TokenLogprob(*self._fields(scored.token, scored.logprobs.chosen), top)
-        )
-
-    def _logprobs(self, portion: Portion) -> replies.ChatLogprobs | None:
-        if portion.scored is None:
-            return None
-        return replies.ChatLogprobs(list(map(self.token_logprob, portion.scored)))
-
-    def _fields(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        return self.name(token), max(LOWEST_LOGPROB, logprob), list(self.pieces.raw(token))
-
-
-class CompletionFormat(Format):
-    id_prefix = "cmpl"
-    whole_type = replies.Completion, "text_completion"
-    chunk_type = replies.Envelope, "text_completion"
-
-    def whole(self, portion: Portion) -> replies.CompletionChoice:
-        assert portion.finish != "tool_calls"
-        text = "".join([event.text for event in portion.events if isinstance(event, Content)])
-        choice = replies.CompletionChoice(portion.index, text, None, portion.finish)
-        if (scored := portion.scored) is not None:
-            tokens, offsets = [each.token for each in scored], [each.offset for each in scored]
-            choice.logprobs = self.columns(tokens, [each.logprobs for each in scored], offsets)
-        return choice
-
-    def delta(self, portion: Portion, first: bool) -> replies.CompletionChoice:
-        return self.whole(portion)
-
-    def columns(
-        self, tokens: list[int], scores: list[Logprobs | None], offsets: list[int]
-    ) -> replies.CompletionLogprobs:
-        """The first token of a prompt has None for a score."""
-        return replies.CompletionLogprobs(
-            [self.name(token) for token in tokens],
-            [max(LOWEST_LOGPROB, score.chosen) if score else None for score in scores],
-            [self._alternatives(score) if score else None for score in scores],
-            offsets,
-        )
-
-    def _alternatives(self, logprobs: Logprobs) -> dict[str, float]:
-        named: dict[str, float] = {}
-        for token, value in _top(logprobs):
-            named.setdefault(self.name(token), max(LOWEST_LOGPROB, value))
-        return named
+def completion_logprobs(
+    pieces: Pieces, rows: Iterable[tuple[int, Logprobs | None, int]]
+) -> replies.CompletionLogprobs:
+    """Each row is like a `Scored`, but the first token of a prompt has no logprobs."""
+    columns = replies.CompletionLogprobs([], [], [], [])
+    for token, scores, offset in rows:
+        columns.tokens.append(pieces.name(token))
+        columns.token_logprobs.append(max(LOWEST_LOGPROB, scores.chosen) if scores else None)
+        columns.top_logprobs.append(_alternatives(pieces, scores) if scores else None)
+        columns.text_offset.append(offset)
+    return columns
 
 
 class Echo(NamedTuple):
@@ -144,11 +45,11 @@ class Echo(NamedTuple):
     logprobs: replies.CompletionLogprobs | None
 
     @classmethod
-    def of(cls, prompt: Prompt, format: CompletionFormat) -> "Echo":
+    def of(cls, prompt: Prompt) -> "Echo":
         """Takes time in proportion to the prompt, so it runs on a thread."""
         if prompt.text is not None and prompt.scores is None:
             return cls(prompt.text, None)
-        pieces = format.pieces
+        pieces = plain = prompt.model.text.pieces
         if prompt.text is None and prompt.request.skip_special_tokens is False:
             pieces = pieces.showing(pieces.special_texts)
         detokenizer = Detokenizer(pieces, continues_prompt=False)
@@ -157,7 +58,7 @@ class Echo(NamedTuple):
             text = detokenizer.push(token)
             if prompt.text and not pieces[token]:
                 # The text has a special token only if the client wrote it, not the tokenizer.
-                name = format.name(token)
+                name = plain.name(token)
                 text = name if prompt.text.startswith(name, at) else ""
             texts.append(text)
             offsets.append(at)
@@ -166,7 +67,8 @@ class Echo(NamedTuple):
         if prompt.scores is None:
             return cls(whole, None)
         offsets = [min(offset, len(whole)) for offset in offsets]
-        return cls(whole, format.columns(prompt.tokens, [None, *prompt.scores], offsets))
+        rows = zip(prompt.tokens, [None, *prompt.scores], offsets, strict=True)
+        return cls(whole, completion_logprobs(plain, rows))
 
     def put_before(self, choice: replies.CompletionChoice) -> None:
         choice.text = self.text + choice.text
@@ -174,12 +76,11 @@ class Echo(NamedTuple):
             output.tokens[:0] = own.tokens
             output.token_logprobs[:0] = own.token_logprobs
             output.top_logprobs[:0] = own.top_logprobs
-            output.text_offset = own.text_offset + [
-                len(self.text) + at for at in output.text_offset
-            ]
+            shifted = [len(self.text) + at for at in output.text_offset]
+            output.text_offset = own.text_offset + shifted
 
 
-def _gather(events: Sequence[Event]) -> replies.MessageDelta:
+def message_delta(events: Sequence[Event], first: bool = False) -> replies.MessageDelta:
     content, reasoning = [], []
     begun: dict[int, CallBegun] = {}
     arguments: defaultdict[int, list[str]] = defaultdict(list)
@@ -199,10 +100,20 @@ def _gather(events: Sequence[Event]) -> replies.MessageDelta:
             call.id, call.type, call.function.name = start.id, "function", start.name
         calls.append(call)
     return replies.MessageDelta(
+        role="assistant" if first else None,
         content="".join(content) if content else None,
         reasoning_content="".join(reasoning) if reasoning else None,
         tool_calls=calls or None,
     )
+
+
+def whole_message(events: Sequence[Event]) -> replies.AssistantMessage:
+    said = message_delta(events)
+    message = replies.AssistantMessage("assistant", said.content or "", said.reasoning_content)
+    if said.tool_calls:
+        message.content = said.content or None
+        message.tool_calls = list(map(_whole_call, said.tool_calls))
+    return message
 
 
 def _whole_call(call: replies.ToolCallDelta) -> replies.MadeToolCall:
@@ -210,11 +121,11 @@ def _whole_call(call: replies.ToolCallDelta) -> replies.MadeToolCall:
     return replies.MadeToolCall(call.id or "", "function", function)
 
 
-def _printable(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+def _alternatives(pieces: Pieces, logprobs: Logprobs) -> dict[str, float]:
+    named: dict[str, float] = {}
+    for token, value in _top(logprobs):
+        named.setdefault(pieces.name(token), max(LOWEST_LOGPROB, value))
+    return named
 
 
 def _top(logprobs: Logprobs) -> list[tuple[int, float]]:

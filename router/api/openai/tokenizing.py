@@ -11,7 +11,6 @@ from msgspec import Meta, Struct
 from common.wire.messages import Count
 from router.api.http.admission import MAX_BODY_CHOICES
 from router.api.http.body import decode
-from router.api.http.errors import ApiError
 from router.api.prompts import ServedModel, check_ids
 from router.api.request.schema import (
     ChatMessage,
@@ -22,7 +21,8 @@ from router.api.request.schema import (
     ToolDefinition,
 )
 from router.api.request.translation import chat_of
-from router.api.request.unsupported import TOKENIZE_NEUTRAL_VALUES, Unsupported
+from router.api.request.unsupported import TOKENIZE_NEUTRAL_VALUES, read_request
+from router.errors import ApiError, BadField
 from router.text.budget import Budget, PromptTooLong
 from router.text.detokenizer import Detokenizer
 
@@ -63,7 +63,7 @@ class TokenizeRequest(Struct):
 
     def run(self, model: ServedModel, abandoned: Event) -> Tokenized:
         if (self.prompt is None) == (self.messages is None):
-            raise ApiError(400, "give either prompt or messages", "prompt")
+            raise BadField("prompt", "give either prompt or messages")
         budget = _budget(model, abandoned)
         try:
             if self.prompt is None:
@@ -99,7 +99,7 @@ class DetokenizeRequest(Struct):
             budget.check(len(self.tokens))
             kinds = set(map(type, self.tokens))
             if len(kinds) > 1:
-                raise ApiError(400, "tokens must be ids or lists of ids, not both", "tokens")
+                raise BadField("tokens", "tokens must be ids or lists of ids, not both")
             lists: Any = self.tokens if list in kinds else [self.tokens]
             budget.check(sum(map(len, lists)))
             texts = self._decode(lists, model, budget)
@@ -125,7 +125,7 @@ class DetokenizeRequest(Struct):
         return texts
 
 
-read_tokenize = Unsupported(TokenizeRequest, TOKENIZE_NEUTRAL_VALUES).read
+read_tokenize = partial(read_request, shape=TokenizeRequest, neutral=TOKENIZE_NEUTRAL_VALUES)
 read_detokenize = partial(decode, shape=DetokenizeRequest)
 
 
@@ -147,4 +147,4 @@ def _budget(model: ServedModel, abandoned: Event) -> Budget:
 
 def _too_long(field: str, budget: Budget) -> ApiError:
     most = f"{budget.tokens} tokens or {budget.characters} characters"
-    return ApiError(400, f"{field} has more than {most}: send less at a time", field)
+    return BadField(field, f"{field} has more than {most}: send less at a time")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from common.wire.messages import MAX_CHOICES, MAX_TOP_LOGPROBS, Count
-from router.api.http.errors import ApiError
+from router.errors import BadField
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
@@ -101,19 +101,24 @@ class SamplingFields(Struct, kw_only=True):
         return [stop for stop in stops if stop]
 
 
-class GenerationRequest(SamplingFields, kw_only=True):
+class OpenAiFields(SamplingFields, kw_only=True):
+    """What chats, completions and responses spell alike."""
+
     model: Name | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
     cache_salt: CacheSalt | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    return_token_ids: bool | None = None
     top_logprobs: Alternatives | None = None
-    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+
+
+class GenerationRequest(OpenAiFields, kw_only=True):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -151,7 +156,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     def alternatives(self) -> int | None:
         if self.top_logprobs:
             message = "top_logprobs is for chats: give the number as logprobs"
-            raise ApiError(400, message, "top_logprobs")
+            raise BadField("top_logprobs", message)
         return self.logprobs
 
     def prompt_count(self) -> int:
@@ -163,7 +168,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and int in (kinds := set(map(type, prompt))) and len(kinds) > 1:
-            raise ApiError(400, "prompt must be token ids or a list of prompts, not both", "prompt")
+            raise BadField("prompt", "prompt must be token ids or a list of prompts, not both")
         return prompt if is_batch(self.prompt) else [prompt]
 
 
@@ -249,7 +254,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+            raise BadField("top_logprobs", "top_logprobs needs logprobs to be true")
         return (self.top_logprobs or 0) if self.logprobs else None
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 
 from router.api.http.body import check_structure
-from router.api.http.errors import ApiError
 from router.api.request.schema import (
     CalledFunction,
     ChatMessage,
@@ -17,6 +16,7 @@ from router.api.request.schema import (
     StructuredOutputs,
     ToolDefinition,
 )
+from router.errors import BadField
 from router.text.budget import Budget
 from router.text.chat import Chat, Constraint, Tool
 
@@ -69,7 +69,7 @@ def _tool(tool: ToolDefinition, path: str) -> Tool:
 def _plain(message: ChatMessage, path: str) -> dict[str, Any]:
     for name in ("tool_calls", "refusal", "reasoning_content", "reasoning"):
         if getattr(message, name) and message.role != "assistant":
-            raise ApiError(400, f"{path}.{name} is for the assistant's role", f"{path}.{name}")
+            raise BadField(f"{path}.{name}", f"{path}.{name} is for the assistant's role")
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
@@ -95,7 +95,7 @@ def _called(function: CalledFunction) -> dict[str, str]:
 def _text(message: ChatMessage, path: str) -> str:
     content = message.content
     if content is None and message.role != "assistant":
-        raise ApiError(400, f"{path} is required", path)
+        raise BadField(path, f"{path} is required")
     if not isinstance(content, list):
         return content or ""
     return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(content))
@@ -105,9 +105,9 @@ def _part_text(part: ContentPart, path: str) -> str:
     texts = {"text": part.text, "refusal": part.refusal}
     if part.type not in texts:
         message = f"{path} has the unsupported type {part.type!r}: use 'text' or 'refusal'"
-        raise ApiError(400, message, path)
+        raise BadField(path, message)
     if (text := texts[part.type]) is None:
-        raise ApiError(400, f"{path} is a {part.type!r} part without {part.type}", path)
+        raise BadField(path, f"{path} is a {part.type!r} part without {part.type}")
     return text
 
 
@@ -120,7 +120,7 @@ def constraint_of(request: GenerationRequest) -> Constraint | None:
         found += _of_structured_outputs(request.structured_outputs)
     if len(found) > 1:
         first, second = found[0].field, found[1].field
-        raise ApiError(400, f"{second} cannot be combined with {first}: give one of them", second)
+        raise BadField(second, f"{second} cannot be combined with {first}: give one of them")
     for constraint in found:
         # The check of the body did not see JSON that is inside a string.
         if constraint.kind == "json_schema" and isinstance(constraint.value, str):
@@ -143,11 +143,11 @@ def _of_format(format: ResponseFormat) -> list[Constraint]:
         field, schema = "response_format.schema", format.schema
     if schema is not None:
         if format.type == "text":
-            raise ApiError(400, f"{field} needs the type json_schema", "response_format.type")
+            raise BadField("response_format.type", f"{field} needs the type json_schema")
         strict = bool(format.json_schema and format.json_schema.strict)
         return [Constraint("json_schema", schema, field, strict)]
     if format.type == "json_schema":
-        raise ApiError(400, f"{field} is required", field)
+        raise BadField(field, f"{field} is required")
     return [Constraint.json_object("response_format")] if format.type == "json_object" else []
 
 
@@ -157,5 +157,5 @@ def _of_structured_outputs(outputs: StructuredOutputs) -> list[Constraint]:
         found.append(Constraint.json_object("structured_outputs.json_object"))
     if not found:
         message = f"structured_outputs needs one of {', '.join(_NESTED_KINDS)} and json_object"
-        raise ApiError(400, message, "structured_outputs")
+        raise BadField("structured_outputs", message)
     return found

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.structs import astuple, fields
 
 from router.api.http.body import decode
-from router.api.http.errors import ApiError
-from router.api.request.schema import ChatRequest, Refused
+from router.api.request.schema import Refused
+from router.errors import ApiError, BadField
 
 _LONGEST_NEUTRAL_VALUE = 256
 _LONGEST_NAME = 64
@@ -107,41 +107,27 @@ TOKENIZE_NEUTRAL_VALUES = {name: NEUTRAL_VALUES[name] for name in _SHAPE_THE_PRO
 """Clients send /tokenize a whole request, so only fields that change the prompt are refused."""
 
 _PLAIN_TEXT: tuple[Any, ...] = ({}, {"format": {"type": "text"}})
-_CHAT_NEUTRAL_VALUES = NEUTRAL_VALUES | {"text": _PLAIN_TEXT}
+CHAT_NEUTRAL_VALUES = NEUTRAL_VALUES | {"text": _PLAIN_TEXT}
 """In a chat, `text` can only be the Responses API's format. Elsewhere it may name a prompt."""
 
 
-class Unsupported(Generic[Request]):
-    """What a route whose request is `shape` refuses.
+def read_request(
+    body: bytes, shape: type[Request], neutral: Mapping[str, tuple[Any, ...]]
+) -> Request:
+    """Decode a body, unless it has an unsupported field with a value that would have an effect.
 
     Those are the fields of `neutral` that `shape` lacks, any other `return_*` field, and the
     fields of the type `Refused` at any depth. SGLang and vLLM name every request for more output
     `return_*`, and add such fields in most releases.
     """
-
-    def __init__(
-        self, shape: type[Request], neutral: Mapping[str, tuple[Any, ...]] | None = None
-    ) -> None:
-        if neutral is None:
-            neutral = _CHAT_NEUTRAL_VALUES if shape is ChatRequest else NEUTRAL_VALUES
-        self.neutral = {k: v for k, v in neutral.items() if k not in shape.__struct_fields__}
-        self._shape = shape
-
-    def read(self, body: bytes) -> Request:
-        self.refuse(body)
-        request = decode(body, self._shape)
-        _refuse_marked(request, "")
-        return request
-
-    def refuse(self, body: bytes) -> None:
-        for name, raw in decode(body, dict[str, Raw]).items():
-            neutral = self.neutral.get(name)
-            if neutral is None:
-                if not name.startswith("return_") or name in self._shape.__struct_fields__:
-                    continue
-                neutral = (False,)
-            if len(raw) > _LONGEST_NEUTRAL_VALUE or decode(raw, object) not in (None, *neutral):
+    for name, raw in decode(body, dict[str, Raw]).items():
+        if (name in neutral or name.startswith("return_")) and name not in shape.__struct_fields__:
+            accepted = None, *neutral.get(name, [False])
+            if len(raw) > _LONGEST_NEUTRAL_VALUE or decode(raw, object) not in accepted:
                 raise unsupported(name[:_LONGEST_NAME])
+    request = decode(body, shape)
+    _refuse_marked(request, "")
+    return request
 
 
 def _refuse_marked(part: Struct, prefix: str) -> None:
@@ -166,4 +152,4 @@ def _marked_fields(kind: type[Struct]) -> frozenset[str]:
 
 def unsupported(name: str) -> ApiError:
     message = f"{name} is not supported with this value: leave it out"
-    return ApiError(400, message, name, "unsupported_parameter")
+    return BadField(name, message, "unsupported_parameter")

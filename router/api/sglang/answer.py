@@ -8,20 +8,13 @@ from itertools import cycle
 from typing import Literal
 
 from msgspec import Struct
-from starlette.types import Receive, Scope, Send
 
 from common.wire.messages import Logprobs
-from router.api.answers import (
-    Answer,
-    Choice,
-    NewToken,
-    encoded,
-    end_stream,
-    event,
-)
+from router.api.answers import Answer, Choice, NewToken, encoded, event
 from router.api.http.connection import Connection
-from router.api.openai.formats import LOWEST_LOGPROB, CompletionFormat
-from router.api.prompts import Prompt, ServedModel
+from router.api.openai.formats import LOWEST_LOGPROB
+from router.api.prompts import Prompt
+from router.errors import ApiError
 
 ENTRIES_PER_TOKEN = 256
 """Events are spaced so that they repeat at most so many ids and logprobs for each new token.
@@ -87,17 +80,10 @@ class _Output:
 
 
 class GenerateAnswer(Answer):
-    def __init__(
-        self,
-        options: GenerateOptions,
-        model: ServedModel,
-        prompts: list[Prompt],
-        client: Connection,
-    ) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, options: GenerateOptions, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self._options, self.streams = options, options.stream
         self._started = time.monotonic()
-        self._name = CompletionFormat(model.key.name, model.text.pieces).name
         # `options` has one id and one interval for all prompts, or one for each.
         ids = dict(zip(prompts, cycle(options.ids or [""])))
         intervals = dict(zip(prompts, cycle(options.intervals)))
@@ -118,26 +104,22 @@ class GenerateAnswer(Answer):
         if not self.streams:
             return True
         if new.finish:
-            # With logprobs the last event may be large, so `conclude` writes it on a thread.
+            # With logprobs the last event may be large, so `last_events` makes it on a thread.
             if self._alternatives is None:
                 self.client.write_large_chunk(event(self._result(choice)))
         elif choice.tokens >= output.next_event and not self.client.is_behind:
             entries = choice.tokens * (1 if self._alternatives is None else 2 + self._alternatives)
-            output.next_event = choice.tokens + max(
-                1 + entries // ENTRIES_PER_TOKEN, output.interval
-            )
+            spacing = max(1 + entries // ENTRIES_PER_TOKEN, output.interval)
+            output.next_event = choice.tokens + spacing
             return self.client.write_chunk(event(self._result(choice)))
         return True
 
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self.streams:
-            response = await self.whole_response(self._reply)
-            return await response(scope, receive, send)
-        error, scored = self.ended.result(), self._alternatives is not None
+    async def last_events(self, error: ApiError | None) -> bytes:
+        scored = self._alternatives is not None
         results = await asyncio.to_thread(self._results) if scored and not error else []
-        await end_stream(send, error, b"".join(map(event, results)))
+        return b"".join(map(event, results)) + await super().last_events(error)
 
-    def _reply(self) -> list[Generated] | Generated:
+    def reply(self) -> list[Generated] | Generated:
         return self._results() if self._options.as_list else self._result(self.choices[0])
 
     def _results(self) -> list[Generated]:
@@ -173,7 +155,7 @@ class GenerateAnswer(Answer):
         return list(map(self._entry, logprobs.top_values, logprobs.top_tokens))
 
     def _entry(self, logprob: float | None, token: int) -> _Entry:
-        text = self._name(token) if self._options.with_text else None
+        text = self.model.text.pieces.name(token) if self._options.with_text else None
         return None if logprob is None else max(LOWEST_LOGPROB, logprob), token, text
 
 

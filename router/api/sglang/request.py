@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 from common.wire.messages import Count
 from router.api.generation import Call
 from router.api.http.admission import MAX_BODY_CHOICES
-from router.api.http.errors import ApiError
 from router.api.request.schema import (
     Alternatives,
     AnyRequest,
@@ -20,8 +19,9 @@ from router.api.request.schema import (
     SamplingFields,
     is_batch,
 )
-from router.api.request.unsupported import NEUTRAL_VALUES, Unsupported
+from router.api.request.unsupported import NEUTRAL_VALUES, read_request
 from router.api.sglang.answer import GenerateAnswer, GenerateOptions
+from router.errors import BadField
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -59,17 +59,14 @@ class GenerateRequest(Struct):
     cache_salt: CacheSalt | None = None
 
 
-_UNSUPPORTED = Unsupported(
-    GenerateRequest,
-    {
-        # At this level, a field of the other routes or of sampling_params is refused, not ignored.
-        **dict.fromkeys(CompletionRequest.__struct_fields__, ()),
-        **dict.fromkeys(SamplingParams.__struct_fields__, ()),
-        **NEUTRAL_VALUES,
-        "return_token_ids": (False, True),  # Every answer has output_ids, and its usage.
-        "stream_options": ({}, {"include_usage": False}, {"include_usage": True}),
-    },
-)
+_NEUTRAL_VALUES = {
+    # At this level, a field of the other routes or of sampling_params is refused, not ignored.
+    **dict.fromkeys(CompletionRequest.__struct_fields__, ()),
+    **dict.fromkeys(SamplingParams.__struct_fields__, ()),
+    **NEUTRAL_VALUES,
+    "return_token_ids": (False, True),  # Every answer has output_ids, and its usage.
+    "stream_options": ({}, {"include_usage": False}, {"include_usage": True}),
+}
 _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.__struct_fields__} | {
     "max_tokens": "sampling_params.max_new_tokens",
     "min_tokens": "sampling_params.min_new_tokens",
@@ -78,9 +75,9 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.__struct_fi
 
 
 def read_generate(body: bytes) -> Call:
-    request = _UNSUPPORTED.read(body)
+    request = read_request(body, GenerateRequest, _NEUTRAL_VALUES)
     if (request.text is None) == (request.input_ids is None):
-        raise ApiError(400, "give either text or input_ids", "text")
+        raise BadField("text", "give either text or input_ids")
     field = "input_ids" if request.text is None else "text"
     prompt: Any = getattr(request, field)
     params = request.sampling_params or SamplingParams()
@@ -90,14 +87,14 @@ def read_generate(body: bytes) -> Call:
         requests = [_completion(request, prompt, params)]
     elif not batch or len(params) != len(prompt):
         message = f"a list of sampling_params needs a list of as many prompts in {field}"
-        raise ApiError(400, message, "sampling_params")
+        raise BadField("sampling_params", message)
     elif any(type(one) is int for one in prompt):
-        raise ApiError(400, f"{field} must be token ids or a list of prompts, not both", field)
+        raise BadField(field, f"{field} must be token ids or a list of prompts, not both")
     else:
         requests = [_completion(request, *pair) for pair in zip(prompt, params, strict=True)]
     ids = [request.rid] if isinstance(request.rid, str) else request.rid
     if ids and len(ids) not in (1, len(prompt) if batch else 1):
-        raise ApiError(400, "rid must be one id, or one for each prompt", "rid")
+        raise BadField("rid", "rid must be one id, or one for each prompt")
     options = GenerateOptions(
         stream=bool(request.stream),
         as_list=batch or (requests[0].n or 1) > 1,

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from common.wire.vocabulary import added_tokens
-from router.text.chat import BadField
+from router.errors import BadField, Unavailable
 from router.text.grammar import compiler
 from router.text.grammar.compiler import CompilerResult, CompilerTask, CutOutput, Grammar
 
@@ -25,10 +25,6 @@ CPU_SECONDS = 3.0
 CACHED_GRAMMARS = 1024
 CACHED_CHARACTERS = 64 << 20
 _LONGEST_PROBLEM = 500
-
-
-class CompilerLost(Exception):
-    """A compiler did not start or was killed. The grammar may be fine."""
 
 
 class GrammarChecker:
@@ -47,7 +43,7 @@ class GrammarChecker:
         self._characters = 0
 
     async def compile(self, grammar: Grammar) -> str:
-        """The grammar as `Sampling` takes it. Raises BadField or CompilerLost."""
+        """The grammar as `Sampling` takes it. Raises BadField or Unavailable."""
         if result := self._cache.get(grammar):
             self._cache.move_to_end(grammar)
         else:
@@ -63,7 +59,7 @@ class GrammarChecker:
         raise BadField(field, f"{field} cannot be enforced: {result.problem[:_LONGEST_PROBLEM]}")
 
     async def is_whole(self, output: CutOutput) -> bool:
-        """Whether the output satisfies its grammar. Raises CompilerLost."""
+        """Whether the output satisfies its grammar. Raises Unavailable."""
         return not (await self._run(output)).problem
 
     async def _compile_into_cache(self, grammar: Grammar) -> CompilerResult:
@@ -89,7 +85,7 @@ class GrammarChecker:
             result = process.ask(task)
         except (EOFError, OSError) as error:
             problem = f"the grammar compiler was lost ({error!r}): send the request again"
-            raise CompilerLost(problem) from None
+            raise Unavailable(problem) from None
         self._idle.append(process)
         return result
 

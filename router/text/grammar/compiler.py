@@ -103,17 +103,16 @@ class Compiler:
         for index, lark in larks.items():
             if problem := self._problem(_encode({index: lark})):
                 own = grammar.parts[index].kind == "grammar"
-                return CompilerResult(
-                    problem=problem if own else _without_lines(problem), part=index
-                )
+                problem = problem if own else _without_lines(problem)
+                return CompilerResult(problem=problem, part=index)
         if larks and not grammar.frame:
             return CompilerResult(_encode(larks))
         frame = _PART.sub(lambda part: names[int(part[1])], grammar.frame or "start: @part0")
         compiled = _encode({len(names): "\n".join([frame, *schemas.lines()])} | larks)
         problem = _TOO_LARGE if len(compiled) > MAX_COMPILED_BYTES else self._problem(compiled)
-        return (
-            CompilerResult(problem=_without_lines(problem)) if problem else CompilerResult(compiled)
-        )
+        if problem:
+            return CompilerResult(problem=_without_lines(problem))
+        return CompilerResult(compiled)
 
     def check(self, output: CutOutput) -> CompilerResult:
         """The result has a problem unless the grammar lets the output end where it was cut."""

@@ -12,7 +12,8 @@ import msgspec
 from llguidance import regex_to_lark
 
 from common.wire.vocabulary import AddedToken
-from router.text.chat import AFTER_THINKING, END_THINK, THINK, BadField, Constraint, Thinking, Tool
+from router.errors import BadField
+from router.text.chat import AFTER_THINKING, END_THINK, THINK, Constraint, Thinking, Tool
 from router.text.grammar.compiler import Grammar, GrammarPart
 from router.text.tool_parsers.formats import ToolFormat
 

@@ -219,9 +219,9 @@ class CallReader:
         False if the text ends before either.
         """
         scanner, depth = self.scanner, 0
-        while (character := (yield from scanner.peek())) and not (
-            yield from scanner.sees(boundary)
-        ):
+        while character := (yield from scanner.peek()):
+            if (yield from scanner.sees(boundary)):
+                return True
             if character == '"':
                 yield from self._string(sink)
             else:
@@ -230,7 +230,7 @@ class CallReader:
                 if not depth:
                     return True
             yield from scanner.run(_IN_OBJECT, sink)
-        return bool(character)
+        return False
 
     def _begin(self, name: str) -> None:
         self.scanner.release()

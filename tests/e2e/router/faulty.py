@@ -1,17 +1,17 @@
 """The `baton` command, with a router that cannot write the text " three"."""
 
 from baton.cli import app
-from router.api.openai.formats import CompletionFormat
+from router.api.openai.answers import StreamedAnswer
 
-delta = CompletionFormat.delta
+entry = StreamedAnswer._entry
 
 
-def faulty_delta(self, portion, first):
-    if portion.events[0].text == " three":
+def faulty_entry(self, index, events, *rest):
+    if events[0].text == " three":
         raise RuntimeError("as asked")
-    return delta(self, portion, first)
+    return entry(self, index, events, *rest)
 
 
 if __name__ == "__main__":
-    CompletionFormat.delta = faulty_delta
+    StreamedAnswer._entry = faulty_entry
     app()

@@ -8,12 +8,11 @@ from itertools import count
 from typing import Literal
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from router.api.answers import Answer, Choice, NewToken
 from router.api.http.connection import Connection
-from router.api.http.errors import ApiError
-from router.api.openai.formats import ChatFormat
+from router.api.openai.formats import token_logprob
 from router.api.openai.replies import CompletionTokens, TokenLogprob
 from router.api.openai.responses.schema import (
     InputTokens,
@@ -21,8 +20,9 @@ from router.api.openai.responses.schema import (
     ResponseRequest,
     ResponseUsage,
 )
-from router.api.prompts import Prompt, ServedModel
+from router.api.prompts import Prompt
 from router.api.request.schema import JsonObject
+from router.errors import ApiError
 from router.text.tool_parsers.events import Arguments, CallBegun, Content, Event
 
 EmitEvent = Callable[[str, JsonObject], None]
@@ -42,20 +42,13 @@ _encode = msgspec.json.encode
 
 
 class ResponseAnswer(Answer):
-    def __init__(
-        self,
-        request: ResponseRequest,
-        model: ServedModel,
-        prompts: list[Prompt],
-        client: Connection,
-    ) -> None:
-        super().__init__(model, prompts, client)
+    def __init__(self, request: ResponseRequest, prompts: list[Prompt], client: Connection) -> None:
+        super().__init__(prompts, client)
         self.streams = bool(request.stream)
         self._unsent: list[bytes] = []
         self._event_numbers = count()
         self._output = OutputItems(self._emit)
-        self._response = _in_progress(request, model, prompts[0], self._output.items)
-        self._format = ChatFormat(model.key.name, model.text.pieces)
+        self._response = _in_progress(request, prompts[0], self._output.items)
         self._logprobs: list[TokenLogprob] = []
         """The logprobs of tokens whose text is still held back."""
 
@@ -69,23 +62,23 @@ class ResponseAnswer(Answer):
         thoughts = choice.reasoning_tokens
         events = choice.parse(new)
         if new.scored and choice.reasoning_tokens == thoughts:
-            self._logprobs.append(self._format.token_logprob(new.scored))
+            self._logprobs.append(token_logprob(self.model.text.pieces, new.scored))
         for event in events:
             self._output.add(event, self._logprobs if isinstance(event, Content) else [])
             self._logprobs = []
         return self._write_events()
 
-    async def conclude(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self.streams:
-            whole = await self.whole_response(lambda: self._finish(None))
-            return await whole(scope, receive, send)
-        response = self._finish(error := self.ended.result())
+    def reply(self) -> ResponseObject:
+        return self._finish(None)
+
+    async def last_events(self, error: ApiError | None) -> bytes:
+        response = self._finish(error)
         if error:
             # OpenAI documents these fields at the top level, but its client looks for `error`.
             fields = {"code": error.code, "message": str(error), "param": error.param}
             self._emit("error", {**fields, "error": error.problem})
         self._emit(f"response.{response.status}", {"response": response})
-        await send({"type": "http.response.body", "body": b"".join(self._unsent)})
+        return b"".join(self._unsent)
 
     def _emit(self, kind: str, fields: JsonObject) -> None:
         if self.streams:
@@ -213,14 +206,14 @@ class OutputItems:
 
 
 def _in_progress(
-    request: ResponseRequest, model: ServedModel, prompt: Prompt, output: list[JsonObject]
+    request: ResponseRequest, prompt: Prompt, output: list[JsonObject]
 ) -> ResponseObject:
     sampling, format = prompt.sequence.sampling, request.text and request.text.format
     return ResponseObject(
         id=f"resp_{secrets.token_hex(12)}",
         object="response",
         created_at=int(time.time()),
-        model=model.key.name,
+        model=prompt.model.key.name,
         status="in_progress",
         output=output,
         usage=None,

@@ -1,10 +1,9 @@
 """Reads the body of a response as that of a chat, or refuses it."""
 
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from router.api.generation import Call
-from router.api.http.errors import ApiError
 from router.api.openai.responses.answers import ResponseAnswer
 from router.api.openai.responses.schema import Item, ResponseRequest, ResponseTool, ToolSelection
 from router.api.request.schema import (
@@ -16,12 +15,14 @@ from router.api.request.schema import (
     Function,
     NamedSchema,
     NamedToolChoice,
+    OpenAiFields,
     ResponseFormat,
-    SamplingFields,
     ToolCall,
+    ToolChoice,
     ToolDefinition,
 )
-from router.api.request.unsupported import NEUTRAL_VALUES, Unsupported, unsupported
+from router.api.request.unsupported import NEUTRAL_VALUES, read_request, unsupported
+from router.errors import ApiError, BadField
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _ITEM_TYPES = "message, function_call, function_call_output or reasoning"
@@ -39,25 +40,17 @@ _CHAT_SPELLINGS = (
     *("messages", "max_tokens", "max_completion_tokens", "response_format", "logprobs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
-UNSUPPORTED = Unsupported(
-    ResponseRequest,
-    {
-        **_NEEDS_STORAGE,
-        **NEUTRAL_VALUES,
-        **dict.fromkeys(_CHAT_SPELLINGS, ()),
-        "truncation": ("disabled",),
-        "context_management": ([],),
-    },
-)
+_NEUTRAL_VALUES = {
+    **_NEEDS_STORAGE,
+    **NEUTRAL_VALUES,
+    **dict.fromkeys(_CHAT_SPELLINGS, ()),
+    "truncation": ("disabled",),
+    "context_management": ([],),
+}
 
 _LOGPROBS = "message.output_text.logprobs"
 _INCLUDABLE = (_LOGPROBS, "reasoning.encrypted_content")
 """The second asks for reasoning that the client can send back, which our plain text allows."""
-_SAME_FIELDS = (
-    *SamplingFields.__struct_fields__,
-    *("model", "stream", "seed", "min_tokens", "top_logprobs", "parallel_tool_calls"),
-    *("structured_outputs", "chat_template_kwargs", "cache_salt"),
-)
 _NAMES = {
     "messages": "input",
     "max_completion_tokens": "max_output_tokens",
@@ -74,16 +67,18 @@ def read_response(body: bytes) -> Call:
             raise unsupported(f"include[{index}]")
     conversation, tools = Conversation(request), _tools(request)
     if not conversation.messages:
-        raise ApiError(400, "input has nothing to respond to", "input")
+        raise BadField("input", "input has nothing to respond to")
     chat = ChatRequest(
         messages=conversation.messages,
         max_completion_tokens=request.max_output_tokens,
         logprobs=bool(request.top_logprobs) or _LOGPROBS in (request.include or ()),
+        parallel_tool_calls=request.parallel_tool_calls,
+        chat_template_kwargs=request.chat_template_kwargs,
         tools=list(tools.values()),
         tool_choice=_tool_choice(request),
         response_format=_format(request),
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
-        **{name: getattr(request, name) for name in _SAME_FIELDS},
+        **{name: getattr(request, name) for name in OpenAiFields.__struct_fields__},
     )
     tool_names = {f"tools[{index}].function": path for index, path in enumerate(tools)}
     return Call([chat], partial(ResponseAnswer, request), _NAMES | conversation.names | tool_names)
@@ -91,7 +86,7 @@ def read_response(body: bytes) -> Call:
 
 def _read(body: bytes) -> ResponseRequest:
     try:
-        return UNSUPPORTED.read(body)
+        return read_request(body, ResponseRequest, _NEUTRAL_VALUES)
     except ApiError as error:
         if error.param not in _NEEDS_STORAGE:
             raise
@@ -110,21 +105,19 @@ def _tools(request: ResponseRequest) -> dict[str, ToolDefinition]:
         allowed = {_function(tool, f"tool_choice.tools[{index}]").name for index, tool in listed}
         if unknown := sorted(allowed - names):
             message = f"tool_choice names {unknown[0][:128]!r}, which is not among the tools"
-            raise ApiError(400, message, "tool_choice.tools")
+            raise BadField("tool_choice.tools", message)
     return {p: ToolDefinition("function", f) for p, f in functions.items() if f.name in allowed}
 
 
 def _function(tool: ResponseTool, path: str) -> Function:
     if tool.type != "function":
         message = f"{path} has the type {tool.type!r}: only function is supported"
-        raise ApiError(400, message, f"{path}.type", "unsupported_parameter")
+        raise BadField(f"{path}.type", message, "unsupported_parameter")
     name = required(tool.name, f"{path}.name")
     return Function(name, tool.description, tool.parameters, tool.strict)
 
 
-def _tool_choice(
-    request: ResponseRequest,
-) -> Literal["none", "auto", "required"] | NamedToolChoice | None:
+def _tool_choice(request: ResponseRequest) -> ToolChoice | None:
     choice = request.tool_choice
     if not isinstance(choice, ToolSelection):
         return choice
@@ -174,7 +167,7 @@ class Conversation:
                 self._read_reasoning(item, path)
             case other:
                 message = f"{path} has the type {other!r}: only {_ITEM_TYPES} is supported"
-                raise ApiError(400, message, f"{path}.type", "unsupported_parameter")
+                raise BadField(f"{path}.type", message, "unsupported_parameter")
 
     def _read_message(self, item: Item, path: str) -> None:
         role = required(item.role, f"{path}.role")
@@ -203,9 +196,9 @@ class Conversation:
         call_id = required(item.call_id, f"{path}.call_id")
         if call_id not in self._call_names:
             message = f"{path} answers no earlier function_call: nothing is stored, so send it too"
-            raise ApiError(400, message, f"{path}.call_id")
+            raise BadField(f"{path}.call_id", message)
         if isinstance(item.output, dict):
-            raise ApiError(400, f"{path}.output must be text", f"{path}.output")
+            raise BadField(f"{path}.output", f"{path}.output must be text")
         self.names[f"messages[{len(self.messages)}].role"] = path
         result = ChatMessage("tool", name=self._call_names[call_id], tool_call_id=call_id)
         self._add(result, _text(item.output, f"{path}.output"))
@@ -215,7 +208,7 @@ class Conversation:
         text = _text(getattr(item, field) or "", f"{path}.{field}")
         if item.encrypted_content and not text:
             message = f"{path} is another server's encrypted reasoning: leave it out"
-            raise ApiError(400, message, f"{path}.encrypted_content")
+            raise BadField(f"{path}.encrypted_content", message)
         if text:
             self._add(ChatMessage("assistant", reasoning_content=text))
 
@@ -232,7 +225,7 @@ class Conversation:
 
 def required(value: Value | None, path: str) -> Value:
     if value is None:
-        raise ApiError(400, f"{path} is required", path)
+        raise BadField(path, f"{path} is required")
     return value
 
 
@@ -249,5 +242,5 @@ def _text(content: str | list[ContentPart] | None, path: str) -> str:
             texts.append(required(part.text, f"{where}.text"))
         else:
             message = f"{where} is a {part.type!r} part: only text is supported"
-            raise ApiError(400, message, where, "unsupported_parameter")
+            raise BadField(where, message, "unsupported_parameter")
     return "\n".join(texts)

@@ -4,19 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from common.wire.messages import Count
 from router.api.openai.replies import CompletionTokens, PromptTokens
 from router.api.request.schema import (
-    Alternatives,
-    CacheSalt,
     ContentPart,
     JsonObject,
     Name,
+    OpenAiFields,
     PromptCacheOptions,
     Refused,
-    SamplingFields,
-    StreamOptions,
-    StructuredOutputs,
 )
 
 _Word = Annotated[str, Meta(max_length=64)]
@@ -78,9 +73,8 @@ class ReasoningSettings(Struct):
     experimental: Refused = None
 
 
-class ResponseRequest(SamplingFields, kw_only=True):
+class ResponseRequest(OpenAiFields, kw_only=True):
     input: str | Annotated[list[Item], Meta(min_length=1)]
-    model: Name | None = None
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     tools: list[ResponseTool] | None = None
@@ -89,16 +83,9 @@ class ResponseRequest(SamplingFields, kw_only=True):
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     include: list[_Word] | None = None
-    top_logprobs: Alternatives | None = None
     metadata: dict[str, Any] | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
     prompt_cache_options: PromptCacheOptions | None = None
     n: Literal[1] | None = None
-    seed: int | None = None
-    cache_salt: CacheSalt | None = None
-    min_tokens: Count | None = None
-    structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: JsonObject | None = None
 
 

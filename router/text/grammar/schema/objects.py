@@ -10,8 +10,7 @@ from router.text.grammar.schema.rules import Rules
 
 EARLY_EXTRAS = 4
 """At most this many undeclared properties may come while a required one is missing. A model that
-has not
-been shown the schema would otherwise invent names for ever, since it cannot close the object."""
+has not seen the schema would otherwise invent names for ever, since it cannot close the object."""
 
 _EXTRAS = "[61:64]"
 _FLAGS = 61
@@ -49,12 +48,10 @@ def write_object(rules: Rules, members: Members, ordered: bool) -> str:
     groups = [required[at : at + room] for at in range(0, len(required), room)] or [[]]
     flagged = members.optional[: room - len(required)] if len(groups) == 1 else []
     unflagged = _any_of(rules, members.optional[len(flagged) :])
-    runs = [
-        _PropertyGroup(rules, members, group, flagged, unflagged, group is groups[-1]).write(
-            ordered
-        )
-        for group in groups
-    ]
+    runs = []
+    for group in groups:
+        writer = _PropertyGroup(rules, members, group, flagged, unflagged, group is groups[-1])
+        runs.append(writer.write(ordered))
     empty = "" if required or members.least else " | OPEN CLOSE"
     return f"OPEN {' '.join(runs)}{empty}"
 

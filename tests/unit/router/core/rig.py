@@ -85,7 +85,7 @@ class Rig:
         return sequence
 
     def cancel(self, sequence):
-        self.core.cancel(sequence)
+        self.core.end(sequence)
         self.act()
 
     def where(self, sequence):

@@ -142,7 +142,7 @@ def test_a_large_fleet_leaves_out_what_cannot_serve(routing):
     for name in "d0", "d1", "d2", "d-small":
         rig.cache(name, prompt)
     rig.pong("d0", state="draining")
-    rig.core.retire("d1")
+    rig.core.fleet.retire(rig.workers["d1"], True)
     rig.core.disconnected("d2")
     homes = {rig.where(rig.submit(prompt + text(9, seed)))[1] for seed in range(100)}
     assert homes == {f"d{number}" for number in range(3, 14)}

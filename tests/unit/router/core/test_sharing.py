@@ -4,8 +4,9 @@ import pytest
 
 from common.wire.messages import Cause, Failed, Generate
 from common.wire.request_class import RECENT_SECONDS, RequestClass
-from router.api.http.admission import Admission
+from router.api.http.admission import Admission, Reservation
 from router.core.worker import CLASS_QUEUE, MIN_WORKER_QUEUE
+from router.errors import ApiError
 from tests.unit.router.core.rig import Rig, text
 
 OPEN_ENDED = {"stop_token_ids": (2,)}
@@ -78,11 +79,22 @@ def test_a_prompt_that_gave_way_is_planned_again_without_blame():
 
 def test_small_requests_pass_limits_that_a_few_bodies_have_filled_by_a_quarter_at_most():
     admission = Admission(max_requests=16, max_bytes=1600)
-    assert admission.enter() and admission.add_choices(15) and admission.grow(0, 1600)
 
-    assert admission.enter() and admission.grow(0, 60) and admission.add_choices(0)
-    assert not admission.grow(60, 41) and not admission.add_choices(1)
-    assert [admission.enter() for _ in range(3)] == [True, True, False]
+    def enter(choices=1, size=0):
+        reservation = Reservation(admission).__enter__()
+        reservation.add_choices(choices, "n")
+        reservation.add_bytes(size)
+        return reservation
 
-    admission.leave(1600, 15)
-    assert admission.enter() and admission.add_choices(12) and admission.grow(0, 1500)
+    large, small = enter(16, 1600), enter(1, 60)
+    with pytest.raises(ApiError, match="--max-open-bytes"):
+        small.add_bytes(41)
+    with pytest.raises(ApiError, match="--max-requests"):
+        small.add_choices(2, "n")
+    enter(), enter()
+    with pytest.raises(ApiError, match="--max-requests"):
+        enter()
+
+    large.__exit__()
+    enter(13, 1500)
+    assert (admission.requests, admission.further_choices, admission.bytes) == (4, 12, 1560)

@@ -46,7 +46,7 @@ def test_a_stream_fails_over_to_a_closing_worker_and_never_to_new_weights(decode
     assert let_go(rig) == {"p0"}
     rejoin(rig, "p0")
     rig.join("d98", page_size=32, version="1", last_update=UPDATE, **TEXT)
-    assert rig.core.fleet.unpaired() and not rig.core.fleet.concerns()
+    assert rig.core.fleet.snapshot.unpaired and not rig.core.fleet.concerns()
     for stream in streams:
         rig.cancel(stream)
     assert let_go(rig) == set(old) - {lost}

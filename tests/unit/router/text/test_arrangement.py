@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from router.text.chat import BadField, Tool
+from router.errors import BadField
+from router.text.chat import Tool
 from tests.e2e.router.vocabularies import byte_level, model_files
 from tests.support.models import SMOLLM2
 from tests.unit.router.text.published import (
@@ -126,4 +127,4 @@ def test_what_no_arrangement_shows_is_refused_by_name():
     for (model, messages, options, field), _ in itertools.product(cases, range(2)):
         with pytest.raises(BadField, match="left out") as refusal:
             model.plan(messages, **options)
-        assert refusal.value.field == field
+        assert refusal.value.param == field

@@ -6,9 +6,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from router.text.chat import BadField, Constraint
+from router.errors import BadField, Unavailable
+from router.text.chat import Constraint
 from router.text.grammar import compiler
-from router.text.grammar.checker import CompilerLost, GrammarChecker
+from router.text.grammar.checker import GrammarChecker
 from router.text.grammar.writer import GrammarWriter
 from tests.e2e.router.vocabularies import byte_level, word_level
 from tests.support.cluster import running
@@ -77,7 +78,7 @@ def test_a_compiler_that_is_killed_at_work_is_not_held_against_the_grammar():
             await asyncio.sleep(0.01)
         await task
 
-    with pytest.raises(CompilerLost):
+    with pytest.raises(Unavailable):
         asyncio.run(kill_the_fork())
     with pytest.raises(BadField, match="more than 1 s"):
         asyncio.run(subject.compile(SLOW[0]))

@@ -6,7 +6,8 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from router.text.chat import BadField, Tool
+from router.errors import BadField
+from router.text.chat import Tool
 from tests.e2e.router.vocabularies import SPECIAL_TOKENS, byte_fallback, byte_level, model_files
 from tests.support.models import SMOLLM2
 from tests.unit.router.text.published import (

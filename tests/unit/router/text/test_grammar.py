@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 import pytest
 
-from router.text.chat import BadField, Chat, Constraint, Tool
+from router.errors import BadField
+from router.text.chat import Chat, Constraint, Tool
 from tests.e2e.router.vocabularies import TEMPLATE, byte_fallback, byte_level
 from tests.unit.router.text import families
 from tests.unit.router.text.outputs import HELLO, model
@@ -43,7 +44,7 @@ FAVOURITES = [
 
 
 def grammar(kind, value):
-    return model(TEMPLATE).text.grammar(Constraint(kind, value, "the_field"))
+    return model(TEMPLATE).text.writer.write(Constraint(kind, value, "the_field"))
 
 
 PAIR = {"properties": {"z": {"type": "integer"}, "a": {"type": "null"}}, "required": ["a", "z"]}
@@ -107,7 +108,7 @@ def test_a_constraint_allows_only_its_texts(kind, value, allowed, refused):
 def test_a_bad_constraint_is_refused_with_its_field_and_the_reason(kind, value, problem):
     with pytest.raises(BadField, match=f"(?s)^the_field (?=.*{problem})") as refusal:
         model(TEMPLATE).compile(grammar(kind, value))
-    assert refusal.value.field == "the_field"
+    assert refusal.value.param == "the_field"
 
 
 def test_only_a_strict_tool_must_be_enforceable_in_full():
@@ -123,7 +124,7 @@ def test_only_a_strict_tool_must_be_enforceable_in_full():
     assert not hermes.allows(required(False), call % "1")
     with pytest.raises(BadField, match="uniqueItems") as refusal:
         hermes.compile(required(True))
-    assert refusal.value.field == "tools[1].function.parameters"
+    assert refusal.value.param == "tools[1].function.parameters"
 
 
 def test_calls_that_nothing_restricts_need_no_grammar():
@@ -208,7 +209,7 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(template, family):
     assert any(output.reasoning for output in outputs)
 
     quick = Chat(HELLO, constraint=constraint, template_kwargs={"enable_thinking": False})
-    assert subject.plan(quick).grammar == subject.text.grammar(constraint)
+    assert subject.plan(quick).grammar == subject.text.writer.write(constraint)
 
 
 def test_an_added_token_that_is_not_special_is_text_and_lark_may_still_name_it():

@@ -182,7 +182,7 @@ def test_tokens_pass_through_detokenizer_stops_and_parser_like_their_text(family
         detokenizer, stops, parts = plan.detokenizer(), StopMatcher([stop]), []
         for token in tokens:
             parts.append(stops.push(detokenizer.push(token)))
-            if stops.stopped:
+            if stops.matched:
                 assert stops.matched == stop
                 break
         output = read(plan.parser(), [*parts, stops.held])

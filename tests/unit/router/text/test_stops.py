@@ -25,8 +25,8 @@ def test_a_text_ends_at_its_first_stop_however_it_is_split():
             piece = word(0, 4)
             text, sent = text + piece, sent + matcher.push(piece)
             expected = until_first_stop(text, stops)
-            assert matcher.stopped == (expected is not None)
-            if matcher.stopped:
+            assert bool(matcher.matched) == (expected is not None)
+            if matcher.matched:
                 assert sent == expected
                 stopped += 1
                 break
@@ -65,11 +65,11 @@ def test_the_first_stop_is_found_among_skipped_tokens_and_after_min_tokens():
         for count, piece in enumerate(pieces, 1):
             parts = (piece, "") if piece.islower() else ("", piece)
             sent += matcher.push(*parts, may_stop=count > least)
-            if matcher.stopped:
+            if matcher.matched:
                 break
         expected = expected_text(pieces, stops, least)
-        assert matcher.stopped == (expected is not None), (stops, pieces, least)
+        assert bool(matcher.matched) == (expected is not None), (stops, pieces, least)
         whole = "".join(filter(str.islower, pieces))
         assert sent + matcher.held == (whole if expected is None else expected), (stops, pieces)
-        stopped += matcher.stopped
+        stopped += bool(matcher.matched)
     assert 1000 < stopped < 4500

@@ -6,8 +6,9 @@ import typing
 
 import pytest
 
+from router.errors import BadField
 from router.settings import ToolParser
-from router.text.chat import BadField, Chat, Tool
+from router.text.chat import Chat, Tool
 from router.text.model import TextModel
 from router.text.tool_parsers.formats import TOOL_PARSERS, Hermes, Llama3, Mistral, NewerMistral
 from tests.e2e.router.vocabularies import TEMPLATE, byte_level, model_files
@@ -29,7 +30,7 @@ def history(*calls):
 def refusal(subject, chat):
     with pytest.raises(BadField) as caught:
         subject.plan(chat)
-    return caught.value.field, str(caught.value)
+    return caught.value.param, str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_an_operator_overrides_template_and_parsers():
     subject = Model(families.R1, tool_parser="none", reasoning_parser="none")
     assert subject.plan(Chat(HELLO)).parser() is None
     assert refusal(subject, chat)[0] == "tools"
-    with pytest.raises(ValueError, match="chat template"):
+    with pytest.raises(BadField, match="chat template"):
         Model(TEMPLATE, chat_template="{% if %}")
 
 

@@ -1,12 +1,10 @@
-"""JSON responses, and errors in OpenAI's shape."""
+"""The errors that end a request, wherever they are raised, and their JSON in OpenAI's shape."""
 
 import re
 from collections.abc import Mapping
 
 import msgspec
 from starlette.responses import Response
-
-from router.core.actions import AbortReason
 
 RETRY_AFTER_SECONDS = 1
 
@@ -28,12 +26,6 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
-
-    @classmethod
-    def of_abort(cls, reason: AbortReason, detail: str) -> "ApiError":
-        # Clients retry a 5xx by themselves, and a poison request would then crash more workers.
-        status = {"rejected": 400, "poison": 422}.get(reason, 503)
-        return cls(status, detail, code=reason)
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """The same error with the field at fault under the name that `names` gives it."""
@@ -60,10 +52,23 @@ class ApiError(Exception):
         return json_response(Error(self.problem), self.status, headers)
 
 
-class ShuttingDown(ApiError):
-    def __init__(self) -> None:
-        message = "the router is shutting down: send the request again"
+class BadField(ApiError):
+    """`field` is the path of the request's field that is at fault."""
+
+    def __init__(self, field: str, message: str, code: str | None = None) -> None:
+        super().__init__(400, message, field, code)
+
+
+class Unavailable(ApiError):
+    """The same request may succeed later."""
+
+    def __init__(self, message: str) -> None:
         super().__init__(503, message, code="unavailable")
+
+
+class ShuttingDown(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("the router is shutting down: send the request again")
 
     def response(self) -> Response:
         response = super().response()
