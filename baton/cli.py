@@ -6,19 +6,20 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from baton.flags import CONTEXT, command, with_flags, with_settings
+from baton.flags import CONTEXT, command, flags_of, with_flags, with_settings
 from common.settings import WorkerSettings
 from common.wire.info import Role
 from router.environment import refuse_unread_guards
 
 
 def _up() -> typer.Typer:
-    from baton.up.settings import UpSettings, all_flags
+    from baton.up.settings import UP_FLAGS, UpSettings
 
     def run(context: typer.Context, **values: Any) -> None:
         from baton.up.cluster import run_cluster
@@ -29,18 +30,14 @@ def _up() -> typer.Typer:
         run_cluster(UpSettings.split({name: values[name] for name in typed}))
 
     summary = "Run a router and its workers on this machine. --host and --port are the router's."
-    return command(with_flags([CONTEXT, *all_flags()], run), summary)
+    return command(with_flags([CONTEXT, *UP_FLAGS.values()], run), summary)
 
 
-def _router() -> typer.Typer:
-    from router.settings import RouterSettings
-
-    def run(settings: RouterSettings) -> None:
-        from router.serve import run_router
-
-        run_router(settings)
-
-    return command(with_settings(run), "Serve the OpenAI API in front of running workers.")
+def _command(settings: str, run: str, summary: str) -> typer.Typer:
+    """Both are given as `module:name`. `run` is not imported for --help or a mistyped flag."""
+    make = resolve_name(settings)
+    flags = flags_of(make).values()
+    return command(with_flags(flags, lambda **values: resolve_name(run)(make(**values))), summary)
 
 
 def _worker(role: Role, summary: str) -> typer.Typer:
@@ -54,49 +51,31 @@ def _worker(role: Role, summary: str) -> typer.Typer:
     return command(with_settings(run), summary)
 
 
-def _bench() -> typer.Typer:
-    from baton.tools.bench.cli import app
-
-    return app
-
-
-def _plan() -> typer.Typer:
-    from baton.tools.plan.settings import PlanSettings
-
-    def run(settings: PlanSettings) -> None:
-        from baton.tools.plan.run import run_plan
-
-        run_plan(settings)
-
-    return command(with_settings(run), "Simulate a fleet, and recommend how to divide its GPUs.")
-
-
-def _doctor() -> typer.Typer:
-    from baton.tools.doctor.settings import DoctorSettings
-
-    def run(settings: DoctorSettings) -> None:
-        from baton.tools.doctor.run import run_doctor
-
-        run_doctor(settings)
-
-    return command(with_settings(run), "Check this machine, and the path to a worker.")
-
-
-def _status() -> typer.Typer:
-    from baton.tools.status import run_status
-
-    return command(with_settings(run_status), "Show a router's workers and its bottleneck.")
-
-
 COMMANDS: dict[str, Callable[[], typer.Typer]] = {
     "up": _up,
-    "router": _router,
-    "prefill-node": partial(_worker, "prefill", "Run a worker that computes prompts."),
-    "decode-node": partial(_worker, "decode", "Run a worker that generates tokens."),
-    "status": _status,
-    "bench": _bench,
-    "plan": _plan,
-    "doctor": _doctor,
+    "router": lambda: _command(
+        "router.settings:RouterSettings",
+        "router.serve:run_router",
+        "Serve the OpenAI API in front of running workers.",
+    ),
+    "prefill-node": lambda: _worker("prefill", "Run a worker that computes prompts."),
+    "decode-node": lambda: _worker("decode", "Run a worker that generates tokens."),
+    "status": lambda: _command(
+        "baton.tools.status:StatusSettings",
+        "baton.tools.status:run_status",
+        "Show a router's workers and its bottleneck.",
+    ),
+    "bench": lambda: resolve_name("baton.tools.bench.cli:app"),
+    "plan": lambda: _command(
+        "baton.tools.plan.settings:PlanSettings",
+        "baton.tools.plan.run:run_plan",
+        "Simulate a fleet, and recommend how to divide its GPUs.",
+    ),
+    "doctor": lambda: _command(
+        "baton.tools.doctor.settings:DoctorSettings",
+        "baton.tools.doctor.run:run_doctor",
+        "Check this machine, and the path to a worker.",
+    ),
 }
 
 

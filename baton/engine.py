@@ -12,7 +12,7 @@ from common.wire.messages import Message
 from common.worker.engine import Engine
 from common.worker.lifecycle import Lifecycle
 from decode_node.admission import Estimates
-from decode_node.learned import ESTIMATES
+from decode_node.learned import LearnedEstimates
 from decode_node.scheduler import DecodeScheduler
 from decode_node.speculation import Speculator, make_speculator
 from decode_node.yielding import Yielding
@@ -44,9 +44,8 @@ def build_engine(
     if role == "prefill" and not transfer:
         raise ValueError("a prefill engine needs a transfer, to hand its KV cache off")
     requests = RequestTable(reply, observer or Observer())
-    estimates = estimates or ESTIMATES[settings.admission](
-        settings.clip_max_new_tokens, settings.reserved_decode_tokens
-    )
+    kind = LearnedEstimates if settings.admission == "learned" else Estimates
+    estimates = estimates or kind(settings.clip_max_new_tokens, settings.reserved_decode_tokens)
     speculator = speculator or make_speculator(
         settings.speculative, settings.draft_tokens, pool, limits.max_rows
     )

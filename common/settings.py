@@ -30,6 +30,11 @@ HOST_FLAGS = {
 }
 """The settings that may differ between a worker's hosts. The model's files are compared instead."""
 
+SecretFile = Annotated[
+    Path | None,
+    Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
+]
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
@@ -140,10 +145,7 @@ class WorkerSettings:
     advertise_host: Annotated[
         str | None, Option(help="Where other workers reach this one. Default: from --host.")
     ] = None
-    secret_file: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
-    ] = None
+    secret_file: SecretFile = None
     insecure: Annotated[
         bool, Option("--insecure", help="Allow listening beyond loopback without a secret.")
     ] = False

@@ -30,7 +30,7 @@ class Estimates:
         return min(self.output(sequence), self.reserve, sequence.limit - sequence.generated)
 
     def ended(self, sequence: Sequence) -> None:
-        """A running request has ended. Only learned estimates use that."""
+        """A running request has ended. Only `LearnedEstimates` uses that."""
 
     def budget(
         self, pool: PagePool, admitted: Iterable[Sequence], in_transfer: int
@@ -51,23 +51,22 @@ class PageBudget:
     ) -> None:
         self._pool, self._estimates = pool, estimates
         self._to_come = estimates.headroom
+        """The tokens that a sequence is expected to add. `PeakBudget` predicts them instead."""
         self._spare = pool.free - sum(map(self._pages_to_come, admitted))
         self._reachable = pool.total - in_transfer
         """What one request could have if all running ones were retracted."""
 
-    def choices(self, sequence: Sequence, reuse: Reuse) -> int:
-        """How many choices of its prompt fit."""
-        expected = self._pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
-        return max(0, self._fitting(sequence, reuse)) if expected <= self._reachable else 0
-
     def choices_to_admit(self, sequence: Sequence, reuse: Reuse, free_rows: int, rows: int) -> int:
         """How many choices to admit now. 0 means that they wait, to be admitted together."""
-        wanted = len(sequence.with_forks)
-        count = min(wanted, free_rows, self.choices(sequence, reuse))
-        share = min(rows, self.choices_in(self._pool.total, sequence)) * FORKS_SHARE
+        pool, wanted = self._pool, len(sequence.with_forks)
+        expected = pool.pages_for(sequence.prompt_length + self._estimates.output(sequence))
+        if expected > self._reachable:
+            return 0
+        count = min(wanted, free_rows, max(0, self._fitting(sequence, reuse)))
+        share = min(rows, self._choices_in(pool.total, sequence)) * FORKS_SHARE
         return count if count >= min(wanted, share) else 0
 
-    def choices_in(self, pages: int, sequence: Sequence) -> int:
+    def _choices_in(self, pages: int, sequence: Sequence) -> int:
         """How many fit into so many pages, each with its headroom."""
         shared = shared_pages(self._pool, sequence)
         return (pages - shared) // (self._pages_to_come(sequence) - shared)
@@ -81,7 +80,8 @@ class PageBudget:
             self._reachable -= pool.pages_for(len(sequence.tokens)) - len(reuse.found)
 
     def _fitting(self, sequence: Sequence, reuse: Reuse) -> int:
-        return self.choices_in(self._spare + reuse.held, sequence)
+        """How many choices of its prompt fit now."""
+        return self._choices_in(self._spare + reuse.held, sequence)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
         wanted = self._pool.pages_for(len(sequence.tokens) + self._to_come(sequence))

@@ -56,10 +56,6 @@ class LearnedEstimates(Estimates):
         return min(length, self.output(sequence)) - generated
 
 
-ESTIMATES: dict[str, type[Estimates]] = {"clipped": Estimates, "learned": LearnedEstimates}
-"""By the value of --admission."""
-
-
 class PeakBudget(PageBudget):
     """Time is counted in steps from now, each of which adds a token to every sequence."""
 

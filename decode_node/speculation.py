@@ -7,7 +7,6 @@ step overlaps with no other. That pays only while enough draft tokens are accept
 
 from itertools import cycle, islice
 from math import ceil
-from typing import Protocol
 
 from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch
@@ -26,7 +25,7 @@ WINDOW = 16_384
 """How far back to look for an n-gram, which bounds the time."""
 
 
-class Proposer(Protocol):
+class Proposer:
     cost: float
     """What each token of a step's longest draft adds to `WORTH`."""
     memory: int
@@ -34,14 +33,16 @@ class Proposer(Protocol):
 
     def draft(self, sequence: Sequence, most: int) -> list[int]:
         """Up to `most` tokens that may follow those that the sequence has."""
+        raise NotImplementedError
 
     def launched(self, sequences: list[Sequence]) -> None:
         """Takes the sequences of the newest step."""
 
-    def forget(self, sequence: Sequence) -> None: ...
+    def forget(self, sequence: Sequence) -> None:
+        """It has ended."""
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
     """Prompt lookup: what followed a sequence's last tokens before may follow them again.
 
     It keeps each token as a character, since `str.rfind` needs no index to be quick.
@@ -62,9 +63,6 @@ class NgramProposer:
             follows = at + size
         return [*map(ord, islice(cycle(text[follows : follows + most]), most))] if follows else []
 
-    def launched(self, sequences: list[Sequence]) -> None:
-        """Prompt lookup does not depend on what the device has run."""
-
     def forget(self, sequence: Sequence) -> None:
         self._texts.pop(sequence.attempt, None)
 
@@ -76,7 +74,7 @@ class NgramProposer:
         return text
 
 
-class HeadProposer:
+class HeadProposer(Proposer):
     """A draft head continues from the hidden states that the last step left on the device.
 
     So the scheduler only adds placeholders, and the runner fills them in.
@@ -93,9 +91,6 @@ class HeadProposer:
 
     def launched(self, sequences: list[Sequence]) -> None:
         self._latest = sequences
-
-    def forget(self, sequence: Sequence) -> None:
-        """It keeps nothing beyond the newest step."""
 
 
 Plan = dict[Sequence, tuple[list[int], int]]

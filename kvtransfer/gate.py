@@ -40,12 +40,12 @@ FORGET_SECONDS = 600.0
 """An entrance is closed when its route has not been used for so long."""
 _LENGTH_BYTES = 8
 _DATA_PORT = re.compile(rb'("tcp_data_port"\s*:\s*)([1-9]\d*)')
-
-log = logging.getLogger(__name__)
 PIPE_BYTES = 1 << 20
 """The most that Linux gives an ordinary user. A user's pipes may hold 64 times that together."""
 IDLE_SECONDS = 1
 KEEPALIVE_SECONDS = 300
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ RDMA_DEVICES = Path("/dev/infiniband")
 RDMA_CLASS = Path("/sys/class/infiniband")
 
 # The protocol argument does not choose Mooncake's transport; these variables do.
-_SELECTORS = {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}
+SELECTORS = {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}
 ADDRESS_VARIABLES = (
     *("MC_USE_IPV6", "MC_TCP_BIND_ADDRESS", "MC_RDMA_BIND_ADDRESS", "MC_LEGACY_RPC_PORT_BINDING"),
     *("MC_USE_TENT", "MC_USE_TEV1"),
@@ -192,7 +192,7 @@ class Mooncake:
 
 
 def _configure(transport: Transport) -> None:
-    for selected, variable in _SELECTORS.items():
+    for selected, variable in SELECTORS.items():
         if selected == transport:
             os.environ[variable] = "1"
         elif variable in os.environ:

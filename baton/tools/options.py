@@ -20,10 +20,6 @@ JsonFile = Annotated[
 PlotFile = Annotated[
     Path | None, Option(dir_okay=False, help="Also plot the results: .png, .svg or .pdf.")
 ]
-SecretFile = Annotated[
-    Path | None,
-    Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
-]
 TraceTimeUnit = Annotated[
     TimeUnit | None, Option(help="The unit of the trace's times. Default: its format's.")
 ]

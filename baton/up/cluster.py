@@ -11,19 +11,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from baton.flags import to_arguments
 from baton.up.placement import Machine, place
 from baton.up.process import baton_command, reserve_port, reserve_ports
 from baton.up.settings import UpSettings
 from baton.up.supervisor import ServiceSpec, Supervisor, Timing
-from common.models.registry import fetch_model
+from common.models.registry import fetch_served_model
 from common.settings import WorkerSettings, check_ranks
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
 from common.wire.address import Address
-from common.wire.info import Role
 from common.wire.secret import SECRET_VARIABLE, Secret
 from router.environment import API_KEY_VARIABLES
 from router.settings import RouterSettings
@@ -58,7 +56,9 @@ def run_cluster(settings: UpSettings) -> None:
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         ports = [_reserve_for(by_role[role], stack) for role in roles]
-        router_flags = settings.router | _fleet_flags(roles, ports)
+        router_flags = dict(settings.router)
+        for role, port in zip(roles, ports, strict=True):
+            router_flags.setdefault(role, []).append(f"127.0.0.1:{port}")
         router_settings = RouterSettings(**router_flags)
         _check_port(router_settings)
         env, scratch = _environment(worker), {}
@@ -95,13 +95,6 @@ def _reserve_for(worker: WorkerSettings, stack: ExitStack) -> int:
     return holders[0].getsockname()[1]
 
 
-def _fleet_flags(roles: Sequence[Role], ports: Sequence[int]) -> dict[str, Any]:
-    fleet: dict[str, list[str]] = {}
-    for role, port in zip(roles, ports, strict=True):
-        fleet.setdefault(role, []).append(f"127.0.0.1:{port}")
-    return fleet
-
-
 def _check_port(router: RouterSettings) -> None:
     """Fail before a long download, and before another server can answer our probes."""
     try:
@@ -126,16 +119,9 @@ def _workers(
     machine = Machine.detect(worker.device)
     placed = place(roles, machine.gpus, settings.worker, settings.flags_by_role())
     log.info("Fetching %s", worker.model)
-    folder = fetch_model(
-        worker.model,
-        worker.revision,
-        worker.load_format != "dummy",
-        worker.model_impl,
-        worker.quantization,
-    )
     # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
     model = {
-        "model": folder,
+        "model": fetch_served_model(worker),
         "revision": None,
         "served_model_name": worker.served_model_name or worker.model,
     }

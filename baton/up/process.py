@@ -1,6 +1,7 @@
 """Child processes that cannot outlive their parent, and ports reserved for them."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -24,7 +25,16 @@ class Process:
         self, command: Sequence[str], env: Mapping[str, str], on_line: Callable[[str], None]
     ) -> None:
         self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        self._child = self._spawn(command, {**env, "PYTHONUNBUFFERED": "1"}, self._guard.pid)
+        self._child = subprocess.Popen(
+            command,
+            env={**env, "PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=self._guard.pid,
+        )
         self._last_lines: deque[str] = deque(maxlen=50)
         self._reader = threading.Thread(target=self._read, args=[on_line], daemon=True)
         self._reader.start()
@@ -61,20 +71,6 @@ class Process:
             return f"it exited with status {code}"
         return (errors or self._last_lines)[-1].removeprefix("error: ")
 
-    def _spawn(
-        self, command: Sequence[str], env: Mapping[str, str], group: int
-    ) -> subprocess.Popen[str]:
-        return subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            process_group=group,
-        )
-
     def _read(self, on_line: Callable[[str], None]) -> None:
         assert self._child.stdout
         with self._child.stdout as output:
@@ -94,6 +90,12 @@ def module_command(module: str, *arguments: str) -> list[str]:
     # Without -P, a folder named `common` or `router` in the working directory would shadow ours.
     isolated = [] if os.getcwd() in sys.path else ["-P"]
     return [sys.executable, *isolated, "-m", module, *arguments]
+
+
+def allow_many_sockets() -> None:
+    """Raise the limit on open files, which is usually 1,024. Children inherit the new one."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def reserve_port(host: str = "127.0.0.1", port: int = 0) -> socket.socket:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Annotated, Any
 
 from typer import Option
@@ -44,16 +43,10 @@ class ClusterShape:
         return prefill + decode
 
 
-def _worker_flags() -> dict[str, Parameter]:
-    return {k: v for k, v in flags_of(WorkerSettings).items() if k not in _WORKER_ADDRESS_FLAGS}
-
-
-def _router_flags() -> dict[str, Parameter]:
-    return {k: v for k, v in flags_of(RouterSettings).items() if k not in _ROUTER_FLEET_FLAGS}
-
-
-def all_flags() -> list[Parameter]:
-    return list((flags_of(ClusterShape) | _worker_flags() | _router_flags()).values())
+_SHAPE = flags_of(ClusterShape)
+_WORKER = {k: v for k, v in flags_of(WorkerSettings).items() if k not in _WORKER_ADDRESS_FLAGS}
+_ROUTER = {k: v for k, v in flags_of(RouterSettings).items() if k not in _ROUTER_FLEET_FLAGS}
+UP_FLAGS = _SHAPE | _WORKER | _ROUTER
 
 
 @dataclass(frozen=True)
@@ -80,6 +73,6 @@ class UpSettings:
         """A flag that both workers and the router have, such as --log-level, goes to both."""
         shape, worker, router = (
             {name: value for name, value in given.items() if name in flags}
-            for flags in (flags_of(ClusterShape), _worker_flags(), _router_flags())
+            for flags in (_SHAPE, _WORKER, _ROUTER)
         )
         return cls(ClusterShape(**shape), worker, router)

@@ -4,19 +4,20 @@ import gc
 import ipaddress
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 from dataclasses import fields
 from functools import partial
 
+from baton.flags import flag_name
+from baton.up.process import allow_many_sockets
 from baton.worker.ranks.rank import choose_own_device, load_rank
 from baton.worker.ranks.start import Assignment, check_host, form_group
 from baton.worker.ranks.tensor_parallel import Follower, Probes
 from baton.worker.server import Listeners, Server
 from common.distributed.collectives import confine_nccl
-from common.models.registry import fetch_model
+from common.models.registry import fetch_served_model
 from common.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from common.telemetry.logs import configure_logging
 from common.wire import ports
@@ -42,9 +43,7 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     check_host(settings, host)
     ports.check_kernel()
     confine_nccl(resolve(settings.host))
-    # Each peer takes several connections, and the usual limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()  # Each peer takes several connections.
     run_rank(Assignment(role, settings, host, settings.node_rank * settings.local_ranks))
 
 
@@ -60,13 +59,7 @@ def run_rank(assignment: Assignment) -> None:
     device = choose_own_device(given, number)
     transport = choose_transport(given.transport, device.type == "cuda", given.ib_device)
     with form_group(assignment) as group:
-        folder = fetch_model(
-            given.model,
-            given.revision,
-            given.load_format != "dummy",
-            given.model_impl,
-            given.quantization,
-        )
+        folder = fetch_served_model(given)
         load = partial(load_rank, given, group, folder, device, transport, assignment.access)
         if listeners:
             server: Server | Follower = Server(assignment, listeners, group, folder, load)
@@ -96,8 +89,8 @@ def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
     for field in fields(settings):
         owner = ROLE_FLAGS.get(field.name, role)
         if owner != role and getattr(settings, field.name) != field.default:
-            flag = field.name.replace("_", "-")
-            log.info("--%s takes effect only if this worker is switched to %s", flag, owner)
+            flag = flag_name(field.name)
+            log.info("%s takes effect only if this worker is switched to %s", flag, owner)
 
 
 def _advertised_host(settings: WorkerSettings, secret: Secret | None) -> str:

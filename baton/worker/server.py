@@ -3,7 +3,6 @@
 A worker's first rank does this. With data-parallel attention, every rank does.
 """
 
-import hashlib
 import logging
 import os
 import secrets
@@ -31,7 +30,7 @@ from common.telemetry.traces import open_tracer
 from common.weight_update.rank import RankUpdate
 from common.weight_update.updater import Updater, update_routes
 from common.wire.address import Address, resolve
-from common.wire.info import Compatibility, ModelFiles, WorkerInfo
+from common.wire.info import Compatibility, ModelFiles, WorkerInfo, short_digest
 from common.wire.messages import PROTOCOL_VERSION
 from common.wire.secret import Secret
 from common.wire.updates import weights_id
@@ -233,13 +232,9 @@ class Server:
             logits_processors=listeners.processors.names,
             has_secret=listeners.secret is not None,
             prefix_cache=settings.prefix_cache,
-            text_digest=_digest(msgpack.encode(files)),
-            origins=(self._rank.loaded.checkpoint, _digest(repr(flags).encode())),
+            text_digest=short_digest(msgpack.encode(files)),
+            origins=(self._rank.loaded.checkpoint, short_digest(repr(flags).encode())),
             mooncake_port=self._rank.mooncake.port,
             ranks=group.size,
             siblings=() if group.rank else tuple(addresses[1:]),
         )
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

@@ -149,9 +149,8 @@ class PagePool:
         pages = table.pages if table.original is None else [*table.pages, table.original]
         for index, page in reversed(list(enumerate(pages))):
             if cache and index < len(keys):
-                cache.add(
-                    keys[index], page
-                )  # Another page had this key, and may be evicted by now.
+                # If another page had this key first, that one may have been evicted by now.
+                cache.add(keys[index], page)
                 cache.touch(keys[index])
             self.ref_counts[page] -= 1
             if not self.ref_counts[page]:

@@ -89,7 +89,7 @@ class ModelSpec(ModelSizes):
     quantization: Quantization
     folder: Path
 
-    def check_split(self, ranks: int, expert_groups: int = 1, dp_attention: bool = False) -> None:
+    def check_split(self, ranks: int, expert_groups: int, dp_attention: bool) -> None:
         """Refuse a --tp-size, --ep-size and --dp-attention that do not suit the model."""
         if not self.native and (ranks > 1 or expert_groups > 1 or dp_attention):
             raise ValueError(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from common.loader.checkpoint import MODELOPT_FILE, is_hub_snapshot, read_config, weight_files
+from common.wire.info import short_digest
 
 BLOCK_BYTES = 32 << 20
 """Blocks are hashed apart, so that threads can share one file. They are large because a thread
@@ -79,7 +80,7 @@ class Fingerprint:
                 with suppress(OSError):  # A cache may be read-only.
                     note.parent.mkdir(parents=True, exist_ok=True)
                     note.write_bytes(self._digests[path])
-        return _digest(b"".join([self._config.encode(), *self._digests.values()])).hex()[:16]
+        return short_digest(b"".join([self._config.encode(), *self._digests.values()]))
 
     def _begin(self, path: Path) -> list[Future[bytes]]:
         starts = range(0, path.stat().st_size, BLOCK_BYTES)
@@ -102,14 +103,13 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def config_digest(folder: Path) -> str:
-    config = json.dumps(read_config(folder), sort_keys=True)
-    return _digest(config.encode()).hex()[:16]
+    return short_digest(json.dumps(read_config(folder), sort_keys=True).encode())
 
 
 def stamp_of(files: list[Path]) -> str:
     """Includes each file's ctime, which no program can set back, unlike its mtime."""
     stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
-    return _digest(repr(stats).encode()).hex()[:16]
+    return short_digest(repr(stats).encode())
 
 
 def _note_for(path: Path) -> Path:

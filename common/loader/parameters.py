@@ -1,7 +1,7 @@
 """Where each tensor of a checkpoint lies in a model, so that it can be written again in place."""
 
 import math
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 
 import torch
@@ -141,19 +141,13 @@ class Parameters:
 
     def __init__(self) -> None:
         self._slots: list[Slot] = []
-        self._shapes: dict[str, Shape] = {}
-
-    @property
-    def shapes(self) -> Mapping[str, Shape]:
-        """Whole shapes, as an unquantized checkpoint has them. They are the same on all ranks.
-
-        A tensor may have several names, as a tied table has.
-        """
-        return self._shapes
+        self.shapes: dict[str, Shape] = {}
+        """Whole shapes, as an unquantized checkpoint has them, and so the same on all ranks. A
+        tensor may have several names, as a tied table has."""
 
     def add(self, slot: Slot) -> None:
         self._slots.append(slot)
-        self._shapes.update({source.name: source.shape for source in slot.sources})
+        self.shapes.update({source.name: source.shape for source in slot.sources})
 
     def covered_by(self, names: Collection[str]) -> bool:
         """Whether these leave no tensor out."""

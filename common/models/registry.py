@@ -7,6 +7,7 @@ from typing import Any
 from common.loader.checkpoint import fetch, read_config
 from common.loader.config import ModelSpec, architecture_of, make_spec
 from common.loader.quant.registry import check_rounding, read_quantization
+from common.settings import WorkerSettings
 
 NATIVE = {
     "LlamaForCausalLM": "common.models.llama:Llama",
@@ -57,6 +58,11 @@ def fetch_model(
 ) -> Path:
     """Like `fetch`, but a model that cannot be run is refused before its weights are downloaded."""
     return fetch(model, revision, weights, partial(_check_model, impl=impl, rounding=rounding))
+
+
+def fetch_served_model(settings: WorkerSettings) -> Path:
+    weights, impl = settings.load_format != "dummy", settings.model_impl
+    return fetch_model(settings.model, settings.revision, weights, impl, settings.quantization)
 
 
 def read_spec(folder: Path, impl: str = "auto", rounding: str = "auto") -> ModelSpec:

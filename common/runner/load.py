@@ -71,20 +71,21 @@ def load(
 def _start_runner(
     settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device, ranks: Ranks
 ) -> tuple[Runner, BatchLimits, torch.dtype]:
-    folder, files = checkpoint.folder, checkpoint.weights
-    spec, on_gpu = (
-        read_spec(folder, settings.model_impl, settings.quantization),
-        device.type == "cuda",
-    )
+    files, on_gpu = checkpoint.weights, device.type == "cuda"
+    spec = read_spec(checkpoint.folder, settings.model_impl, settings.quantization)
     if (backend := settings.attention_backend) not in ("auto", "torch") and not on_gpu:
         raise ValueError(f"--attention-backend {backend} needs a GPU: use auto")
     make_head = choose_head(settings, spec)
     dtype = _choose_dtype(settings, spec, on_gpu)
+    if (max_model_len := settings.max_model_len or spec.max_positions) > spec.max_positions:
+        raise ValueError(
+            f"--max-model-len {max_model_len} exceeds {spec.max_positions}, the model's context"
+        )
     if (itl_target_ms := settings.itl_target_ms) is None:
         itl_target_ms = 40 if on_gpu else 400
     limits = BatchLimits(
         spec.vocab_size,
-        _choose_max_model_len(settings, spec),
+        max_model_len,
         settings.max_running_requests,
         settings.chunk_tokens or (8192 if on_gpu else 512),
         itl_target_ms / 1000,
@@ -120,10 +121,3 @@ def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> to
     if not on_gpu:
         return torch.float32
     return torch.float16 if spec.stored_dtype == torch.float16 else torch.bfloat16
-
-
-def _choose_max_model_len(settings: WorkerSettings, spec: ModelSpec) -> int:
-    most, reason = spec.max_positions, "the model's context"
-    if settings.max_model_len and settings.max_model_len > most:
-        raise ValueError(f"--max-model-len {settings.max_model_len} exceeds {most}, {reason}")
-    return settings.max_model_len or most

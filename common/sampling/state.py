@@ -30,10 +30,6 @@ class Penalties:
             slot = self._slot(token)
             self._table[slot, BIAS] = bias
 
-    @staticmethod
-    def apply_to(sampling: Sampling) -> bool:
-        return sampling.penalizes or bool(sampling.logit_bias)
-
     @property
     def tokens(self) -> NDArray[np.int64]:
         return self._tokens[: len(self._slots)]
@@ -87,8 +83,9 @@ class LogitsState:
         self.background_until = 0
         """Below this length, its masks are computed in the background: see `GrammarWorker`."""
         self._begin_mask, self._asked_at = begin_mask, -1
-        self.penalties = Penalties(sampling, prompt) if Penalties.apply_to(sampling) else None
-        if self.penalties:
+        self.penalties: Penalties | None = None
+        if sampling.penalizes or sampling.logit_bias:
+            self.penalties = Penalties(sampling, prompt)
             for token in output:
                 self.penalties.add_output(token)
 

@@ -12,11 +12,8 @@ from common.models.model import Model
 
 
 def check_mtp(spec: ModelSpec) -> None:
-    if (
-        not spec.native
-        or not spec.latent
-        or not getattr(spec.config, "num_nextn_predict_layers", 0)
-    ):
+    layers = getattr(spec.config, "num_nextn_predict_layers", 0)
+    if not (spec.native and spec.latent and layers):
         raise ValueError(
             "--speculative mtp needs a DeepSeek model with num_nextn_predict_layers in its "
             "config.json: use ngram"
@@ -32,10 +29,8 @@ class Mtp:
         assert isinstance(model, DeepSeek)
         spec, self._model, self._kernels = model.spec, model, model.kernels
         build, name = BuildContext(spec, load, model.kernels), f"model.layers.{spec.layers}"
-        self._token_norm, self._state_norm = (
-            build.norm(f"{name}.enorm"),
-            build.norm(f"{name}.hnorm"),
-        )
+        self._token_norm = build.norm(f"{name}.enorm")
+        self._state_norm = build.norm(f"{name}.hnorm")
         self._join = load.linear(f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size)
         self._layer = DeepSeek.layer(build, name, spec.layers)
         self._norm = build.norm(f"{name}.shared_head.norm")

@@ -4,7 +4,6 @@ A router claims the worker, has it stage and perhaps try the weights, commits th
 """
 
 import asyncio
-import hashlib
 import logging
 import secrets
 import threading
@@ -22,6 +21,7 @@ from msgspec.structs import replace
 from common.runner.load import Loaded
 from common.weight_update.staging import OnAllRanks, WeightStaging
 from common.weight_update.trial import trial_pages
+from common.wire.info import short_digest
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.updates import (
     CATCHING_UP,
@@ -62,20 +62,16 @@ class Lineage:
     def checkpoint(self) -> str:
         if not self.serials:
             return self.base
-        return _digest([self.base, sorted(self.serials.items())])
+        return short_digest(json.encode([self.base, sorted(self.serials.items())]))
 
     @property
     def extent(self) -> str:
         """The same for two lineages that differ only in when their tensors were sent."""
-        return _digest([self.base, sorted(self.serials)])
+        return short_digest(json.encode([self.base, sorted(self.serials)]))
 
     def overwritten(self, names: Collection[str], serial: int, covers: Covers) -> "Lineage":
         serials = {**({} if covers(names) else self.serials), **dict.fromkeys(names, serial)}
         return Lineage("" if covers(serials) else self.base, serials)
-
-
-def _digest(history: object) -> str:
-    return hashlib.sha256(json.encode(history)).hexdigest()[:16]
 
 
 class Failure(Exception):

@@ -10,6 +10,10 @@ from common.wire.messages import MAX_RANKS, Id, State
 Role = Literal["prefill", "decode"]
 
 
+def short_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 class Compatibility(msgspec.Struct, frozen=True):
     """Two workers may exchange KV pages only if all of this is equal."""
 
@@ -32,7 +36,7 @@ class Compatibility(msgspec.Struct, frozen=True):
         return [f"{k} is {mine[k]} and {theirs[k]}" for k in mine if mine[k] != theirs[k]]
 
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
+        return short_digest(msgspec.json.encode(self))
 
 
 class LastUpdate(msgspec.Struct, frozen=True):

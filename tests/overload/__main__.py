@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 import uvloop
 
 from baton.tools.output import print_table
-from baton.tools.processes import allow_many_sockets
+from baton.up.process import allow_many_sockets
 from tests.overload.run import run
 from tests.support.cluster import Cluster
 from tests.support.models import tiny_model

@@ -19,8 +19,8 @@ from baton.tools.options import check_writable, number_list
 from baton.tools.output import note, print_table
 from baton.tools.plan.costs import Costs, Observation, fit, save
 from baton.tools.plan.shape import Shape, read_shape, unmodelled_weights
-from baton.tools.processes import allow_many_sockets
 from baton.tools.workloads import Workload
+from baton.up.process import allow_many_sockets
 from common.loader.checkpoint import MODELOPT_FILE
 from common.settings import WorkerSettings
 from common.wire.address import Address

@@ -17,9 +17,9 @@ from baton.tools.bench.runs import Conversations, LoadTarget, UnrelatedPrompts, 
 from baton.tools.bench.settings import LoadSettings, choose_workloads, flag_targets
 from baton.tools.bench.workers import WorkerCounters, listed_workers, parse_workers
 from baton.tools.output import Progress, note, print_table, write_json
-from baton.tools.processes import allow_many_sockets
 from baton.tools.traces import TraceRequest, read_trace
 from baton.tools.workloads import Workload
+from baton.up.process import allow_many_sockets
 
 BUSY_CLIENT = 0.9
 """The share of a core above which this client may be the limit."""

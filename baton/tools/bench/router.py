@@ -28,8 +28,8 @@ from baton.tools.bench.simulated import (
 )
 from baton.tools.options import check_writable, number_list, refuse_infinite
 from baton.tools.output import note, print_table, write_json
-from baton.tools.processes import allow_many_sockets, child
-from baton.up.process import Process, baton_command, reserve_port
+from baton.tools.processes import child
+from baton.up.process import Process, allow_many_sockets, baton_command, reserve_port
 from common.wire.address import Address
 from common.wire.info import Role
 from router.environment import API_KEY_VARIABLES

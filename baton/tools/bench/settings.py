@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 from typer import Option
 
 from baton.tools import options, workloads
-from baton.tools.options import JsonFile, PlotFile, SecretFile, number_list, refuse_flags
+from baton.tools.options import JsonFile, PlotFile, number_list, refuse_flags
 from baton.tools.workloads import LatencyTargets, Workload
+from common.settings import SecretFile
 
 MAX_STREAMS = 20_000
 

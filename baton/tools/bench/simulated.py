@@ -32,8 +32,8 @@ STEPS_AHEAD = 2
 """One step for the router to work on and one waiting: it is never idle, and no backlog grows."""
 
 
-def tiny_tokenizer(size: int = 4096) -> Tokenizer:
-    vocabulary = {"<s>": 0, "</s>": 1} | {f"▁{MARK}{i}": i for i in range(2, size)}
+def tiny_tokenizer() -> Tokenizer:
+    vocabulary = {"<s>": 0, "</s>": 1} | {f"▁{MARK}{i}": i for i in range(2, 4096)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="</s>"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     return tokenizer

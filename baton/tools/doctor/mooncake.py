@@ -13,7 +13,7 @@ from baton.tools.doctor.host import (
 )
 from baton.tools.doctor.settings import Extra
 from common.wire import ports
-from kvtransfer.mooncake import ADDRESS_VARIABLES, Transport
+from kvtransfer.mooncake import ADDRESS_VARIABLES, SELECTORS, Transport
 
 LEAST_VERSION = "0.3.12"
 
@@ -25,7 +25,6 @@ _LIBRARIES = {
 """Each library, with its package for apt and for dnf."""
 _PROVIDERS = {"libmlx5.so.1": ("ibverbs-providers", "rdma-core")}
 """The CUDA wheel links to this, and without its package libibverbs finds no NIC."""
-_SELECTORS = {"MC_FORCE_TCP": "tcp", "MC_INTRANODE_NVLINK": "ipc"}
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -108,7 +107,7 @@ def _import(host: Host, extra: Extra) -> Finding:
 
 
 def _variables(host: Host, extra: Extra, transport: Transport) -> Findings:
-    for variable, selected in _SELECTORS.items():
+    for selected, variable in SELECTORS.items():
         if variable in host.environ and selected != transport:
             detail = f"is set, and workers that use {transport} refuse to start with it"
             yield Finding(variable, "fail", detail, f"unset it, and use --transport {selected}")

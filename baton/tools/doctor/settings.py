@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from baton.tools.options import SecretFile
+from common.settings import SecretFile
 
 Extra = Literal["cpu", "cuda"]
 """A worker's device, which is also the name of the pip extra that installs its packages."""

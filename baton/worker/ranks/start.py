@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from baton.flags import flag_name
 from baton.up.process import module_command
 from common.distributed.group import RankGroup
 from common.distributed.rendezvous import Terms, admit, join
@@ -67,7 +68,7 @@ class Assignment:
     @property
     def terms(self) -> Terms:
         shared = [field.name for field in fields(self.settings) if field.name not in HOST_FLAGS]
-        flags = {f"--{n.replace('_', '-')}": str(getattr(self.settings, n)) for n in shared}
+        flags = {flag_name(name): str(getattr(self.settings, name)) for name in shared}
         return flags | {"the role": self.role, "the protocol": str(PROTOCOL_VERSION)}
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from baton.cli import app
 from baton.flags import command, to_arguments, with_settings
 from baton.up.process import reserve_port
-from baton.up.settings import ClusterShape, UpSettings, all_flags
+from baton.up.settings import UP_FLAGS, ClusterShape, UpSettings
 from common.settings import WorkerSettings
 from router.settings import RouterSettings
 from tests.support.cluster import environment
@@ -17,7 +17,7 @@ from tests.support.cluster import environment
 def test_up_has_every_flag_but_the_workers_addresses():
     known = {field.name for kind in (WorkerSettings, RouterSettings) for field in fields(kind)}
 
-    missing = known - {flag.name for flag in all_flags()}
+    missing = known - UP_FLAGS.keys()
 
     hosts = {"nnodes", "node_rank", "dist_init_addr"}
     assert missing <= {"message_port", "advertise_host", "insecure"} | hosts
