@@ -35,6 +35,7 @@ from router.settings import RouterSettings
 from router.text.model import TextOptions
 from router.weight_update.leader import keep_up_to_date
 from router.weight_update.routes import WeightRoutes
+from router.weight_update.state import read_updates, save_update
 
 BACKLOG = 4096
 STOP_NOW = signal.SIGUSR1
@@ -74,6 +75,10 @@ class RouterProcess:
         )
         driver = Driver(dispatch, self.secret, metrics, tracer)
         fleet, edits = driver.fleet, WorkerEdits(self.shared_folder)
+        if settings.state_dir:
+            for name, update in read_updates(settings.state_dir):
+                fleet.versions.note_update(name, update)
+            fleet.versions.on_update = partial(save_update, settings.state_dir)
         discovery = Discovery(self.names, self.secret, driver, self.text_options, edits)
         handler = GenerationHandler(settings, driver, discovery, metrics, tracer)
         catalog = Catalog(fleet)

@@ -26,6 +26,7 @@ from router.metrics import forget_process
 from router.process import BACKLOG, CTRL_C_AGAIN, STOP_NOW, RouterProcess
 from router.settings import RouterSettings
 from router.text.model import TextOptions
+from router.weight_update.state import read_updates
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ def _check(settings: RouterSettings) -> None:
     for origin in settings.cors_origin or []:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,A-Z]+", origin):
             raise ValueError(f"--cors-origin takes * or scheme://host[:port], not {origin!r}")
+    if settings.state_dir:
+        read_updates(settings.state_dir)  # Raises if a file is damaged.
     if settings.tls_key_file and not settings.tls_cert_file:
         raise ValueError("--tls-key-file needs --tls-cert-file")
     if settings.tls_cert_file:

@@ -47,6 +47,15 @@ class RouterSettings:
     balance_seconds: Annotated[
         float, Option(min=1, help="How long a role must stay the bottleneck for that.")
     ] = 30.0
+    state_dir: Annotated[
+        Path | None,
+        Option(
+            exists=True,
+            file_okay=False,
+            writable=True,
+            help="Keep the last weight update here, so that it outlasts a restart of everything.",
+        ),
+    ] = None
 
     chat_template: Annotated[
         Path | None,

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from baton.flags import to_arguments
 from baton.up.placement import Machine, place
@@ -56,19 +57,18 @@ def run_cluster(settings: UpSettings) -> None:
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         ports = [_reserve_for(by_role[role], stack) for role in roles]
-        router_flags = dict(settings.router)
+        # The router's files outlast its restarts here, and are removed even if it is killed.
+        scratch = stack.enter_context(TemporaryDirectory(prefix="baton-up-"))
+        router_flags: dict[str, Any] = {"state_dir": scratch} | settings.router
         for role, port in zip(roles, ports, strict=True):
             router_flags.setdefault(role, []).append(f"127.0.0.1:{port}")
         router_settings = RouterSettings(**router_flags)
         _check_port(router_settings)
-        env, scratch = _environment(worker), {}
-        if router_settings.processes > 1:
-            # Router processes share temporary files, which they leave behind if killed.
-            scratch["TMPDIR"] = stack.enter_context(TemporaryDirectory(prefix="baton-up-"))
+        env = _environment(worker)
         router = ServiceSpec(
             "router",
             baton_command("router", *to_arguments(router_flags)),
-            env | scratch,
+            env | {"TMPDIR": scratch},
             _url(router_settings),
         )
         workers = _workers(settings, ports, env)

@@ -4,7 +4,7 @@ Workers carry the last update with them, so routers agree on it without talking 
 Routing depends on this, which is why it is here and not in `router.weight_update`.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
 from common.wire.info import LastUpdate, WorkerInfo
@@ -24,6 +24,8 @@ class Versions:
     def __init__(self) -> None:
         self.latest: dict[str, LastUpdate] = {}
         """The last update, by served name, even if no worker has its weights any more."""
+        self.on_update: Callable[[str, LastUpdate], None] = lambda name, update: None
+        """Called whenever `latest` changes."""
         self._origins: dict[str, set[str]] = {}
         """By served name, the `WorkerInfo.origins` of every worker seen, even if it is down."""
         self.obstacles: dict[str, str] = {}
@@ -40,6 +42,7 @@ class Versions:
     def note_update(self, name: str, update: LastUpdate) -> None:
         if name not in self.latest or update.serial > self.latest[name].serial:
             self.latest[name] = update
+            self.on_update(name, update)
 
     def wanted(self, name: str) -> ModelKey | None:
         """The weights of the last update, if there has been one."""

@@ -116,6 +116,18 @@ def test_colocated_with_a_given_secret_until_ctrl_c(up):
     assert not any("Traceback" in line for line in cluster.log)
 
 
+def test_an_update_outlives_the_router_and_the_only_worker_together(up):
+    cluster, updated = up(colocated=True).wait_for("curl "), tiny_model(seed=1)
+    url, body = f"{cluster.url}/update_weights_from_disk", {"model_path": str(updated)}
+    httpx.post(url, json=body, timeout=120, trust_env=False).raise_for_status()
+
+    for process in cluster.children("router") + cluster.children("decode-node"):
+        process.kill()
+
+    cluster.wait_for("router is ready", times=2)
+    cluster.client.assert_right(Reference(updated).cases([40], 8))
+
+
 def test_vllms_variable_closes_it_and_the_example_has_the_key(up):
     cluster = up({"VLLM_API_KEY": "hunter2"}, colocated=True).wait_for("curl ")
     assert httpx.get(f"{cluster.url}/v1/models", trust_env=False).status_code == 401
