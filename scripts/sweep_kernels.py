@@ -156,7 +156,7 @@ def sweep_chunks() -> None:
     cache = KVCache(noise(600, 4, 2, 64, 8, 128), noise(1, 128), 32)
     counters = torch.zeros(8192, dtype=torch.int32, device="cuda")
     pages = torch.randperm(600, dtype=torch.int32, device="cuda")
-    tiles = (64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 8, 3), (128, 64, 8, 5), (128, 64, 8, 3, 128)
+    tiles = (64, 64, 4, 3), (64, 64, 4, 5), (128, 64, 8, 3), (128, 64, 8, 5)
     for start, count in (0, 128), (0, 1024), (3072, 1024), (15360, 640), (32000, 64):
         qkv, out, times = noise(count, 6144), noise(count, 32, 128), {}
         for tile in (PagedTile(*each) for each in tiles):

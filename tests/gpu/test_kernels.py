@@ -142,7 +142,7 @@ def test_linear_layers(cuda, tokens, rows, inputs, kind):
     assert_close(residual, expected, tolerance)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 100, 700])
+@pytest.mark.parametrize("tokens", [1, 3, 50, 300, 700])
 @pytest.mark.parametrize(
     ("rows", "inputs", "kind", "dtype"),
     [
@@ -256,7 +256,7 @@ def test_attention(cuda, heads, kv_heads, dim, page_size, normed, fp8, rows, by_
     cache = KVCache(pool.to(DEVICE), rope.to(DEVICE), heads)
     flash = cuda.flash.Flash(DEVICE, DTYPE, 1).plan(cache, step) if by_flashinfer else None
     spare = 40
-    shape = cuda.inputs.Shape(count + padding, len(decodes) + spare, 0 if flash else 60)
+    shape = cuda.inputs.InputShape(count + padding, len(decodes) + spare, 0 if flash else 60)
     array = torch.full((cuda.inputs.length(shape, len(step.pages)),), 10**9, dtype=torch.int32)
     cuda.inputs.fill(cuda.inputs.carve(array.numpy(), shape), step, cache, spare)
     counters = torch.zeros(60 * kv_heads, dtype=torch.int32, device=DEVICE)
@@ -283,7 +283,7 @@ def sample(cuda, logits, samplings):
 @pytest.mark.parametrize(
     "filters", [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 40, "top_p": 0.8}]
 )
-def test_the_gpu_draws_what_the_cpu_draws(cuda, filters, masked):
+def test_the_gpu_samples_what_the_cpu_samples(cuda, filters, masked):
     logits = torch.randn(60, 9001, device=DEVICE) * 3
     if masked:  # As by a grammar, which leaves some rows fewer tokens than top-k keeps.
         for row in range(len(logits)):
@@ -297,7 +297,7 @@ def test_the_gpu_draws_what_the_cpu_draws(cuda, filters, masked):
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 40, "top_p": 0.8}])
-def test_logits_that_are_not_numbers_draw_the_bad_token(cuda, filters):
+def test_logits_that_are_not_numbers_give_the_bad_token(cuda, filters):
     logits = noise(8, 9001)
     logits[0:2, 5000], logits[2:4, 9000], logits[4:6] = torch.nan, torch.inf, torch.nan
     samplings = [Sampling(temperature=row % 2, **filters) for row in range(8)]

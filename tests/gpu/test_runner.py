@@ -121,7 +121,7 @@ def guess_both_ways(draft):
 
 
 @pytest.mark.parametrize("head", [drafts.Eagle, drafts.Mtp])
-def test_a_head_guesses_the_same_in_graphs_as_without(head, tmp_path):
+def test_a_head_drafts_the_same_in_graphs_as_without(head, tmp_path):
     with ThreadPoolExecutor(1) as thread:
         in_graphs, without = thread.submit(guess_both_ways, head(tmp_path)).result()
     # Padding can change an expert's kernel, and one near tie then changes the guesses after it.

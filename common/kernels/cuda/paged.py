@@ -35,8 +35,6 @@ class PagedTile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
-    """The most for a thread, so that more programs fit an SM."""
 
 
 def decode_items(positions: Ints, page_starts: Ints, spare: int) -> Ints:
@@ -117,7 +115,6 @@ def attend(
         *(ITEM_FIELDS, window, chunks),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=tile.registers,
         launch_pdl=SUPPORTED,
     )
 

@@ -1,7 +1,7 @@
 """Which kernel, and in which tiles, for each size of work.
 
-The rules come from `scripts/sweep_kernels.py` and from timing whole steps, on an H100. They are
-fixed rather than tuned at start-up, so that a worker starts quickly and all workers round alike.
+The rules come from `scripts/sweep_*.py` and from timing whole steps, on an H100 and an H200. They
+are fixed rather than tuned at start-up, so that workers start quickly and all round alike.
 """
 
 import torch
@@ -81,16 +81,24 @@ def _fp8_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> GemmTil
 
 
 def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> GemvTile | GemmTile | None:
+    (rows, words), inputs = linear.weight.shape, linear.inputs
     if tokens == 1 and streams(linear):
-        return GemvTile(8, min(1024, triton.next_power_of_2(linear.weight.shape[1])), 4)
-    if tokens > 384:
+        if rows <= 32 * num_sms and words >= 512:
+            return GemvTile(16, 512, 8)
+        return GemvTile(8, min(1024, triton.next_power_of_2(words)), 4)
+    if tokens > 512:
         return None
-    size = min(128, max(16, triton.next_power_of_2(tokens)))
-    tiles, splits = triton.cdiv(len(linear.weight), 64) * triton.cdiv(tokens, size), 1
-    most = 4 * num_sms if size < 64 else num_sms
-    while tiles * splits * 2 <= most and linear.inputs % (splits * 2 * 512) == 0:
+    size = min(128 if ROOMY else 64, max(16, triton.next_power_of_2(tokens)))
+    height = 128 if size == 128 else 64
+    tiles, splits = triton.cdiv(rows, height) * triton.cdiv(tokens, size), 1
+    most = num_sms * (4 if size < 64 else 2 if size == 64 else 1)
+    while tiles * splits * 2 <= most and inputs % (splits * 2 * 512) == 0:
         splits *= 2
-    return GemmTile(size, 64, 128, splits, 4, 5 if size < 64 else 3, 512)
+    if size == 128:
+        return GemmTile(size, height, 128, splits, 8, 3, 512)
+    if size < 64 and inputs % 256 == 0:
+        return GemmTile(size, height, 256, splits, 4, 3, 512)
+    return GemmTile(size, height, 128, splits, 4, 4, 512)
 
 
 def _block_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> BlockTile:
@@ -135,7 +143,7 @@ def chunk_tile(cache: KVCache) -> PagedTile:
     least = triton.next_power_of_2(cache.group)
     if cache.head_dim > 128:
         return PagedTile(max(64, least), 32, 4, 3)
-    return PagedTile(max(128, least), 64, 8, 3) if ROOMY else PagedTile(max(64, least), 64, 4, 3)
+    return PagedTile(max(64, least), 64, 4, 5 if ROOMY else 3)
 
 
 def item_tokens(cache: KVCache) -> int:
