@@ -25,16 +25,7 @@ class Process:
         self, command: Sequence[str], env: Mapping[str, str], on_line: Callable[[str], None]
     ) -> None:
         self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        self._child = subprocess.Popen(
-            command,
-            env={**env, "PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            process_group=self._guard.pid,
-        )
+        self._child = self._spawn(command, {**env, "PYTHONUNBUFFERED": "1"}, self._guard.pid)
         self._last_lines: deque[str] = deque(maxlen=50)
         self._reader = threading.Thread(target=self._read, args=[on_line], daemon=True)
         self._reader.start()
@@ -70,6 +61,21 @@ class Process:
         if code == 0 or not self._last_lines:
             return f"it exited with status {code}"
         return (errors or self._last_lines)[-1].removeprefix("error: ")
+
+    def _spawn(
+        self, command: Sequence[str], env: Mapping[str, str], group: int
+    ) -> subprocess.Popen[str]:
+        """The tests override this, to fork workers from a process that has imported torch."""
+        return subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=group,
+        )
 
     def _read(self, on_line: Callable[[str], None]) -> None:
         assert self._child.stdout
