@@ -3,6 +3,7 @@
 import gc
 import ipaddress
 import logging
+import math
 import os
 import signal
 import socket
@@ -35,6 +36,8 @@ def run_worker(role: Role, settings: WorkerSettings) -> None:
     warn_of_unread_variables(os.environ)
     _note_other_roles_flags(role, settings)
     check_ranks(settings)
+    if not math.isfinite(settings.itl_target_ms or 0):
+        raise ValueError("--itl-target-ms takes a finite number. 0 turns it off")
     if settings.host_cache_gb and not settings.prefix_cache:
         raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
     if role == "decode" and settings.yield_always and not settings.yield_to_prefill_ms:

@@ -84,7 +84,7 @@ def test_no_step_compiles_or_waits_for_the_device(monkeypatch, tmp_path, name):
 
 
 def guessing_step(depths, page_size):
-    """Each sequence has four pages, and its guesses cross into the last."""
+    """Each sequence has four pages, and its drafts cross into the last."""
     places = [(row, 0) for row in range(len(depths))]
     step = Step()
     for row, depth in enumerate(depths):
@@ -124,6 +124,6 @@ def guess_both_ways(draft):
 def test_a_head_drafts_the_same_in_graphs_as_without(head, tmp_path):
     with ThreadPoolExecutor(1) as thread:
         in_graphs, without = thread.submit(guess_both_ways, head(tmp_path)).result()
-    # Padding can change an expert's kernel, and one near tie then changes the guesses after it.
+    # Padding can change an expert's kernel, and one near tie then changes the drafts after it.
     assert sum(a != b for a, b in zip(in_graphs, without, strict=True)) <= 5
     assert len(set(without)) > 10

@@ -1,4 +1,4 @@
-"""Guesses verified in graphs. In 16 bits a near tie may fall either way, as in any other batch."""
+"""Drafts verified in graphs. In 16 bits a near tie may fall either way, as in any other batch."""
 
 import json
 
@@ -48,6 +48,6 @@ def test_logprobs_match_transformers_and_heads_their_reference(method, tmp_path)
                     for ours, theirs in pairs
                     if len(ours) > depth and ours[:depth] == theirs[:depth]
                 ]
-                print(f"guess {depth + 1}: {sum(agreed)} of {len(agreed)} agree")
+                print(f"draft {depth + 1}: {sum(agreed)} of {len(agreed)} agree")
                 assert sum(agreed) > 0.7 * len(agreed) > (5 if depth else 10)
         cluster.assert_clean()

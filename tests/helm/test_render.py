@@ -294,7 +294,7 @@ def test_values_that_were_kept_from_a_chart_without_ranks_give_the_same_pods(def
     assert render(workers=absent).workloads() == default.workloads()
 
 
-def test_guessing_from_the_text_may_be_asked_of_decode_alone():
+def test_ngram_speculation_may_be_asked_of_decode_alone():
     manifest = render(decode={"extraArgs": ["--speculative=ngram"]})
     assert parse(manifest.container("decode"))["speculative"] == "ngram"
 

@@ -74,10 +74,10 @@ class Updates:
         rollout = plan_rollout(candidates, versions, options, serial)
         for name in rollout.trials:
             yield from self._try(workers[name])
-        for wave in rollout.commits:
-            for name, commit in wave.items():
+        for batch in rollout.commits:
+            for name, commit in batch.items():
                 workers[name].commit(commit, serial, spec.drain_seconds)
-            changed = [workers[name] for name in wave]
+            changed = [workers[name] for name in batch]
             while any(worker.alive and worker.lifecycle.update for worker in changed):
                 yield
             yield from self._at_most(lambda ws=changed: all(_has_joined(w, router) for w in ws))

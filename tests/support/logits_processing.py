@@ -20,7 +20,7 @@ def processed(logits, prompt, output, fields, stops=()):
 
 
 def shortfalls(model, prompt, output, fields, stops=()):
-    """How far below the best steered logit each token of a greedy output is."""
+    """How far below the best processed logit each token of a greedy output is."""
     with torch.inference_mode():
         tokens = torch.tensor([prompt + output[:-1]], device=model.device)
         logits = model(tokens, logits_to_keep=len(output)).logits[0].float().cpu()

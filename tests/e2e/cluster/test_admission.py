@@ -31,7 +31,7 @@ def test_requests_that_outgrow_their_estimates_are_retracted_and_stay_right(tigh
     tight.assert_clean()
 
 
-def test_a_retracted_request_keeps_its_random_draws(tight):
+def test_a_retracted_request_keeps_its_random_samples(tight):
     prompt, sampling = tight.reference.random_prompt(30, seed=0), {"temperature": 1, "seed": 5}
     undisturbed = tight.client.complete(prompt, 150, **sampling)
     before = tight.total("decode", "retractions")

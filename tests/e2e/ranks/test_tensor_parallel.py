@@ -75,7 +75,7 @@ def test_a_cached_prefix_is_used_on_both_sides(sizes, pair):
 
 
 @each_pair
-def test_every_rank_goes_on_from_steered_and_sampled_tokens(sizes, pair):
+def test_every_rank_goes_on_from_processed_and_sampled_tokens(sizes, pair):
     prompt, client = sizes.reference.random_prompt(40, 0), sizes.router[pair].client
     penalties = {"repetition_penalty": 0.6, "logit_bias": {"50": 6}, "frequency_penalty": 0.7}
     sampled = {"temperature": 1, "seed": 5, "top_k": 50}

@@ -71,6 +71,13 @@ def run_baton(*arguments, **variables):
     )
 
 
+def test_an_itl_target_that_is_no_number_is_refused():
+    result = run_baton("decode-node", "--model=m", "--itl-target-ms=nan")
+
+    assert result.returncode == 1
+    assert "error: --itl-target-ms takes a finite number" in result.stderr
+
+
 def test_a_port_in_use_is_named():
     with reserve_port() as taken:
         taken.listen()

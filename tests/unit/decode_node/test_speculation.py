@@ -47,7 +47,7 @@ def test_right_drafts_save_steps_and_share_a_message():
     assert stats["generated_tokens"] == 41
 
 
-def test_nothing_follows_a_stop_token_that_was_guessed():
+def test_nothing_follows_a_stop_token_that_was_drafted():
     rig = Rig(proposer=Proposer(9))
     rig.receive(Generate(Job(1, [0, 1, 2], [], 30, Sampling(stop_token_ids=(6,))), None))
     rig.run()
@@ -78,8 +78,8 @@ def test_a_head_must_also_earn_its_passes(like, right, worthwhile):
     rig.generate(1, 5, 900)
     rig.generate(2, 5, 900)
     steps = rig.run(until=lambda: len(rig.output(1)) > 850)
-    guessing = [bool(step.drafts) for step in steps[100:]]
-    assert all(guessing) if worthwhile else 0 < sum(guessing) < 0.2 * len(guessing)
+    drafting = [bool(step.drafts) for step in steps[100:]]
+    assert all(drafting) if worthwhile else 0 < sum(drafting) < 0.2 * len(drafting)
 
 
 def test_a_large_batch_drafts_less_and_a_full_one_overlaps_as_usual():
