@@ -71,8 +71,8 @@ def run_baton(*arguments, **variables):
     )
 
 
-def test_an_itl_target_that_is_no_number_is_refused():
-    result = run_baton("decode-node", "--model=m", "--itl-target-ms=nan")
+def test_an_infinite_itl_target_is_refused():
+    result = run_baton("decode-node", "--model=m", "--itl-target-ms=inf")
 
     assert result.returncode == 1
     assert "error: --itl-target-ms takes a finite number" in result.stderr
