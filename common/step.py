@@ -83,10 +83,16 @@ class Step:
     @property
     def context(self) -> int:
         """The number of tokens that each token attends to, summed over the step."""
-        decodes = self.decodes
-        chunks = zip(self.starts[decodes:], self.counts[decodes:], strict=True)
-        in_chunks = sum(count * start + count * (count + 1) // 2 for start, count in chunks)
-        return sum(self.starts[:decodes]) + decodes + in_chunks
+        return self.decode_context + self.prompt_context
+
+    @property
+    def decode_context(self) -> int:
+        return sum(self.starts[: self.decodes]) + self.decodes
+
+    @property
+    def prompt_context(self) -> int:
+        chunks = zip(self.starts[self.decodes :], self.counts[self.decodes :], strict=True)
+        return sum(count * start + count * (count + 1) // 2 for start, count in chunks)
 
     def current_logits_states(
         self, sampled_before: Callable[[], list[int]]

@@ -35,8 +35,7 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Work":
-        decode_context = sum(step.starts[: step.decodes]) + step.decodes
-        return cls(1, len(step.tokens), decode_context, step.context - decode_context)
+        return cls(1, len(step.tokens), step.decode_context, step.prompt_context)
 
 
 class StepCosts:

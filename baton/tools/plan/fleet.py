@@ -223,9 +223,9 @@ class _PlannedWorker(SimWorker):
 
 def _step_seconds(cost: StepCost, step: Step) -> float:
     decodes = step.decodes
-    decode_context = sum(step.starts[:decodes]) + decodes
     prompt_tokens = len(step.tokens) - decodes
-    prompt_context = step.context - decode_context if prompt_tokens else 0
+    decode_context = step.decode_context
+    prompt_context = step.prompt_context if prompt_tokens else 0
     if cost.window:
         rows = list(map(cost.attended, step.starts, step.counts))
         decode_context, prompt_context = round(sum(rows[:decodes])), round(sum(rows[decodes:]))
