@@ -180,6 +180,12 @@ class Step:
         """A decode row that samples nothing is only a filler, for the sake of other ranks."""
         return 0 if self.decodes and not self.samples else len(self.tokens)
 
+    @property
+    def chunks_mix_adapters(self) -> bool:
+        """One adapter may overflow, so no row may then read past its end into the next one's keys
+        and values, as kernels for unpaged attention do: zero times NaN is not zero."""
+        return len(set(self.adapters[self.decodes :])) > 1
+
     def table(self, index: int) -> tuple[list[int], list[int]]:
         """A block table's pages and starts: 0 is the full group's, and the window's follow."""
         if not index:

@@ -165,6 +165,26 @@ def test_latent_prompts_are_expanded_where_that_pays(
     assert_same_pool(cache, exact)
 
 
+@pytest.mark.parametrize("kind", ["flashinfer", "triton", "latent"])
+def test_a_prompt_is_untouched_by_the_overflow_of_the_next_ones_adapter(kind):
+    step = step_of([], [(0, 130), (0, 200)])
+    step.adapters = ["", "huge"]
+    if kind == "latent":
+        cache, exact = caches(step, 16, 1, 1, RANK + ROTATED, ROTATED)
+        layer = latent_layer(16, len(step.tokens))
+        expected = expect_latent(exact, step, *layer)
+        layer[1][130:] = torch.nan
+        backend = backend_for("flashinfer", cache, latent_head=(PLAIN, PLAIN))
+        got = eager(backend, cache, step).latent(LAYER, *layer)
+    else:
+        cache, exact = caches(step, 4, 2, 2, 128, 128)
+        qkv = noise(len(step.tokens), 8 * 128)
+        expected = CpuAttention(exact, step)(LAYER, qkv.float().cpu(), None)
+        qkv[130:] = torch.nan
+        got = eager(backend_for(kind, cache), cache, step)(LAYER, qkv, None)
+    assert_close(got[:130], expected[:130], 1.5e-2)
+
+
 @pytest.mark.parametrize("heads", [16, 128])
 def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(heads):
     steps = [step_of(DECODES, []), step_of([(70, 1)], [(62, 37)]), step_of([], [(0, 48)])]

@@ -38,9 +38,8 @@ class Flash:
 
     def takes(self, cache: KVCache, step: Step) -> bool:
         """Whether the step has chunks, and FlashInfer a kernel for them."""
-        starts = step.starts[step.decodes :]
-        readable = cache.pool.dtype == self._dtype or not any(starts)
-        return bool(starts) and cache.head_dim in HEAD_DIMS and readable
+        readable = cache.pool.dtype == self._dtype or _needs_no_pages(step)
+        return step.decodes < len(step.starts) and cache.head_dim in HEAD_DIMS and readable
 
     def plan(self, cache: KVCache, step: Step) -> ChunkAttention | None:
         """For the step's chunks. None if FlashInfer has no kernel for them."""
@@ -49,8 +48,7 @@ class Flash:
             return None
         bounds = _ints([0, *accumulate(counts)])
         heads = cache.query_heads, cache.kv_heads, cache.head_dim
-        if not any(starts):
-            # All keys and values are in this step's QKV, which is read faster than pages.
+        if _needs_no_pages(step):
             unpaged = next(self._unpaged)
             unpaged.plan(bounds, bounds, *heads, causal=True, q_data_type=self._dtype)
             return partial(_run, cache, unpaged.run, False)
@@ -65,6 +63,11 @@ class Flash:
             q_data_type=self._dtype,
         )
         return partial(_run, cache, paged.run, True)
+
+
+def _needs_no_pages(step: Step) -> bool:
+    """Whether the chunks can read the step's own QKV, which is faster."""
+    return not any(step.starts[step.decodes :]) and not step.chunks_mix_adapters
 
 
 def _run(

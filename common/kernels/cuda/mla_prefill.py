@@ -64,7 +64,9 @@ class ExpansionPlanner:
         self._wrappers = cycle([wrapper(workspace, backend="fa3") for _ in range(steps_in_flight)])
 
     def plan(self, step: Step) -> ExpandedAttention | None:
-        """None if the step has no chunks, or the absorbed form is faster for them."""
+        """None if the step has no chunks, or the absorbed form is better for them."""
+        if step.chunks_mix_adapters:
+            return None
         starts, counts = step.starts[step.decodes :], step.counts[step.decodes :]
         lengths = [start + count for start, count in zip(starts, counts, strict=True)]
         # As much as the absorbed form takes, so that a warm-up in either form has measured both.
