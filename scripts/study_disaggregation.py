@@ -1,25 +1,26 @@
 """Simulate colocated and disaggregated fleets of three models, for the tables in docs/planner.md.
 
-    python scripts/study_disaggregation.py MOONCAKE.jsonl AZURE.csv study.json
+    python scripts/study_disaggregation.py MOONCAKE.jsonl AZURE.csv FOLDER --processes 2
 
-Each result is added to the JSON file as soon as it is known, so the command can be stopped and run
-again. `--only TEXT` runs the cases whose names have that text. `--scale N` makes the fleets and the
-windows N times as large, and takes N times as long.
+Each case has a JSON file in the folder, which gets every result as soon as it is known. So the
+command can be stopped and run again. It ends by printing the tables in Markdown.
 """
 
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from baton.tools.costs.shape import ExpertShape, MLAShape, Shape
-from baton.tools.output import note, print_table
+from baton.tools.costs.step import Costs
+from baton.tools.output import note
 from baton.tools.plan.deployment import Deployment, FleetLayout
 from baton.tools.plan.layouts import LayoutSeries, layout_series
 from baton.tools.plan.scenario import Scenario, make_scenario
@@ -27,6 +28,7 @@ from baton.tools.plan.search import Goodput, GoodputSearch
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shipped import shipped_costs
 from baton.tools.plan.trial import Miss, PlanTargets, Trial, TrialFigures
+from baton.tools.processes import follow_parent
 from baton.tools.traces import read_trace
 
 QWEN3_8B = Shape(36, 4096, 12288, 32, 8, 128, 151_936)
@@ -41,15 +43,24 @@ DEEPSEEK_V3 = msgspec.structs.replace(
 )
 CONTEXT = 131_072
 STORE_GB = 2000
-PRECISION = 0.05
-OF_ESTIMATE, FIRST_STRIDE = 0.6, 1.2
-"""Where a search without a better guess starts, and how far it first goes."""
+PRECISION = 0.02
+"""All kinds face the same rates. One step below a rate is just over 0.98 times it."""
+OF_ESTIMATE = 0.6
+"""Where a search without a better guess starts."""
+FAR, NEAR = 1.17, 1.08
+"""How far a search first goes, without a guess and with one."""
+CHALLENGERS = 3
+"""The most layouts of a series that get a trial, while none of them leads."""
 REQUESTS = {"Mooncake": (100, 200), "Azure": (800, 600)}
 """Those that warm a fleet up, and those that are then judged."""
 HIT_REQUESTS, HIT_OUTPUT, HIT_LOAD = 3000, 8, 0.8
 """Hits need a longer run. So its answers are cut short, and its rate is a share of the goodput."""
-KINDS = ("colocated", "colocated with the store", "pure split", "default")
+COLOCATED, STORED, PURE, DEFAULT = "colocated", "colocated with the store", "pure split", "default"
+OTHERS = (COLOCATED, STORED, PURE)
 WITHOUT_TARGET = "default without --ttft-target-ms"
+
+Results = dict[str, Any]
+"""One case's, by the name of the job."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,10 @@ class Model:
     """For an answer's mean ITL."""
     strict_ms: float
     """For the 99th percentile of its ITLs."""
+
+    @property
+    def costs(self) -> Costs:
+        return shipped_costs(self.shape, "H200")
 
 
 WORKERS = 4
@@ -79,12 +94,31 @@ class Case:
     path: Path
     strict: bool
     scale: int
+    longer: int
+    folder: Path
 
     def __str__(self) -> str:
-        return f"{self.model.name}, {self.trace}, {'strict' if self.strict else 'loose'}"
+        return f"{self.model.name}, {self.trace}, {self.target}"
+
+    @property
+    def target(self) -> str:
+        return "strict" if self.strict else "loose"
+
+    @property
+    def file(self) -> Path:
+        return self.folder / f"{self.model.name}-{self.trace}-{self.target}.json".lower()
+
+    def results(self) -> Results:
+        """Those so far. One study must not mix two sets of step costs, or two sizes."""
+        given = self.scale, self.longer, self.model, self.model.costs
+        inputs = json.loads(msgspec.json.encode(given))
+        known = json.loads(self.file.read_text()) if self.file.exists() else {"inputs": inputs}
+        if known["inputs"] != inputs:
+            raise SystemExit(f"{self.file} has other costs, targets or sizes: use a new folder")
+        return known
 
     def scenario(self, kind: str, max_tokens: int | None = None) -> Scenario:
-        model, has_store = self.model, self.trace == "Mooncake" and kind != "colocated"
+        model, has_store = self.model, self.trace == "Mooncake" and kind != COLOCATED
         settings = PlanSettings(
             model.name,
             self.scale * WORKERS * model.tp_size,
@@ -92,54 +126,88 @@ class Case:
             ttft_ms=model.ttft_ms[self.trace],
             gap_ms=model.strict_ms if self.strict else model.loose_ms,
             gap_percentile=99 if self.strict else None,
-            policy="cache-aware" if kind == "pure split" else PlanSettings.policy,
-            local_prefill_tokens=0 if kind == "pure split" else PlanSettings.local_prefill_tokens,
+            policy="cache-aware" if kind == PURE else PlanSettings.policy,
+            local_prefill_tokens=0 if kind == PURE else PlanSettings.local_prefill_tokens,
             kv_store_gb=self.scale * STORE_GB if has_store else None,
             max_running_requests=1024,
             max_tokens=max_tokens,
             page_size=256 if self.trace == "Mooncake" else 64,  # Its prefixes end every 512 tokens.
         )
-        deployment = Deployment(settings, model.shape, shipped_costs(model.shape, "H200"), CONTEXT)
+        deployment = Deployment(settings, model.shape, model.costs, CONTEXT)
         return make_scenario(deployment, read_trace(self.path, None, None))
 
     def trial(self, scenario: Scenario, layout: FleetLayout, rate: float) -> TrialFigures | Miss:
-        warm_up, window = (self.scale * count for count in REQUESTS[self.trace])
+        warm_up, window = (self.scale * self.longer * count for count in REQUESTS[self.trace])
         parts, began = (scenario.traffic, scenario.targets), time.process_time()
         verdict = Trial(scenario.deployment, layout, *parts, window, rate, warm_up).run()
         outcome = "met" if isinstance(verdict, TrialFigures) else verdict
-        note(f"  {layout}, {rate:.4g}/s: {outcome} ({time.process_time() - began:.1f} s)")
+        note(f"{self}: {layout}, {rate:.4g}/s: {outcome} ({time.process_time() - began:.1f} s)")
         return verdict
 
 
-def best_of(case: Case, kind: str, known: dict[str, Any]) -> Goodput:
+def best_of(case: Case, kind: str, known: Results) -> Results:
     """The likeliest layout is searched in full. Each other gets one trial to beat the best."""
     scenario = case.scenario(kind)
     everything = layout_series(scenario, scenario.deployment.settings.gpus or 0)
-    rivals = [series for series in everything if series.colocated == ("colocated" in kind)]
+    rivals = [each for each in everything if each.colocated == (kind in (COLOCATED, STORED))]
     if case.trace == "Azure" and not case.strict:
         rivals.sort(key=lambda series: -series.rate)
-    else:  # A prompt on one data-parallel group stalls the others for too long.
-        rivals = [each for each in rivals if not prompts_in_groups(each.layouts[0])]
-    before = max((each["rate"] for each in known.values()), default=0)
-    has_guess = kind in ("colocated with the store", "default")
-    start = before if has_guess else max(before, OF_ESTIMATE * rivals[0].rate)
+    else:  # A prompt on one data-parallel group stalls the others, so these seldom win.
+        rivals.sort(key=lambda series: prompts_in_groups(series.layouts[0]))
+    first, start = rivals[0].layouts[rivals[0].start], OF_ESTIMATE * rivals[0].rate
+    before, stride = best_other(known), FAR
+    if before and before["rate"]:
+        start = max(start, before["rate"])
+        if kind != PURE:
+            start, stride = before["rate"], NEAR
+            if any(layout_of(before) in series.layouts for series in rivals):
+                first = layout_of(before)
+
     search = GoodputSearch(partial(case.trial, scenario), start, PRECISION)
-    if not has_guess:
-        search.first_stride = FIRST_STRIDE
-    if kind == "colocated with the store":
-        search.each([msgspec.convert(known["colocated"]["flags"], FleetLayout)])
-        return leader(search)
-    search.each([rivals[0].layouts[rivals[0].start]])
-    search.first_stride = (1 + PRECISION) ** 2
-    for series in rivals[1:]:
-        search.challenge(series.layouts[series.start])
-    for series in rivals:
+    search.first_stride = stride
+    search.each([first])
+    search.first_stride = NEAR
+    for series in sorted(rivals, key=lambda series: first not in series.layouts):
+        steer(search, series)
         if leader(search).layout in series.layouts:
-            walk(search, series)
-    if kind == "default":  # Its workers cut prompts too, so it gets the colocated ones' choices.
+            walk(search, series.layouts)
+    if kind == DEFAULT:  # Its workers cut prompts too, so it gets the colocated ones' choices.
         best, steps = leader(search).layout, [each.itl_target_ms for each in everything[0].layouts]
-        walk(search, replace(rivals[0], layouts=[replace(best, itl_target_ms=ms) for ms in steps]))
-    return leader(search)
+        walk(search, [replace(best, itl_target_ms=ms) for ms in steps])
+    return as_result(leader(search))
+
+
+def second_try(case: Case, kind: str, known: Results) -> Results:
+    """A close rival at the default's goodput, as the default was first tried at the rival's.
+
+    A fleet can miss one rate by chance and meet a higher, which favours whichever starts higher.
+    """
+    found, rate = known[kind], known[DEFAULT]["rate"]
+    if not found["missed_at"] < rate < found["rate"] * FAR:
+        return found
+    trial, layout = cache(partial(case.trial, case.scenario(kind))), layout_of(found)
+    if not isinstance(trial(layout, rate), TrialFigures):
+        return found
+    search = GoodputSearch(trial, rate, PRECISION)
+    search.each([layout])
+    return as_result(leader(search))
+
+
+def as_result(found: Goodput) -> Results:
+    return asdict(found) | {"name": str(found.layout)}
+
+
+def layout_of(found: Results) -> FleetLayout:
+    return msgspec.convert(found["layout"], FleetLayout)
+
+
+def goodput(known: Results, kind: str) -> Results | None:
+    return known.get(f"{kind}, again") or known.get(kind)
+
+
+def best_other(known: Results) -> Results | None:
+    others = filter(None, (goodput(known, kind) for kind in OTHERS))
+    return max(others, key=lambda found: found["rate"], default=None)
 
 
 def prompts_in_groups(layout: FleetLayout) -> bool:
@@ -150,17 +218,29 @@ def leader(search: GoodputSearch) -> Goodput:
     return max(search.found.values(), key=lambda found: found.rate)
 
 
-def walk(search: GoodputSearch, series: LayoutSeries) -> None:
+def steer(search: GoodputSearch, series: LayoutSeries) -> None:
+    """Challenge with its likeliest layout, and then with the neighbours that a miss points to.
+
+    Later layouts have longer steps or more prefill workers, which help the TTFT and hurt the ITL.
+    """
+    index = series.start
+    for _ in range(CHALLENGERS):
+        if not 0 <= index < len(series.layouts) or search.challenge(series.layouts[index]):
+            return
+        index += -1 if search.found[series.layouts[index]].limit == "gap" else 1
+
+
+def walk(search: GoodputSearch, layouts: list[FleetLayout]) -> None:
     for direction in 1, -1:
-        index = series.layouts.index(leader(search).layout) + direction
-        while 0 <= index < len(series.layouts) and search.challenge(series.layouts[index]):
+        index = layouts.index(leader(search).layout) + direction
+        while 0 <= index < len(layouts) and search.challenge(layouts[index]):
             index += direction
 
 
-def hits(case: Case, kind: str, known: dict[str, Any]) -> dict[str, float]:
+def hits(case: Case, kind: str, known: Results) -> dict[str, float]:
     """The shares of the prompts' tokens that were found, and that an unlimited cache has."""
     scenario = case.scenario(kind, HIT_OUTPUT)
-    layout = msgspec.convert(known[kind]["flags"], FleetLayout)
+    layout = layout_of(known[kind])
     rate, requests = known[kind]["rate"], case.scale * HIT_REQUESTS
     parts = scenario.deployment, layout, scenario.traffic, PlanTargets(ttft=3600, itl=60)
     while True:
@@ -175,12 +255,12 @@ class WithoutTarget(PlanSettings):
     ttft_target_ms = 0
 
 
-def without_target(case: Case, known: dict[str, Any]) -> dict[str, str]:
+def without_target(case: Case, known: Results) -> dict[str, str]:
     """How the default's layout then fares, at its goodput and below."""
-    scenario, best = case.scenario("default"), known["default"]
+    scenario, best = case.scenario(DEFAULT), known[DEFAULT]
     settings = WithoutTarget(**vars(scenario.deployment.settings))
     scenario = replace(scenario, deployment=replace(scenario.deployment, settings=settings))
-    layout, outcomes = msgspec.convert(best["flags"], FleetLayout), {}
+    layout, outcomes = layout_of(best), {}
     for rate in (best["rate"] * share for share in (1, 0.75, 0.5, 0.25)):
         verdict = case.trial(scenario, layout, rate)
         outcomes[f"{rate:.3g}/s"] = f"missed ({verdict})" if isinstance(verdict, str) else "met"
@@ -189,76 +269,129 @@ def without_target(case: Case, known: dict[str, Any]) -> dict[str, str]:
     return outcomes
 
 
-def jobs(case: Case, known: dict[str, Any]) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
-    def goodput(kind: str) -> dict[str, Any]:
-        found = best_of(case, kind, {each: known[each] for each in KINDS if each in known})
-        return asdict(found) | {"layout": str(found.layout), "flags": asdict(found.layout)}
-
-    for kind in KINDS:
-        if case.trace == "Mooncake" or "store" not in kind:  # Azure's trace has no prefixes.
-            yield kind, partial(goodput, kind)
+def jobs(case: Case, known: Results) -> Iterator[tuple[str, Callable[[], Results]]]:
+    """Each needs the results of those before it."""
+    others = OTHERS if case.trace == "Mooncake" else (COLOCATED, PURE)  # Azure has no prefixes.
+    for kind in (*others, DEFAULT):
+        yield kind, partial(best_of, case, kind, known)
+    for kind in others:
+        yield f"{kind}, again", partial(second_try, case, kind, known)
     if case.trace == "Mooncake" and not case.strict:
-        for kind in "colocated", "default":
-            yield f"hits of {kind}", partial(hits, case, kind, known)
-    if str(case) == "Qwen3-235B-A22B, Azure, strict":
+        for kind in COLOCATED, DEFAULT:
+            if known[kind]["rate"]:
+                yield f"hits of {kind}", partial(hits, case, kind, known)
+    if str(case) == "Qwen3-235B-A22B, Azure, strict" and known[DEFAULT]["rate"]:
         yield WITHOUT_TARGET, partial(without_target, case, known)
 
 
-def show(results: dict[str, Any]) -> None:
-    def cell(found: dict[str, Any] | None) -> str | None:
-        return found and f"{found['rate']:.3g} ({found['layout']})"
+def run_case(case: Case) -> None:
+    known, unfinished = case.results(), case.file.with_suffix(".new")
+    for name, run in jobs(case, known):
+        if name not in known:
+            note(f"{case}: {name}")
+            began = time.process_time()
+            known[name] = run()
+            known["cpu_seconds"] = known.get("cpu_seconds", 0) + time.process_time() - began
+            unfinished.write_text(json.dumps(known, indent=1) + "\n")
+            unfinished.replace(case.file)
 
-    def ratio(known: dict[str, Any], others: tuple[str, ...]) -> float | None:
-        best = max((known[kind]["rate"] for kind in others if kind in known), default=0)
-        return known["default"]["rate"] / best if best and "default" in known else None
 
-    print_table(
-        "Simulated goodput, requests/s",
-        ["", *KINDS, "default / colocated", "default / best other"],
-        (
-            [name, *(cell(known.get(kind)) for kind in KINDS), *ratios]
-            for name, known in results.items()
-            for ratios in [(ratio(known, KINDS[:1]), ratio(known, KINDS[:-1]))]
-        ),
+def goodput_row(case: Case, known: Results) -> list[str]:
+    def cell(kind: str) -> str:
+        if not (found := goodput(known, kind)):
+            return ""
+        layout = layout_of(found)
+        notes = [] if layout.colocated else [f"{layout.prefill}:{layout.decode}"]
+        if layout.decode_ranks.dp_attention:
+            notes.append("all dp" if layout.prefill_ranks.dp_attention else "dp")
+        rate = f"{found['rate']:#.3g}".rstrip(".") if found["rate"] else "0"
+        return f"{rate} ({' '.join(notes)})" if notes and found["rate"] else rate
+
+    def over(other: Results | None) -> str:
+        if not (other and other["rate"] and DEFAULT in known):
+            return ""
+        return f"{known[DEFAULT]['rate'] / other['rate']:.2f}"
+
+    ratios = over(goodput(known, COLOCATED)), over(best_other(known))
+    return [
+        case.model.name,
+        f"{case.trace}, {case.target}",
+        *map(cell, (*OTHERS, DEFAULT)),
+        *ratios,
+    ]
+
+
+def hits_row(case: Case, known: Results) -> list[str]:
+    found = (known.get(f"hits of {kind}") for kind in (COLOCATED, DEFAULT))
+    return [case.model.name] + [
+        f"{each['found']:.1%}, {each['found'] / each['unlimited']:.0%}" if each else ""
+        for each in found
+    ]
+
+
+def print_markdown(columns: list[str], rows: Iterable[list[str]]) -> None:
+    print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    for row in rows:
+        print("| " + " | ".join(row) + " |")
+
+
+def show(cases: list[Case]) -> None:
+    results = [(case, case.results()) for case in cases]
+    print_markdown(
+        [
+            *("Model", "Trace, target", "Colocated", "With the store", "Pure split", "Default"),
+            *("Over colocated", "Over the best other"),
+        ],
+        (goodput_row(case, known) for case, known in results),
     )
-    print_table(
-        "Simulated shares of the prompts' tokens that were not computed, %",
-        ["", "found", "with an unlimited cache", "share of that"],
-        (
-            [f"{name}: {job}", *(100 * share for share in (found, unlimited, found / unlimited))]
-            for name, known in results.items()
-            for job in known
-            if job.startswith("hits")
-            for found, unlimited in [known[job].values()]
-        ),
+    counted = [(case, known) for case, known in results if f"hits of {DEFAULT}" in known]
+    print_markdown(
+        [
+            "Simulated share found, and its share of that",
+            *("Colocated, without the store", "Default, with the store"),
+        ],
+        (hits_row(case, known) for case, known in counted),
     )
-    for name, known in results.items():
+    print()
+    for case, known in counted:
+        print(f"{case}: an unlimited cache finds {known[f'hits of {DEFAULT}']['unlimited']:.1%}")
+    for case, known in results:
         if WITHOUT_TARGET in known:
-            print(f"\n{name}, {WITHOUT_TARGET}: {known[WITHOUT_TARGET]}")
+            print(f"{case}, {WITHOUT_TARGET}: {known[WITHOUT_TARGET]}")
+        if DEFAULT in known and (other := best_other(known)) and other["rate"]:
+            default = known[DEFAULT]
+            least, most = default["rate"] / other["missed_at"], default["missed_at"] / other["rate"]
+            print(f"{case}: the default is between {least:.3f} and {most:.3f} times the best other")
+    minutes = sum(known.get("cpu_seconds", 0) for _, known in results) / 60
+    print(f"These results took {minutes:.1f} minutes of CPU time.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in "mooncake", "azure", "results":
+    for name in "mooncake", "azure", "folder":
         parser.add_argument(name, type=Path)
-    parser.add_argument("--only", default="")
-    parser.add_argument("--scale", type=int, default=1)
+    parser.add_argument("--only", default="", help="Run only the cases whose names have this text.")
+    parser.add_argument("--processes", type=int, default=1, help="Cases to run at once.")
+    parser.add_argument("--scale", type=int, default=1, help="Multiplies fleets and windows.")
+    parser.add_argument("--longer", type=int, default=1, help="Multiplies the windows alone.")
     flags = parser.parse_args()
-    results = json.loads(flags.results.read_text()) if flags.results.exists() else {}
     cases = [
-        Case(model, trace, path, strict, flags.scale)
+        Case(model, trace, path, strict, flags.scale, flags.longer, flags.folder)
         for model in MODELS
         for trace, path in (("Mooncake", flags.mooncake), ("Azure", flags.azure))
         for strict in (False, True)
     ]
-    for case in (case for case in cases if flags.only in str(case)):
-        known = results.setdefault(str(case) + f", scale {flags.scale}" * (flags.scale > 1), {})
-        for name, run in jobs(case, known):
-            if name not in known:
-                note(f"{case}: {name}")
-                known[name] = run()
-                flags.results.write_text(json.dumps(results, indent=1) + "\n")
-    show(results)
+    if not (chosen := [case for case in cases if flags.only in str(case)]):
+        parser.error(f"--only matches none of: {'; '.join(map(str, cases))}")
+    if min(flags.processes, flags.scale, flags.longer) < 1:
+        parser.error("--processes, --scale and --longer must be at least 1")
+    for case in cases:
+        case.results()  # It refuses a stale file now, and not an hour in.
+    flags.folder.mkdir(parents=True, exist_ok=True)
+    # The large models take longest, so they go first.
+    with get_context("spawn").Pool(flags.processes, follow_parent) as pool:
+        pool.map(run_case, chosen[::-1], chunksize=1)
+    show(cases)
 
 
 if __name__ == "__main__":
