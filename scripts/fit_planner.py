@@ -8,7 +8,7 @@ figure. The other constants are bytes over measured bandwidths. Held-out figures
 `baton bench fit` is the better way on a GPU, since it times steps and not whole workloads.
 """
 
-import sys
+import argparse
 from dataclasses import dataclass, field
 
 import msgspec
@@ -228,8 +228,12 @@ def compare(measured: Measured, figures: dict[Figure, float]) -> dict[Figure, tu
 
 
 def main() -> None:
-    for measured in MEASURED:
-        if "--write" in sys.argv:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="Fit them again first.")
+    parser.add_argument("--only", nargs="+", choices=[each.name for each in MEASURED])
+    flags = parser.parse_args()
+    for measured in (each for each in MEASURED if not flags.only or each.name in flags.only):
+        if flags.write:
             save(fit(measured), FITS / f"{measured.name}.json")
         rows = [
             [" ".join(figure), use, float(real), simulated, f"{simulated / real - 1:+.1%}"]

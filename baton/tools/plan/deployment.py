@@ -15,6 +15,8 @@ from common.wire.footprint import Footprint
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
+HOST_CACHE_GB = 8.0
+"""A worker's default with a store, for each rank."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,20 @@ class WorkerModel:
         """As many as a worker makes of --kv-tokens."""
         states = 2 if self.deployment.settings.kv_tokens else 0
         return self._footprint.pages(self.kv_tokens, self.kv_tokens, states)
+
+    @cached_property
+    def rank_page_bytes(self) -> float:
+        """One rank's part of a page."""
+        whole = self.load.shape.cache_layout(self.deployment.settings.page_size).page_bytes
+        return whole * self.load.kv_share / self.ranks.pp_size
+
+    @property
+    def host_pages(self) -> int:
+        """The size of each group's host cache."""
+        flags = self.deployment.settings
+        gigabytes = flags.host_cache_gb / min(self.ranks.ranks, flags.gpus_per_host)
+        gigabytes = gigabytes or (HOST_CACHE_GB if flags.kv_store_gb else 0)
+        return int(gigabytes * 1e9 / self.rank_page_bytes)
 
     @property
     def longest(self) -> int:

@@ -106,6 +106,8 @@ def candidates(deployment: Deployment, role: Role) -> list[WorkerModel]:
         else:
             allowed.append(deployment.worker(ranks))
     if not allowed:
+        if "tp_size" not in given:
+            problem = f"no --tp-size of {', '.join(map(str, TP_SIZES))} suits the flags ({problem})"
         raise ValueError(problem)
     most = min(MAX_RANKS, flags.gpus or MAX_RANKS)
     if not (within := [worker for worker in allowed if worker.ranks.ranks <= most]):
@@ -115,13 +117,14 @@ def candidates(deployment: Deployment, role: Role) -> list[WorkerModel]:
         )
     if roomy := [worker for worker in within if worker.room >= flags.page_size]:
         return roomy
+    lightest = min(within, key=lambda worker: worker.load.bytes_stored)
     if flags.kv_tokens:
-        return within[-1:]
-    largest = within[-1]
+        return [lightest]
+    fits = lightest.load.bytes_stored < deployment.costs.memory
     raise ValueError(
-        f"with {describe(largest.ranks)}, {largest.load.bytes_stored / 1e9:.1f} GB of weights on "
+        f"with {describe(lightest.ranks)}, {lightest.load.bytes_stored / 1e9:.1f} GB of weights on "
         f"each {deployment.costs.device} leave no room for a KV pool: raise --gpus, --tp-size or "
-        "--pp-size"
+        f"--pp-size{', or lower --chunk-tokens' if fits and deployment.shape.experts else ''}"
     )
 
 

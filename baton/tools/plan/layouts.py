@@ -31,6 +31,14 @@ class LayoutSeries:
     def colocated(self) -> bool:
         return self.layouts[0].colocated
 
+    @property
+    def likely(self) -> list[FleetLayout]:
+        """The likeliest and then its neighbours, or all that the flags list."""
+        if self.given:
+            return self.layouts
+        around = self.start, self.start - 1, self.start + 1
+        return [self.layouts[index] for index in around if 0 <= index < len(self.layouts)]
+
 
 def layout_series(scenario: Scenario, gpus: int) -> list[LayoutSeries]:
     """Colocated ones first."""

@@ -123,7 +123,8 @@ def report_size(scenario: Scenario, rate: float, window: int, tried: Verdicts) -
         advice = _why_none(f"with up to {layouts[-1].gpus} GPUs", misses.values())
         advice = advice.replace(" or --gpus", "")
     else:
-        advice = f"Recommended: {best}. {rate:g} requests/s need {best.gpus} GPUs, with none spare."
+        gpus = f"{best.gpus} GPUs" if best.gpus > 1 else "one GPU"
+        advice = f"Recommended: {best}. {rate:g} requests/s need {gpus}, with none spare."
         if other := next((each for each in met if each.colocated != best.colocated), None):
             advice += f" {other} would need {other.gpus}."
     print("", *caveats, advice, sep="\n")

@@ -62,13 +62,8 @@ class Searcher:
         estimate, tried = self.scenario.estimate, Verdicts()
 
         def likely(gpus: int) -> list[FleetLayout]:
-            return [
-                series.layouts[series.start + offset]
-                for series in layout_series(self.scenario, gpus)
-                for offset in ((0, -1) if colocated else (0, -1, 1))
-                if series.colocated == colocated
-                and 0 <= series.start + offset < len(series.layouts)
-            ]
+            every = layout_series(self.scenario, gpus)
+            return [each for one in every if one.colocated == colocated for each in one.likely]
 
         def suffices(layout: FleetLayout) -> bool:
             if layout not in tried:

@@ -8,6 +8,7 @@ from baton.tools.costs import step as cost_files
 from baton.tools.costs.ranks import RankLoad
 from baton.tools.costs.shape import Shape, read_context, read_shape
 from baton.tools.costs.step import Costs
+from baton.tools.options import refuse_flags
 from baton.tools.plan.deployment import Deployment, WorkerModel
 from baton.tools.plan.estimate import MAX_WINDOW, MIN_WINDOW, Estimate, candidates
 from baton.tools.plan.settings import PlanSettings
@@ -75,6 +76,8 @@ def _workload(settings: PlanSettings) -> Workload:
         if settings.gpus and settings.rate:
             usual = min(MAX_WINDOW, max(MIN_WINDOW, round(settings.rate * OPEN_LOOP_SECONDS)))
         named = replace(CUSTOM, requests=usual)
+    if named.targets and settings.predicts:
+        refuse_flags(settings, ("ttft_ms", "gap_ms"), f"on {named.name}, which has its own targets")
     return replace(
         named,
         input_tokens=settings.input_tokens or named.input_tokens,
@@ -109,10 +112,15 @@ def _deployment(
         1 if quantized or settings.quantization == "fp8" else weight_bytes,
         1 if settings.kv_dtype == "fp8" else kv_bytes,
     )
+    if not shape.experts:
+        refuse_flags(settings, ("expert_imbalance",), "on a model without experts")
     costs, context = given or shipped_costs(shape, settings.gpu_type), read_context(folder)
     caveats += _caveats_of(shape, costs)
     if settings.max_model_len and settings.max_model_len > context:
-        caveats.append(f"Workers would need the model's context extended beyond {context:,}.")
+        caveats.append(
+            f"Workers refuse this --max-model-len unless the model's context of {context:,} tokens "
+            "is extended, as with --hf-overrides."
+        )
     return Deployment(settings, shape, costs, settings.max_model_len or context)
 
 
@@ -137,14 +145,17 @@ def _check_pools(settings: PlanSettings, workers: list[WorkerModel], caveats: li
             f"a pool of {tokens:,} tokens is less than one page of {size:,}: "
             "lower --page-size, or raise --kv-tokens"
         )
+    if (settings.host_cache_gb or settings.kv_store_gb) and not all(w.host_pages for w in workers):
+        raise ValueError("the host cache is less than one page: raise --host-cache-gb")
     pages = max(
-        each.kv_tokens // size * ((settings.gpus or each.ranks.ranks) // each.ranks.attention_size)
+        (each.kv_tokens // size + each.host_pages)
+        * ((settings.gpus or each.ranks.ranks) // each.ranks.attention_size)
         for each in workers
     )
     if pages > MAX_PAGES:
         raise ValueError(
             f"the fleet's {pages:,} pages are too many to simulate: "
-            "lower --kv-tokens, or raise --page-size"
+            "lower --kv-tokens or --host-cache-gb, or raise --page-size"
         )
     if (settings.kv_tokens or 0) > (room := min(worker.room for worker in workers)):
         caveats.append(f"A worker's memory holds only {room:,} KV tokens.")

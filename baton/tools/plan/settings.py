@@ -30,7 +30,9 @@ from router.core.policy import Routing
 
 MAX_GPUS = 1024
 MAX_REQUESTS = 1_000_000
-MIN_WINDOW = 100
+MIN_REQUESTS = 100
+MIN_RATE = 0.01
+"""An idle fleet costs CPU time too, for its heartbeats."""
 MAX_TTFT_TARGET_MS = 3_600_000
 
 _FOR_SEARCHES = ("gap_percentile", "precision_percent", "parallel", "plot", "helm_values")
@@ -249,11 +251,15 @@ class PlanSettings:
             refuse_flags(self, ("gpu_type",), "with --costs")
         for output in self.json, self.helm_values:
             check_writable(output, self.trace, self.costs)
+        if self.json and self.helm_values and self.json.resolve() == self.helm_values.resolve():
+            raise ValueError("--json and --helm-values name the same file: give each its own")
         check_plot(self.plot)
 
     def _check_question(self) -> None:
         if not self.gpus and (self.concurrency or not self.rate):
             raise ValueError("give --gpus, or --rate to learn how many GPUs a load needs")
+        if self.rate and self.rate < MIN_RATE:
+            raise ValueError(f"--rate must be at least {MIN_RATE}, or the idle time takes too long")
         if not self.gpus:
             refuse_flags(self, ("prefill", "precision_percent", "plot"), "without --gpus")
         if self.concurrency:
@@ -267,8 +273,8 @@ class PlanSettings:
                 )
         elif self.predicts:
             refuse_flags(self, _FOR_SEARCHES, "with both --gpus and --rate")
-        elif self.requests and self.requests < MIN_WINDOW:
-            raise ValueError(f"goodput needs --requests of at least {MIN_WINDOW}")
+        elif self.requests and self.requests < MIN_REQUESTS:
+            raise ValueError(f"goodput needs --requests of at least {MIN_REQUESTS}")
 
 
 def _numbers(flag: str, text: str | None, within: range) -> list[int] | None:

@@ -9,8 +9,8 @@ from baton.tools.plan.hardware import Link
 from common.kvcache.prefix import Copy, PrefixCache
 from common.kvcache.store import StoreAnswer, StoreEnded, StoreJob, StoreTier
 
-HOST_CACHE_GB, BATCH_BYTES = 8.0, 128 << 20
-"""A worker's defaults with a store, for each rank."""
+BATCH_BYTES = 128 << 20
+"""The most that each rank of a worker moves in one call to the store."""
 USABLE = 0.9
 """Mooncake evicts when the store is so full."""
 PCIE_GB_PER_S = 25.0
@@ -61,18 +61,16 @@ class CacheTiers:
         self._handle, self._pcie = handle, Link(timeline, PCIE_GB_PER_S)
         flags, load = model.deployment.settings, model.load
         self._page_bytes = load.shape.cache_layout(flags.page_size).page_bytes
-        self._rank_bytes = self._page_bytes * load.kv_share / model.ranks.pp_size
+        self._rank_bytes = model.rank_page_bytes
 
     def extend(self, cache: PrefixCache) -> StoreTier | None:
         """Adds the tiers that the flags ask for."""
-        flags, ranks = self._model.deployment.settings, self._model.ranks
-        gigabytes = flags.host_cache_gb / min(ranks.ranks, flags.gpus_per_host)
-        if gigabytes := gigabytes or (HOST_CACHE_GB if self._store else 0):
-            cache.add_host_tier(int(gigabytes * 1e9 / self._rank_bytes), self._copy)
+        if pages := self._model.host_pages:
+            cache.add_host_tier(pages, self._copy)
         if not (self._store and cache.host):
             return None
         # Workers share pages only if their ranks hold the same parts of them.
-        layout = f"{self._model.load.kv_share}/{ranks.pp_size}"
+        layout = f"{self._model.load.kv_share}/{self._model.ranks.pp_size}"
         return StoreTier(cache.host, layout, int(BATCH_BYTES / self._rank_bytes), self._start)
 
     def _copy(self, copy: Copy) -> None:

@@ -99,6 +99,11 @@ def test_a_rate_gets_the_fewest_gpus_that_were_seen_to_suffice(model, monkeypatc
     assert len(read_up(report["command"], monkeypatch).shape.roles()) == gpus
 
 
+def test_a_rate_is_tried_on_every_chunk_size_that_was_given(model):
+    best = ask(model, f"--rate 4 --colocated-chunks 16,32,4096 {QUICK}")[1]["recommended"]
+    assert (best["gpus"], best["chunk_tokens"]) == (1, 4096)
+
+
 def test_a_model_too_large_for_one_gpu_gets_several_and_ends_with_values(model):
     change(model, num_hidden_layers=360)
     flags = f"--gpus 16 --prefill 0 --itl-target-ms 0 --precision-percent 50 --ttft-ms 3000 {QUICK}"
@@ -132,6 +137,13 @@ def test_mixed_is_simulated_with_the_lengths_and_times_that_the_benchmark_sends(
         ("", "give --gpus, or --rate"),
         ("--rate 1e9", "at most 1,024 can be simulated"),
         ("--rate -1", "--rate takes a positive number"),
+        ("--rate 0.001", "--rate must be at least 0.01"),
+        ("--gpus 1 --rate 8 --workload mixed --ttft-ms 5", "--ttft-ms has no effect on mixed"),
+        ("--gpus 2 --json p --helm-values p", "name the same file"),
+        ("--gpus 2 --host-cache-gb 1e9", "lower --kv-tokens or --host-cache-gb"),
+        ("--gpus 2 --host-cache-gb 0.001", "less than one page: raise --host-cache-gb"),
+        ("--gpus 2 --expert-imbalance 2", "no effect on a model without experts"),
+        ("--gpus 8 --dp-size 2", "--dp-size is for models with experts"),
         ("--rate 5 --prefill 1", "--prefill has no effect without --gpus"),
         ("--gpus 2 --rate 5 --concurrency 2", "--rate has no effect with --concurrency"),
         ("--gpus 2 --rate 5 --gap-percentile 99", "with both --gpus and --rate"),

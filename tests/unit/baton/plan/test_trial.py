@@ -8,6 +8,7 @@ import pytest
 
 from baton.tools.costs.shape import Window
 from baton.tools.plan import store
+from baton.tools.plan.deployment import HOST_CACHE_GB as PLANNED_HOST_CACHE_GB
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.fleet import PlannedFleet
 from baton.tools.plan.predict import predict
@@ -157,7 +158,7 @@ def test_a_prefix_that_left_the_pool_comes_back_if_it_is_kept_and_fast(deploymen
 
 
 def test_the_simulated_store_has_the_workers_defaults():
-    assert (HOST_CACHE_GB["cuda"], BATCH_BYTES) == (store.HOST_CACHE_GB, store.BATCH_BYTES)
+    assert (HOST_CACHE_GB["cuda"], BATCH_BYTES) == (PLANNED_HOST_CACHE_GB, store.BATCH_BYTES)
 
 
 def test_a_trial_says_how_much_an_unlimited_cache_would_find(deployment):
