@@ -165,18 +165,21 @@ class Choice:
                 return False
             if self.prompt.request.token_limit == 0:
                 token, finish = None, "length"
-        text, skipped, scored = "", "", None
+        answer, text, scored = self._answer, "", None
         if token is not None:
-            if not self._answer.count_token():
+            if not answer.tokens_left:
+                answer.end(answer.size_limit.error())
                 return False
+            answer.tokens_left -= 1
             self.tokens += 1
             if finish != "stop":
                 text = self._detokenizer.push(token)
-                skipped = "" if text else self._detokenizer.pieces.skipped(token)
             if logprobs:
                 scored = Scored(token, logprobs, self._characters)
                 self._characters += len(text)
         if stops := self.stops:
+            silent = token is not None and finish != "stop" and not text
+            skipped = self._detokenizer.pieces.skipped(token) if silent else ""
             text = stops.push(text, skipped, self.tokens > self._min_tokens)
             if stops.matched:
                 finish = "stop"
@@ -186,7 +189,7 @@ class Choice:
         if self._texts is not None:
             self._texts.append(text)
             if finish == "stop" and token is not None and not self._is_ended_by_grammar(token):
-                self._answer.queue_check(partial(self._finish_once_checked, new))
+                answer.queue_check(partial(self._finish_once_checked, new))
                 return False
         return self._pass_on(new)
 
@@ -258,12 +261,12 @@ class Answer(ABC):
     """Whether it holds all text and logprobs until its end, as any that is not streamed does."""
 
     def __init__(self, prompts: list[Prompt], client: Connection) -> None:
-        self._limit = SizeLimit.of(prompts, self.keeps_output)
+        self.size_limit = SizeLimit.of(prompts, self.keeps_output)
         pool_tokens = prompts[0].model.limits.pool_tokens
         least = sum(_least_tokens(each, pool_tokens) * each.choice_count for each in prompts)
-        if least > self._limit.tokens:
-            raise self._limit.error()
-        self._tokens_left = self._limit.tokens
+        if least > self.size_limit.tokens:
+            raise self.size_limit.error()
+        self.tokens_left = self.size_limit.tokens
         self.model, self.prompts, self.client = prompts[0].model, prompts, client
         self.ended: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
         self.first_token_at = 0.0
@@ -294,13 +297,6 @@ class Answer(ABC):
     def ids_of(self, choice: Choice) -> list[str]:
         """What /abort_request may call a choice, besides its request's X-Request-Id."""
         return []
-
-    def count_token(self) -> bool:
-        """Count one more token against the size limit. If it does not fit, end with an error."""
-        self._tokens_left -= 1
-        if self._tokens_left < 0:
-            self.end(self._limit.error())
-        return self._tokens_left >= 0
 
     def queue_check(self, check: Callable[[], Awaitable[None]]) -> None:
         """Queue a check against the grammar. They run one at a time, so that a request occupies at

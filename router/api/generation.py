@@ -119,8 +119,7 @@ class GenerationHandler:
                 answer = await self._prepare(read, body, reservation, Connection.of(scope))
                 try:
                     record.prepared(answer)
-                    await answer.begin(send)
-                    error = await self._run_to_end(answer, record)
+                    error = await self._run_to_end(answer, record, send)
                     error = error or await answer.save(self.store)
                     await answer.conclude(error, scope, receive, send)
                     record.answered(answer)
@@ -194,7 +193,7 @@ class GenerationHandler:
                 reservation.add_copies(sum(map(Prompt.copied_bytes, prompts)))
         except ApiError as error:
             raise error.renamed(call.names) from None
-        await self._driver.hash_prompts(prompt.sequence for prompt in prompts)
+        await self._driver.hash_prompts([prompt.sequence for prompt in prompts])
         if self._stopped:
             raise ShuttingDown()
         return call.answer(prompts, client)
@@ -229,14 +228,22 @@ class GenerationHandler:
             if self._stopped:
                 raise ShuttingDown()
 
-    async def _run_to_end(self, answer: Answer, record: "RequestRecord") -> ApiError | None:
+    async def _run_to_end(
+        self, answer: Answer, record: "RequestRecord", send: Send
+    ) -> ApiError | None:
+        # The workers' orders leave before a stream's status. But if the client has an earlier
+        # answer left to read, sending the status may wait, and tokens would overtake it.
+        if status_first := answer.client.is_behind:
+            await answer.begin(send)
         if answer.client.closed.done():
             raise ClientLeft
         try:
             listeners = {choice.sequence: choice for choice in answer.choices}
             self._driver.submit_all(listeners, record.parent)
+            if not status_first:
+                await answer.begin(send)
             self.aborts.watch(answer, record.arrived)
-            self._metrics.prompt_tokens.inc(answer.prompt_tokens)
+            record.submitted(answer)
             endings: list[asyncio.Future[Any]] = [answer.ended, answer.client.closed]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -263,15 +270,19 @@ class RequestRecord:
         self.arrived = time.monotonic()
         self.parent = self._root.parent if self._root else None
         self.origin = Origin(request_id(scope), self.parent.trace_id if self.parent else "")
+        self._prepare_seconds = 0.0
         self._tokens: dict[str, int] = {}
 
     def prepared(self, answer: Answer) -> None:
         for choice in answer.choices:
             choice.sequence.origin = self.origin
-        seconds = time.monotonic() - self.arrived
-        self._metrics.prepare.observe(seconds)
+        self._prepare_seconds = time.monotonic() - self.arrived
         if self._tracer and self.parent:
-            self._tracer.record("prepare", self.parent, seconds, {})
+            self._tracer.record("prepare", self.parent, self._prepare_seconds, {})
+
+    def submitted(self, answer: Answer) -> None:
+        self._metrics.prepare.observe(self._prepare_seconds)
+        self._metrics.prompt_tokens.inc(answer.prompt_tokens)
 
     def answered(self, answer: Answer) -> None:
         metrics, now = self._metrics, time.monotonic()

@@ -47,6 +47,8 @@ MAX_BATCH_TOKENS = 1 << 20
 """In all the prompts of a body that has several."""
 _CONTEXT = "This model's maximum context length is {} tokens"
 """OpenAI's wording, by which LiteLLM and LangChain recognize this error."""
+_NEVER = Event()
+"""For work on the event loop, which ends before it could be abandoned."""
 
 Result = TypeVar("Result")
 Value = TypeVar("Value")
@@ -164,7 +166,7 @@ class Preparer:
     ) -> list[Prompt]:
         work = partial(_make_prompts, requests, model)
         if len(requests) == 1 and requests[0].is_tokenized() and not constraint_of(requests[0]):
-            return work(Event())
+            return work(_NEVER)
         prompts = await self.tokenize(work, body_bytes, client)
         await _compile_grammars(prompts, model, client)
         return prompts
@@ -174,7 +176,7 @@ class Preparer:
     ) -> Result:
         """`work` gets an event that is set when the client leaves."""
         if body_bytes <= INLINE_BYTES:
-            return work(Event())
+            return work(_NEVER)
         lane = next(lane for size, lane in self._lanes.items() if body_bytes <= size)
         return await _run(lane, work, client)
 

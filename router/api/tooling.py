@@ -95,9 +95,9 @@ class Tooling:
         return json_response(ProbeReply("ok"))
 
     def _model(self) -> ModelKey:
-        """Of several, the one whose name sorts first."""
+        """Of several, the one whose name sorts first. In a pause no worker answers."""
         fleet = self._driver.fleet
-        if not (models := {worker.model for worker in fleet.answering()}):
+        if not (models := {worker.model for worker in fleet.answering() or fleet.workers.values()}):
             raise Unavailable(fleet.why_no_decoder())
         return min(models)
 

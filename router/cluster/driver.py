@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -46,7 +46,6 @@ _FRAMES_PER_TURN = 16
 """A backlog is read in turns, so that requests and other workers are served in between."""
 _LINGER_MS = 200
 """How long a closed link keeps sending, so that a frozen worker finds its Cancels when it wakes."""
-_POLLIN = int(zmq.POLLIN)
 
 log = logging.getLogger(__name__)
 
@@ -102,11 +101,13 @@ class Driver:
             self._links.popitem()[1].close()
         self._context.term()
 
-    async def hash_prompts(self, sequences: Iterable[RoutedSequence]) -> None:
+    async def hash_prompts(self, sequences: list[RoutedSequence]) -> None:
         """Compute the keys that routing will want, and let other streams run in between.
 
         A thread would not help, since hashing page by page holds the interpreter's lock.
         """
+        if sum(len(sequence.prompt) for sequence in sequences) <= SLICE_TOKENS:
+            return  # Routing hashes so few as it goes.
         hashed = 0
         for sequence in sequences:
             for space in self._core.queue.key_spaces(sequence):
@@ -266,20 +267,23 @@ class Link:
     def _read(self) -> None:
         self._next_read = None
         for _ in range(_FRAMES_PER_TURN):
-            if not _readable(self._socket):
+            if (frame := _take(self._socket)) is None:
                 # A disconnect is reported only after all earlier messages have been read.
                 if self._disconnected and not self._socket.closed:
                     self._on_disconnect()
                 return
-            self._on_frame(self._socket.recv(zmq.NOBLOCK))
+            self._on_frame(frame)
         self._read_soon()
 
     def _watch(self) -> None:
-        while _readable(self._monitor):
-            self._monitor.recv_multipart()
+        while _take(self._monitor) is not None:
             self._disconnected = True
             self._read_soon()
 
 
-def _readable(socket: zmq.Socket[bytes]) -> bool:
-    return not socket.closed and bool(int(socket.get(zmq.EVENTS)) & _POLLIN)
+def _take(socket: zmq.Socket[bytes]) -> bytes | None:
+    """The next frame, if one has come."""
+    try:
+        return None if socket.closed else socket.recv(zmq.NOBLOCK)
+    except zmq.Again:
+        return None

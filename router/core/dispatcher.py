@@ -268,6 +268,7 @@ class Dispatcher:
             detail = "sent a token outside the vocabulary"
             return self._health.report("malformed_message", worker, detail)
         rows = zip(message.attempts, message.positions, tokens, strict=True)
+        unproven = worker.unproven
         for row, (attempt_id, position, token) in enumerate(rows):
             attempt = self._attempts.get(attempt_id)
             if attempt is None or not self.is_current(attempt):
@@ -278,7 +279,7 @@ class Dispatcher:
             if recording and recording.end < len(attempt.sequence.prompt) + position:
                 self._on_ahead(worker, attempt, message.select([row]))
                 continue
-            if attempt_id in worker.unproven:
+            if attempt_id in unproven:
                 self._on_early_token(worker, attempt, position)
             if attempt.forks and worker is attempt.prefill:
                 # If this token ended the sequence, that would cancel its forks' hand-off.

@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import TypeVar
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.types import Receive, Scope
 
+from router.api.http.headers import header
 from router.errors import ApiError, ClientLeft
 
 MAX_NESTING = 64
@@ -25,7 +25,7 @@ async def read_body(
     scope: Scope, receive: Receive, limit: int, count: Callable[[int], None] = lambda size: None
 ) -> bytes:
     """`count` is given the size of each part as it arrives, and may refuse it by raising."""
-    if int(Headers(scope=scope).get("content-length", 0)) > limit:
+    if int(header(scope, b"content-length") or 0) > limit:
         raise _too_large(limit)
     parts, size = [], 0
     while (message := await receive())["type"] != "http.disconnect":

@@ -16,6 +16,9 @@ SCOPE_KEY = "baton.connection"
 
 
 class Connection(Http11):
+    # Each token reads these. Uvicorn's many attributes are in a dictionary, which is slower.
+    __slots__ = ("_max_unread_bytes", "transport")
+
     def __init__(self, *, request_timeout: float, max_unread_bytes: int, **uvicorn: Any) -> None:
         super().__init__(**uvicorn)
         self.closed: asyncio.Future[None] = self.loop.create_future()

@@ -14,6 +14,14 @@ _SCOPE_KEY = "baton.request_id"
 _VALID_ID = re.compile(rb"[ -~]{1,256}")
 
 
+def header(scope: Scope, name: bytes) -> bytes:
+    """The first value under this lower-case name. Empty if there is none."""
+    for field, value in scope["headers"]:
+        if field == name:
+            return value.strip()
+    return b""
+
+
 def request_id(scope: Scope) -> str:
     """Empty for a browser's preflight request, which is answered before it gets one."""
     return scope.get(_SCOPE_KEY, "")
@@ -28,7 +36,7 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
     """Answer with the client's X-Request-Id, or a new one. It is a label and need not be unique."""
 
     def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        given = next((value for name, value in scope["headers"] if name == _HEADER), b"").strip()
+        given = header(scope, _HEADER)
         label = given if _VALID_ID.fullmatch(given) else secrets.token_hex(16).encode()
         scope[_SCOPE_KEY] = label.decode()
 

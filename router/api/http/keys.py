@@ -6,6 +6,7 @@ from hmac import compare_digest
 from starlette.types import Scope
 
 from common.wire.browsers import by_foreign_name, from_page
+from router.api.http.headers import header
 from router.errors import ApiError
 
 LOOPBACK = "127.0.0.1", "::1", "localhost"
@@ -20,7 +21,7 @@ class Keys:
     def check_client(self, scope: Scope) -> None:
         """Anthropic's clients send the key as `x-api-key`, and may send a bearer token too."""
         if self.api is not None and not compare_digest(
-            _header(scope, b"x-api-key"), self.api.encode()
+            header(scope, b"x-api-key"), self.api.encode()
         ):
             _check(scope, self.api, "API key")
 
@@ -46,12 +47,8 @@ class Keys:
             raise ApiError(403, "to change the fleet, start the router with --admin-key")
 
 
-def _header(scope: Scope, name: bytes) -> bytes:
-    return next((value for field, value in scope["headers"] if field == name), b"").strip()
-
-
 def _check(scope: Scope, key: str, name: str) -> None:
-    scheme, _, token = _header(scope, b"authorization").partition(b" ")
+    scheme, _, token = header(scope, b"authorization").partition(b" ")
     if scheme.lower() != b"bearer" or not compare_digest(token.strip(), key.encode()):
         message = f"the {name} is missing or wrong: send `Authorization: Bearer <key>`"
         raise ApiError(401, message, code="invalid_api_key")

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -175,31 +176,53 @@ class WholeAnswer(_OpenAiAnswer):
         return self._with_token_ids(entry, choice.token_ids)
 
 
+@dataclass(slots=True)
+class _Stream:
+    """How far one choice's events have come."""
+
+    begun: bool = False
+    answered: bool = False
+    """For a parsed choice, whether it has had content or a call."""
+    template: bytes = b""
+    """A plain event with `%b` for its text. With it, most tokens need only their text encoded."""
+    kind: type[Content | Reasoning] = Content
+    """What the template's text is."""
+    weights: ModelKey | None = None
+    """The weights that the template names, or None while there is no template."""
+
+
 class StreamedAnswer(_OpenAiAnswer):
     streams, keeps_output = True, False
 
     def __init__(self, prompts: list[Prompt], client: Connection) -> None:
         super().__init__(prompts, client)
-        self._write = client.write_chunk
         options = self._request.stream_options or StreamOptions()
         self._running_usage = bool(options.continuous_usage_stats)
         self._with_usage = bool(options.include_usage) or self._running_usage
         self._plain = not (self._with_ids or self._with_logprobs or self._running_usage)
-        self._begun = [False] * len(self.choices)
-        self._answered = [False] * len(self.choices)
-        """For each parsed choice, whether it has had content or a call."""
-        self._frames: list[tuple[bytes, bytes, ModelKey] | None] = [None] * len(self.choices)
-        """For each choice, the bytes before and after the text in a plain event, and the weights
-        that they name. With these, most tokens need only their text encoded."""
+        self._streams = [_Stream() for _ in self.choices]
         self._sent_tokens = 0
 
     def add(self, choice: Choice, new: NewToken) -> bool:
-        frame = self._frames[choice.index]
-        if frame and not new.finish and frame[2] is choice.sequence.model:
-            return self._write(frame[0] + _encode(new.text) + frame[1])
-        first, self._begun[choice.index] = not self._begun[choice.index], True
+        stream, client = self._streams[choice.index], self.client
+        has_template = stream.weights is choice.sequence.model and not new.finish
+        if has_template and not choice.parser:
+            return client.write_chunk(stream.template % _encode(new.text))
+        events = self._parse(choice, new) if choice.parser else [Content(new.text)]
+        lone = events[0] if len(events) == 1 else None
+        if has_template and isinstance(lone, stream.kind):
+            return client.write_chunk(stream.template % _encode(lone.text))
+        wanted = self._write_in_full(choice, new, events)
+        if self._plain and not new.finish and isinstance(lone, (Content, Reasoning)):
+            stream.kind, stream.weights = type(lone), choice.sequence.model
+            stream.template = self._template(choice, stream.kind)
+        return wanted
+
+    def _write_in_full(self, choice: Choice, new: NewToken, events: list[Event]) -> bool:
+        stream, client = self._streams[choice.index], self.client
+        first, stream.begun = not stream.begun, True
         # A first event may have all of the prompt's ids.
-        write = self.client.write_large_chunk if first and self._with_ids else self._write
+        write = client.write_large_chunk if first and self._with_ids else client.write_chunk
         if first and self._with_logprobs and self._is_chat:
             # An empty event first: OpenAI's client would count the logprobs in this one twice.
             role = replies.MessageDelta("assistant")
@@ -207,13 +230,9 @@ class StreamedAnswer(_OpenAiAnswer):
             first = False
         ids = [] if new.token is None else [new.token]
         self._sent_tokens += len(ids)
-        events = self._parse(choice, new) if choice.parser else [Content(new.text)]
         scored = [new.scored] if new.scored else []
         finish = choice.finish_reason if new.finish else None
-        wanted = write(self._event(self._entry(choice.index, events, scored, finish, first), ids))
-        if (first or frame) and self._plain and not (new.finish or choice.parser):
-            self._frames[choice.index] = self._frame(choice)
-        return wanted
+        return write(self._event(self._entry(choice.index, events, scored, finish, first), ids))
 
     async def last_events(self, error: ApiError | None) -> bytes:
         end = await super().last_events(error)
@@ -242,20 +261,20 @@ class StreamedAnswer(_OpenAiAnswer):
         return b"".join(map(event, chunks))
 
     def _parse(self, choice: Choice, new: NewToken) -> list[Event]:
-        events = choice.parse(new)
-        if not self._answered[choice.index]:
+        events, stream = choice.parse(new), self._streams[choice.index]
+        if not stream.answered:
             if any(not isinstance(event, Reasoning) for event in events):
-                self._answered[choice.index] = True
+                stream.answered = True
             elif new.finish:
                 # Without this, the deltas would add up to null where a whole answer has "".
                 return [*events, Content("")]
         return events
 
-    def _frame(self, choice: Choice) -> tuple[bytes, bytes, ModelKey]:
-        marked = self._entry(choice.index, [Content("\0")], [], None)
+    def _template(self, choice: Choice, kind: type[Content | Reasoning]) -> bytes:
+        marked = self._entry(choice.index, [kind("\0")], [], None)
         # The last match is the text. An earlier one could be the weight version.
-        before, _, after = self._event(marked, []).rpartition(_encode("\0"))
-        return before, after, choice.sequence.model
+        before, _, after = self._event(marked, []).replace(b"%", b"%%").rpartition(_encode("\0"))
+        return before + b"%b" + after
 
     def _event(self, entry: replies.AnyChoice, ids: list[int]) -> bytes:
         return event(self._chunk([self._with_token_ids(entry, ids)]))
