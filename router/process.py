@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,6 +34,7 @@ from router.api.tooling import Tooling
 from router.app import build_app, probe_paths
 from router.cluster.discovery import Discovery, WorkerEdits
 from router.cluster.driver import TICK_SECONDS, Driver
+from router.cluster.outbox import Outbox
 from router.core.dispatcher import DispatchSettings
 from router.core.fleet import Fleet
 from router.metrics import Metrics
@@ -73,6 +74,7 @@ class RouterProcess:
     """The process that this one must not outlive."""
     socket_dir: Path | None = None
     """In an offline engine, where the workers' sockets are."""
+    outbox: Outbox = field(default_factory=Outbox, init=False)
 
     def run(self, listener: socket.socket) -> None:
         uvloop.run(self._serve(listener))
@@ -91,7 +93,7 @@ class RouterProcess:
             settings.cache_index_pages,
             settings.ttft_target_ms / 1000,
         )
-        driver = Driver(dispatch, self.secret, metrics, tracer, self.socket_dir)
+        driver = Driver(dispatch, self.secret, metrics, tracer, self.outbox, self.socket_dir)
         fleet, edits = driver.fleet, WorkerEdits(self.shared_folder)
         if settings.state_dir:
             for name, update in read_updates(settings.state_dir):
@@ -178,6 +180,7 @@ class RouterProcess:
             Connection,
             request_timeout=settings.client_timeout,
             max_unread_bytes=settings.max_unread_bytes,
+            outbox=self.outbox,
         )
         return uvicorn.Config(
             with_access_log(

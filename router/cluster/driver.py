@@ -23,6 +23,7 @@ from common.wire.local import endpoint
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
 from common.wire.sockets import dealer
+from router.cluster.outbox import Outbox
 from router.cluster.tracing import AttemptTracer
 from router.core.actions import (
     Abort,
@@ -66,13 +67,14 @@ class Driver:
         secret: Secret | None,
         metrics: Metrics,
         tracer: Tracer | None,
+        outbox: Outbox,
         socket_dir: Path | None = None,
     ) -> None:
         self._core = Dispatcher(settings, Random(), time.monotonic())
         self.fleet = self._core.fleet
         self.last_token_at = -math.inf
         self._secret, self._socket_dir = secret, socket_dir
-        self._metrics = metrics
+        self._metrics, self._outbox = metrics, outbox
         self._tracing = AttemptTracer(metrics, tracer)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16_384)  # Each link takes three sockets.
@@ -142,7 +144,7 @@ class Driver:
             Address(address.host, info.message_port),
             self._secret,
             self._socket_dir,
-            on_frame=partial(self._on_frame, name),
+            on_frames=partial(self._on_frames, name),
             on_disconnect=partial(self._on_disconnect, name),
         )
         self._core.join(name, info)
@@ -151,6 +153,12 @@ class Driver:
     def _on_disconnect(self, address: str) -> None:
         self._core.disconnected(address)
         self._run_actions()
+
+    def _on_frames(self, address: str, frames: list[bytes]) -> None:
+        with self._outbox.holding() if len(frames) > 1 else contextlib.nullcontext():
+            for frame in frames:
+                if address in self._links:  # An earlier frame may have ended the link.
+                    self._on_frame(address, frame)
 
     def _on_frame(self, address: str, frame: bytes) -> None:
         try:
@@ -231,11 +239,11 @@ class Link:
         address: Address,
         secret: Secret | None,
         socket_dir: Path | None,
-        on_frame: Callable[[bytes], None],
+        on_frames: Callable[[list[bytes]], None],
         on_disconnect: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_frame, self._on_disconnect = on_frame, on_disconnect
+        self._on_frames, self._on_disconnect = on_frames, on_disconnect
         self._next_read: asyncio.Handle | None = None
         self._disconnected = False
         self._socket = dealer(context, address, secret)
@@ -266,24 +274,23 @@ class Link:
 
     def _read(self) -> None:
         self._next_read = None
-        for _ in range(_FRAMES_PER_TURN):
-            if (frame := _take(self._socket)) is None:
-                # A disconnect is reported only after all earlier messages have been read.
-                if self._disconnected and not self._socket.closed:
-                    self._on_disconnect()
-                return
-            self._on_frame(frame)
-        self._read_soon()
+        if frames := _take(self._socket):
+            self._on_frames(frames)
+        if len(frames) == _FRAMES_PER_TURN:
+            self._read_soon()
+        elif self._disconnected and not self._socket.closed:
+            self._on_disconnect()  # Only now, when all earlier messages have been read.
 
     def _watch(self) -> None:
-        while _take(self._monitor) is not None:
+        while _take(self._monitor):
             self._disconnected = True
             self._read_soon()
 
 
-def _take(socket: zmq.Socket[bytes]) -> bytes | None:
-    """The next frame, if one has come."""
-    try:
-        return None if socket.closed else socket.recv(zmq.NOBLOCK)
-    except zmq.Again:
-        return None
+def _take(socket: zmq.Socket[bytes]) -> list[bytes]:
+    """The frames that have come, as many as one turn takes."""
+    frames: list[bytes] = []
+    with contextlib.suppress(zmq.Again):
+        while not socket.closed and len(frames) < _FRAMES_PER_TURN:
+            frames.append(socket.recv(zmq.NOBLOCK))
+    return frames

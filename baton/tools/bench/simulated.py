@@ -5,12 +5,13 @@ import ctypes
 import json
 import multiprocessing
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.sharedctypes import RawArray, RawValue
+from typing import cast
 
 import uvloop
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -89,6 +90,12 @@ def numbered_prompt(stream: int) -> list[int]:
     return list(divmod(stream, ID_BASE))
 
 
+@dataclass(slots=True)
+class _NumberedJob(OpenJob):
+    stream: int
+    """Worked out once, since `_delivered` reads it for every job a thousand times a second."""
+
+
 class _PacedServer(StandInServer):
     def run(self, counters: SharedCounters) -> None:
         due = time.monotonic()
@@ -103,17 +110,16 @@ class _PacedServer(StandInServer):
                     self.send(router, self.step(router, list(jobs)))
 
     def start(self, router: bytes, job: Job, order: Prefill | Generate) -> None:
-        super().start(router, job, order)
+        stream = job.prompt[0] * ID_BASE + job.prompt[-1]
+        self.routers[router].setdefault(job.attempt, _NumberedJob(job, len(job.output), stream))
         if isinstance(order, Prefill):
             self.send(router, self.step(router, [job.attempt]))
 
 
 def _delivered(jobs: dict[int, OpenJob], counters: SharedCounters) -> bool:
     received = counters.tokens_received
-    in_flight = sum(
-        each.position - received[each.job.prompt[0] * ID_BASE + each.job.prompt[-1]]
-        for each in jobs.values()
-    )
+    numbered = cast(Iterable[_NumberedJob], jobs.values())
+    in_flight = sum(each.position - received[each.stream] for each in numbered)
     return in_flight <= (STEPS_AHEAD - 1) * len(jobs)
 
 

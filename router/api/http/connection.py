@@ -10,6 +10,7 @@ from typing import Any, cast
 from starlette.types import Scope
 
 from common.wire.http import Http11
+from router.cluster.outbox import Outbox
 
 MAX_HEAD_BYTES = 64 << 10
 SCOPE_KEY = "baton.connection"
@@ -17,12 +18,14 @@ SCOPE_KEY = "baton.connection"
 
 class Connection(Http11):
     # Each token reads these. Uvicorn's many attributes are in a dictionary, which is slower.
-    __slots__ = ("_max_unread_bytes", "transport")
+    __slots__ = ("_max_unread_bytes", "_outbox", "transport")
 
-    def __init__(self, *, request_timeout: float, max_unread_bytes: int, **uvicorn: Any) -> None:
+    def __init__(
+        self, *, request_timeout: float, max_unread_bytes: int, outbox: Outbox, **uvicorn: Any
+    ) -> None:
         super().__init__(**uvicorn)
         self.closed: asyncio.Future[None] = self.loop.create_future()
-        self._request_timeout = request_timeout
+        self._request_timeout, self._outbox = request_timeout, outbox
         self._max_unread_bytes = self._usual_unread_bytes = max_unread_bytes
         self._request_timer: asyncio.TimerHandle | None = None
         self._head_bytes: int | None = None
@@ -39,7 +42,7 @@ class Connection(Http11):
         if transport.get_write_buffer_size() > self._max_unread_bytes:
             transport.abort()
             return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self._outbox.write(transport, b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
     def write_large_chunk(self, data: bytes) -> bool:

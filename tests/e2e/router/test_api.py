@@ -262,3 +262,14 @@ def test_several_tokens_in_one_message_give_the_same_answer(router, decode, stre
     for decode.burst in 2, 5, 32:
         assert router.client.complete(COUNT, 23, stream, logprobs=1, **fields) == single
     assert not router.metric("baton_router_failovers_total")
+
+
+def test_a_streams_events_keep_percent_signs(rig):
+    router = rig.router(rig.worker(served_model_name="100%b"))
+    chunks = list(
+        router.client.openai.completions.create(
+            model="100%b", prompt=ids("%s %b"), max_tokens=len(ids("%s %b")), stream=True
+        )
+    )
+    assert {chunk.model for chunk in chunks} == {"100%b"}
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "%s %b"

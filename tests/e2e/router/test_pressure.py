@@ -83,6 +83,24 @@ def test_a_client_that_stops_reading_is_dropped(rig, flags):
     assert router.client.complete([5], 2).tokens == [5, 5]
 
 
+def test_a_stream_behind_an_unread_answer_has_its_status_before_its_tokens(rig):
+    worker = rig.worker(max_model_len=ENDLESS)
+    router = rig.router(worker)
+    worker.burst = 100
+    large = raw.request(prompt=[5], max_tokens=8000, logprobs=20, n=5)
+    with raw.connect(router, receive_buffer=4096) as connection:
+        connection.sendall(large + raw.request(prompt="abc", max_tokens=3, stream=True))
+        ended = "baton_router_requests_total"
+        wait_until(lambda: router.metric(ended, status="200") == 1, "the first answer")
+        assert router.client.complete([5], 2).tokens == [5, 5]
+        assert len(worker.jobs) == 5 + 1  # The stream has not been sent to the worker.
+        received = bytearray()
+        while not received.endswith(b"\r\n0\r\n\r\n"):
+            received += connection.recv(1 << 20)
+    _, first, second = received.split(b"HTTP/1.1 200 OK")
+    assert b"data: " not in first and second.count(b"data: ") == 3 + 1
+
+
 @pytest.mark.parametrize("tokens", [30_000, 300_000])
 def test_a_client_that_leaves_after_a_large_body_is_noticed(rig, tokens):
     worker = rig.worker(max_model_len=ENDLESS)

@@ -187,7 +187,8 @@ def test_a_pause_aborts_through_every_router_and_later_requests_wait(fleet):
     wait_until(lambda: router.metric("baton_router_requests_open") == 1, "the request")
     fleet.decodes[0].restart()
     wait_until(lambda: states(router) == {"paused"}, "the new worker to be held")
-    assert {router.status(path) for path in ("/flush_cache", "/health_generate")} == {200}
+    paths = "/flush_cache", "/health_generate", "/tokenizer_info"
+    assert {router.status(path) for path in paths} == {200}
     assert not later.done() and {node.status("/ready") for node in fleet.nodes} == {200}
     assert fleet.routers[1].http.post(CONTINUE).json()["status"] == "ok"
     assert later.result()["output_ids"] == case.expected
