@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from common.kvcache.pages import PagePool
 from common.scheduler.requests import Observer, RequestTable
-from common.scheduler.scheduler import MakeLogitsStates, RoleScheduler, Scheduler
+from common.scheduler.role import RoleScheduler
+from common.scheduler.scheduler import MakeLogitsStates, Scheduler
 from common.settings import WorkerSettings
 from common.step import BatchLimits
 from common.wire.info import Role

@@ -17,7 +17,7 @@ from common.scheduler.encoding import after_encoding
 from common.scheduler.prompt_order import PromptOrder
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place, publish_all, publish_output
-from common.scheduler.scheduler import Order, Rejected
+from common.scheduler.role import Order, Queue, Rejected
 from common.scheduler.sequence import Sequence, Status
 from common.step import BatchLimits
 from common.wire.address import Address
@@ -39,9 +39,6 @@ OVERTAKERS = 32
 TAIL_STEP_TOKENS = 256
 """The most tokens of local tails in a step that also decodes. Up to about this size a GPU's step
 is bound by reading the weights, so the tails add little to the ITL."""
-
-Queue = dict[int, Sequence]
-"""By attempt, oldest first."""
 
 
 class DecodeScheduler:
@@ -109,10 +106,7 @@ class DecodeScheduler:
             self._estimates.ended(sequence)
             self._preemptor.ended(sequence)
         self._waiting.discard(sequence)
-        if self._admitted.pop(attempt, None):
-            self._waiting.rows[sequence.request_class] -= 1
-        for queue in self._placed, self._prefilling, self._running:
-            queue.pop(attempt, None)
+        self._vacate(sequence)
         self._refused_at = None
         self.receiver.cancel(attempt)
         if self._speculator:
@@ -145,7 +139,8 @@ class DecodeScheduler:
         while self._forked and rows:
             if table := self._forked.pop().block_table:
                 batch.step.copies += self._pool.branch_copies(table)
-        batch.set_decodes(rows)
+        if rows:
+            batch.set_decodes(rows)
         self._add_chunks(batch, now)
         if batch.step.decodes and self._chunk_sizer:  # For the prompts that a prefill worker adds.
             batch.time_for = partial(self._chunk_sizer.room, in_slack=True)
@@ -254,9 +249,9 @@ class DecodeScheduler:
         self._requests.report(sequence, cause, detail)
         self.remove(sequence)
 
-    def _reject(self, sequence: Sequence, detail: str) -> None:
+    def _give_up_all(self, sequence: Sequence, cause: Cause, detail: str) -> None:
         for choice in reversed(sequence.with_forks):
-            self._give_up(choice, Cause.REJECTED, detail)
+            self._give_up(choice, cause, detail)
 
     def _admit(self, device_idle: bool, now: float) -> bool:
         """Returns False if a preemption must wait for the steps in flight, which hold pages."""
@@ -317,8 +312,7 @@ class DecodeScheduler:
         """One that is not running yet goes back to its router, which also cancels its prefill."""
         if victim.attempt in self._running:
             return self._retract(victim, now)
-        for choice in reversed(victim.with_forks):
-            self._give_up(choice, Cause.PREEMPTED, "a shorter request needed its place")
+        self._give_up_all(victim, Cause.PREEMPTED, "a shorter request needed its place")
 
     def _refuse_if_uncached(self, sequence: Sequence, reuse: Reuse) -> bool:
         """Hand it back if it came for a cached prefix that has been evicted since."""
@@ -341,12 +335,19 @@ class DecodeScheduler:
         self._admitted[sequence.attempt] = sequence
         self._requests.move(sequence, Status.WAIT_PREFILL if pulled else Status.LOCAL_PREFILL)
         ready = partial(self._placed.update, {sequence.attempt: sequence})
-        encoded = after_encoding(self._requests.encoder, sequence, ready, self._reject)
+        encoded = after_encoding(self._requests.encoder, sequence, ready, self._give_up_all)
         place(pool, sequence, reuse, encoded, transferred=pulled)
         assert sequence.block_table
         for fork in sequence.with_forks[1:]:
             fork.block_table = pool.branch(sequence.block_table, shared_pages(pool, sequence))
             self._admitted[fork.attempt] = fork
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """Give up its row, if it has one."""
+        if self._admitted.pop(sequence.attempt, None):
+            self._waiting.rows[sequence.request_class] -= 1
+        for queue in self._placed, self._prefilling, self._running:
+            queue.pop(sequence.attempt, None)
 
     def _begin_placed(self, now: float) -> None:
         while self._placed:
@@ -442,8 +443,7 @@ class DecodeScheduler:
         return True
 
     def _retract(self, sequence: Sequence, now: float) -> None:
-        del self._admitted[sequence.attempt], self._running[sequence.attempt]
-        self._waiting.rows[sequence.request_class] -= 1
+        self._vacate(sequence)
         sequence.queued_at = now
         self._queue(sequence, Status.RETRACTED)
         publish_output(self._pool, sequence)

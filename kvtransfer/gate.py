@@ -31,9 +31,9 @@ from typing import NamedTuple
 from msgspec import DecodeError, msgpack
 
 from common.wire import ports
-from common.wire.address import Address, family_of
+from common.wire.address import Address, family_of, resolve
 from common.wire.proof import PROOF_SECONDS, Proof, ProvenListener, receive_exactly
-from common.wire.secret import Secret, proof_key
+from common.wire.secret import SECRET_VARIABLE, Secret, proof_key
 
 HANDSHAKE_SECONDS = 30.0
 FORGET_SECONDS = 600.0
@@ -56,6 +56,22 @@ class Access:
     """The address to listen on."""
     advertised: str = "127.0.0.1"
     secret: Secret | None = None
+
+    @classmethod
+    def checked(
+        cls, host: str, advertised: str | None, secret: Secret | None, insecure: bool, risk: str
+    ) -> "Access":
+        """From a command's flags. `risk` is what other machines could do if it had no secret."""
+        listening = ip_address(resolved := resolve(host))
+        if not listening.is_loopback and not secret and not insecure:
+            raise ValueError(
+                f"--host {host} lets other machines {risk}: set a cluster secret (--secret-file "
+                f"or ${SECRET_VARIABLE}), or pass --insecure"
+            )
+        if not advertised and listening.is_unspecified:
+            advertised = resolve(socket.gethostname())
+            log.info("advertising this machine as %s; --advertise-host changes that", advertised)
+        return cls(resolved, resolve(advertised or resolved), secret)
 
     @property
     def beyond_loopback(self) -> bool:

@@ -11,7 +11,7 @@ from common.kvcache.pages import PagePool
 from common.scheduler.batch import Batch, Samples
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import look_up
-from common.scheduler.scheduler import Order, RoleScheduler
+from common.scheduler.role import Order, RoleScheduler
 from common.scheduler.sequence import Sequence, Status
 from common.wire.messages import Cause, Pace, Prefill
 from common.wire.request_class import PATIENCE_SECONDS
@@ -66,6 +66,8 @@ class DecodingPrefillScheduler(PrefillScheduler):
             batch.step.layer_groups = ()  # Such a step is too short for them to pay.
 
     def sampled(self, samples: Samples) -> None:
+        if not self._streams:
+            return super().sampled(samples)
         prompts, streams = Samples([], [], {}), Samples([], [], {})
         for row, sequence in enumerate(samples.sequences):
             part = prompts if sequence.status in _PREFILL_STATUSES else streams
@@ -137,9 +139,6 @@ class DecodingPrefillScheduler(PrefillScheduler):
 
     def _evict_for_streams(self) -> None:
         """A prompt that nobody has claimed gives up its pages before a stream has to."""
-        if self._pool.free_blocks < len(self._streams) and not self._pool.saving:
-            unused = (
-                s for s in self._evictable.values() if s.block_table and s.block_table.users == 1
-            )
-            if idle := list(unused):
-                self._evict(idle[-1])
+        lacking = self._pool.free_blocks < len(self._streams) and not self._pool.saving
+        if lacking and (idle := self._idle_unclaimed()):
+            self._evict(idle[-1])

@@ -16,7 +16,7 @@ from common.scheduler.encoding import after_encoding
 from common.scheduler.prompt_order import PromptOrder
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import Reuse, look_up, place
-from common.scheduler.scheduler import Order
+from common.scheduler.role import Order, Queue
 from common.scheduler.sequence import Sequence, Status
 from common.wire.info import Role
 from common.wire.messages import Cause, Claim, Message, Offer, Prefill, Release
@@ -26,9 +26,6 @@ from kvtransfer.sender import FirstToken, KVSender, Outgoing
 
 UNCLAIMED_SHARE = 0.5
 """The most of the pool that unclaimed prompts may take."""
-
-Queue = dict[int, Sequence]
-"""By attempt, oldest first."""
 
 
 class PrefillScheduler:
@@ -163,15 +160,15 @@ class PrefillScheduler:
         self.remove(self._requests.sequences[attempt])
 
     def abandoned(self, attempt: int) -> None:
-        sequence = self._requests.sequences[attempt]
         detail = "the decode worker stopped claiming the request"
-        self._requests.report(sequence, Cause.LOST, detail)
-        self.remove(sequence)
+        self._give_up(self._requests.sequences[attempt], Cause.LOST, detail)
 
     # Filling a step
 
     def _schedule_claimed(self, batch: Batch, now: float) -> bool:
         """Returns False if a claimed prompt lacks pages. Unclaimed ones must then take none."""
+        if not self._claimed and not self._computing:
+            return True
         begun = [s for s in self._computing.values() if not self._is_evictable(s)]
         blocked = False
         oldest = [next(iter(queue.values())) for queue in self._claimed.values()]
@@ -209,13 +206,13 @@ class PrefillScheduler:
         self._requests.move(sequence, Status.PREFILL)
         transferred = sequence.attempt in self.sender.handoffs
         ready = partial(self._placed, sequence)
-        encoded = after_encoding(self._requests.encoder, sequence, ready, self._reject)
+        encoded = after_encoding(self._requests.encoder, sequence, ready, self._give_up)
         place(self._pool, sequence, reuse, encoded, transferred)
         if sequence.attempt in self._computing:  # Not so while it waits for pages or features.
             self._add_chunks(batch, [sequence])
 
-    def _reject(self, sequence: Sequence, detail: str) -> None:
-        self._requests.report(sequence, Cause.REJECTED, detail)
+    def _give_up(self, sequence: Sequence, cause: Cause, detail: str) -> None:
+        self._requests.report(sequence, cause, detail)
         self.remove(sequence)
 
     def _placed(self, sequence: Sequence) -> None:
@@ -252,6 +249,10 @@ class PrefillScheduler:
     def _is_evictable(self, sequence: Sequence) -> bool:
         return sequence.attempt in self._evictable
 
+    def _idle_unclaimed(self) -> list[Sequence]:
+        """The unclaimed prompts that are in no step, so that evicting one frees its pages."""
+        return [s for s in self._evictable.values() if s.block_table and s.block_table.users == 1]
+
     def _list_side_groups(self, handoff: Outgoing, table: BlockTable, length: int) -> None:
         """Which pages have the prompt's last window and its state is known from its last chunk."""
         footprint = self._pool.footprint
@@ -263,7 +264,7 @@ class PrefillScheduler:
         reuse = look_up(self._pool, sequence, leased=True)
         if (shortage := reuse.needed - self._free) <= 0:
             return reuse
-        idle = [s for s in self._evictable.values() if s.block_table and s.block_table.users == 1]
+        idle = self._idle_unclaimed()
         if _pages_of(idle) < shortage:
             return None
         while idle and not self._pool.saving:

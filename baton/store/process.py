@@ -3,22 +3,20 @@
 import logging
 import os
 import signal
-import socket
 import sys
-from ipaddress import ip_address
 from typing import NoReturn
 
 import msgspec
-from fastapi import HTTPException, Response
+from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from baton.store.settings import StoreSettings
 from baton.up.process import allow_many_sockets
 from common.runner.memory_limit import available_bytes
 from common.telemetry.logs import configure_logging
-from common.wire.address import Address, resolve
-from common.wire.secret import SECRET_VARIABLE, Secret
-from common.worker.http import WorkerHttp
+from common.wire.address import Address
+from common.wire.secret import Secret
+from common.worker.http_server import HttpServer
 from kvtransfer.gate import Access
 from kvtransfer.nics import choose_transport
 from kvtransfer.store.server import StoreServer
@@ -26,24 +24,27 @@ from kvtransfer.store.server import StoreServer
 log = logging.getLogger(__name__)
 
 
-class StoreHttp(WorkerHttp):
-    """Guarded like a worker's."""
+class StoreHttp(HttpServer):
+    def __init__(self, secret: Secret | None) -> None:
+        super().__init__(secret, self.health, self.ready, self.metrics)
+        self.server: StoreServer | None = None
+        guarded = APIRouter()
+        guarded.get("/info")(self.info)
+        self.add_routes(guarded)
 
-    server: StoreServer | None = None
-
-    def health(self) -> Response:  # type: ignore[override]
+    def health(self) -> Response:
         return self.ready() if self.server else Response()
 
-    def ready(self) -> Response:  # type: ignore[override]
+    def ready(self) -> Response:
         self.metrics()
         return Response()
 
-    def metrics(self) -> Response:  # type: ignore[override]
+    def metrics(self) -> Response:
         if (text := self._server().master_metrics()) is None:
             raise HTTPException(503, "Mooncake's master does not answer")
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    def info(self) -> Response:  # type: ignore[override]
+    def info(self) -> Response:
         self.metrics()  # A worker that joined a frozen master would wait for long.
         return Response(msgspec.json.encode(self._server().info), media_type="application/json")
 
@@ -59,9 +60,10 @@ def run_store(settings: StoreSettings) -> NoReturn:
         raise ValueError(
             f"a KV store of {settings.gb:g} GB exceeds the available memory ({available:.3g} GB)"
         )
-    access = _access(settings)
+    secret, risk = Secret.load(settings.secret_file), "read and write the KV cache"
+    access = Access.checked(settings.host, settings.advertise_host, secret, settings.insecure, risk)
     allow_many_sockets()
-    http, address = StoreHttp(access.secret, None), Address(settings.host, settings.port)
+    http, address = StoreHttp(access.secret), Address(settings.host, settings.port)
     http.start(address)
     for stop in signal.SIGINT, signal.SIGTERM:
         signal.signal(stop, lambda number, frame: os._exit(0))  # It is only a cache.
@@ -72,14 +74,3 @@ def run_store(settings: StoreSettings) -> NoReturn:
     status = http.server.master.wait()
     print(f"error: Mooncake's master ended with status {status}", file=sys.stderr, flush=True)
     os._exit(1)  # Mooncake's teardown would wait for the master.
-
-
-def _access(settings: StoreSettings) -> Access:
-    host, secret = resolve(settings.host), Secret.load(settings.secret_file)
-    if not ip_address(host).is_loopback and not secret and not settings.insecure:
-        raise ValueError(
-            f"--host {settings.host} lets other machines read and write the KV cache: set a "
-            f"cluster secret (--secret-file or ${SECRET_VARIABLE}), or pass --insecure"
-        )
-    own = socket.gethostname() if ip_address(host).is_unspecified else host
-    return Access(host, resolve(settings.advertise_host or own), secret)

@@ -1,12 +1,10 @@
 """Runs a worker's process: it joins its ranks, loads its part, and then serves or follows."""
 
 import gc
-import ipaddress
 import logging
 import math
 import os
 import signal
-import socket
 import sys
 from dataclasses import fields
 from functools import partial
@@ -23,9 +21,10 @@ from common.models.registry import fetch_served_model
 from common.settings import DEFAULT_PORTS, ROLE_FLAGS, WorkerSettings, check_ranks
 from common.telemetry.logs import configure_logging
 from common.wire import ports
-from common.wire.address import Address, resolve
+from common.wire.address import Address
 from common.wire.info import Role
-from common.wire.secret import SECRET_VARIABLE, Secret
+from common.wire.secret import Secret
+from kvtransfer.gate import Access
 from kvtransfer.nics import choose_transport
 from router.environment import warn_of_unread_variables
 
@@ -35,26 +34,16 @@ log = logging.getLogger(__name__)
 def run_worker(role: Role, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level, settings.log_format)
     warn_of_unread_variables(os.environ)
-    _note_other_roles_flags(role, settings)
-    check_ranks(settings)
-    if not math.isfinite(settings.itl_target_ms or 0):
-        raise ValueError("--itl-target-ms takes a finite number. 0 turns it off")
-    if settings.host_cache_gb and not settings.prefix_cache:
-        raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
-    if settings.kv_store and not settings.prefix_cache:
-        raise ValueError("--kv-store extends the prefix cache: leave out --no-prefix-cache")
-    if settings.kv_store_load == "always" and not settings.kv_store:
-        raise ValueError("--kv-store-load needs a store: give --kv-store, or --kv-store-gb to up")
-    if role == "decode" and settings.yield_always and not settings.yield_to_prefill_ms:
-        log.warning("--yield-always has no effect while --yield-to-prefill-ms is 0")
-    host = _advertised_host(settings, Secret.load(settings.secret_file))
-    check_host(settings, host)
+    _check_flags(role, settings)
+    secret, risk = Secret.load(settings.secret_file), "command this worker"
+    access = Access.checked(settings.host, settings.advertise_host, secret, settings.insecure, risk)
+    check_host(settings, access.advertised)
     if not settings.socket_dir or settings.layout.ranks > 1:
         ports.check_kernel()
-    confine_nccl(resolve(settings.host))
+    confine_nccl(access.host)
     allow_many_sockets()  # Each peer takes several connections.
     rank = settings.node_rank * settings.local_ranks
-    run_rank(Assignment(role, settings, host, rank, make_key(settings)))
+    run_rank(Assignment(role, settings, access.advertised, rank, make_key(settings)))
 
 
 def run_rank(assignment: Assignment) -> None:
@@ -100,26 +89,23 @@ def _drain_on_signals(server: Server | Follower) -> None:
         signal.signal(stop, drain)
 
 
-def _note_other_roles_flags(role: Role, settings: WorkerSettings) -> None:
+def _check_flags(role: Role, settings: WorkerSettings) -> None:
     for field in fields(settings):
         owner = ROLE_FLAGS.get(field.name, role)
         if owner != role and getattr(settings, field.name) != field.default:
             flag = flag_name(field.name)
             log.info("%s takes effect only if this worker is switched to %s", flag, owner)
-
-
-def _advertised_host(settings: WorkerSettings, secret: Secret | None) -> str:
-    listening = ipaddress.ip_address(resolve(settings.host))
-    if not listening.is_loopback and not secret and not settings.insecure:
-        raise ValueError(
-            f"--host {settings.host} lets other machines command this worker: set a cluster "
-            f"secret (--secret-file or ${SECRET_VARIABLE}), or pass --insecure"
-        )
-    if settings.advertise_host or not listening.is_unspecified:
-        return resolve(settings.advertise_host or settings.host)
-    host = resolve(socket.gethostname())
-    log.info("telling other workers that this one is at %s; --advertise-host changes that", host)
-    return host
+    check_ranks(settings)
+    if not math.isfinite(settings.itl_target_ms or 0):
+        raise ValueError("--itl-target-ms takes a finite number. 0 turns it off")
+    if settings.host_cache_gb and not settings.prefix_cache:
+        raise ValueError("--host-cache-gb extends the prefix cache: leave out --no-prefix-cache")
+    if settings.kv_store and not settings.prefix_cache:
+        raise ValueError("--kv-store extends the prefix cache: leave out --no-prefix-cache")
+    if settings.kv_store_load == "always" and not settings.kv_store:
+        raise ValueError("--kv-store-load needs a store: give --kv-store, or --kv-store-gb to up")
+    if role == "decode" and settings.yield_always and not settings.yield_to_prefill_ms:
+        log.warning("--yield-always has no effect while --yield-to-prefill-ms is 0")
 
 
 def _tune_interpreter() -> None:

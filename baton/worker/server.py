@@ -121,15 +121,7 @@ class Server:
         self._device = device = Device(
             runner, loop, engine, self._lead.launch, failed, self._lead.in_turn
         )
-        if tower := tower_of(runner.model):
-            engine.scheduler.requests.encoder = MediaWorker(
-                tower,
-                runner.model.parameters,
-                settings.encoder_cache_gb,
-                device,
-                engine.lifecycle,
-                loop.post,
-            )
+        self._accept_media()
         self._passes = self._share_passes() if settings.dp_attention else None
         for group in groups.worker, groups.engine:
             group.on(Leave, lambda rank, leave: self.drain())
@@ -184,6 +176,14 @@ class Server:
         filler = filler_step(self._engine.scheduler.pool.total, cache.window_width)
         group = self._groups.worker
         return DpAttention(group, ranks, self._loop, self._engine, self._device, filler)
+
+    def _accept_media(self) -> None:
+        model, engine, post = self._rank.loaded.runner.model, self._engine, self._loop.post
+        if tower := tower_of(model):
+            cache_gb = self._settings.encoder_cache_gb
+            engine.scheduler.requests.encoder = MediaWorker(
+                tower, model.parameters, cache_gb, self._device, engine.lifecycle, post
+            )
 
     def _accept_updates(self) -> None:
         """Routers ask only the first rank, which has every engine and every rank take part."""

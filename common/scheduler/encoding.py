@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from common.scheduler.batch import Batch
 from common.scheduler.sequence import Sequence
 from common.wire.media import Media
+from common.wire.messages import Cause
 
 
 class MediaEncoder(Protocol):
@@ -33,7 +34,7 @@ def after_encoding(
     encoder: MediaEncoder | None,
     sequence: Sequence,
     ready: Callable[[], None],
-    reject: Callable[[Sequence, str], None],
+    give_up: Callable[[Sequence, Cause, str], None],
 ) -> Callable[[], None]:
     """What to call in place of `ready`, once the sequence's cached pages are in the pool."""
     if not (media := sequence.media) or sequence.source:
@@ -49,7 +50,7 @@ def after_encoding(
 
         def done(result: dict[int, Any] | str) -> None:
             if wanted() and isinstance(result, str):
-                reject(sequence, result)
+                give_up(sequence, Cause.REJECTED, result)
             elif wanted() and isinstance(result, dict):
                 media.features = result
                 ready()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from common.scheduler.batch import Samples
 from common.scheduler.encoding import MediaEncoder
+from common.scheduler.role import Order
 from common.scheduler.sequence import TRANSITIONS, Sequence, Status
-from common.wire.messages import Cause, Failed, FinishReason, Generate, Message, Prefill, Tokens
+from common.wire.messages import Cause, Failed, FinishReason, Generate, Message, Tokens
 
 REMEMBER_SECONDS = 60.0
 """For at least this long, an order for an attempt that has ended is ignored.
@@ -43,7 +44,7 @@ class RequestTable:
     def knows(self, attempt: int) -> bool:
         return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
 
-    def add(self, order: Prefill | Generate, router: bytes, now: float) -> Sequence:
+    def add(self, order: Order, router: bytes, now: float) -> Sequence:
         """Make the order's sequence and its forks."""
         sequence = self.sequences[order.job.attempt] = Sequence(order.job, router, now)
         for fork in order.forks if isinstance(order, Generate) else ():

@@ -9,23 +9,22 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 from common.kvcache.pages import PagePool, release_all
 from common.scheduler.activations import send_activations
 from common.scheduler.adapters import AdapterTable, blame_adapters
-from common.scheduler.batch import Batch, Samples
+from common.scheduler.batch import Batch
 from common.scheduler.encoding import add_media
 from common.scheduler.prefetch import Prefetcher
 from common.scheduler.requests import RequestTable
 from common.scheduler.reuse import publish
+from common.scheduler.role import Order, Rejected, RoleScheduler
 from common.scheduler.sequence import Sequence, Status
 from common.scheduler.validation import why_impossible
 from common.step import BAD_TOKEN, STEPS_IN_FLIGHT, BatchLimits, LayersDone, Step, StepResult
 from common.wire.info import Role
-from common.wire.messages import SILENCE_SECONDS, Cancel, Cause, Generate, Message, Pace, Prefill
+from common.wire.messages import SILENCE_SECONDS, Cancel, Cause, Generate, Message, Prefill
 
-Order = Prefill | Generate
 Refusal = tuple[Cause, str]
 MakeLogitsStates = Callable[[list[Sequence], Callable[[str | None, float], None]], None]
 """Gives sequences their logits states in the background, since a grammar can take seconds to
@@ -35,64 +34,8 @@ _OF_BOTH_ROLES = "retractions", "preemptions"
 """These counters are summed, or they would fall with a role switch."""
 
 
-class Rejected(Exception):
-    """The job is invalid, or can never run on this worker."""
-
-
 class BadLogits(Exception):
     """A step's logits were not numbers, so its results were discarded."""
-
-
-class RoleScheduler(Protocol):
-    """The decisions that differ between a prefill worker and a decode worker."""
-
-    name: Role
-    resume_at: float | None
-    """If it has delayed a step: when to call `schedule` again, even if nothing else happens."""
-
-    def add(self, sequence: Sequence, order: Order) -> None:
-        """Queue a new sequence, or raise Rejected."""
-
-    def remove(self, sequence: Sequence) -> None:
-        """End a sequence, whatever its status."""
-
-    def receive(self, peer: bytes, message: Message, now: float) -> None:
-        """Take a hand-off message from a worker of the other role."""
-
-    def schedule(self, batch: Batch, device_idle: bool, now: float) -> None:
-        """Fill the next step, or leave it empty."""
-
-    def sampled(self, samples: Samples) -> None:
-        """Take a step's tokens."""
-
-    def computed(self, batch: Batch, layers: int | None, now: float) -> None:
-        """The step has written the KV cache of so many layers. None means that it has ended."""
-
-    def tick(self, now: float) -> None: ...
-
-    def set_compatibility(self, digest: str) -> None:
-        """After a weight update: hand off only with workers that have this digest."""
-
-    def unstarted(self) -> list[Sequence]:
-        """The sequences that a draining worker hands back at once."""
-
-    def fault(self, now: float) -> str | None:
-        """Why the worker should get no requests at present, if that is so."""
-
-    def load(self, computing: bool) -> float:
-        """See `Pong.load`."""
-
-    def pace(self, router: bytes) -> Pace | None:
-        """See `Pong.pace`."""
-
-    def counters(self) -> dict[str, float]:
-        """For metrics. This and the two methods below may be called from any thread."""
-
-    def unscheduled_tokens(self) -> int:
-        """Prompt tokens that are to be computed here, and are in no step yet."""
-
-    def handoff_pages(self) -> dict[str, int]:
-        """How many pages hand-offs use, by the `state` label of their metric."""
 
 
 @dataclass(slots=True)
@@ -105,6 +48,13 @@ class StepTotals:
     context: int = 0
     prefill_tokens: int = 0
     generated_tokens: int = 0
+
+    def add(self, batch: Batch) -> None:
+        self.steps += 1
+        self.seconds += batch.seconds
+        self.tokens += len(batch.step.tokens)
+        self.context += batch.step.context
+        self.prefill_tokens += batch.prompt_tokens
 
 
 class Scheduler:
@@ -177,13 +127,7 @@ class Scheduler:
         self.role.schedule(batch, not self.in_flight, now)
         if not batch.sequences:
             return None
-        if self.limits.max_adapters:
-            batch.step.adapters = [sequence.adapter for sequence in batch.sequences]
-            self.adapters.note_step(batch.step.adapters)
-        if self._has_had_media:
-            add_media(batch)
-        if self._has_had_records:
-            batch.step.recorded = {at: s.record for at, s in enumerate(batch.sequences) if s.record}
+        self._add_extras(batch)
         if not self.in_flight:
             self.step_began = now
         self.in_flight.append(batch)
@@ -273,18 +217,12 @@ class Scheduler:
             return
         if problem is not None:
             return self._refuse(sequence, Cause.REJECTED, problem)
-        if self._prefetcher and (isinstance(order, Prefill) or order.source is None):
-            return self._prefetcher.add(
-                sequence, partial(self._await_adapter, sequence, order), now
-            )
-        self._await_adapter(sequence, order)
-
-    def _await_adapter(self, sequence: Sequence, order: Order) -> None:
+        queue = partial(self._add_to_role, sequence, order)
         if sequence.adapter and isinstance(order, Generate):
-            return self.adapters.wait_for_slot(
-                sequence, partial(self._add_to_role, sequence, order)
-            )
-        self._add_to_role(sequence, order)
+            queue = partial(self.adapters.wait_for_slot, sequence, queue)
+        if self._prefetcher and (isinstance(order, Prefill) or order.source is None):
+            return self._prefetcher.add(sequence, queue, now)
+        queue()
 
     def _add_to_role(self, sequence: Sequence, order: Order) -> None:
         try:
@@ -298,14 +236,21 @@ class Scheduler:
             self.requests.report(choice, cause, detail)
             self.requests.end(choice)
 
+    def _add_extras(self, batch: Batch) -> None:
+        """What only some requests have: an adapter, pictures, or activations to return."""
+        step, sequences = batch.step, batch.sequences
+        if self.limits.max_adapters:
+            step.adapters = [sequence.adapter for sequence in sequences]
+            self.adapters.note_step(step.adapters)
+        if self._has_had_media:
+            add_media(batch)
+        if self._has_had_records:
+            step.recorded = {row: s.record for row, s in enumerate(sequences) if s.record}
+
     def _take_result(self, batch: Batch, result: StepResult, now: float) -> None:
-        step, totals = batch.step, self.totals
-        totals.steps += 1
-        totals.tokens += len(step.tokens)
-        totals.context += step.context
-        totals.prefill_tokens += batch.prompt_tokens
+        step = batch.step
         batch.seconds, self.step_began = now - self.step_began, now
-        totals.seconds += batch.seconds
+        self.totals.add(batch)
         if self._prefetcher:
             self._prefetcher.stepped(batch)
         for sample, failure in result.failures.items():
@@ -320,7 +265,7 @@ class Scheduler:
             send_activations(batch, result, self.requests.send)
         if batch.hybrid:
             batch.hybrid.settle(batch.sequences, batch.is_current, batch.accepted)
-        totals.generated_tokens += 0 if self.limits.pooling else len(samples.tokens)
+        self.totals.generated_tokens += 0 if self.limits.pooling else len(samples.tokens)
         self.requests.observer.stepped(len(samples.tokens) if step.drafts else step.decodes)
         self.role.sampled(samples)
         self.role.computed(batch, None, now)

@@ -1,34 +1,25 @@
-"""A worker's HTTP routes, served on a thread of their own from the first moment."""
+"""A worker's HTTP routes. They are served from the first moment, while the model loads."""
 
-import asyncio
-import hmac
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
-import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from common.wire.address import Address
-from common.wire.browsers import by_foreign_name, from_page
-from common.wire.http import Http11
 from common.wire.info import ModelFiles, Role, WorkerInfo
-from common.wire.local import create_server
 from common.wire.messages import SILENCE_SECONDS
 from common.wire.secret import Secret
 from common.worker.engine import Engine, Loop
+from common.worker.http_server import HttpServer
 from common.worker.lifecycle import Conflict, Drain
 from common.worker.metrics import WorkerMetrics
-
-MAX_CONNECTIONS = 512
 
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False)]
 
@@ -46,59 +37,17 @@ class Serving:
     metrics: WorkerMetrics
 
 
-class _Connection(Http11):
-    """Beyond `MAX_CONNECTIONS`, closes the connection that has been idle longest. Anybody may
-    connect, and idle connections would otherwise use up the descriptors that hand-offs need."""
-
-    def __init__(self, by_last_request: dict["_Connection", None], **uvicorn: Any) -> None:
-        super().__init__(**uvicorn)
-        self._all = by_last_request
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._all[self] = None
-        if len(self._all) > MAX_CONNECTIONS:
-            idle = next(c for c in self._all if not c.cycle or c.cycle.response_complete)
-            del self._all[idle]
-            idle.transport.abort()
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        self._all[self] = self._all.pop(self, None)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._all.pop(self, None)
-
-
-class WorkerHttp:
+class WorkerHttp(HttpServer):
     def __init__(self, secret: Secret | None, profile_dir: Path | None) -> None:
+        super().__init__(secret, self.health, self.ready, self.metrics)
         self.serving: Serving | None = None
-        self._secret, self._profile_dir = secret, profile_dir
-        self._profiling = threading.Lock()
-        self._app = FastAPI(openapi_url=None)
-
-    def start(self, address: Address, folder: Path | None = None) -> None:
-        app, guarded = self._app, APIRouter()
-        for route in self.health, self.ready, self.metrics:
-            app.get(f"/{route.__name__}")(route)
+        self._profile_dir, self._profiling = profile_dir, threading.Lock()
+        guarded = APIRouter()
         for route in self.info, self.model, self.stats:
             guarded.get(f"/{route.__name__}")(route)
         for action in self.profile, self.flush_cache, self.drain, self.resume, self.role:
             guarded.post(f"/{action.__name__}")(action)
         self.add_routes(guarded)
-        try:
-            listener = create_server(address, folder)
-        except OSError as error:
-            raise ValueError(f"cannot listen on {address}: {error.strerror}") from None
-        protocol: Any = partial(_Connection, {})
-        config = uvicorn.Config(app, http=protocol, ws="none", log_config=None, access_log=False)
-        server = uvicorn.Server(config)
-        threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
-
-    def add_routes(self, routes: APIRouter) -> None:
-        """These need the cluster secret's token. Without a secret, they refuse only web pages."""
-        self._app.include_router(routes, dependencies=[Depends(self._authorize)])
 
     def describe(self) -> WorkerInfo:
         engine = self.started().engine
@@ -182,16 +131,6 @@ class WorkerHttp:
         finally:
             self._profiling.release()
         return _json({"path": str(path)})
-
-    async def _authorize(self, request: Request) -> None:
-        if self._secret:
-            wanted = f"Bearer {self._secret.http_token}"
-            given = request.headers.get("authorization", "")
-            if not hmac.compare_digest(given.encode(), wanted.encode()):
-                raise HTTPException(401, "this route needs the token of the cluster secret")
-        elif from_page(request.scope) or by_foreign_name(request.scope):
-            remedy = "call it by its IP address from a program, or give it a cluster secret"
-            raise HTTPException(403, f"a web page could have sent this to the worker: {remedy}")
 
     def _grace(self, seconds: float | None) -> float:
         return self.started().drain_timeout if seconds is None else seconds

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.kvcache.pages import BlockTable
-from common.scheduler.scheduler import Order, Refusal, Scheduler
+from common.scheduler.role import Order
+from common.scheduler.scheduler import Refusal, Scheduler
 from common.wire.adapters import Adapter
 from common.wire.info import Compatibility, Role
 from common.wire.messages import SILENCE_SECONDS, CacheChanges, Cause, Ping, Pong, Prefill, State
