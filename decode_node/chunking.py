@@ -64,14 +64,16 @@ class StepCosts:
     def add(self, work: Work, seconds: float, weight: float) -> None:
         for i, amount in enumerate(work):
             self._timed[i] = MEMORY * self._timed[i] + weight * amount * seconds
-            row = zip(self._products[i], work, strict=True)
-            self._products[i] = [MEMORY * old + weight * amount * other for old, other in row]
+            pairs = zip(self._products[i], work, strict=True)
+            self._products[i] = [MEMORY * old + weight * amount * other for old, other in pairs]
         # Coordinate descent from the last fit. Tokens go first, so that they get the time which
         # the steps so far could not tell apart: that errs towards small chunks.
-        for i in (1, 3, 2, 0, 4) * SWEEPS:
-            if own := self._products[i][i]:
-                unexplained = self._timed[i] - sum(map(mul, self._products[i], self._costs))
-                self._costs[i] = max(0.0, self._costs[i] + unexplained / own)
+        costs, known = self._costs, [i for i in (1, 3, 2, 0, 4) if self._products[i][i]]
+        for i in known * SWEEPS:
+            a, b, c, d, e = row = self._products[i]  # Spelt out, this takes a third of the time.
+            explained = a * costs[0] + b * costs[1] + c * costs[2] + d * costs[3] + e * costs[4]
+            cost = costs[i] + (self._timed[i] - explained) / row[i]
+            costs[i] = cost if cost > 0 else 0.0
 
 
 class ChunkSizer:

@@ -67,11 +67,6 @@ class BlockTable:
             self._pool.end(self)
 
 
-def retain_all(tables: list[BlockTable]) -> None:
-    for table in tables:
-        table.users += 1
-
-
 def release_all(tables: list[BlockTable]) -> None:
     for table in tables:
         if table.users > 1:

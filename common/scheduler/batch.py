@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from itertools import accumulate
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from common.kvcache.pages import BlockTable, PagePool, retain_all
+from common.kvcache.pages import BlockTable, PagePool
 from common.scheduler.hybrid import HybridRows
 from common.scheduler.sequence import Sequence
 from common.step import BatchLimits, Draft, ScoredChunk, Step, StepResult
@@ -50,24 +49,18 @@ class Batch:
         step, rows = self.step, len(sequences)
         self.sequences = sequences
         self.block_tables = tables = cast(list[BlockTable], [s.block_table for s in sequences])
-        retain_all(tables)
         step.decodes, step.counts, step.samples = rows, [1] * rows, list(range(rows))
-        step.tokens = [
-            ~s.sample_index if s.num_computed_tokens == len(s.tokens) else s.tokens[-1]
-            for s in sequences
-        ]
-        step.starts = [s.num_computed_tokens for s in sequences]
+        step.starts = starts = [s.num_computed_tokens for s in sequences]
         step.samplings = [s.sampling for s in sequences]
-        step.logits_states = {
-            row: s.logits_state for row, s in enumerate(sequences) if s.logits_state
-        }
-        step.page_starts = list(accumulate([len(table.pages) for table in tables], initial=0))[:-1]
-        pages = step.pages
-        for table in tables:
+        tokens, pages, page_starts = step.tokens, step.pages, step.page_starts
+        for row, s, table, start in zip(step.samples, sequences, tables, starts, strict=True):
+            tokens.append(~s.sample_index if start == len(s.tokens) else s.tokens[-1])
+            s.sample_index, s.num_computed_tokens = row, start + 1
+            if s.logits_state:
+                step.logits_states[row] = s.logits_state
+            page_starts.append(len(pages))
             pages += table.pages
-        for row, sequence in enumerate(sequences):
-            sequence.sample_index = row
-            sequence.num_computed_tokens += 1
+            table.users += 1  # As `retain` does, without a call for each row.
         if self.hybrid:
             for row, sequence in enumerate(sequences):
                 self.hybrid.add(row, sequence, tables[row])

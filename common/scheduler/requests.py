@@ -69,12 +69,12 @@ class RequestTable:
         for row in range(1, len(attempts)) if len(set(attempts)) < len(attempts) else ():
             if attempts[row] == attempts[row - 1]:
                 positions[row] = positions[row - 1] + 1
-        finished: dict[int, FinishReason] = {
-            row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
-            for row, s in enumerate(sequences)
-            if tokens[row] in s.sampling.stop_token_ids
-            or s.prompt_length + positions[row] + 1 >= s.max_length
-        }
+        finished: dict[int, FinishReason] = {}
+        for row, s in enumerate(sequences):
+            if tokens[row] in s.sampling.stop_token_ids:
+                finished[row] = "stop"
+            elif s.prompt_length + positions[row] + 1 >= s.max_length:
+                finished[row] = "length"
         firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
         cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
         whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)

@@ -126,6 +126,8 @@ class Sequence:
     @property
     def with_forks(self) -> "list[Sequence]":
         """Itself and its forks, without those that have ended."""
+        if not self.forks:
+            return [] if self.ended else [self]
         return [sequence for sequence in (self, *self.forks) if not sequence.ended]
 
     @property

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from common.kvcache.pages import PagePool, release_all, retain_all
+from common.kvcache.pages import PagePool, release_all
 from common.wire.footprint import Footprint
 
 
@@ -36,7 +36,8 @@ def test_growth_leaves_the_low_runs_whole():
 def test_pages_return_when_their_last_user_lets_go():
     pool = PagePool(4, Footprint(4))
     table = pool.take(3)
-    retain_all([table, table])
+    table.retain()
+    table.retain()
     table.release()
     release_all([table])
     assert pool.tokens_used == 12
