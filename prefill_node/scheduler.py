@@ -84,6 +84,8 @@ class PrefillScheduler:
         """Send each prompt's first token to its router, and keep it for the confirmation."""
         new, handoffs = Samples([], [], {}), self.sender.handoffs
         for row, sequence in enumerate(samples.sequences):
+            assert sequence.block_table
+            sequence.block_table.sound = True
             first = FirstToken(samples.tokens[row], samples.logprobs.get(row))
             if handoff := handoffs.get(sequence.attempt):
                 if handoff.first:  # After an eviction, the token that was already sent stands.

@@ -34,6 +34,8 @@ class BlockTable:
         """The cache keys of its first pages, which are full and never written again."""
         self.flushes = pool.cache.flushes if pool.cache else 0
         """The cache's flush count when it was made. After another flush, it is not cached."""
+        self.sound = False
+        """Whether a token was sampled from its pages, which shows that they hold numbers."""
         self.original: int | None = None
         """For a fork: the page that its first own page is copied from, which it keeps too."""
         self.window: list[int] = []
@@ -219,7 +221,7 @@ class PagePool:
         give_back = partial(self.give_back, table)
         keys, others = self._valid_keys(table), self._keep_resume_points(table)
         pages = [*table.pages[: len(keys)], *others.values()]
-        if not host or not host.save([*keys, *others], pages, give_back):
+        if not host or not host.save([*keys, *others], pages, give_back, table.sound):
             give_back()
 
     def _keep_resume_points(self, table: BlockTable) -> dict[Key, int]:

@@ -175,16 +175,18 @@ class HostTier:
         Such a slot is not reused, even after a flush."""
         self._saving: set[Key] = set()
         self.on_saved: Callable[[list[Key]], None] | None = None
-        """Is told which of an ended table's pages are here, whether they were copied or not."""
+        """Is told which pages of a sound table are here when it has ended, copied or not."""
 
-    def save(self, keys: list[Key], pages: list[int], done: Callable[[], None]) -> bool:
+    def save(
+        self, keys: list[Key], pages: list[int], done: Callable[[], None], sound: bool = True
+    ) -> bool:
         """Copy those of these pages that are missing here. False if none is copied."""
         self._touch(keys)
         saving = self._saving
         missing = [at for at, key in enumerate(keys) if key not in self.slots and key not in saving]
         slots = self._take(len(missing), spared=set(keys))
         if not slots:
-            self._report(keys)
+            self._report(keys, sound)
             return False
         del missing[len(slots) :]
         saving.update(keys[at] for at in missing)
@@ -197,7 +199,7 @@ class HostTier:
                     self.slots[keys[at]] = slot
                     self._journal.gained(keys[at])
                 self._touch(keys)
-                self._report(keys)
+                self._report(keys, sound)
             else:  # The cache was flushed meanwhile.
                 self._blank += slots
             done()
@@ -251,8 +253,8 @@ class HostTier:
         self.slots.clear()
         self._saving = set()
 
-    def _report(self, keys: list[Key]) -> None:
-        if self.on_saved:
+    def _report(self, keys: list[Key], sound: bool) -> None:
+        if self.on_saved and sound:
             self.on_saved([key for key in keys if key in self.slots])
 
     def _touch(self, keys: list[Key]) -> None:

@@ -5,6 +5,7 @@ page of the pool ever waits for the store, and a load that misses leaves nothing
 Like the rest of the cache it does no I/O: `start` carries its jobs out.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count, islice
@@ -28,10 +29,12 @@ UNMEASURED_COST = 0.25
 MOST_COST = 0.95
 """What routers are told at most if pages are always loaded. 1 would say that they never are."""
 CHECK_KEYS = 4096
+MOST_REMOVALS = 1024
+"""So many jobs that remove pages may wait while the store is away."""
 
 
 class StoreJob(NamedTuple):
-    kind: Literal["find", "load", "save", "clear"]
+    kind: Literal["find", "load", "save", "remove", "clear"]
     space: str
     """Stands for all that decides a page's bytes and is not in its key."""
     keys: list[bytes]
@@ -41,7 +44,7 @@ class StoreJob(NamedTuple):
 
 class StoreAnswer(NamedTuple):
     held: list[bool]
-    """For each key: whether it was found, loaded or saved."""
+    """For each key: whether it was found, loaded or saved. One that was removed is not held."""
     pages: int
     """How many pages the store has room for."""
     instance: int = 0
@@ -110,6 +113,7 @@ class StoreTier:
         self._offered: dict[Key, None] = {}
         """Pages of the host tier that the store may lack."""
         self._lacking: dict[Key, None] = {}
+        self._removals: deque[StoreJob] = deque(maxlen=MOST_REMOVALS)
         self._writing = False
         self._stale = False
         """Whether it still holds pages from before a flush."""
@@ -172,6 +176,13 @@ class StoreTier:
 
         self.loading = True
         self._run(StoreJob("load", self.space, keys, slots), loaded)
+
+    def remove(self, keys: list[Key]) -> None:
+        """Take these pages out of the store, now or when it is back."""
+        for at in range(0, len(keys), CHECK_KEYS):
+            self._removals.append(StoreJob("remove", self.space, keys[at : at + CHECK_KEYS], []))
+        if self.up:
+            self._write()
 
     def clear(self, done: Callable[[bool], None]) -> None:
         """Empty the whole store. If that fails it is tried again, and until then not used."""
@@ -238,6 +249,8 @@ class StoreTier:
         if self._stale:
             self._writing = True
             return self._run(StoreJob("clear", self.space, [], []), self._was_cleared)
+        if self.up and self._removals:
+            return self._remove(self._removals.popleft())
         while self.up and self._lacking and not self._writing:
             self._save(_take(self._lacking, self.batch_pages))
         if self.up and self._offered and not self._writing:
@@ -267,6 +280,16 @@ class StoreTier:
         if slots:
             self._writing = True
             self._run(StoreJob("save", self.space, [*slots], [*slots.values()]), saved)
+
+    def _remove(self, job: StoreJob) -> None:
+        def removed(held: list[bool], now: float) -> None:
+            if not self._last:
+                self._removals.appendleft(job)
+            self._writing = False
+            self._write()
+
+        self._writing = True
+        self._run(job, removed)
 
     def _was_cleared(self, held: list[bool], now: float) -> None:
         self._writing, waiting, self._on_cleared = False, self._on_cleared, []

@@ -16,6 +16,7 @@ from common.kvcache.store import FIND_SECONDS, StoreTier
 from common.scheduler.batch import Batch
 from common.scheduler.reuse import look_up
 from common.scheduler.sequence import Sequence
+from common.step import BAD_TOKEN
 from common.wire.prefix import Key, reusable_pages
 
 LONGEST_WAIT = 15.0
@@ -67,6 +68,20 @@ class Prefetcher:
     def stepped(self, batch: Batch) -> None:
         if 2 * batch.prompt_tokens > len(batch.step.tokens):
             self._store.computing.add(batch.seconds, len(batch.step.tokens))
+
+    def withdraw(self, batch: Batch, tokens: list[int]) -> None:
+        """Remove from the store the pages of the rows whose logits are not numbers.
+
+        If one of them is the cause, it would sicken every worker that loaded it.
+        """
+        footprint, names = self._pool.footprint, set[Key]()
+        for row in compress(batch.step.samples, (token == BAD_TOKEN for token in tokens)):
+            keys = batch.sequences[row].keys
+            names.update(keys, window_keys(footprint, keys, range(len(keys))))
+            for blocks in batch.block_tables[row].resume_points:
+                if blocks <= len(keys):
+                    names.update(snapshot_keys(footprint, keys[blocks - 1]))
+        self._store.remove(sorted(names))
 
     def tick(self, now: float) -> None:
         self._store.tick(now)

@@ -132,7 +132,8 @@ def publish_output(pool: PagePool, sequence: Sequence) -> None:
 
     That token proves that the KV cache of all the tokens before it has been written.
     """
-    if len(sequence.tokens) > sequence.placed_length:
+    if sequence.block_table and len(sequence.tokens) > sequence.placed_length:
+        sequence.block_table.sound = True
         publish_all(pool, sequence, len(sequence.tokens) - 1)
 
 

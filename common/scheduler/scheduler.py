@@ -142,6 +142,8 @@ class Scheduler:
         batch = self.in_flight.popleft()
         try:
             if BAD_TOKEN in event.tokens:
+                if self._prefetcher:
+                    self._prefetcher.withdraw(batch, event.tokens)
                 if not (blamed := blame_adapters(batch.step, event)):
                     raise BadLogits("the model's logits are not numbers")
                 event = blamed

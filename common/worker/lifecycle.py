@@ -222,16 +222,9 @@ class Lifecycle:
         """Stop computing. The process stays, so that its probes can say why."""
         if not self._broken or (self.curable and not curable):
             self._broken, self.curable = True, curable
-            self._withdraw_pages(bad_logits=curable)
+            if self._pool.store:  # Nothing that it holds may be uploaded any more.
+                self.flush_cache()
             self._set_fault(fault)
-
-    def _withdraw_pages(self, bad_logits: bool) -> None:
-        """A page that is not numbers would sicken every worker that loaded it from the KV store,
-        also after a restart. One may be there already, as from a prompt that was cancelled."""
-        if store := self._pool.store:
-            self.flush_cache()
-            if bad_logits:
-                store.clear(lambda cleared: None)
 
     def cure(self) -> None:
         """New weights have passed their trial."""

@@ -27,7 +27,7 @@ from kvtransfer.gate import Access
 JOB_SECONDS = 5.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
 """Before the next child. The pause doubles, and starts over after one that ran for the longest."""
-LANES = {"find": 0, "load": 1, "save": 2, "clear": 2}
+LANES = {"find": 0, "load": 1, "save": 2, "remove": 2, "clear": 2}
 """Each lane does its jobs in order. So a lookup waits for no pages, and a load for no upload."""
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class ClientSettings(msgspec.Struct, frozen=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    kind: Literal["find", "load", "save", "clear"]
+    kind: Literal["find", "load", "save", "remove", "clear"]
     prefix: str
     """A page's name in the store is this and its key."""
     keys: list[bytes]

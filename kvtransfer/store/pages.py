@@ -50,6 +50,9 @@ class StorePages:
             # Without keys it still asks, to see whether the master answers.
             codes = _checked(self._client.batch_is_exist(names or ["probe"]))
             return [code == 1 for code in codes[: len(names)]]
+        if request.kind == "remove":
+            _checked(self._client.batch_remove(names, True), _ABSENT)
+            return [False] * len(names)
         if request.kind == "clear":
             _checked([self._client.remove_all(True)])
             return []

@@ -77,6 +77,11 @@ class Store:
             self.pages.popitem(last=False)
         return [name in self.pages for name in names]
 
+    def _remove(self, names, job, slots):
+        for name in names:
+            self.pages.pop(name, None)
+        return [False] * len(names)
+
     def _clear(self, names, job, slots):
         self.pages.clear()
         return []

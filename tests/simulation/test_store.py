@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from common.kvcache.spec import CacheSpec
 from router.core.keys import KeySpace
 from tests.simulation import mutations
 from tests.simulation.cluster import Cluster, run_schedule
-from tests.simulation.model import Violation
+from tests.simulation.model import FULL, STATE, Violation
 from tests.simulation.scenario import Fault, RequestSpec, Scenario, WorkerSpec
 from tests.simulation.store import STORE_FAULTS, StoreSpec
 
@@ -95,19 +96,34 @@ def test_a_store_that_has_just_frozen_delays_a_request_by_under_a_second():
     assert seconds < computing + 1
 
 
-def test_a_worker_whose_logits_are_not_numbers_leaves_no_page_in_the_store():
-    """The first prompt is cancelled before any logits show it."""
+def test_a_prompt_that_is_cancelled_before_its_first_token_leaves_no_page_in_the_store():
+    """No logits have shown that its pages are numbers."""
     worker = WorkerSpec("decode", pages=24, cache=True, host_pages=32, step_seconds=0.1)
-    worker = replace(worker, chunk_tokens=4)
     cancelled = RequestSpec(PROMPT, 1, at=1, cancel_after_seconds=0.35)
-    requests = [cancelled, RequestSpec(PROMPT[::-1], 1, at=3, cancel_after_seconds=2)]
-    store, faults = StoreSpec(1000, 0.002, 4, False), [Fault("nan", 0.5, 1, False)]
+    store, workers = StoreSpec(1000, 0.002, 4, False), [replace(worker, chunk_tokens=4)]
+    cluster = Cluster(Scenario(workers, [cancelled], [], routing={"prefill_wait": 0}, store=store))
+    cluster.timeline.run_for(3)
+    (worker,) = cluster.workers.values()
+    assert worker.memory.cache.host.slots
+    assert not cluster.store.pages
+
+
+@pytest.mark.parametrize("layers", [[FULL] * 3, [FULL, replace(FULL, window=9), STATE]])
+def test_logits_that_are_not_numbers_take_only_their_requests_pages_from_the_store(layers):
+    worker = WorkerSpec("decode", 48, cache=True, host_pages=200, model=CacheSpec.of(layers))
+    requests = [RequestSpec(PROMPT[::-1], 1, at=1), RequestSpec(PROMPT, 1, at=2)]
+    requests.append(RequestSpec(PROMPT, 1, at=4, cancel_after_seconds=1))
+    store, faults = StoreSpec(1000, 0.002, 4, False), [Fault("nan", 3, 1, False)]
     cluster = Cluster(
         Scenario([worker], requests, faults, routing={"prefill_wait": 0}, store=store)
     )
-    cluster.timeline.run_for(2.9)
-    assert cluster.store.pages
+    cluster.timeline.run_for(1.9)
+    others = set(cluster.store.pages)
+    cluster.timeline.run_for(1)
+    assert set() < others < set(cluster.store.pages)
+
     (sick,) = cluster.workers.values()
     cluster.timeline.run_until(lambda: sick.lifecycle.fault, 5, every=0.01)
     cluster.timeline.run_for(0.5)
-    assert not cluster.store.pages
+
+    assert set(cluster.store.pages) == others

@@ -57,6 +57,14 @@ def pages(store):
         yield pages.wait_joined()
 
 
+def test_removing_pages_leaves_the_others(pages):
+    assert pages.run("save", [b"removed", b"kept"], [0, 1]) == [True, True]
+    assert pages.run("find", [b"removed"]) == [True]  # That gives it a lease.
+    assert pages.run("remove", [b"removed", b"absent"]) == [False, False]
+    assert pages.run("find", [b"removed", b"kept"]) == [False, True]
+    pages.run("clear", [])
+
+
 def test_pages_come_back_intact_and_only_under_their_own_names(pages):
     assert pages.run("save", [b"a", b"b"], [0, 1]) == [True, True]
     assert pages.run("save", [b"a"], [0]) == [True]

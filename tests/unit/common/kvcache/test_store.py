@@ -52,6 +52,20 @@ def test_a_flush_waits_for_the_upload_in_flight_and_discards_the_load():
     assert (rig.tier.up, cleared) == (True, [True])
 
 
+def test_a_removal_follows_the_upload_in_flight_and_is_repeated_when_the_store_is_back():
+    rig = Rig()
+    rig.cache.host.save([A], [0], lambda: None)
+    rig.end("find")
+    rig.tier.remove([A, B])
+    rig.end("save", held=True)
+    rig.end("remove", fails=True)
+    assert not rig.jobs
+    rig.tier.tick(1.0)
+    rig.end("find")
+    assert rig.end("remove").keys == [A, B]
+    assert (rig.tier.take_changes(4).missing, rig.jobs) == ([A, B], [])
+
+
 def test_a_store_that_missed_a_flush_is_emptied_before_it_is_used_again():
     rig, cleared = Rig(), []
     rig.tier.clear(cleared.append)
