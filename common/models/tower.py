@@ -72,6 +72,21 @@ class Tower:
         self.encode({"pixel_values": pixels.expand(count * side**2, -1), "image_grid_thw": grids})
 
 
+def working_bytes(spec: ModelSpec, max_model_len: int, itemsize: int) -> int:
+    """About the peak of `Tower.run_largest`, from the configuration alone."""
+    model_type, vision = spec.whole_config.model_type, spec.whole_config.vision_config
+    pixels = 3 * vision.patch_size**2
+    if model_type not in MROPE_SECTIONS:
+        tiles = TILES_AT_ONCE if model_type in TILED_TYPES else 1
+        values = pixels + 5 * vision.hidden_size + 2 * vision.intermediate_size
+        return int(tiles * (vision.image_size // vision.patch_size) ** 2 * values * itemsize)
+    # The peak is in attention, since RoPE rotates queries and keys in float32.
+    patch = vision.temporal_patch_size * pixels * itemsize + 7 * vision.hidden_size * (itemsize + 4)
+    features = feature_depth(spec) * spec.hidden_size * itemsize
+    tokens = min(max_model_len, MOST_TOKENS_AT_ONCE)
+    return int(tokens * (vision.spatial_merge_size**2 * patch + features))
+
+
 def feature_depth(spec: ModelSpec) -> int:
     """How many layers, from the first on, take features of a picture."""
     deep = spec.whole_config.model_type in ("qwen3_vl", "qwen3_vl_moe")

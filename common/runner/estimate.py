@@ -25,7 +25,10 @@ from common.loader.weights import RandomWeights
 from common.lora.kernels import choose_slots
 from common.models.model import build_model
 from common.models.registry import read_served_spec
+from common.models.tower import working_bytes
+from common.runner.cuda_media import MOST_OF_POOL, TOWER_MARGIN
 from common.runner.load import choose_sizes
+from common.runner.media import tower_of
 from common.settings import WorkerSettings
 from common.spec_decode.load import choose_head
 from common.step import BatchLimits
@@ -53,9 +56,18 @@ class RankMemory:
     page_bytes: int
     footprint: Footprint
     limits: BatchLimits
+    tower: int = 0
+    """What the vision tower needs for the largest picture, beyond the memory of steps."""
+
+    def for_pictures(self, memory: int) -> int:
+        """What a GPU worker keeps free for the tower."""
+        return min(self.tower, int(MOST_OF_POOL * self._spare(memory)))
 
     def pages_in(self, memory: int) -> int:
-        return max(0, memory - self.weights - self.working) // self.page_bytes
+        return (self._spare(memory) - self.for_pictures(memory)) // self.page_bytes
+
+    def _spare(self, memory: int) -> int:
+        return max(0, memory - self.weights - self.working)
 
 
 def estimate_memory(settings: WorkerSettings, folder: Path, on_gpu: bool) -> list[RankMemory]:
@@ -88,10 +100,14 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
     working = int(STEP_FACTOR * _step_bytes(spec, layout, limits, dtype.itemsize))
+    tower = 0
+    if on_gpu and tower_of(model):
+        peak = TOWER_MARGIN * working_bytes(spec, limits.max_model_len, dtype.itemsize)
+        tower = max(0, int(peak) - working)
     working += PROCESS_BYTES + NCCL_BYTES * (layout.ranks > 1) if on_gpu else CPU_PROCESS_BYTES
     pages = plan.layout(model)
     footprint = pages.footprint(limits.tokens_in_flight)
-    return RankMemory(held + for_adapters, working, pages.page_bytes, footprint, limits)
+    return RankMemory(held + for_adapters, working, pages.page_bytes, footprint, limits, tower)
 
 
 class _OneRow(RandomWeights):

@@ -59,6 +59,8 @@ def _judge_memory(
         f"of a rank's {memory / GIB:.1f} GiB, weights take {rank.weights / GIB:.1f} and the "
         f"process and its steps about {rank.working / GIB:.1f}"
     )
+    if pictures := rank.for_pictures(memory):
+        detail += f", with {pictures / GIB:.1f} more for pictures"
     if pages < footprint.pages_to_prefill(1):
         remedy = "lower --chunk-tokens and --max-model-len" if is_encoder else _MAKE_ROOM
         return Finding("memory", "fail", f"it does not fit: {detail}", remedy)

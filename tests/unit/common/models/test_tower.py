@@ -1,13 +1,16 @@
 """Vision checkpoints as they are published, or as people have changed them."""
 
+import json
 import shutil
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from common.models.tower import NoRoom
+from common.models.tower import NoRoom, working_bytes
 from common.runner.cuda_media import media_bytes
 from common.runner.estimate import estimate_memory
 from common.settings import WorkerSettings
@@ -74,6 +77,58 @@ def test_the_estimate_of_memory_counts_the_tower():
     )
     tower = sum(each.nbytes for name, each in tensors_of(folder).items() if "visual" in name)
     assert whole.weights - text.weights == pytest.approx(tower, rel=0.01)
+
+
+def with_tower(name, folder, **sizes):
+    shutil.copytree(tiny_vision_model(name), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"] |= sizes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that new tensors have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.bytes = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+        def storages(tree):
+            return {each.untyped_storage() for each in tree_leaves(tree) if torch.is_tensor(each)}
+
+        result = call(*args, **kwargs or {})
+        self.alive |= storages(result) - storages((args, kwargs))
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.alive))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("qwen3-vl", {"depth": 4, "deepstack_visual_indexes": [0, 1, 2]}),
+        ("qwen3.5", {}),
+        ("glm4v", {"depth": 2}),
+        ("gemma3", {"image_size": 80, "num_hidden_layers": 2}),
+        ("smolvlm", {"image_size": 64, "num_hidden_layers": 2}),
+    ],
+)
+def test_the_estimate_of_a_towers_working_memory_is_near_its_peak(name, sizes, tmp_path):
+    folder = with_tower(name, tmp_path, hidden_size=72, intermediate_size=269, **sizes)
+    model = start(folder, load_format="dummy", dtype="bfloat16").runner.model
+    with Peak() as peak:
+        model.tower.run_largest(512)
+    assert working_bytes(model.spec, 512, 2) == pytest.approx(peak.bytes, rel=0.15)
+
+
+def test_the_estimate_keeps_up_to_a_quarter_of_the_pool_for_pictures(tmp_path):
+    folder = with_tower("qwen3-vl", tmp_path, hidden_size=1152)
+    [rank] = estimate_memory(WorkerSettings(str(folder), chunk_tokens=64), folder, True)
+    taken, page = rank.weights + rank.working, rank.page_bytes
+    assert rank.tower > 100 * page
+    assert rank.pages_in(taken + 400 * page) == 300
+    assert rank.pages_in(taken + 10 * rank.tower) == 9 * rank.tower // page
 
 
 @pytest.mark.parametrize("name", RECIPES)
