@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from common.scheduler.batch import Samples
 from common.scheduler.encoding import MediaEncoder
+from common.scheduler.role import Order
 from common.scheduler.sequence import TRANSITIONS, Sequence, Status
-from common.wire.messages import Cause, Failed, FinishReason, Generate, Message, Prefill, Tokens
+from common.wire.messages import Cause, Failed, FinishReason, Generate, Message, Tokens
 
 REMEMBER_SECONDS = 60.0
 """For at least this long, an order for an attempt that has ended is ignored.
@@ -43,7 +44,7 @@ class RequestTable:
     def knows(self, attempt: int) -> bool:
         return attempt in self.sequences or attempt in self._ended or attempt in self._ended_earlier
 
-    def add(self, order: Prefill | Generate, router: bytes, now: float) -> Sequence:
+    def add(self, order: Order, router: bytes, now: float) -> Sequence:
         """Make the order's sequence and its forks."""
         sequence = self.sequences[order.job.attempt] = Sequence(order.job, router, now)
         for fork in order.forks if isinstance(order, Generate) else ():
@@ -68,12 +69,12 @@ class RequestTable:
         for row in range(1, len(attempts)) if len(set(attempts)) < len(attempts) else ():
             if attempts[row] == attempts[row - 1]:
                 positions[row] = positions[row - 1] + 1
-        finished: dict[int, FinishReason] = {
-            row: "stop" if tokens[row] in s.sampling.stop_token_ids else "length"
-            for row, s in enumerate(sequences)
-            if tokens[row] in s.sampling.stop_token_ids
-            or s.prompt_length + positions[row] + 1 >= s.max_length
-        }
+        finished: dict[int, FinishReason] = {}
+        for row, s in enumerate(sequences):
+            if tokens[row] in s.sampling.stop_token_ids:
+                finished[row] = "stop"
+            elif s.prompt_length + positions[row] + 1 >= s.max_length:
+                finished[row] = "length"
         firsts = [row for row, at in enumerate(positions) if not at] if 0 in positions else []
         cached = {row: sequences[row].cached for row in firsts if sequences[row].cached}
         whole = Tokens(attempts, positions, tokens, finished, logprobs, cached)

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -23,6 +23,7 @@ from common.wire.local import endpoint
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
 from common.wire.sockets import dealer
+from router.cluster.outbox import Outbox
 from router.cluster.tracing import AttemptTracer
 from router.core.actions import (
     Abort,
@@ -46,7 +47,6 @@ _FRAMES_PER_TURN = 16
 """A backlog is read in turns, so that requests and other workers are served in between."""
 _LINGER_MS = 200
 """How long a closed link keeps sending, so that a frozen worker finds its Cancels when it wakes."""
-_POLLIN = int(zmq.POLLIN)
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +67,14 @@ class Driver:
         secret: Secret | None,
         metrics: Metrics,
         tracer: Tracer | None,
+        outbox: Outbox,
         socket_dir: Path | None = None,
     ) -> None:
         self._core = Dispatcher(settings, Random(), time.monotonic())
         self.fleet = self._core.fleet
         self.last_token_at = -math.inf
         self._secret, self._socket_dir = secret, socket_dir
-        self._metrics = metrics
+        self._metrics, self._outbox = metrics, outbox
         self._tracing = AttemptTracer(metrics, tracer)
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16_384)  # Each link takes three sockets.
@@ -102,11 +103,13 @@ class Driver:
             self._links.popitem()[1].close()
         self._context.term()
 
-    async def hash_prompts(self, sequences: Iterable[RoutedSequence]) -> None:
+    async def hash_prompts(self, sequences: list[RoutedSequence]) -> None:
         """Compute the keys that routing will want, and let other streams run in between.
 
         A thread would not help, since hashing page by page holds the interpreter's lock.
         """
+        if sum(len(sequence.prompt) for sequence in sequences) <= SLICE_TOKENS:
+            return  # Routing hashes so few as it goes.
         hashed = 0
         for sequence in sequences:
             for space in self._core.queue.key_spaces(sequence):
@@ -141,7 +144,7 @@ class Driver:
             Address(address.host, info.message_port),
             self._secret,
             self._socket_dir,
-            on_frame=partial(self._on_frame, name),
+            on_frames=partial(self._on_frames, name),
             on_disconnect=partial(self._on_disconnect, name),
         )
         self._core.join(name, info)
@@ -150,6 +153,12 @@ class Driver:
     def _on_disconnect(self, address: str) -> None:
         self._core.disconnected(address)
         self._run_actions()
+
+    def _on_frames(self, address: str, frames: list[bytes]) -> None:
+        with self._outbox.holding() if len(frames) > 1 else contextlib.nullcontext():
+            for frame in frames:
+                if address in self._links:  # An earlier frame may have ended the link.
+                    self._on_frame(address, frame)
 
     def _on_frame(self, address: str, frame: bytes) -> None:
         try:
@@ -230,11 +239,11 @@ class Link:
         address: Address,
         secret: Secret | None,
         socket_dir: Path | None,
-        on_frame: Callable[[bytes], None],
+        on_frames: Callable[[list[bytes]], None],
         on_disconnect: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_frame, self._on_disconnect = on_frame, on_disconnect
+        self._on_frames, self._on_disconnect = on_frames, on_disconnect
         self._next_read: asyncio.Handle | None = None
         self._disconnected = False
         self._socket = dealer(context, address, secret)
@@ -265,21 +274,23 @@ class Link:
 
     def _read(self) -> None:
         self._next_read = None
-        for _ in range(_FRAMES_PER_TURN):
-            if not _readable(self._socket):
-                # A disconnect is reported only after all earlier messages have been read.
-                if self._disconnected and not self._socket.closed:
-                    self._on_disconnect()
-                return
-            self._on_frame(self._socket.recv(zmq.NOBLOCK))
-        self._read_soon()
+        if frames := _take(self._socket):
+            self._on_frames(frames)
+        if len(frames) == _FRAMES_PER_TURN:
+            self._read_soon()
+        elif self._disconnected and not self._socket.closed:
+            self._on_disconnect()  # Only now, when all earlier messages have been read.
 
     def _watch(self) -> None:
-        while _readable(self._monitor):
-            self._monitor.recv_multipart()
+        while _take(self._monitor):
             self._disconnected = True
             self._read_soon()
 
 
-def _readable(socket: zmq.Socket[bytes]) -> bool:
-    return not socket.closed and bool(int(socket.get(zmq.EVENTS)) & _POLLIN)
+def _take(socket: zmq.Socket[bytes]) -> list[bytes]:
+    """The frames that have come, as many as one turn takes."""
+    frames: list[bytes] = []
+    with contextlib.suppress(zmq.Again):
+        while not socket.closed and len(frames) < _FRAMES_PER_TURN:
+            frames.append(socket.recv(zmq.NOBLOCK))
+    return frames
