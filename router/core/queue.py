@@ -111,7 +111,7 @@ class RequestQueue:
         self, reserved: list[Worker], now: float
     ) -> Iterator[tuple[RoutedSequence, Placement]]:
         """Let a few of each request class past the workers' full queues, so that a flood of one
-        class does not hold up the others. docs/sharing.md explains classes and probes."""
+        class does not hold up the others. docs/scheduling.md explains classes and probes."""
         probing = now - self._probed_at >= PATIENCE_SECONDS / 2
         for each, queue in list(self._classes.items()):
             for sequence, eligible in self._servable(queue, now):

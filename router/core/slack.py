@@ -1,4 +1,4 @@
-"""When a worker should do the other role's work. docs/placement.md gives the reasons.
+"""When a worker should do the other role's work. docs/scheduling.md gives the reasons.
 
 A decode worker reads the weights in every step anyway, so prompts that fill its steps up to the ITL
 target use time that would be lost. A prefill worker with a stream must keep its steps that short
