@@ -26,6 +26,7 @@ from common.kernels.interface import (
     IndexerWeights,
     KVCache,
     Linear,
+    LowRank,
     MLAWeights,
     Norm,
     Quantized,
@@ -66,8 +67,12 @@ class CpuKernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
 
-    def gate(self, both: Tensor, activation: Activation) -> Tensor:
-        return _gate(both, activation)
+    def add_low_rank(self, change: LowRank, out: Tensor, activation: Activation | None) -> Tensor:
+        shrunk, b, slots = change
+        foreign = slots[:, None] != torch.arange(b.shape[1], device=b.device)
+        own = shrunk.masked_fill(foreign[:, None, :, None], 0)
+        out += torch.einsum("tbsr,bsro->tbo", own, b).flatten(1)
+        return _gate(out, activation) if activation else out
 
     def as_input(self, x: Tensor, linear: Linear) -> Tensor:
         return x

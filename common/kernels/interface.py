@@ -355,6 +355,17 @@ def view_group(memory: Tensor, dtype: torch.dtype, layout: CacheLayout, group: G
     return used.unflatten(1, (region.units_per_page, *unit))
 
 
+class LowRank(NamedTuple):
+    """What LoRA adapters add to a linear layer, whose outputs are in blocks of one size."""
+
+    shrunk: Tensor
+    """[tokens, blocks, slots, ranks]: the inputs times every slot's A."""
+    b: Tensor
+    """[blocks, slots, ranks, outputs of a block]"""
+    slots: Tensor
+    """Each token's, or -1. What it got from the others does not count, and may be infinite."""
+
+
 class Kernels(Protocol):
     """Each is one fused operation where the device has it."""
 
@@ -380,8 +391,8 @@ class Kernels(Protocol):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def gate(self, both: Tensor, activation: Activation) -> Tensor:
-        """The end of `norm_gated_linear` by itself."""
+    def add_low_rank(self, change: LowRank, out: Tensor, activation: Activation | None) -> Tensor:
+        """Add to a layer's outputs in place. With an activation, return the sums gated instead."""
 
     def as_input(self, x: Tensor, linear: Linear) -> Tensor | Quantized:
         """`x` in FP8 if that is how this layer multiplies many tokens, and otherwise as it is."""

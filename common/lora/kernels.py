@@ -1,18 +1,19 @@
 """Adds adapters to a device's linear layers, with no change to any model.
 
-All slots lie side by side in one matrix, so a layer takes two plain products whatever adapters the
-step has. Between them, a mask clears what each token got from slots other than its own. Only that
-mask differs from step to step, so a CUDA graph can hold it all.
+All slots lie side by side in one matrix, so a layer takes two products whatever adapters the step
+has. The second takes only what each token got from its own slot. Only the tokens' slots differ from
+step to step, so a CUDA graph can hold it all.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.kernels.interface import Activation, Kernels, Linear, Norm, Quantized
+from common.kernels.interface import Activation, Kernels, Linear, LowRank, Norm, Quantized
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.lora.peft import fetch_adapter, parse_flags, read_config
@@ -37,7 +38,7 @@ class LoraKernels:
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         if not self._adapts(linear):
             return self.base.norm_linear(x, norm, linear)
-        return self.linear(self.base.norm(x, norm), linear)
+        return self._adapted(self.base.norm(x, norm), linear)
 
     def norm_gated_linear(
         self,
@@ -48,7 +49,7 @@ class LoraKernels:
         consumer: Linear | None = None,
     ) -> Tensor | Quantized:
         if self._adapts(linear):
-            return self.base.gate(self.norm_linear(x, norm, linear), activation)
+            return self._adapted(self.base.norm(x, norm), linear, activation)
         if consumer and self._adapts(consumer):
             consumer = None  # Its adapters need the result unquantized.
         return self.base.norm_gated_linear(x, norm, linear, activation, consumer)
@@ -56,23 +57,25 @@ class LoraKernels:
     def linear_add(self, x: Tensor | Quantized, linear: Linear, residual: Tensor) -> None:
         if not self._adapts(linear):
             return self.base.linear_add(x, linear, residual)
-        with self._shrinking(x, linear) as shrunk:
+        with self._shrinking(x, linear) as change:
             self.base.linear_add(x, linear, residual)
-        self._expand(shrunk, linear, residual)
+        self.base.add_low_rank(change, residual, None)
 
     def linear(self, x: Tensor | Quantized, linear: Linear) -> Tensor:
-        if not self._adapts(linear):
-            return self.base.linear(x, linear)
-        with self._shrinking(x, linear) as shrunk:
+        return self._adapted(x, linear) if self._adapts(linear) else self.base.linear(x, linear)
+
+    def _adapted(
+        self, x: Tensor | Quantized, linear: Linear, activation: Activation | None = None
+    ) -> Tensor:
+        with self._shrinking(x, linear) as change:
             out = self.base.linear(x, linear)
-        self._expand(shrunk, linear, out)
-        return out
+        return self.base.add_low_rank(change, out, activation)
 
     def _adapts(self, linear: Linear) -> bool:
         return bool(self.slots and self.slots.active and key_of(linear) in self.slots.factors)
 
     @contextmanager
-    def _shrinking(self, x: Tensor | Quantized, linear: Linear) -> Iterator[Tensor]:
+    def _shrinking(self, x: Tensor | Quantized, linear: Linear) -> Iterator[LowRank]:
         """The first product, which is ready when the block ends. `x` must have all the step's
         tokens, and may have padding after them.
 
@@ -80,31 +83,19 @@ class LoraKernels:
         Outside graphs, changing streams would cost the host more than it saves the device.
         """
         assert self.slots and isinstance(x, Tensor)
-        a, foreign = self.slots.factors[key_of(linear)].a, self.slots.foreign[: len(x)]
+        a, b = self.slots.factors[key_of(linear)]
         shrunk = x.new_empty(len(x), *a.shape[:3])  # On the main stream, which frees it.
-
-        def shrink() -> None:
-            torch.mm(x, a.flatten(0, 2).T, out=shrunk.flatten(1))
-            # Not a product with the mask, since another slot's result may be infinite.
-            shrunk.masked_fill_(foreign[:, None, :, None], 0)
-
+        shrink = partial(torch.mm, x, a.flatten(0, 2).T, out=shrunk.flatten(1))
+        change = LowRank(shrunk, b, self.slots.by_token[: len(x)])
         if (beside := self.slots.graph_stream) is None:
             shrink()
-            yield shrunk
+            yield change
             return
         beside.wait_stream(main := torch.cuda.current_stream())
         with torch.cuda.stream(beside):
             shrink()
-        yield shrunk
+        yield change
         main.wait_stream(beside)
-
-    def _expand(self, shrunk: Tensor, linear: Linear, out: Tensor) -> None:
-        assert self.slots
-        b, by_block = self.slots.factors[key_of(linear)].b.flatten(1, 2), shrunk.flatten(2)
-        if len(b) == 1:
-            out.addmm_(by_block[:, 0], b[0])
-        else:
-            out.unflatten(1, (len(b), -1)).transpose(0, 1).baddbmm_(by_block.transpose(0, 1), b)
 
 
 def slots_of(model: Model) -> AdapterSlots | None:

@@ -95,8 +95,8 @@ class AdapterSlots:
                 self.factors[key_of(linear)] = Factors(*map(like.new_zeros, sizes.shapes(pieces)))
         if unknown := sizes.targets - {name.rpartition(".")[2] for name in self._shapes}:
             raise ValueError(f"--lora-target-modules has {min(unknown)}, which takes no adapter")
-        self.foreign = like.new_ones(sizes.tokens, sizes.slots, dtype=torch.bool)
-        """By token of the step, the slots that are not its adapter's."""
+        self.by_token = like.new_full([sizes.tokens], -1, dtype=torch.int32)
+        """The slot of each token of the step, or -1."""
         self.active = False
         """Whether the step computes adapters."""
         self._forced = False
@@ -158,9 +158,8 @@ class AdapterSlots:
                 self._fill_slot(digest)
             self._resident.move_to_end(digest)
         by_row = [self._resident.get(digest, -1) for digest in step.adapters]
-        by_token = np.repeat(by_row or [-1] * len(step.counts), step.counts)
-        foreign = by_token[:, None] != np.arange(self._sizes.slots)
-        self.foreign[: len(foreign)] = upload(foreign, self._device)
+        by_token = np.repeat(by_row or [-1] * len(step.counts), step.counts).astype(np.int32)
+        self.by_token[: len(by_token)] = upload(by_token, self._device)
         return True
 
     @contextmanager

@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from common.kernels.cpu import CpuKernels
+from common.kernels.interface import LowRank
 from common.runner.load import load
 from common.settings import WorkerSettings
 from tests.gpu.accuracy import in_fp8_blocks, measure
+from tests.gpu.test_kernels import assert_close, noise
 from tests.gpu.test_runner import random_step
 from tests.support.client import MODEL_NAME, Client
 from tests.support.cluster import Cluster
@@ -21,6 +24,26 @@ pytestmark = pytest.mark.gpu
 
 def adapters():
     return {f"a{seed}": Adapted(tiny_model("qwen3"), seed, r=4 * seed) for seed in (1, 2, 4)}
+
+
+@pytest.mark.parametrize("tokens", [1, 130, 700])
+@pytest.mark.parametrize(
+    ("blocks", "slots", "ranks", "activation"),
+    [(1, 8, 48, None), (3, 3, 8, None), (2, 8, 16, "silu"), (1, 2, 24, "gelu_tanh")],
+)
+def test_each_token_gets_the_change_of_its_own_slot(tokens, blocks, slots, ranks, activation):
+    from common.kernels.cuda.lora import add_low_rank
+
+    torch.manual_seed(tokens)
+    shrunk, b = noise(tokens, blocks, slots, ranks), noise(blocks, slots, ranks, 208)
+    out, own = noise(tokens, blocks * 208), torch.randint(-1, slots, [tokens]).int().to(b.device)
+    own[200:400], own[400:600] = slots - 1, -1
+    foreign = own[:, None] != torch.arange(slots, device=b.device)
+    shrunk.masked_fill_(foreign[:, None, :, None], torch.inf)
+    exact = LowRank(shrunk.float(), b.float(), own)
+    expected = CpuKernels().add_low_rank(exact, out.float(), activation)
+
+    assert_close(add_low_rank(LowRank(shrunk, b, own), out, activation), expected)
 
 
 @pytest.mark.parametrize("kind", ["16 bits", "fp8", "two ranks"])

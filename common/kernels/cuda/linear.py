@@ -9,6 +9,7 @@ from torch import Tensor
 from common.kernels.cuda.block_gemm import BlockTile, block_gemm
 from common.kernels.cuda.gemm import gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
+from common.kernels.cuda.lora import add_low_rank
 from common.kernels.cuda.moe.experts import add_grouped, add_sorted, add_streamed
 from common.kernels.cuda.moe.gating import (
     COUNT_STRIDE,
@@ -32,6 +33,7 @@ from common.kernels.interface import (
     Experts,
     Gating,
     Linear,
+    LowRank,
     Norm,
     Quantized,
     Routing,
@@ -100,8 +102,8 @@ class CudaKernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
 
-    def gate(self, both: Tensor, activation: Activation) -> Tensor:
-        return gate(both, activation)
+    def add_low_rank(self, change: LowRank, out: Tensor, activation: Activation | None) -> Tensor:
+        return add_low_rank(change, out, activation)
 
     def as_input(self, x: Tensor, linear: Linear) -> Tensor | Quantized:
         return input_of(linear, x)
