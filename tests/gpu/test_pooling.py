@@ -31,6 +31,8 @@ def test_vectors_are_near_those_of_the_cpu(tmp_path, name):
     folder, inputs = MODELS[name](tmp_path), random_inputs([1, 2, 7, 33, 64, *range(160, 191)])
     expected = pooled(load_runner(folder, kv_tokens=8192), inputs)
     flags = {"device": "cuda", "dtype": "float16", "max_model_len": 190, "kv_tokens": 16384}
+    if name in ("last", "mean", "reward"):  # FlashInfer takes minutes to compile for float16.
+        flags["attention_backend"] = "triton"
     with Cluster(folder, transport="ipc", **flags).start(prefill=1, decode=0) as cluster:
         for rows in slice(3, 4), slice(None), slice(None):
             reply = cluster.routers[0].http.post("/encode", json={"input_ids": inputs[rows]})

@@ -27,7 +27,8 @@ TOKENS = 40
 def test_logprobs_are_as_close_to_float32_as_transformers_own(name):
     folder = tiny_vision_model(name)
     parts = [image_part(saved(picture(30 + 9 * seed, 100 - 7 * seed, seed))) for seed in range(8)]
-    chats = [[user("Look. " * 9 * at, *parts[at : at + 2], "Well?")] for at in range(9)]
+    chats = [[user("Look. " * 9 * at, *parts[at : at + 2], "Well?")] for at in range(8)]
+    chats.append([user("Look. " * 72)])
     # transformers would take a placeholder in the answer for a picture's.
     fields = {"logprobs": True, "logit_bias": dict.fromkeys(ID.values(), -100)}
     flags = {"device": "cuda", "transport": "ipc", "kv_tokens": 8192, "chunk_tokens": 100}
@@ -35,15 +36,16 @@ def test_logprobs_are_as_close_to_float32_as_transformers_own(name):
         Cluster(folder, max_model_len=2048, **flags).start() as cluster,
         ThreadPoolExecutor(9) as p,
     ):
-        answers = list(p.map(lambda chat: ask(cluster, chat, TOKENS, **fields).choices[0], chats))
+        answers = list(p.map(lambda chat: ask(cluster, chat, TOKENS, **fields), chats))
 
     exact, rounded, errors = VisionReference(folder), VisionReference(folder, "bfloat16"), []
     for chat, answer in zip(chats, answers, strict=True):
-        tokens = answer.token_ids
+        assert answer.usage.prompt_tokens == exact.inputs(chat)["input_ids"].shape[1]
+        tokens, logprobs = answer.choices[0].token_ids, answer.choices[0].logprobs.content
         right, theirs = (
             each.scores(chat, tokens)[range(TOKENS), tokens] for each in (exact, rounded)
         )
-        ours = torch.tensor([each.logprob for each in answer.logprobs.content])
+        ours = torch.tensor([each.logprob for each in logprobs])
         errors.append((torch.stack([ours, theirs]) - right).abs())
     ours, theirs = torch.cat(errors, dim=1).mean(dim=1).tolist()
     assert ours < 1.5 * theirs
