@@ -81,8 +81,7 @@ class Rows:
             used.append(len(routing.experts.unique()))
             add(x, routing, *rest)
 
-        no_graphs = patch("common.runner.cuda._fitting", return_value=None)
-        with patch.object(kernels, "experts_add", counting), no_graphs:
+        with patch.object(kernels, "experts_add", counting), self.runner.without_graphs():
             self.decode(1)
         return used
 

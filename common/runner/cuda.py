@@ -1,7 +1,8 @@
 """Computes steps on a GPU. Launching a step never leaves the device waiting."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from common.distributed.pipeline import Pipeline
-from common.kernels.cuda.backends import Needs, SparseNeeds, make_backend
+from common.kernels.cuda.backends import GRAPH_TOKENS, Needs, SparseNeeds, make_backend
+from common.kernels.cuda.graphs import Graph
 from common.kernels.cuda.inputs import (
     GroupShape,
-    Inputs,
     InputShape,
     aligned,
     carve,
@@ -45,19 +46,19 @@ from common.spec_decode.head import Head
 from common.step import BatchLimits, LayersDone, Step, StepResult
 
 Value = TypeVar("Value")
+Report = Callable[[int], None]
+"""Takes the number of layers whose keys and values have been written."""
 
-GRAPH_TOKENS = 2048
-"""Beyond this many tokens, the GPU takes longer than launching kernels one by one does."""
 SHORT_STEP_TOKENS = 512
-"""Beyond this many, a hand-off's reports after some layers are worth more than a graph."""
+"""Beyond this many, a hand-off's reports after some layers are worth more than a graph, unless
+the model has experts."""
 
 
 class _Graph(NamedTuple):
     shape: InputShape
-    inputs: Inputs[Tensor]
     attend: Attention
-    replay: Callable[[], None]
-    replay_adapted: Callable[[], None] | None = None
+    plain: Graph
+    adapted: Graph | None = None
     """The same step with LoRA adapters."""
 
 
@@ -116,16 +117,31 @@ class CudaRunner:
 
     @property
     def takes_graphs(self) -> bool:
-        return self.backend.graphs and self.model.capturable and self.model.ranks.capturable
+        capturable = self.model.capturable and self.model.ranks.capturable
+        return capturable and self.backend.graph_tokens > 0
 
     def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
         """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
-        shape = self._shape(tokens, decodes, chunks)
+
+        def forward(attend: Attention, report: Report) -> None:
+            self._forward(shape, attend, None, report)
+
+        shape = self._shape(tokens, decodes, chunks, tokens > self.backend.whole_tokens)
         self.model.ranks.begin_pass(0, tokens)
-        self._record(self._graphs[chunks], shape, partial(self._forward, shape), adapts=True)
+        self._record(self._graphs[chunks], shape, forward, adapts=True)
         # Data-parallel ranks differ in their drafts, and NCCL wants all in one graph or none.
-        if self.drafter and not chunks and not self.model.ranks.exchange:
-            self._record(self._draft_graphs, shape, partial(self.drafter.advance, tokens))
+        if (drafter := self.drafter) and not chunks and not self.model.ranks.exchange:
+            self._record(
+                self._draft_graphs, shape, lambda attend, _: drafter.advance(tokens, attend)
+            )
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        kept, self._graphs = self._graphs, {False: [], True: []}
+        try:
+            yield
+        finally:
+            self._graphs = kept
 
     def drop_graphs(self) -> None:
         """Before the weights or the pool move. Steps then run without, until `capture`."""
@@ -154,7 +170,7 @@ class CudaRunner:
         has_chunks = step.decodes < len(step.starts)
         if graph:
             shape, attend = graph.shape, graph.attend
-            keep, samples = self._replay(graph, step, adapted)
+            keep, samples = self._replay(graph, step, adapted, cached)
             self._spin = self._last_event.query()
             hidden = self._hidden[keep] if has_chunks else self._hidden[: step.decodes]
         else:
@@ -179,8 +195,11 @@ class CudaRunner:
     def _begin_pass(self, step: Step) -> _Graph | None:
         """Returns the graph that is to compute the step, if any."""
         ranks, size = self.model.ranks, step.shared_size or step.size
-        reports = step.layer_groups and size.tokens > SHORT_STEP_TOKENS
-        eager = reports or step.media
+        long_graphs = self.backend.graph_tokens > GRAPH_TOKENS
+        reports = step.layer_groups and size.tokens > SHORT_STEP_TOKENS and not long_graphs
+        in_pieces = size.tokens > self.backend.whole_tokens
+        lacks_items = in_pieces and self.backend.wants_chunk_items(self.cache, step)
+        eager = reports or lacks_items or step.media
         graph = None if eager else _fitting(self._graphs[size.has_chunks], size.tokens)
         # Data-parallel ranks have graphs only for decoding. Short chunks use the sizes of those.
         like = _fitting(self._graphs[False], size.tokens) if ranks.exchange else None
@@ -198,17 +217,14 @@ class CudaRunner:
         self,
         graphs: list[_Graph],
         shape: InputShape,
-        compute: Callable[[Attention], object],
+        compute: Callable[[Attention, Report], object],
         adapts: bool = False,
     ) -> None:
-        def record() -> Callable[[], None]:
-            graph = torch.cuda.CUDAGraph()
-            compute(attend)  # Compiles what the capture needs.
-            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
-            compute(attend)
-            graph.capture_end()
-            graph.replay()  # The first replay uploads the graph.
-            return graph.replay
+        def record() -> Graph:
+            compute(attend, _ignore)  # Compiles what the capture needs.
+            graph = Graph(partial(compute, attend), self._graph_memory)
+            graph.replay(_ignore)  # The first replay uploads the graph.
+            return graph
 
         inputs, adapted = carve(self._inputs.zero_(), shape), None
         for group in inputs.groups:
@@ -217,20 +233,22 @@ class CudaRunner:
         if adapts and self.lora:
             with self.lora.forced():
                 adapted = record()
-        insort(graphs, _Graph(shape, inputs, attend, record(), adapted), key=_room)
+        insort(graphs, _Graph(shape, attend, record(), adapted), key=_room)
 
-    def _replay(self, graph: _Graph, step: Step, adapted: bool = False) -> tuple[Tensor, Tensor]:
+    def _replay(
+        self, graph: _Graph, step: Step, adapted: bool, report: Report
+    ) -> tuple[Tensor, Tensor]:
         keep, samples = self._upload(step, graph.shape)
-        self.backend.before_replay(graph.inputs, step)
-        replay = graph.replay_adapted if adapted else graph.replay
-        assert replay
-        replay()
+        self.backend.before_replay(graph.attend, step)
+        recorded = graph.adapted if adapted else graph.plain
+        assert recorded
+        recorded.replay(report)
         return keep, samples
 
     def _replay_draft(self, part: Step) -> None:
         graph = _fitting(self._draft_graphs, len(part.tokens))
         assert graph, "there is one for the most rows that a step can have"
-        self._replay(graph, part)
+        self._replay(graph, part, False, _ignore)
 
     def _prepare_eager(self, step: Step) -> tuple[InputShape, Attention, Tensor, Tensor]:
         planned = not self.backend.wants_chunk_items(self.cache, step)
@@ -275,8 +293,8 @@ class CudaRunner:
         self,
         shape: InputShape,
         attend: Attention,
-        keep: Tensor | None = None,
-        report: Callable[[int], None] = lambda layers: None,
+        keep: Tensor | None,
+        report: Report,
     ) -> Tensor:
         def cached(layers: int) -> None:
             report(layers)
@@ -338,6 +356,10 @@ def _with_activations(read: Outcome, step: Step, gathered: Gathered) -> StepResu
     result = read()
     assert isinstance(result, StepResult)
     return result._replace(activations=collect_activations(step, gathered))
+
+
+def _ignore(layers: int) -> None:
+    pass
 
 
 def _room(graph: _Graph) -> int:

@@ -10,13 +10,14 @@ from dataclasses import replace
 
 import torch
 
+from common.kernels.cuda.backends import GRAPH_TOKENS
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.interface import FP8
 from common.loader.config import ModelSpec
 from common.loader.loader import Loader
 from common.lora.kernels import build_with_slots
 from common.lora.slots import SlotSizes
-from common.runner.cuda import GRAPH_TOKENS, CudaRunner
+from common.runner.cuda import CudaRunner
 from common.runner.cuda_media import media_bytes
 from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
@@ -117,7 +118,7 @@ def _measure_need(runner: CudaRunner, limits: BatchLimits, budget: int) -> int:
     torch.cuda.empty_cache()
     # The graphs have memory of their own, in proportion to the largest one's tokens.
     most_tokens = limits.max_rows + limits.chunk_tokens
-    in_graphs = min(1, GRAPH_TOKENS / most_tokens)
+    in_graphs = min(1, runner.backend.graph_tokens / most_tokens) * runner.takes_graphs
     if runner.model.ranks.exchange:  # There a graph's experts take the rows of all ranks.
         in_graphs = max(1, limits.max_rows * runner.model.ranks.layout.dp_size / most_tokens)
     runner.step_bytes = int((peak - resting) * (STEP_MARGIN + in_graphs)) + GIB // 4
@@ -129,7 +130,7 @@ def _measure_need(runner: CudaRunner, limits: BatchLimits, budget: int) -> int:
 def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
     rows = limits.max_rows
-    mixed = _sizes(min(GRAPH_TOKENS, rows + limits.chunk_tokens), 16)
+    mixed = _sizes(min(runner.backend.graph_tokens, rows + limits.chunk_tokens), 16)
     # Data-parallel ranks would each have to send every other a graph's worth of padding.
     for tokens in () if runner.model.ranks.exchange else reversed(mixed):
         runner.capture(tokens, min(tokens, rows), chunks=True)
@@ -138,9 +139,11 @@ def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
 
 
 def _sizes(most: int, least: int) -> list[int]:
-    """Doubling up to 16, then in steps of 16, then four for each doubling, but 128 at most."""
+    """Doubling up to 16, then in steps of 16, then four for each doubling, but 128 at most,
+    and 512 beyond `GRAPH_TOKENS`."""
     sizes, size = [], least
     while size < most:
         sizes.append(size)
-        size += max(min(size, 16), min(128, (1 << size.bit_length() - 1) // 4))
+        widest = 128 if size < GRAPH_TOKENS else 512
+        size += max(min(size, 16), min(widest, (1 << size.bit_length() - 1) // 4))
     return [*sizes, most]

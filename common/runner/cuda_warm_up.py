@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from itertools import product
 
+from common.kernels.cuda.backends import GRAPH_TOKENS
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.lora.kernels import LoraKernels
-from common.runner.cuda import GRAPH_TOKENS, CudaRunner
+from common.runner.cuda import CudaRunner
 from common.runner.media import run_largest_media
 from common.runner.runner import Outcome
 from common.sampling.state import LogitsState
@@ -39,7 +40,8 @@ def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
         most = min(limits.chunk_tokens, longest * limits.max_rows)
         for tokens in kernels.warm_up_sizes(most):
             chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
-            _run(runner, 0, chunks, Sampling())
+            with runner.without_graphs():  # As steps with pictures or for a hand-off may run.
+                _run(runner, 0, chunks, Sampling())
     if runner.drafter:
         _warm_up_drafts(runner, limits)
     run_largest(runner, limits)

@@ -42,6 +42,8 @@ CPU_PROCESS_BYTES = GIB // 2
 NCCL_BYTES = GIB
 STEP_FACTOR = 1.4
 """Over the largest step's tensors, for fragmentation and for the graphs' own copies."""
+EXPERTS_STEP_FACTOR = 2.15
+"""The same where graphs hold the largest step too."""
 
 _META = torch.device("meta")
 
@@ -99,7 +101,9 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     plan = replace(plan, head=make_head(model, loader))
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
-    working = int(STEP_FACTOR * _step_bytes(spec, layout, limits, dtype.itemsize))
+    long_graphs = on_gpu and spec.experts and not spec.latent and not layout.dp_attention
+    factor = EXPERTS_STEP_FACTOR if long_graphs else STEP_FACTOR
+    working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0
     if on_gpu and tower_of(model):
         peak = TOWER_MARGIN * working_bytes(spec, limits.max_model_len, dtype.itemsize)

@@ -206,7 +206,7 @@ def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(
         cache.pool.copy_(ours.pool)
         cache.rope.copy_(ours.rope)
         arrays[0].copy_(array)
-        backend.before_replay(attend.inputs, step)
+        backend.before_replay(attend, step)
         graph.replay()
         result.copy_(out)
     for step, (_, exact), result in zip(steps, pairs, results, strict=True):

@@ -47,7 +47,7 @@ def test_logprobs_match_transformers_in_the_published_format(name, tmp_path):
 
 
 def assert_accurate(name, folder, meant, backend="auto"):
-    # Long chunks then run outside graphs, and the others in them.
+    # Long chunks then run outside graphs or in graphs of several pieces, and the others in one.
     flags = {"kv_tokens": 32768, "chunk_tokens": 2200, "max_running_requests": 64}
     flags |= {"device": "cuda", "transport": "ipc", "attention_backend": backend}
     with Cluster(folder, **flags).start() as cluster:

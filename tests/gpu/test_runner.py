@@ -2,7 +2,9 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch
 from common.runner.load import load
 from common.sampling.state import LogitsState
 from common.settings import WorkerSettings
-from common.step import Draft, ScoredChunk, Step
+from common.step import Draft, LayersDone, ScoredChunk, Step
 from common.wire.messages import Sampling
 from tests.gpu.accuracy import in_fp8_blocks
 from tests.support import drafts
@@ -84,6 +86,45 @@ def test_no_step_compiles_or_waits_for_the_device(monkeypatch, tmp_path, name):
     # On a thread of its own, since the runner changes its thread's stream.
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(launch_random_steps, monkeypatch, folder).result() == []
+
+
+def long_step(rng, cache, start):
+    """Decode rows and two chunks, on pages of their own."""
+    step = Step(decodes=5, layer_groups=(1,))
+    for row, count in enumerate([1] * 5 + [rng.randrange(1100, 1900) for _ in range(2)]):
+        step.tokens += rng.choices(range(100), k=count)
+        step.starts.append(start)
+        step.counts.append(count)
+        step.page_starts.append(first := len(step.pages))
+        step.pages += range(first, first - (-(start + count) // cache.page_size))
+        step.samples.append(row)
+        step.samplings.append(Sampling())
+    step.improvise_groups(cache.window_width)
+    return step
+
+
+def compare_long_steps(folder):
+    settings = WorkerSettings(str(folder), kv_tokens=16384, chunk_tokens=4096)
+    rng, runner = random.Random(0), load(settings, folder, torch.device("cuda", 0)).runner
+    for start in 0, 70, 0:
+        step, states = long_step(rng, runner.cache, start), []
+        for mode in nullcontext(), runner.without_graphs():
+            runner.cache.pool.normal_(generator=torch.Generator("cuda").manual_seed(0))
+            outcomes, step.scored = [], {6: ScoredChunk([5] * step.counts[6], 0)}
+            with mode, patch.object(runner.model, "forward", wraps=runner.model.forward) as eager:
+                runner.launch(step, outcomes.append)
+            assert eager.call_count == len(states)
+            assert [outcome() for outcome in outcomes][:-1] == [LayersDone(1)]
+            states.append(runner._hidden[: len(step.tokens)].float())
+        errors = (states[0] - states[1]).norm(dim=1) / states[1].norm(dim=1)
+        # Padding can change a kernel, and a near tie between two experts then changes a token.
+        assert (errors < 0.02).float().mean() > 0.98 and errors[:5].median() < 0.02
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+def test_a_long_step_with_experts_is_replayed_and_gives_the_same(name):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(compare_long_steps, tiny_model(name)).result()
 
 
 def guessing_step(depths, page_size):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.kernels.cpu import CpuAttention
 from common.kernels.cuda.attention import CudaAttention
-from common.kernels.cuda.flash import HEAD_DIMS, Flash
+from common.kernels.cuda.flash import HEAD_DIMS, Flash, FlashBetweenPieces
 from common.kernels.cuda.inputs import Inputs
 from common.kernels.cuda.mla import MLAAttention, MLAPlanner, latent_obstacle
 from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 
 TRITON_HEAD_DIMS = (16, 32, 64, 128, 256, 512)
 STATE_DIMS = (16, 32, 64, 128)
+GRAPH_TOKENS = 2048
+"""Beyond this many tokens, a dense model's kernels take longer than launching them one by one
+does, and FlashInfer's attention is much faster than the one that a graph can hold."""
+EXPERT_GRAPH_TOKENS = 12288
+"""The same for a model with small experts, which has more kernels and shorter ones."""
 
 
 class SparseNeeds(NamedTuple):
@@ -51,8 +56,11 @@ class Backend(Protocol):
     """`counters` are zeros, as `paged.attend` takes them."""
 
     name: str
-    graphs: bool
-    """Whether steps may be captured and replayed."""
+    graph_tokens: int
+    """The most tokens in a step with chunks that is worth a graph. 0 if none can be captured."""
+    whole_tokens: int
+    """The most in a graph of one piece. Larger ones attend to chunks between their pieces, so they
+    have no items for chunks and take only steps that want none."""
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         """Whether the inputs for `eager` need the full group's items for the step's chunks."""
@@ -64,7 +72,7 @@ class Backend(Protocol):
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         """Call it before the capture begins. The graph can at once be replayed on padding."""
 
-    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
+    def before_replay(self, attend: Attention, step: Step) -> None:
         """Afterwards the captured attention also serves the step outside the graph."""
 
 
@@ -122,12 +130,12 @@ def _obstacle(name: str, cache: KVCache, needs: Needs) -> str | None:
 
 
 class _Paged:
-    """The Triton kernel, and FlashInfer if given for the chunks of steps that no graph holds."""
-
-    graphs = True
+    """The Triton kernel, and FlashInfer if given for the chunks of long steps."""
 
     def __init__(self, name: str, needs: Needs, flash: Flash | None) -> None:
         self.name, self._needs, self._flash = name, needs, flash
+        self.graph_tokens = EXPERT_GRAPH_TOKENS if needs.experts else GRAPH_TOKENS
+        self.whole_tokens = GRAPH_TOKENS if flash and not needs.windows else self.graph_tokens
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         by_flash = self._flash and self._flash.takes(cache, step) and not self._needs.windows
@@ -140,14 +148,19 @@ class _Paged:
         return CudaAttention(cache, inputs, counters, flash, step.decodes)
 
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
-        return CudaAttention(cache, inputs, counters, blanks_padding=self._needs.experts)
+        between = None
+        if self._flash and len(inputs.tokens) > self.whole_tokens:
+            between = FlashBetweenPieces(self._flash, cache)
+        return CudaAttention(cache, inputs, counters, between, blanks_padding=self._needs.experts)
 
-    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
-        """The items among the inputs are the whole plan."""
+    def before_replay(self, attend: Attention, step: Step) -> None:
+        """In a graph of one piece, the items among the inputs are the whole plan."""
+        if isinstance(attend, CudaAttention) and isinstance(attend.flash, FlashBetweenPieces):
+            attend.flash.plan(step)
 
 
 class _Latent:
-    name, graphs = "flashinfer", True
+    name, graph_tokens, whole_tokens = "flashinfer", GRAPH_TOKENS, GRAPH_TOKENS
 
     def __init__(self, cache: KVCache, needs: Needs) -> None:
         self._planner = MLAPlanner(cache)
@@ -170,12 +183,13 @@ class _Latent:
         self._planner.plan(one_token, inputs.pages, graphed=True)
         return MLAAttention(cache, inputs, self._planner)
 
-    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
-        self._planner.plan(step, inputs.pages, graphed=True)
+    def before_replay(self, attend: Attention, step: Step) -> None:
+        assert isinstance(attend, MLAAttention)
+        self._planner.plan(step, attend.inputs.pages, graphed=True)
 
 
 class _Sparse:
-    name, graphs = "triton", True
+    name, graph_tokens, whole_tokens = "triton", GRAPH_TOKENS, GRAPH_TOKENS
 
     def __init__(self, cache: KVCache, needs: SparseNeeds) -> None:
         self._chosen = cache.pool.new_empty(needs.tokens, needs.top_k, dtype=torch.int32)
@@ -193,14 +207,14 @@ class _Sparse:
         chunks = len(inputs.groups[0].chunk_items) > 0
         return SparseAttention(cache, inputs, self._chosen[: len(inputs.tokens)], chunks)
 
-    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
+    def before_replay(self, attend: Attention, step: Step) -> None:
         """The inputs are the whole plan."""
 
 
 class _Torch:
     """Slow, and for any model."""
 
-    name, graphs = "torch", False
+    name, graph_tokens, whole_tokens = "torch", 0, 0
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False
@@ -213,5 +227,5 @@ class _Torch:
     def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
         raise ValueError("attention by torch cannot be captured in a graph")
 
-    def before_replay(self, inputs: Inputs[Tensor], step: Step) -> None:
+    def before_replay(self, attend: Attention, step: Step) -> None:
         raise ValueError("attention by torch cannot be replayed from a graph")

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from common.kernels.cuda.graphs import outside_graphs
 from common.kernels.cuda.paged import gates_at, weigh
 from common.kernels.interface import KVCache, View
 from common.step import Step
@@ -63,6 +64,26 @@ class Flash:
             q_data_type=self._dtype,
         )
         return partial(_run, cache, paged.run, True)
+
+
+class FlashBetweenPieces:
+    """A `ChunkAttention` for graphs. It is given all tokens, decode rows and padding too."""
+
+    def __init__(self, flash: Flash, cache: KVCache) -> None:
+        self._flash, self._cache = flash, cache
+        self._planned: ChunkAttention | None = None
+        self._chunks = slice(0)
+
+    def plan(self, step: Step) -> None:
+        self._planned = self._flash.plan(self._cache, step)
+        self._chunks = slice(step.decodes, len(step.tokens))
+
+    def __call__(self, layer: int, qkv: Tensor, out: Tensor, view: View) -> None:
+        outside_graphs(partial(self._attend, layer, view), qkv, out)
+
+    def _attend(self, layer: int, view: View, qkv: Tensor, out: Tensor) -> None:
+        if self._planned:  # There is only padding before the first step.
+            self._planned(layer, qkv[self._chunks], out[self._chunks], view)
 
 
 def _needs_no_pages(step: Step) -> bool:
