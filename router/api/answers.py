@@ -178,8 +178,9 @@ class Choice:
                 scored = Scored(token, logprobs, self._characters)
                 self._characters += len(text)
         if stops := self.stops:
-            silent = token is not None and finish != "stop" and not text
-            skipped = self._detokenizer.pieces.skipped(token) if silent else ""
+            skipped = ""
+            if token is not None and finish != "stop" and not text:
+                skipped = self._detokenizer.pieces.skipped(token)
             text = stops.push(text, skipped, self.tokens > self._min_tokens)
             if stops.matched:
                 finish = "stop"

@@ -208,7 +208,7 @@ class StreamedAnswer(_OpenAiAnswer):
         has_template = stream.weights is choice.sequence.model and not new.finish
         if has_template and not choice.parser:
             return client.write_chunk(stream.template % _encode(new.text))
-        events = self._parse(choice, new) if choice.parser else [Content(new.text)]
+        events: list[Event] = self._parse(choice, new) if choice.parser else [Content(new.text)]
         lone = events[0] if len(events) == 1 else None
         if has_template and isinstance(lone, stream.kind):
             return client.write_chunk(stream.template % _encode(lone.text))
