@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from common.telemetry.spans import Tracer
+from common.wire.adapters import Adapter
 from common.wire.messages import Origin
 from router.api.aborts import Aborts
 from router.api.answers import Answer
@@ -25,6 +26,7 @@ from router.api.request.media import fetch_media
 from router.api.request.schema import AnyRequest
 from router.cluster.discovery import Discovery
 from router.cluster.driver import TICK_SECONDS, Driver
+from router.core.sequence import ModelKey
 from router.errors import ApiError, ClientLeft, ShuttingDown, Unavailable, json_response
 from router.media.fetching import Fetcher
 from router.metrics import Metrics
@@ -141,7 +143,7 @@ class GenerationHandler:
                 body = await self._read_body(reservation, scope, receive)
                 client = Connection.of(scope)
                 query, size = await self._parse(read, body, reservation, client)
-                model = await self._wait_for_model(query.model, client)
+                model = await self._wait_for_model(query.model, client, needs_worker=False)
                 result = await self._preparer.tokenize(partial(query.run, model), size, client)
                 await json_response(result)(scope, receive, send)
         except ApiError as refusal:
@@ -198,20 +200,23 @@ class GenerationHandler:
             raise ShuttingDown()
         return call.answer(prompts, client)
 
-    async def _wait_for_model(self, asked: str | None, client: Connection) -> ServedModel:
+    async def _wait_for_model(
+        self, asked: str | None, client: Connection, needs_worker: bool = True
+    ) -> ServedModel:
         fleet, wait = self._driver.fleet, self._settings.worker_wait
         deadline = time.monotonic() + wait
         while True:
             name, adapter = asked and self._discovery.model_names.get(asked, asked), None
             if asked not in self._discovery.model_names:
                 name, adapter = fleet.adapters.resolve(asked) or (name, None)
+            if not needs_worker and (key := fleet.paused_model(name)):
+                return self._served(key, adapter)
             problem = fleet.not_ready()
             overdue = time.monotonic() >= deadline and not fleet.updating
             # Rather than fail for want of a prefill worker, do without one.
             if not problem or (overdue and fleet.serving("decode") and not fleet.mismatch()):
                 if key := fleet.choose_model(name):
-                    text, adapters = self._discovery.models[key], fleet.adapters.served(key.name)
-                    return ServedModel(key, text, fleet.limits(key), adapters, adapter)
+                    return self._served(key, adapter)
                 if name not in self._discovery.model_names:
                     names = [*sorted(self._discovery.model_names), *fleet.adapters.names()[:20]]
                     known = ", ".join(names)
@@ -227,6 +232,10 @@ class GenerationHandler:
                 raise ClientLeft
             if self._stopped:
                 raise ShuttingDown()
+
+    def _served(self, key: ModelKey, adapter: Adapter | None) -> ServedModel:
+        fleet, text = self._driver.fleet, self._discovery.models[key]
+        return ServedModel(key, text, fleet.limits(key), fleet.adapters.served(key.name), adapter)
 
     async def _run_to_end(
         self, answer: Answer, record: "RequestRecord", send: Send

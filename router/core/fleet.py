@@ -70,9 +70,12 @@ class FleetSnapshot:
     """
 
     def __init__(
-        self, workers: Collection[Worker], avoided: Collection[Pair], for_begun: bool = False
+        self,
+        workers: Collection[Worker],
+        avoided: Collection[Pair],
+        serves: Callable[[Worker], bool] = lambda worker: worker.ready,
     ) -> None:
-        ready = [worker for worker in workers if (worker.finishes if for_begun else worker.ready)]
+        ready = list(filter(serves, workers))
         has_fast_worker = {(w.info.role, w.model) for w in ready if w.slow_until is None}
         self._serving: dict[tuple[Role, ModelKey | None], list[Worker]] = {}
         self._answering: dict[ModelKey | None, list[Worker]] = {}
@@ -119,7 +122,12 @@ class FleetSnapshot:
     @cached_property
     def finishing(self) -> "FleetSnapshot":
         """This snapshot plus the workers that only finish answers under replaced weights."""
-        return FleetSnapshot(self._workers, self._avoided, for_begun=True)
+        return FleetSnapshot(self._workers, self._avoided, lambda worker: worker.finishes)
+
+    @cached_property
+    def with_paused(self) -> "FleetSnapshot":
+        """This snapshot plus the workers that wait out a pause, for describing their models."""
+        return FleetSnapshot(self._workers, self._avoided, lambda w: w.ready or w.paused)
 
     @cached_property
     def has_pair(self) -> bool:
@@ -360,6 +368,11 @@ class Fleet:
         decoders = self._subset(self.snapshot.decoders_by_name.get(name, []))
         return min(decoders, key=lambda worker: worker.requests).model if decoders else None
 
+    def paused_model(self, name: str | None) -> ModelKey | None:
+        """The weights that will serve under this name when their pause ends."""
+        decoders = self.snapshot.with_paused.decoders_by_name.get(name, [])
+        return next((worker.model for worker in decoders if worker.paused), None)
+
     def successor(self, model: ModelKey) -> ModelKey | None:
         """The weights that now serve under the same name, if they have the same tokenizer and
         template."""
@@ -367,8 +380,9 @@ class Fleet:
         return present if present and digests[present] & digests.get(model, set()) else None
 
     def limits(self, model: ModelKey) -> ModelLimits:
-        """What a new request for a model from `choose_model` must keep to."""
-        return self.snapshot.limits(model)
+        """What a new request for a model from `choose_model` or `paused_model` must keep to."""
+        snapshot = self.snapshot if self.answering(model) else self.snapshot.with_paused
+        return snapshot.limits(model)
 
     def _hold_paused(self, now: float) -> None:
         """One paused worker holds all of its model, also those that have restarted since."""

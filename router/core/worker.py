@@ -150,6 +150,12 @@ class Worker:
         return self.state == "ready" and not (self.retired or self.let_go or self.held)
 
     @property
+    def paused(self) -> bool:
+        """Whether only a pause keeps it from being ready."""
+        leaving = self.retired or self.closing or self.outdated
+        return self.held and self.state in ("ready", "paused") and not leaving
+
+    @property
     def store_cost(self) -> float:
         """The time that it takes for a token that the KV store has, over the time to compute it."""
         return self.store.cost if self.store else 1.0

@@ -66,8 +66,8 @@ class Catalog:
 
     def refresh(self) -> None:
         """While no worker serves, the last models stay listed: requests for them still wait."""
-        fleet = self._fleet
-        if not fleet.not_ready():
+        if not self._fleet.not_ready() or self._fleet.paused_model(None):
+            fleet = self._fleet.snapshot.with_paused
             self._entries = {
                 key.name: _Entry(fleet.limits(key), [w.info for w in fleet.answering(key)])
                 for key in sorted({worker.model for worker in fleet.answering()})

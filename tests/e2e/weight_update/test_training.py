@@ -194,6 +194,30 @@ def test_a_pause_aborts_through_every_router_and_later_requests_wait(fleet):
     assert later.result()["output_ids"] == case.expected
 
 
+def test_routes_that_need_no_step_answer_in_a_pause_also_on_a_new_router(fleet):
+    old, new = fleet.routers[1:]
+
+    def answers(router):
+        described = [router.get(path) for path in ("/tokenizer_info", "/get_model_info")]
+        names = [card["id"] for card in router.get("/v1/models")["data"]]
+        tokenized = router.http.post("/tokenize", json={"prompt": "a pause"}, timeout=20).json()
+        text = router.http.post("/detokenize", json={"tokens": tokenized["tokens"]}, timeout=20)
+        return described, names, router.get("/server_info"), tokenized, text.json()
+
+    before = [answers(old), answers(new)]
+    post(old, PAUSE)
+    try:
+        new.restart()
+        wait_until(lambda: states(old) == states(new) == {"paused"}, "the routers to see it")
+        assert [answers(old), answers(new)] == before
+        post(old, "/update_weight_version", new_version="in a pause")
+        wait_until(
+            lambda: old.get("/get_model_info")["weight_version"] == "in a pause", "the new version"
+        )
+    finally:
+        post(old, CONTINUE)
+
+
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
 def test_a_paused_answer_goes_on(fleet, mode):
     case = fleet.reference.case(PROMPT, OUTPUT, seed=mode)
