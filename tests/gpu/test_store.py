@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(("name", "transport"), [("qwen3", "ipc"), ("qwen3.5", "tcp")])
 def test_logprobs_match_transformers_on_workers_that_have_just_started(name, transport):
     flags = {"device": "cuda", "transport": transport, "kv_store_load": "always"}
+    flags["kv_tokens"] = 32768  # A snapshot of a recurrent state is left out if the pool is full.
     store = Store(gb=2, launcher=["env"])  # Not a fork: it must find CUDA's libraries itself.
     with store, Cluster(tiny_model(name), kv_store=store.address, **flags) as fleet:
         wait_for_store(fleet.start().workers)

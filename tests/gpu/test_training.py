@@ -1,6 +1,8 @@
 """A release must give the card back, and graphs and hand-offs must work after it."""
 
 import base64
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,25 +52,41 @@ def test_a_release_frees_nine_tenths_and_hand_offs_work_after_it(transport):
         assert not router.metric("baton_router_failovers_total")
 
 
+@torch.inference_mode()
+def replay_routing(model, tokens, experts):
+    """The hidden states with these experts, and how far each choice is behind the router's own."""
+    regrets = []
+
+    def choose(layer, gate, inputs, outputs):
+        logits, chosen = outputs[0], experts[:, layer]
+        kept = logits.gather(1, chosen)
+        regrets.append(logits.topk(gate.top_k).values.sum(1) - kept.sum(1))
+        weights = kept.softmax(1) if gate.norm_topk_prob else logits.softmax(1).gather(1, chosen)
+        return logits, weights, chosen
+
+    with ExitStack() as hooks:
+        for index, layer in enumerate(model.layers):
+            if hasattr(layer.mlp, "experts"):
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(choose, index)))
+        return model(torch.tensor([tokens])).last_hidden_state[0], torch.cat(regrets)
+
+
 def test_activations_come_from_graphs_and_from_long_steps():
+    """In 16 bits a near tie can go to the other expert, which changes all later tokens. So the
+    reference takes the reported experts, as a trainer does."""
     flags = {"kv_tokens": 8192, "enable_return_routed_experts": True}
     with Cluster(tiny_model("qwen3-moe"), device="cuda", **flags).start() as cluster:
-        model = cluster.reference.model
-        sparse = [hasattr(layer.mlp, "experts") for layer in model.model.layers]
+        model = cluster.reference.model.model
         for length in 40, 2500:
             prompt = cluster.reference.random_prompt(length, 0)
             answer = generate(cluster.routers[0], prompt, 20, **BOTH)
-            tokens, meta = torch.tensor([prompt + answer["output_ids"][:-1]]), answer["meta_info"]
-            with torch.inference_mode():
-                expected = model.model(tokens, output_router_logits=True)
+            tokens, meta = prompt + answer["output_ids"][:-1], answer["meta_info"]
+            data = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+            experts = torch.tensor(data).long().view(len(tokens), len(model.layers), -1)
+
+            right, regrets = replay_routing(model, tokens, experts)
 
             first, *others = meta["hidden_states"]
-            right = expected.last_hidden_state[0]
             errors = (torch.tensor(first + others) - right).norm(dim=1) / right.norm(dim=1)
-            data = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
-            ours = np.sort(data.reshape(len(right), len(sparse), -1)[:, sparse])
-            theirs = torch.stack(expected.router_logits, 1).topk(ours.shape[2]).indices
-            same = (ours == np.sort(theirs.numpy())).all(2)
-            # Rounding to 16 bits sends a few tokens to other experts.
-            for part in slice(length), slice(length, None):
-                assert errors[part].median() < 0.05 and same[part].mean() > 0.8
+            assert errors.max() < 0.05
+            assert regrets.max() < 0.1 and (regrets < 1e-6).float().mean() > 0.95
