@@ -76,23 +76,23 @@ HYBRID = changed(
     state=StateShape(15, 32, 16, 128, 128, 4),
 )
 
-# All are from docs/performance.md, except that the shape of Qwen3-30B-A3B in FP8 has its figures
-# from host B, whose CPU did not limit it. That page gives host A's.
+# All are from docs/performance.md, but for the shape of Qwen3-30B-A3B in FP8. The planner leaves
+# out the CPU's time, so those are from a host whose CPU did not limit its short steps.
 MEASURED = (
     Measured(
         "h200-qwen3-8b",
         "Qwen3-8B's shape in bfloat16",
         "H200",
         DENSE,
-        {SINGLE: 3.97, PREFILL: 41_278, LONG: 1335, BATCH: 13_176},
+        {SINGLE: 3.98, PREFILL: 42_169, LONG: 1315, BATCH: 13_309},
         {
             ("mixed", "good_fraction"): 0.975,
-            ("mixed", "first_token_p90_ms"): 241,
-            ("mixed", "gap_p99_ms"): 42,
-            ("mixed", "longest_pause_ms"): 44,
-            ("chat", "output_tokens_per_s"): 4745,
-            ("chat", "first_token_p50_ms"): 191,
-            ("chat", "gap_p99_ms"): 41,
+            ("mixed", "first_token_p90_ms"): 231,
+            ("mixed", "gap_p99_ms"): 41.8,
+            ("mixed", "longest_pause_ms"): 44.7,
+            ("chat", "output_tokens_per_s"): 4808,
+            ("chat", "first_token_p50_ms"): 158,
+            ("chat", "gap_p99_ms"): 40.3,
         },
         kv_tokens=400_000,
     ),
@@ -109,8 +109,13 @@ MEASURED = (
         "16 layers of Qwen3-30B-A3B in FP8",
         "H200",
         changed(MOE, weight_bytes=1),
-        {SINGLE: 0.77, PREFILL: 281_969, LONG: 349, BATCH: 29_411},
-        {MID: 5917},
+        {SINGLE: 0.79, PREFILL: 269_432, LONG: 358, BATCH: 30_524},
+        {
+            MID: 6133,
+            ("chat", "output_tokens_per_s"): 13_719,
+            ("chat", "first_token_p50_ms"): 89.6,
+            ("chat", "gap_p99_ms"): 24.5,
+        },
     ),
     Measured(
         "h200-deepseek-v3-fp8",
