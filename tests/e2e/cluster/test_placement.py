@@ -7,6 +7,8 @@ import pytest
 from tests.support.fleet import Fleet, wait_until
 
 CORES, ROWS, SHORT, LONG = sorted(os.sched_getaffinity(0)), 4, 20, 200
+PATIENT = 2
+"""The router that keeps short prompts on the decode worker, however slow its steps have been."""
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="each worker needs a core")
 
 
@@ -17,7 +19,8 @@ def shared():
         start_apart(cluster.add_decode(max_running_requests=ROWS))
         cluster.add_router(local_prefill_tokens=2 * SHORT)
         cluster.add_router(local_prefill_tokens=2 * SHORT, policy="cache-aware")
-        cluster.start(routers=2)
+        cluster.add_router(local_prefill_tokens=2 * SHORT, ttft_target_ms=600_000)
+        cluster.start(routers=3)
         yield cluster
 
 
@@ -29,7 +32,7 @@ def start_apart(worker):
 def fleet(shared):
     def is_measured():
         shared.client.complete_anew(list(range(LONG)), 2)
-        return routes_of(shared, [SHORT]) == {"local_prompt": 1}
+        return all(routes_of(shared, [SHORT], at) == {"local_prompt": 1} for at in (0, PATIENT))
 
     wait_until(is_measured, "the router to hear of the prefill worker's costs")
     yield shared
@@ -51,8 +54,9 @@ def routes_of(fleet, lengths, router=0):
     return {route: count for route, count in counts.items() if count}
 
 
-def send(fleet, case):
-    return fleet.background.submit(fleet.client.complete_anew, case.prompt, len(case.expected))
+def send(fleet, case, router=0):
+    complete = fleet.routers[router].client.complete_anew
+    return fleet.background.submit(complete, case.prompt, len(case.expected))
 
 
 def test_a_long_prompt_is_handed_off_and_a_short_one_is_not(fleet):
@@ -80,22 +84,27 @@ def test_a_long_prompt_leaves_a_busy_prefill_worker(fleet):
 
 def fill_decode_and_stream_from_prefill(fleet, case):
     """Returns the requests that fill the held decode worker, and a stream that prefill holds."""
+    router = fleet.routers[PATIENT]
+    wait_until(
+        lambda: not any(worker["other_routers_requests"] for worker in router.get("/workers")),
+        "the router to hear that the workers are empty",
+    )
     fleet.hold(fleet.decodes, "hold_step")
-    filling = [send(fleet, case) for _ in range(ROWS)]
+    filling = [send(fleet, case, PATIENT) for _ in range(ROWS)]
     fleet.wait_active("decode", ROWS)
     wait_until(lambda: not fleet.total("prefill", "requests_active"), "an idle prefill worker")
-    wait_until(lambda: fleet.routers[0].get("/workers")[0]["load"] < 0.3, "its load to fall")
+    wait_until(lambda: router.get("/workers")[0]["load"] < 0.3, "its load to fall")
     fleet.hold(fleet.prefills, "hold_step", SHORT + 10)
-    before = attempts(fleet, "prefill_decodes")
-    stream = fleet.client.stream(case.prompt, len(case.expected)).read(3)
-    assert attempts(fleet, "prefill_decodes") == before + 1
+    before = attempts(fleet, "prefill_decodes", PATIENT)
+    stream = router.client.stream(case.prompt, len(case.expected)).read(3)
+    assert attempts(fleet, "prefill_decodes", PATIENT) == before + 1
     return filling, stream
 
 
 def test_a_prefill_worker_decodes_beside_its_hand_offs_while_decode_is_full(fleet):
     case, long = fleet.reference.case(SHORT, 60), fleet.reference.case(LONG, 8)
     filling, stream = fill_decode_and_stream_from_prefill(fleet, case)
-    handed = fleet.background.submit(fleet.routers[1].client.complete_anew, long.prompt, 8)
+    handed = send(fleet, long, router=1)
     fleet.wait_active("prefill", 2)
     fleet.prefills[0].switches.clear()
 
