@@ -88,6 +88,7 @@ MEASURED = (
         {
             ("mixed", "good_fraction"): 0.975,
             ("mixed", "first_token_p90_ms"): 231,
+            ("mixed", "gap_p50_ms"): 12.9,
             ("mixed", "gap_p99_ms"): 41.8,
             ("mixed", "longest_pause_ms"): 44.7,
             ("chat", "output_tokens_per_s"): 4808,
