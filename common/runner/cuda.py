@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.distributed.pipeline import Pipeline
-from common.kernels.cuda.backends import GRAPH_TOKENS, Needs, SparseNeeds, make_backend
+from common.kernels.cuda.backends import Needs, SparseNeeds, make_backend
 from common.kernels.cuda.graphs import Graph
 from common.kernels.cuda.inputs import (
     GroupShape,
@@ -50,8 +50,8 @@ Report = Callable[[int], None]
 """Takes the number of layers whose keys and values have been written."""
 
 SHORT_STEP_TOKENS = 512
-"""Beyond this many, a hand-off's reports after some layers are worth more than a graph, unless
-the model has experts."""
+"""Beyond this many, a hand-off's reports after some layers are worth more than a graph of one
+piece, which cannot give them."""
 
 
 class _Graph(NamedTuple):
@@ -126,9 +126,10 @@ class CudaRunner:
         def forward(attend: Attention, report: Report) -> None:
             self._forward(shape, attend, None, report)
 
-        shape = self._shape(tokens, decodes, chunks, tokens > self.backend.whole_tokens)
+        in_pieces = chunks and tokens > self.backend.whole_tokens
+        shape = self._shape(tokens, decodes, chunks, in_pieces)
         self.model.ranks.begin_pass(0, tokens)
-        self._record(self._graphs[chunks], shape, forward, adapts=True)
+        self._record(self._graphs[chunks], shape, forward, adapts=True, in_pieces=in_pieces)
         # Data-parallel ranks differ in their drafts, and NCCL wants all in one graph or none.
         if (drafter := self.drafter) and not chunks and not self.model.ranks.exchange:
             self._record(
@@ -195,9 +196,8 @@ class CudaRunner:
     def _begin_pass(self, step: Step) -> _Graph | None:
         """Returns the graph that is to compute the step, if any."""
         ranks, size = self.model.ranks, step.shared_size or step.size
-        long_graphs = self.backend.graph_tokens > GRAPH_TOKENS
-        reports = step.layer_groups and size.tokens > SHORT_STEP_TOKENS and not long_graphs
-        in_pieces = size.tokens > self.backend.whole_tokens
+        in_pieces = size.has_chunks and size.tokens > self.backend.whole_tokens
+        reports = step.layer_groups and size.tokens > SHORT_STEP_TOKENS and not in_pieces
         lacks_items = in_pieces and self.backend.wants_chunk_items(self.cache, step)
         eager = reports or lacks_items or step.media
         graph = None if eager else _fitting(self._graphs[size.has_chunks], size.tokens)
@@ -219,6 +219,7 @@ class CudaRunner:
         shape: InputShape,
         compute: Callable[[Attention, Report], object],
         adapts: bool = False,
+        in_pieces: bool = False,
     ) -> None:
         def record() -> Graph:
             compute(attend, _ignore)  # Compiles what the capture needs.
@@ -229,7 +230,7 @@ class CudaRunner:
         inputs, adapted = carve(self._inputs.zero_(), shape), None
         for group in inputs.groups:
             group.token_pages.fill_(-1)
-        attend = self.backend.for_capture(self.cache, inputs, self._counters)
+        attend = self.backend.for_capture(self.cache, inputs, self._counters, in_pieces)
         if adapts and self.lora:
             with self.lora.forced():
                 adapted = record()

@@ -101,7 +101,8 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     plan = replace(plan, head=make_head(model, loader))
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
-    long_graphs = on_gpu and spec.experts and not spec.latent and not layout.dp_attention
+    graphs = on_gpu and settings.attention_backend != "torch"
+    long_graphs = graphs and spec.experts and not spec.latent and not layout.dp_attention
     factor = EXPERTS_STEP_FACTOR if long_graphs else STEP_FACTOR
     working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0

@@ -59,8 +59,8 @@ class Backend(Protocol):
     graph_tokens: int
     """The most tokens in a step with chunks that is worth a graph. 0 if none can be captured."""
     whole_tokens: int
-    """The most in a graph of one piece. Larger ones attend to chunks between their pieces, so they
-    have no items for chunks and take only steps that want none."""
+    """The most in such a graph of one piece. Larger ones attend to chunks between their pieces, so
+    they have no items for chunks and take only steps that want none."""
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         """Whether the inputs for `eager` need the full group's items for the step's chunks."""
@@ -69,7 +69,9 @@ class Backend(Protocol):
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
     ) -> Attention: ...
 
-    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+    def for_capture(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
+    ) -> Attention:
         """Call it before the capture begins. The graph can at once be replayed on padding."""
 
     def before_replay(self, attend: Attention, step: Step) -> None:
@@ -147,10 +149,10 @@ class _Paged:
         flash = self._flash.plan(cache, step) if self._flash else None
         return CudaAttention(cache, inputs, counters, flash, step.decodes)
 
-    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
-        between = None
-        if self._flash and len(inputs.tokens) > self.whole_tokens:
-            between = FlashBetweenPieces(self._flash, cache)
+    def for_capture(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
+    ) -> Attention:
+        between = FlashBetweenPieces(self._flash, cache) if self._flash and in_pieces else None
         return CudaAttention(cache, inputs, counters, between, blanks_padding=self._needs.experts)
 
     def before_replay(self, attend: Attention, step: Step) -> None:
@@ -178,7 +180,9 @@ class _Latent:
             self._planner.plan(step, inputs.pages, graphed=False, rows=rows)
         return MLAAttention(cache, inputs, self._planner, expanded, step.decodes)
 
-    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+    def for_capture(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
+    ) -> Attention:
         one_token = Step(tokens=[0], starts=[0], counts=[1], page_starts=[0])
         self._planner.plan(one_token, inputs.pages, graphed=True)
         return MLAAttention(cache, inputs, self._planner)
@@ -203,7 +207,9 @@ class _Sparse:
         chunks = step.decodes < len(step.starts)
         return SparseAttention(cache, inputs, self._chosen[: len(inputs.tokens)], chunks)
 
-    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+    def for_capture(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
+    ) -> Attention:
         chunks = len(inputs.groups[0].chunk_items) > 0
         return SparseAttention(cache, inputs, self._chosen[: len(inputs.tokens)], chunks)
 
@@ -224,7 +230,9 @@ class _Torch:
     ) -> Attention:
         return CpuAttention(cache, step)
 
-    def for_capture(self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor) -> Attention:
+    def for_capture(
+        self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
+    ) -> Attention:
         raise ValueError("attention by torch cannot be captured in a graph")
 
     def before_replay(self, attend: Attention, step: Step) -> None:
