@@ -36,7 +36,10 @@ class Network:
         if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
             raise RuntimeError("this is the machine's own network, which must not be changed")
         self._holders, self._ports = [], {}
-        _ip("link set dev lo up", f"link add name {HUB} type bridge", f"link set dev {HUB} up")
+        # Without an address of its own, a bridge takes the lowest of its ports'. A new machine
+        # could change it, and the others would send to the old one for half a minute.
+        _ip(f"link add name {HUB} address 02:00:00:00:00:01 type bridge")
+        _ip("link set dev lo up", f"link set dev {HUB} up")
         _ip(f"address add {SUBNET}.1/24 dev {HUB}")
 
     def add(self, add_worker):
