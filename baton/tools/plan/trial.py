@@ -18,6 +18,9 @@ WARM_UP_SHARE = 0.25
 BACKLOG_SHARE = 0.05
 """The queued requests may grow by this share of the judged ones while those arrive. An overloaded
 fleet meets any targets until its queues have grown, which a short window would not show."""
+COMPARED_SHARE = 0.25
+"""The queues are averaged over this share of the window's first arrivals, and over as many after
+it. At any one moment, a few long prompts would decide."""
 
 Miss = Literal["first token", "gap", "backlog"]
 """Why a run failed, as the JSON report spells it: for its TTFT, its ITL or its growing queues."""
@@ -87,7 +90,9 @@ class Trial:
         self._needed = -(-len(self._window) * GOOD_PERCENT // 100)
         self._judged: list[PlannedStream] = []
         self._undecided: set[PlannedStream] = set()
-        self._good = self._late = self._slow = self._queued_before = 0
+        self._good = self._late = self._slow = self._growth = 0
+        self._compared = ceil(window * COMPARED_SHARE)
+        self._last_compared = self._window.stop + self._compared - 1
         self._streams: list[PlannedStream] = []
         self._verdict: TrialFigures | Miss | None = None
 
@@ -108,10 +113,12 @@ class Trial:
         self._timeline.at(self._began + at, self._arrive, index, request)
 
     def _arrive(self, index: int, request: PlannedRequest) -> None:
-        window, most = self._window, self._queued_before + BACKLOG_SHARE * len(self._window)
-        if index == window.start:
-            self._queued_before = self._queued()
-        if index == window.stop and self._queued() > most:
+        window, compared = self._window, self._compared
+        if 0 <= index - window.start < compared:
+            self._growth -= self._queued()
+        if 0 <= index - window.stop < compared:
+            self._growth += self._queued()
+        if index == self._last_compared and self._growth > compared * BACKLOG_SHARE * len(window):
             return self._conclude("backlog")
         stream = self._cluster.submit(request)
         self._streams.append(stream)
@@ -154,7 +161,7 @@ class Trial:
     def _review(self) -> None:
         if self._late + self._slow > len(self._window) - self._needed:
             self._conclude("first token" if self._late >= self._slow else "gap")
-        elif self._good >= self._needed and len(self._streams) > self._window.stop:
+        elif self._good >= self._needed and len(self._streams) > self._last_compared:
             self._conclude(self._figures())
 
     def _conclude(self, verdict: TrialFigures | Miss) -> None:

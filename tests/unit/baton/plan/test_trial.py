@@ -118,6 +118,13 @@ def test_an_overload_fails_although_the_window_meets_the_targets(deployment):
     )
 
 
+def test_a_burst_of_long_prompts_at_the_end_of_the_window_is_no_backlog(deployment):
+    times = [49 if 35 <= n < 50 else n for n in range(500)]  # They repeat after the window's 200.
+    trace = [TraceRequest(at, 4000 if 235 <= n < 250 else 64, 1) for n, at in enumerate(times)]
+    traffic, lax = Traffic(trace, 9999, None), PlanTargets(ttft=60, itl=1)
+    assert isinstance(Trial(deployment, COLOCATED, traffic, lax, 200, 10).run(), TrialFigures)
+
+
 @pytest.mark.parametrize(
     ("targets", "layout", "miss"),
     [
