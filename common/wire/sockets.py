@@ -16,6 +16,8 @@ Context = zmq.Context[Socket]
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_QUEUED_MESSAGES = 20_000
 """Beyond this, messages to a peer that does not read are dropped, which the protocol survives."""
+_POLLIN = int(zmq.POLLIN)
+"""A plain number, since operators on pyzmq's flags run in Python."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ def dealer(context: Context, address: Address, secret: Secret | None) -> Socket:
         socket.curve_publickey, socket.curve_secretkey = secret.curve_keys("client")
         socket.curve_serverkey = secret.curve_keys("server")[0]
     return socket
+
+
+def has_message(socket: Socket) -> bool:
+    """This takes a third of the time of a `recv` that raises `zmq.Again`."""
+    return bool(int(socket.get(zmq.EVENTS)) & _POLLIN)
 
 
 def _socket(context: Context, kind: int, address: Address) -> Socket:

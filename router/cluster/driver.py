@@ -22,7 +22,7 @@ from common.wire.info import WorkerInfo
 from common.wire.local import endpoint
 from common.wire.messages import FinishReason, ListCache, Logprobs, Pong, ToRouter
 from common.wire.secret import Secret
-from common.wire.sockets import dealer
+from common.wire.sockets import dealer, has_message
 from router.cluster.outbox import Outbox
 from router.cluster.tracing import AttemptTracer
 from router.core.actions import (
@@ -290,7 +290,6 @@ class Link:
 def _take(socket: zmq.Socket[bytes]) -> list[bytes]:
     """The frames that have come, as many as one turn takes."""
     frames: list[bytes] = []
-    with contextlib.suppress(zmq.Again):
-        while not socket.closed and len(frames) < _FRAMES_PER_TURN:
-            frames.append(socket.recv(zmq.NOBLOCK))
+    while not socket.closed and len(frames) < _FRAMES_PER_TURN and has_message(socket):
+        frames.append(socket.recv(zmq.NOBLOCK))
     return frames
