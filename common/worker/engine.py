@@ -4,10 +4,8 @@ The loop is the one thread that makes a worker's decisions. It never waits for t
 transfer, so a long forward pass delays no heartbeat. Other threads post calls to it.
 """
 
-import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -68,8 +66,6 @@ class Loop:
     def __init__(self, messenger: Messenger) -> None:
         self._messenger = messenger
         self._posted: SimpleQueue[Callable[[float], None]] = SimpleQueue()
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        messenger.wake_on(self._wakeup)
         self._ticked_at: float | None = None
         self.load = 0.0
         """The worker's load, smoothed over about `LOAD_TICKS` ticks."""
@@ -81,7 +77,7 @@ class Loop:
     def post(self, call: Callable[[float], None]) -> None:
         """Have the loop call this with the time. Safe on any thread, and in a signal handler."""
         self._posted.put(call)
-        os.eventfd_write(self._wakeup, 1)
+        self._messenger.wake()
 
     def run(
         self, engine: Engine, launch: Callable[[Step], None], finished: Callable[[], bool]
@@ -92,8 +88,6 @@ class Loop:
             timeout = engine.longest_wait(time.monotonic(), TICK_SECONDS)
             for peer, message in self._messenger.receive(timeout):
                 engine.receive(peer, message, time.monotonic())
-            with suppress(BlockingIOError):
-                os.eventfd_read(self._wakeup)
             while not self._posted.empty():  # Among these, the device settles its steps.
                 self._posted.get()(time.monotonic())
             now = time.monotonic()

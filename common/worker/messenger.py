@@ -1,7 +1,8 @@
-"""A worker's ZeroMQ sockets, used by the engine loop's thread alone."""
+"""A worker's ZeroMQ sockets, used by the engine loop's thread alone. Others may only `wake` it."""
 
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ IDLE_SECONDS = 600.0
 """A connection to a prefill worker is closed when nothing was sent on it for this long."""
 BURST = 512
 """The most messages taken from a socket before the engine gets its turn."""
+_MORE_FOLLOWS = zmq.NOBLOCK | zmq.SNDMORE
 
 
 class Messenger:
@@ -36,16 +38,22 @@ class Messenger:
         self._used_at: dict[str, float] = {}
         self._poller = zmq.Poller()
         self._poller.register(self._listener, zmq.POLLIN)
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
+        self._poller.register(self._wakeup, zmq.POLLIN)
         self._encode = msgspec.msgpack.Encoder().encode
         self._orders = msgspec.msgpack.Decoder(ToWorker)
         self._answers = msgspec.msgpack.Decoder(ToDecode)
         self._malformed = 0
 
-    def wake_on(self, descriptor: int) -> None:
-        self._poller.register(descriptor, zmq.POLLIN)
+    def wake(self) -> None:
+        """End the wait in `receive`, or else the next one."""
+        os.eventfd_write(self._wakeup, 1)
 
     def reply(self, peer: bytes, message: Message) -> None:
-        self._listener.send_multipart([peer, self._encode(message)], zmq.NOBLOCK)
+        """Every token goes this way, and `send_multipart` would take longer."""
+        frame = self._encode(message)  # First, so that an error leaves no message half sent.
+        self._listener.send(peer, _MORE_FOLLOWS)
+        self._listener.send(frame, zmq.NOBLOCK)
 
     def send(self, address: str, message: Message) -> None:
         """A message that cannot be sent is lost, which the protocol notices by the silence."""
@@ -62,6 +70,7 @@ class Messenger:
         """The messages that have come, after waiting up to `timeout` for one or for a wake-up."""
         for socket, _ in self._poller.poll(math.ceil(timeout * 1000)):
             if isinstance(socket, int):
+                os.eventfd_read(self._wakeup)
                 continue
             decoder = self._orders if socket is self._listener else self._answers
             for _ in range(BURST):
@@ -74,6 +83,8 @@ class Messenger:
                     self._note_malformed(error)
                 else:
                     yield frames[0], message
+                if not sockets.has_message(socket):
+                    break
 
     def close_idle(self, now: float) -> None:
         for address in [a for a, at in self._used_at.items() if now - at > IDLE_SECONDS]:

@@ -33,3 +33,17 @@ def test_a_peer_is_reached_once_it_has_restarted_with_the_secret():
         return Claim(2, "x") in [message for _, message in member.receive(0)]
 
     wait_until(heard, "the claim")
+
+
+def test_wake_ups_end_one_wait_and_no_later_one():
+    messenger = Messenger(Address("127.0.0.1", 0), None)
+
+    def seconds_waited(timeout):
+        began = time.monotonic()
+        assert not list(messenger.receive(timeout))
+        return time.monotonic() - began
+
+    messenger.wake()
+    messenger.wake()
+    assert seconds_waited(60) < 30
+    assert seconds_waited(0.1) > 0.05
