@@ -12,6 +12,7 @@ from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
 from common.step import STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
+from decode_node.chunking import TILE_TOKENS
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
@@ -145,6 +146,8 @@ class WorkerModel:
         cost, decodes, starts = self.step, step.decodes, step.starts
         if not (prompt_tokens := len(step.tokens) - decodes):
             return decodes, cost.decode_context(starts), 0, 0
+        if len(step.tokens) > 2 * TILE_TOKENS:
+            prompt_tokens += -len(step.tokens) % TILE_TOKENS
         pairs = sum(map(cost.prompt_context, starts[decodes:], step.counts[decodes:]))
         return decodes, cost.decode_context(starts[:decodes]), prompt_tokens, pairs
 

@@ -100,7 +100,8 @@ def test_a_rate_gets_the_fewest_gpus_that_were_seen_to_suffice(model, monkeypatc
 
 
 def test_a_rate_is_tried_on_every_chunk_size_that_was_given(model):
-    best = ask(model, f"--rate 4 --colocated-chunks 16,32,4096 {QUICK}")[1]["recommended"]
+    flags = f"--rate 4 --gap-ms 100 --colocated-chunks 16,32,4096 {QUICK}"  # A whole prompt's step.
+    best = ask(model, flags)[1]["recommended"]
     assert (best["gpus"], best["chunk_tokens"]) == (1, 4096)
 
 

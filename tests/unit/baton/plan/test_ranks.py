@@ -108,6 +108,16 @@ def test_more_ranks_shorten_a_step_by_less_than_their_number():
     assert one / 4 < four < one / 2
 
 
+def test_a_step_with_a_prompt_costs_as_much_as_its_whole_tiles():
+    def ttft(tokens):
+        layout = FleetLayout(0, 1, 8192)
+        (stream,), _ = one_by_one(deploy(QWEN3_8B), layout, steady(tokens, 1).window(1))
+        return stream.first_at - stream.sent_at
+
+    assert ttft(513) == pytest.approx(ttft(640), rel=0.01)
+    assert ttft(513) > 1.15 * ttft(512)
+
+
 def test_a_pipeline_speeds_up_a_long_prompt_and_not_its_answer():
     def run(stages):
         layout = FleetLayout(1, 1, 1024, 0, *[Layout(pp_size=stages)] * 2)
