@@ -18,20 +18,18 @@ from triton.runtime.errors import OutOfResources
 
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.items import chunk_items, decode_items, spare_chunk_items
 from common.kernels.cuda.linear import CudaKernels, library_product
-from common.kernels.cuda.paged import (
-    PagedTile,
-    attend,
-    chunk_items,
-    decode_items,
-    spare_chunk_items,
-)
+from common.kernels.cuda.paged import PagedTile, attend
 from common.kernels.cuda.pointwise import gate, rms_norm
 from common.kernels.interface import FP8, FULL, KVCache, Linear, Norm
 
 LAYERS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (24576, 4096), "down": (4096, 12288)}
 COPIES = 12
 PAGED_TILES = [PagedTile(16, *rest) for rest in product((32, 64), (2, 4), (3, 5, 7))]
+DECODE_ROWS = [{256: 1}, {8192: 1}, {1150: 16}, {1150: 64}, {640: 128}]
+DECODE_ROWS += [{600: 14, 4200: 5, 16500: 1}, {600: 63, 16500: 1}]
+"""How many rows have each length."""
 
 
 def noise(*shape: int) -> torch.Tensor:
@@ -131,25 +129,26 @@ def sweep_attention() -> None:
     cache = KVCache(noise(1400, COPIES, 2, 64, 8, 128), noise(1, 128), 32)
     counters = torch.zeros(8192, dtype=torch.int32, device="cuda")
     workspace = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
-    for rows, length in (1, 256), (1, 8192), (16, 1150), (64, 1150), (128, 300), (128, 640):
-        qkv, out, each = noise(rows, 6144), noise(rows, 32, 128), -(-length // 64)
-        pages = torch.randperm(rows * each, dtype=torch.int32, device="cuda")
-        tables, times = np.arange(rows + 1, dtype=np.int32) * each, {}
+    for case in DECODE_ROWS:
+        positions = np.repeat([*case], [*case.values()]).astype(np.int32) - 1
+        rows, tables = len(positions), np.cumsum([0, *positions // 64 + 1], dtype=np.int32)
+        qkv, out, times = noise(rows, 6144), noise(rows, 32, 128), {}
+        pages = torch.randperm(int(tables[-1]), dtype=torch.int32, device="cuda")
         for tile, spare in product(PAGED_TILES, (16, 33, 66, 132)):
-            items = decode_items(np.full(rows, length - 1, np.int32), tables[:-1], spare)
+            items = decode_items(positions, tables[:-1], spare)
             padded = torch.from_numpy(np.pad(items, [(0, rows + spare - len(items)), (0, 0)]))
             arguments = qkv, padded.cuda(), pages, out, tile, counters
             calls = [partial(attend, cache, layer, *arguments) for layer in range(COPIES)]
             times[(*tile[1:], spare)] = microseconds(calls)
         peer = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
-        last = torch.full((rows,), (length - 1) % 64 + 1, dtype=torch.int32)
+        last = torch.from_numpy(positions % 64 + 1)
         tokens = torch.arange(rows + 1, dtype=torch.int32)
         peer.plan(
             tokens, torch.from_numpy(tables), pages, last, 32, 8, 128, 64, q_data_type=qkv.dtype
         )
         query = cache.split(qkv)[0]
         theirs = microseconds([partial(peer.run, query, cache.pool[:, i]) for i in range(COPIES)])
-        report(f"attention {rows}x{length}", times, f"FlashInfer {theirs:.1f}")
+        report(f"attention {case}", times, f"FlashInfer {theirs:.1f}")
 
 
 def sweep_chunks() -> None:

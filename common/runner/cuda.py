@@ -23,7 +23,7 @@ from common.kernels.cuda.inputs import (
     length,
     most_pages,
 )
-from common.kernels.cuda.paged import spare_chunk_items
+from common.kernels.cuda.items import spare_chunk_items
 from common.kernels.cuda.pointwise import embed
 from common.kernels.cuda.sampling import SAMPLE_FIELDS, describe_samples, sample
 from common.kernels.cuda.tiles import item_tokens, spare_items
@@ -85,16 +85,14 @@ class CudaRunner:
         self.drafter = Drafter(head, model, limits) if head and self._samples else None
         self.lora = slots_of(model)
 
-        # A step of one token is split into the most items.
-        largest, finest = self._shape(tokens, rows, True), self._shape(1, 1, False)
-        size = length(largest, most_pages(cache, limits)) + length(finest, 0)
-        size += aligned(rows) * (1 + SAMPLE_FIELDS)
+        largest = self._shape(tokens, rows, True)
+        size = length(largest, most_pages(cache, limits)) + aligned(rows) * (1 + SAMPLE_FIELDS)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=self._device)
         self._sampled = self._inputs.new_zeros(rows)
         self._sampled_before: Callable[[], list[int]] = list
         splits = [
             max(rows + group.spare, 2 * spare_chunk_items(view.kv_heads)) * view.kv_heads
-            for group, view in zip(finest.groups, self._paged_groups, strict=True)
+            for group, view in zip(largest.groups, self._paged_groups, strict=True)
         ]
         self._counters = self._inputs.new_zeros(max(splits))
         self._hidden = model.embedding.new_zeros(tokens, model.spec.hidden_size)

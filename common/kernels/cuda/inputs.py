@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from common.kernels.cuda.delta.runs import HEADER_FIELDS, describe_runs, room_for_runs
-from common.kernels.cuda.paged import (
+from common.kernels.cuda.items import (
     ITEM_FIELDS,
     Ints,
     chunk_items,

@@ -135,7 +135,10 @@ def _fp8_gemv_tile(rows: int, inputs: int, num_sms: int) -> GemvTile:
 
 
 def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
-    """With few rows an SM has one program, which needs more stages to hide memory's latency."""
+    """Five stages hide memory's latency where an SM has few programs, as when long spans end.
+
+    Three would be up to an eighth faster on equally long rows, and as much slower on unequal ones.
+    """
     queries = max(16, triton.next_power_of_2(cache.group))
     if cache.head_dim > 256:
         return PagedTile(queries, 32 if ROOMY else 16, 4, 3)
@@ -143,7 +146,7 @@ def decode_tile(cache: KVCache, tokens: int) -> PagedTile:
         return PagedTile(queries, 64 if ROOMY else 32, 4, 3)
     if cache.head_dim < 128 and tokens == 1:
         return PagedTile(queries, 64, 4, 5)
-    return PagedTile(queries, 64, 2, 5 if 1 < tokens <= 16 and ROOMY else 3)
+    return PagedTile(queries, 64, 2, 5 if tokens > 1 and ROOMY else 3)
 
 
 def chunk_tile(cache: KVCache) -> PagedTile:
@@ -163,8 +166,8 @@ def item_tokens(cache: KVCache) -> int:
 
 
 def spare_items(kv_heads: int, tokens: int, num_sms: int) -> int:
-    """How many more items than rows a decode step may be split into."""
-    return max(1, (2 if tokens == 1 else 1) * num_sms // kv_heads)
+    """How many more items than rows a decode step may be split into. An SM holds three programs."""
+    return max(1, (2 if tokens == 1 else 3) * num_sms // kv_heads)
 
 
 DELTA_DECODE_TILE = DeltaDecodeTile(32, 4)

@@ -8,7 +8,7 @@ other runs, and then the chunks' runs again, cut into blocks.
 import numpy as np
 import triton.language as tl
 
-from common.kernels.cuda.paged import Ints, enumerate_items
+from common.kernels.cuda.items import Ints, enumerate_items
 from common.step import CHAINED, NO_STATE, BatchLimits, Step
 
 BLOCK = tl.constexpr(64)

@@ -1,0 +1,95 @@
+"""Divides a step's attention into items, on the host, so that it fills the GPU evenly.
+
+An item is a few consecutive tokens of one row, and a span of that row's cache.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+ITEM_FIELDS = 8
+"""First token, tokens, first position, start of the row's pages, the span's begin and end, and
+for a row that is split into spans, its first item and their number. All zeros is padding."""
+SHORTEST_SPAN = 128
+SHORTEST_WINDOW_SPAN = 256
+"""A window of 128 is read sooner than its parts would be joined."""
+SHORTEST_CHUNK_SPAN = 1024
+SPAN_STEP = 64
+CHUNK_PROGRAMS = 384
+"""Chunks are split until they make about so many programs: three for each SM of a large GPU."""
+
+
+def decode_items(positions: Ints, page_starts: Ints, spare: int, window: int | None = None) -> Ints:
+    """For rows of one token, the longest first. Long ones are split, by at most `spare` items.
+
+    A long span that began late would be left running alone, at a fraction of the memory's rate.
+    """
+    rows = np.argsort(-positions, kind="stable").astype(np.int32)
+    positions, shortest = positions[rows], SHORTEST_WINDOW_SPAN if window else SHORTEST_SPAN
+    return _split(rows, np.ones_like(rows), positions, page_starts[rows], spare, shortest, window)
+
+
+def chunk_items(
+    firsts: Ints,
+    starts: Ints,
+    counts: Ints,
+    page_starts: Ints,
+    tokens: int,
+    spare: int,
+    window: int | None = None,
+) -> Ints:
+    """For rows of many tokens, at most `tokens` an item. The longest items come first.
+
+    A few tokens after a long context are split like decode rows. Those splits are therefore among
+    the first `2 * spare` items.
+    """
+    row, index = enumerate_items(-(-counts // tokens))
+    order = np.argsort(-starts[row] - index * tokens, kind="stable")
+    row, offsets = row[order], index[order] * tokens
+    positions, sizes = starts[row] + offsets, np.minimum(tokens, counts[row] - offsets)
+    fields = firsts[row] + offsets, sizes, positions, page_starts[row]
+    return _split(*fields, spare, SHORTEST_CHUNK_SPAN, window)
+
+
+def spare_chunk_items(kv_heads: int) -> int:
+    return max(1, CHUNK_PROGRAMS // kv_heads)
+
+
+def _split(
+    firsts: Ints,
+    sizes: Ints,
+    positions: Ints,
+    page_starts: Ints,
+    spare: int,
+    shortest: int,
+    window: int | None,
+) -> Ints:
+    """Each span begins within what the item's first token sees, and the last holds all others."""
+    lengths = positions + 1
+    if window:
+        skipped = np.maximum(lengths - window, 0) // SPAN_STEP * SPAN_STEP
+        lengths = lengths - skipped
+    longest = max(shortest, -(-int(lengths.sum()) // spare))
+    if not window and lengths.max(initial=0) <= longest:  # Nothing to split: a quicker way.
+        items = np.zeros((len(lengths), ITEM_FIELDS), np.int32)
+        items.T[:4] = firsts, sizes, positions, page_starts
+        items[:, 5], items[:, 6], items[:, 7] = positions + sizes, range(len(items)), 1
+        return items
+    splits = -(-lengths // longest)
+    spans = -(-lengths // (splits * SPAN_STEP)) * SPAN_STEP
+    splits = -(-lengths // spans)
+    row, index = enumerate_items(splits)
+    begins, parts = index * spans[row], splits[row]
+    if window:
+        begins = begins + skipped[row]
+    ends = np.where(index + 1 < parts, begins + spans[row], (positions + sizes)[row])
+    first = np.arange(len(row)) - index
+    fields = firsts[row], sizes[row], positions[row], page_starts[row], begins, ends, first, parts
+    return np.stack(fields, axis=1, dtype=np.int32)
+
+
+def enumerate_items(counts: Ints) -> tuple[Ints, Ints]:
+    """For each of `counts[row]` items of each row: the row, and the item's index in it."""
+    row = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return row, (np.arange(len(row)) - (np.cumsum(counts) - counts)[row]).astype(np.int32)
