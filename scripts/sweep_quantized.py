@@ -23,6 +23,7 @@ from triton.runtime.errors import OutOfResources
 from common.kernels.cuda.block_gemm import BlockTile
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile
+from common.kernels.cuda.int4_gemm import Int4Tile
 from common.kernels.cuda.linear import CudaKernels, library_product
 from common.kernels.cuda.moe.gemm import ExpertTile
 from common.kernels.cuda.moe.tiles import expert_tiles
@@ -102,11 +103,16 @@ def int4_candidates(name: str, tokens: int) -> list:
         return [*int4_gemv_tiles(inputs, 2), *int4_candidates(name, 16)]
     shapes = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 4), (128, 128, 8, 3)]
     size = min(tokens, 128)
-    return [None] * (tokens >= 128) + [
+    tiles = [None] * (tokens >= 128) + [
         GemmTile(size, height, width, splits, warps, stages, 512)
         for (height, width, warps, stages), splits in product(shapes, (1, 2, 4, 8))
         if (programs := rows // height * splits * tokens // size) > 90
         if splits == 1 or programs < (800 if tokens < 64 else 270)
+    ]
+    return tiles + [
+        Int4Tile(each, warpgroups, splits)
+        for each, warpgroups, splits in product((64, 128), (2, 3), (1, 2, 3, 4, 6, 8))
+        if each <= tokens and (splits == 1 or tokens * rows <= 128 * 128 * SMS)
     ]
 
 

@@ -142,12 +142,13 @@ def test_linear_layers(cuda, tokens, rows, inputs, kind):
     assert_close(residual, expected, tolerance)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 50, 300, 700])
+@pytest.mark.parametrize("tokens", [1, 3, 50, 100, 300, 700])
 @pytest.mark.parametrize(
     ("rows", "inputs", "kind", "dtype"),
     [
         (1040, 6144, "int4", torch.bfloat16),
         (1040, 1152, "int4-zeros", torch.float16),
+        (18000, 256, "int4", torch.bfloat16),
         (512, 576, "int4-small-groups-zeros", torch.bfloat16),
         (512, 2048, "int4-reordered", torch.bfloat16),
         (512, 576, "int8-zeros", torch.bfloat16),

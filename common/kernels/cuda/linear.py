@@ -9,6 +9,7 @@ from torch import Tensor
 from common.kernels.cuda.block_gemm import BlockTile, block_gemm
 from common.kernels.cuda.gemm import gemm
 from common.kernels.cuda.gemv import GemvTile, gemv
+from common.kernels.cuda.int4_gemm import Int4Tile, int4_gemm
 from common.kernels.cuda.lora import add_low_rank
 from common.kernels.cuda.moe.experts import add_grouped, add_sorted, add_streamed
 from common.kernels.cuda.moe.gating import (
@@ -184,6 +185,10 @@ class CudaKernels:
             x = rms_norm_quantized(x, norm) if linear.groups > 1 else rms_norm(x, norm)
         if isinstance(tile, BlockTile):
             block_gemm(quantize(x), linear, out, add, tile, self._counters, activation)
+        elif isinstance(tile, Int4Tile):
+            assert isinstance(x, Tensor) and isinstance(out, Tensor), "only FP8 weights take FP8"
+            x = linear.in_order(x).contiguous()
+            int4_gemm(x, linear, out, add, tile, self._counters, activation)
         else:
             x = linear.in_order(x) if isinstance(x, Tensor) else x
             gemm(input_of(linear, x), linear, out, add, tile, self._counters, activation)

@@ -224,3 +224,13 @@ def _four_bits_ptx(plane: int, codes: str, bfloat: bool) -> str:
         place = f"shr.u32 v, $1, {4 * plane}; lop3.b32 v, v, 0x000f000f, {base}, 0xea;"
     return f"""{{ .reg .b32 v, k; {place}
         mov.b32 k, {factor}; {fma} v, v, k, $2; mov.b32 k, 0x80008000; {fma} $0, v, $3, k; }}"""
+
+
+@triton.jit
+def int4_run(words: tl.tensor, zero: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """[rows, ROW_MULTIPLE] from [rows, PLANE] words, whose rows each have one zero and scale."""
+    planes = ()  # type: tuple[tl.tensor, ...]
+    for plane in tl.static_range(4):
+        planes += (_four_bits(words, zero, scale, plane, "int4"),)
+    joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
+    return tl.reshape(tl.permute(joined, [0, 3, 2, 1]), [words.shape[0], _WIDTH])

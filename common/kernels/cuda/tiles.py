@@ -4,6 +4,9 @@ The rules come from `scripts/sweep_*.py` and from timing whole steps, on an H100
 are fixed rather than tuned at start-up, so that workers start quickly and all round alike.
 """
 
+import functools
+from itertools import product
+
 import torch
 import triton
 
@@ -12,11 +15,13 @@ from common.kernels.cuda.delta.decode import DeltaDecodeTile
 from common.kernels.cuda.delta.prefill import DeltaPrefillTile
 from common.kernels.cuda.gemm import GemmTile
 from common.kernels.cuda.gemv import GemvTile, streams
+from common.kernels.cuda.int4_gemm import OWN_ROWS, Int4Tile, in_int4_runs
 from common.kernels.cuda.paged import PagedTile
 from common.kernels.interface import KVCache, Linear
+from common.kernels.packing import ROW_MULTIPLE
 from common.kernels.scales import SCALE_GROUP
 
-LinearTile = GemvTile | GemmTile | BlockTile
+LinearTile = GemvTile | GemmTile | BlockTile | Int4Tile
 
 GEMM_TOKENS = (16, 32, 64, 128)
 """The sizes that `gemm` is compiled for. With more tokens the libraries are faster."""
@@ -82,7 +87,7 @@ def _fp8_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> GemmTil
     return GemmTile(size, 64, 128, splits, 4, 7 if deep else 5, 512)
 
 
-def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> GemvTile | GemmTile | None:
+def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> LinearTile | None:
     (rows, words), inputs = linear.weight.shape, linear.inputs
     if tokens == 1 and streams(linear):
         if rows <= 32 * num_sms and words >= 512:
@@ -90,6 +95,8 @@ def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> GemvTile | GemmTi
         return GemvTile(8, min(1024, triton.next_power_of_2(words)), 4)
     if tokens > 512:
         return None
+    if HOPPER and tokens > 32 and in_int4_runs(linear):
+        return _int4_tile(triton.cdiv(tokens, 64) * 64, rows, inputs // ROW_MULTIPLE, num_sms)
     size = min(128 if ROOMY else 64, max(16, triton.next_power_of_2(tokens)))
     height = 128 if size == 128 else 64
     tiles, splits = triton.cdiv(rows, height) * triton.cdiv(tokens, size), 1
@@ -101,6 +108,24 @@ def _packed_tile(tokens: int, linear: Linear, num_sms: int) -> GemvTile | GemmTi
     if size < 64 and inputs % 256 == 0:
         return GemmTile(size, height, 256, splits, 4, 3, 512)
     return GemmTile(size, height, 128, splits, 4, 4, 512)
+
+
+@functools.cache
+def _int4_tile(tokens: int, rows: int, runs: int, num_sms: int) -> Int4Tile:
+    def cost(tile: Int4Tile) -> float:
+        """In the time that a warpgroup takes for one token of a run. A program takes 2,000 of
+        those to start and end, 100 more for each run, and 2.5 to join a token of a split."""
+        across = triton.cdiv(rows, tile.warpgroups * OWN_ROWS.value)
+        programs = triton.cdiv(tokens, tile.tokens) * across * tile.splits
+        run = tile.warpgroups * tile.tokens
+        join = 2.5 * run * tile.splits if tile.splits > 1 else 0
+        own = 2000 + triton.cdiv(runs, tile.splits) * (run + 100) + join
+        return float(triton.cdiv(programs, num_sms) * own)
+
+    # Splits take counters, and `CudaKernels` has only so many.
+    most = runs if tokens * rows <= 128 * 128 * num_sms else 1
+    splits = [each for each in (1, 2, 3, 4, 6, 8) if each <= most]
+    return min((Int4Tile(*each) for each in product((64, 128), (2, 3), splits)), key=cost)
 
 
 def _block_tile(tokens: int, linear: Linear, num_sms: int, gated: bool) -> BlockTile:
