@@ -134,7 +134,7 @@ def sweep_attention() -> None:
         rows, tables = len(positions), np.cumsum([0, *positions // 64 + 1], dtype=np.int32)
         qkv, out, times = noise(rows, 6144), noise(rows, 32, 128), {}
         pages = torch.randperm(int(tables[-1]), dtype=torch.int32, device="cuda")
-        for tile, spare in product(PAGED_TILES, (16, 33, 66, 132)):
+        for tile, spare in product(PAGED_TILES, (16, 33, 49, 99)):
             items = decode_items(positions, tables[:-1], spare)
             padded = torch.from_numpy(np.pad(items, [(0, rows + spare - len(items)), (0, 0)]))
             arguments = qkv, padded.cuda(), pages, out, tile, counters
