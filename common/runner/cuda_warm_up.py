@@ -28,7 +28,8 @@ COSTLIEST = Sampling(
 def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
     """Run what the graphs do not hold: the last layer's kept rows, the logits and the sampling."""
     long_chunk = min(GRAPH_TOKENS + 1, limits.chunk_tokens, limits.max_model_len)
-    counts = {min(rows, limits.max_rows) for rows in (1, 2, *GEMM_TOKENS, limits.max_rows)}
+    sizes = 1, 2, *GEMM_TOKENS, *range(192, 513, 64), limits.max_rows  # Each of the head's tiles.
+    counts = {min(rows, limits.max_rows) for rows in sizes}
     for rows, sampling in product(sorted(counts), (Sampling(), COSTLIEST)):
         _run(runner, rows, [], sampling)
         ones = min(rows, limits.chunk_tokens) - 1
