@@ -15,7 +15,13 @@ from baton.tools.plan.launch import helm_values, up_command
 from baton.tools.plan.scenario import Scenario
 from baton.tools.plan.search import Goodput
 from baton.tools.plan.settings import SIZES
-from baton.tools.plan.trial import GOOD_PERCENT, WARM_UP_SHARE, Miss, TrialFigures, judged_range
+from baton.tools.plan.trial import (
+    GOOD_PERCENT,
+    WARM_UP_SHARE,
+    Miss,
+    TrialFigures,
+    deciding_requests,
+)
 from baton.tools.workloads import LatencyTargets
 
 Verdicts = dict[FleetLayout, TrialFigures | Miss]
@@ -82,7 +88,7 @@ def _why_none(where: str, misses: Iterable[Miss]) -> str:
 def report_goodput(scenario: Scenario, plan: FleetPlan) -> None:
     settings, best = scenario.deployment.settings, plan.recommended
     layouts = [each.layout for each in plan.found]
-    caveats = _caveats(scenario, layouts, judged_range(plan.window).stop)
+    caveats = _caveats(scenario, layouts, deciding_requests(plan.window))
     caveats += _window_caveats(
         scenario, plan.window, best.rate if best else 0, best.figures if best else None
     )
@@ -107,7 +113,7 @@ def report_size(scenario: Scenario, rate: float, window: int, tried: Verdicts) -
     layouts = sorted(tried, key=lambda layout: (layout.gpus, layout.order))
     met = {each: figures for each in layouts if isinstance(figures := tried[each], TrialFigures)}
     best = next(iter(met), None)
-    caveats = _caveats(scenario, layouts, judged_range(window).stop)
+    caveats = _caveats(scenario, layouts, deciding_requests(window))
     caveats += _window_caveats(scenario, window, rate, met[best] if best else None)
     misses = {each: miss for each in layouts if isinstance(miss := tried[each], str)}
     print_table(

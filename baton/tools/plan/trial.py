@@ -65,6 +65,11 @@ def judged_range(window: int, warm_up: int | None = None) -> range:
     return range(warm_up, warm_up + window)
 
 
+def deciding_requests(window: int, warm_up: int | None = None) -> int:
+    """How many arrive before a run can pass."""
+    return judged_range(window, warm_up).stop + ceil(window * COMPARED_SHARE)
+
+
 class Trial:
     """Offers traffic at `rate` until the verdict on a window of its requests is certain.
 
@@ -91,8 +96,7 @@ class Trial:
         self._judged: list[PlannedStream] = []
         self._undecided: set[PlannedStream] = set()
         self._good = self._late = self._slow = self._growth = 0
-        self._compared = ceil(window * COMPARED_SHARE)
-        self._last_compared = self._window.stop + self._compared - 1
+        self._deciding = deciding_requests(window, warm_up)
         self._streams: list[PlannedStream] = []
         self._verdict: TrialFigures | Miss | None = None
 
@@ -113,12 +117,12 @@ class Trial:
         self._timeline.at(self._began + at, self._arrive, index, request)
 
     def _arrive(self, index: int, request: PlannedRequest) -> None:
-        window, compared = self._window, self._compared
+        window, compared = self._window, self._deciding - self._window.stop
         if 0 <= index - window.start < compared:
             self._growth -= self._queued()
         if 0 <= index - window.stop < compared:
             self._growth += self._queued()
-        if index == self._last_compared and self._growth > compared * BACKLOG_SHARE * len(window):
+        if index + 1 == self._deciding and self._growth > compared * BACKLOG_SHARE * len(window):
             return self._conclude("backlog")
         stream = self._cluster.submit(request)
         self._streams.append(stream)
@@ -161,7 +165,7 @@ class Trial:
     def _review(self) -> None:
         if self._late + self._slow > len(self._window) - self._needed:
             self._conclude("first token" if self._late >= self._slow else "gap")
-        elif self._good >= self._needed and len(self._streams) > self._last_compared:
+        elif self._good >= self._needed and len(self._streams) >= self._deciding:
             self._conclude(self._figures())
 
     def _conclude(self, verdict: TrialFigures | Miss) -> None:
