@@ -23,6 +23,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from common.kernels.cuda.pdl import arrives_last, await_previous, start_next
 from common.kernels.cuda.pointwise import activate
 from common.kernels.cuda.quantize import GROUP, to_fp8, unpack
+from common.kernels.cuda.splits import add_splits
 from common.kernels.interface import Activation, Linear, Quantized
 
 TILE_TOKENS = gl.constexpr(128)
@@ -258,7 +259,8 @@ def _join(
     sums: gl.tensor, work: gl.tuple, item: gl.tensor, tokens: gl.tensor, HALF: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Whether this split is its tile's last to end, and then the sum of all of them."""
-    splits, SIZE = work[2], TILE_TOKENS * GROUP
+    SIZE: gl.constexpr = TILE_TOKENS * GROUP
+    splits = work[2]
     rows = gl.arange(0, _OWN, gl.SliceLayout(1, _SUMS))[:, None]
     columns = gl.arange(0, GROUP, gl.SliceLayout(0, _SUMS))[None, :]
     # In squares of eight, each of which one warp holds, so that its accesses are contiguous.
@@ -267,12 +269,7 @@ def _join(
     gl.store(places + item * SIZE, sums, present)
     last = arrives_last(work[4] + item // splits * 2 + HALF, splits)
     if last:
-        # Always in the same order, so that the result does not depend on who came last.
-        places += item // splits * splits * SIZE
-        sums = gl.load(places, present, 0.0, cache_modifier=".cg")
-        sums += gl.load(places + SIZE, present, 0.0, cache_modifier=".cg")
-        for split in range(2, splits):
-            sums += gl.load(places + split * SIZE, present, 0.0, cache_modifier=".cg")
+        sums = add_splits(places + item // splits * splits * SIZE, splits, present, SIZE)
     return last, sums
 
 

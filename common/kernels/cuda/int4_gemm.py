@@ -21,13 +21,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from common.kernels.cuda.packed import int4_run
-from common.kernels.cuda.pdl import (
-    arrives_last,
-    await_previous,
-    prefetch_line,
-    start_next,
-)
+from common.kernels.cuda.pdl import arrives_last, await_previous, prefetch_line, start_next
 from common.kernels.cuda.pointwise import gate_by
+from common.kernels.cuda.splits import add_splits
 from common.kernels.interface import Activation, Linear
 from common.kernels.packing import PLANE, ROW_MULTIPLE
 
@@ -252,10 +248,7 @@ def _join(
     gl.store(places + gl.program_id(2) * SIZE, sums)
     last = arrives_last(counters + tile, splits)
     if last:
-        # Always in the same order, so that the result does not depend on who came last.
-        sums = gl.load(places, cache_modifier=".cg") + gl.load(places + SIZE, cache_modifier=".cg")
-        for split in range(2, splits):
-            sums += gl.load(places + split * SIZE, cache_modifier=".cg")
+        sums = add_splits(places, splits, None, SIZE)
     return last, sums
 
 

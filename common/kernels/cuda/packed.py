@@ -119,10 +119,7 @@ def _weights(
     GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, ROW_MULTIPLE] from the input `at` on, too small by their `_shortfall`.
-
-    Joining the planes moves no register.
-    """
+    """[rows, ROW_MULTIPLE] from the input `at` on, too small by their `_shortfall`."""
     lanes = tl.arange(0, _PLANE)[None, :]
     if CODES == "int8":
         run = words[:, None] + at // 2 + lanes
@@ -142,8 +139,14 @@ def _weights(
             planes += (((codes.to(tl.float32) - zero) * scale.to(tl.float32)).to(DTYPE),)
         else:
             planes += (_four_bits(low, zero, scale.to(DTYPE), plane, CODES),)
+    return _side_by_side(planes)
+
+
+@triton.jit
+def _side_by_side(planes: tl.tuple) -> tl.tensor:
+    """Joins a run's four planes, which moves no register."""
     joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
-    return tl.reshape(tl.permute(joined, [0, 3, 2, 1]), [rows.shape[0], _WIDTH])
+    return tl.reshape(tl.permute(joined, [0, 3, 2, 1]), [planes[0].shape[0], _WIDTH])
 
 
 @triton.jit
@@ -232,5 +235,4 @@ def int4_run(words: tl.tensor, zero: tl.tensor, scale: tl.tensor) -> tl.tensor:
     planes = ()  # type: tuple[tl.tensor, ...]
     for plane in tl.static_range(4):
         planes += (_four_bits(words, zero, scale, plane, "int4"),)
-    joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
-    return tl.reshape(tl.permute(joined, [0, 3, 2, 1]), [words.shape[0], _WIDTH])
+    return _side_by_side(planes)
