@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from typer import Option
 
@@ -36,6 +36,20 @@ SecretFile = Annotated[
     Path | None,
     Option(exists=True, dir_okay=False, help="The cluster secret. Default: $BATON_SECRET."),
 ]
+
+
+class DeviceDefaults(NamedTuple):
+    """For the flags whose default depends on the device."""
+
+    page_size: int
+    chunk_tokens: int
+    itl_target_ms: float
+    host_cache_gb: float
+    """For each rank of a worker with a KV store."""
+
+
+GPU_DEFAULTS = DeviceDefaults(page_size=64, chunk_tokens=8192, itl_target_ms=40, host_cache_gb=8)
+CPU_DEFAULTS = DeviceDefaults(page_size=16, chunk_tokens=512, itl_target_ms=400, host_cache_gb=1)
 
 
 @dataclass(frozen=True)
@@ -337,6 +351,17 @@ class WorkerSettings:
     @property
     def local_ranks(self) -> int:
         return self.layout.ranks // self.nnodes
+
+    def host_cache_on(self, gpu: bool) -> float:
+        """In GB, for this host's ranks. Pages pass through it to and from a KV store."""
+        if self.host_cache_gb or not self.kv_store:
+            return self.host_cache_gb
+        return (GPU_DEFAULTS if gpu else CPU_DEFAULTS).host_cache_gb * self.local_ranks
+
+
+def check_gpu_page_size(size: int) -> None:
+    if size < 16 or size.bit_count() != 1:
+        raise ValueError(f"on a GPU, --page-size must be a power of two from 16 up, not {size}")
 
 
 def check_ranks(settings: WorkerSettings) -> None:

@@ -13,6 +13,8 @@ from router.environment import ADMIN_KEY_VARIABLES, API_KEY_VARIABLES, checked_k
 from router.media.files import MediaLimits
 from router.text.chat import ReasoningParser, ToolParser
 
+MAX_TTFT_TARGET_MS = 3_600_000
+
 _ADDRESSES = "Repeat it, or give a comma list. A name means every address that it resolves to."
 
 
@@ -36,7 +38,7 @@ class RouterSettings:
         int,
         Option(
             min=0,
-            max=3_600_000,
+            max=MAX_TTFT_TARGET_MS,
             help="The TTFT that clients accept. Within it, a stream begins only when it can go on "
             "without a pause. 0: no target.",
         ),

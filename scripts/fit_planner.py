@@ -13,22 +13,24 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from baton.tools.costs.ranks import CHUNK_TOKENS, RankLoad
+from baton.tools.costs.ranks import RankLoad
 from baton.tools.costs.shape import ExpertShape, MLAShape, Shape, SparseShape, StateShape
 from baton.tools.costs.step import Costs, StepCost, load, save
 from baton.tools.output import print_table
 from baton.tools.plan.deployment import Deployment, FleetLayout
-from baton.tools.plan.layouts import WORKERS_ITL_TARGET_MS
 from baton.tools.plan.predict import USUAL_TARGETS, predict
 from baton.tools.plan.scenario import WORKLOADS
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shipped import FITS, GPUS, H100_8B, GpuType
 from baton.tools.plan.traffic import Traffic, as_benched
+from common.settings import GPU_DEFAULTS
 
 EXPERTS_BANDWIDTH = 4100 / 4525
 """The share of an H200's ceiling at which further experts were read."""
 ATTENTION_BANDWIDTH = 3023 / 3223
 """The share of an H100's at which decode attention read 128 rows of 640 tokens."""
+TOKENIZE_US = 1.6
+"""Of the tokenizer in the measurements, which has one word a token."""
 ROUNDS, TOLERANCE = 6, 0.003
 
 Figure = tuple[str, str]
@@ -158,10 +160,10 @@ MEASURED = (
 def simulate(measured: Measured, costs: Costs, name: str) -> dict[str, float | None]:
     workload = WORKLOADS[name]
     load = {"rate": workload.rate, "concurrency": workload.concurrency}
-    settings = PlanSettings("", 1, kv_tokens=measured.kv_tokens, **load)
+    settings = PlanSettings("", 1, kv_tokens=measured.kv_tokens, tokenize_us=TOKENIZE_US, **load)
     deployment = Deployment(settings, measured.shape, costs, 40_960)
     requests = Traffic(as_benched(workload), 40_960, None).window(workload.requests)
-    layout = FleetLayout(0, 1, CHUNK_TOKENS, WORKERS_ITL_TARGET_MS)
+    layout = FleetLayout(0, 1, GPU_DEFAULTS.chunk_tokens, GPU_DEFAULTS.itl_target_ms)
     targets = workload.targets or USUAL_TARGETS
     return predict(deployment, layout, requests, workload.concurrency, targets)
 

@@ -59,6 +59,7 @@ class WorkerEntry(msgspec.Struct):
     requests: int = 0
     other_routers_requests: int = 0
     cached_pages: int = 0
+    kv_store_up: bool | None = None
     pooling: bool = False
 
 
@@ -239,6 +240,8 @@ def render(snapshot: Snapshot) -> Group:
         if its.workers or not any(worker.pooling for worker in snapshot.workers)
     ]
     summary.append(f"requests: {snapshot.requests_open} open, {snapshot.requests_queued} queued")
+    if up := [each.kv_store_up for each in snapshot.workers if each.kv_store_up is not None]:
+        summary.append(f"KV store: {sum(up)} of {len(up)} workers reach it")
     summary += _traffic_lines(snapshot.traffic) if snapshot.traffic else []
     table = Table(box=None, pad_edge=False)
     for name in "Worker", "Role", "State":

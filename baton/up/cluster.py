@@ -20,6 +20,7 @@ from baton.up.process import baton_command, reserve_port, reserve_ports_from
 from baton.up.settings import UpSettings
 from baton.up.supervisor import ServiceSpec, Supervisor, Timing
 from common.models.registry import fetch_served_model, fetch_served_pooling
+from common.runner.memory_limit import available_bytes
 from common.settings import WorkerSettings, check_ranks
 from common.telemetry.logs import LogFormat, as_json_from, configure_logging
 from common.telemetry.traces import check_tracing
@@ -150,6 +151,8 @@ def _workers(
     placed = place(
         roles, machine.gpus, settings.worker, settings.flags_by_role(), machine.apart, share
     )
+    caches = [WorkerSettings(**flags).host_cache_on(machine.gpus > 0) for flags in placed]
+    _check_memory(settings.shape.kv_store_gb or 0, sum(caches))
     log.info("Fetching %s", worker.model)
     # Given the folder, no worker asks the hub again, and a restarted one gets the same weights.
     model = {
@@ -171,6 +174,16 @@ def _workers(
         command = baton_command(f"{role}-node", *to_arguments(flags | model | {"port": port}))
         services.append(ServiceSpec(name, command, env, f"http://127.0.0.1:{port}"))
     return services
+
+
+def _check_memory(store_gb: float, caches_gb: float) -> None:
+    """Each process checks only its own part, and may not touch that until the cache fills."""
+    if store_gb + caches_gb > (available := available_bytes() / 1e9):
+        store = f" and the KV store {store_gb:g}" if store_gb else ""
+        raise ValueError(
+            f"the workers' host caches take {caches_gb:g} GB{store}, which exceeds the memory that "
+            f"is available ({available:.3g}): lower --host-cache-gb{store and ' or --kv-store-gb'}"
+        )
 
 
 def _url(router: RouterSettings) -> str:

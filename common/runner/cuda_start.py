@@ -21,6 +21,7 @@ from common.runner.cuda import CudaRunner
 from common.runner.cuda_media import media_bytes
 from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
+from common.settings import check_gpu_page_size
 from common.spec_decode.load import MakeHead, no_head
 from common.step import BatchLimits
 
@@ -88,8 +89,7 @@ def end_own_allocation() -> None:
 def _check_supported(loader: Loader, plan: PoolPlan) -> None:
     if loader.dtype == torch.float32:
         raise ValueError("--dtype float32 is for the CPU: use bfloat16 or float16 on a GPU")
-    if (size := plan.page_size) < 16 or size.bit_count() != 1:
-        raise ValueError(f"on a GPU, --page-size must be a power of two from 16 up, not {size}")
+    check_gpu_page_size(plan.page_size)
     capability = torch.cuda.get_device_capability(loader.device)
     if capability < (8, 0):
         raise ValueError(f"the GPU has compute capability {capability}, and Baton needs 8.0")

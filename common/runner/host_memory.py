@@ -19,8 +19,8 @@ class HostMemory:
 
     def __init__(self, pool: Tensor, gigabytes: float, shared: mmap.mmap | None = None) -> None:
         """`pool` is uint8 [page, byte]. The slots lie at the start of `shared`, if it is given."""
-        wanted, page_bytes = int(gigabytes * 1e9), pool[0].nbytes
-        if not page_bytes <= wanted <= (available := available_bytes()):
+        wanted, page_bytes, available = int(gigabytes * 1e9), pool[0].nbytes, available_bytes()
+        if not page_bytes <= wanted <= available:
             raise ValueError(
                 f"--host-cache-gb must be between one page ({page_bytes / 1e9:.3g}) and the "
                 f"memory that is available ({available / 1e9:.3g})"

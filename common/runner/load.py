@@ -21,7 +21,7 @@ from common.runner.activations import check_routed_experts
 from common.runner.cpu import CpuRunner
 from common.runner.encoder import EncoderRunner
 from common.runner.runner import PoolPlan, Runner
-from common.settings import WorkerSettings
+from common.settings import CPU_DEFAULTS, GPU_DEFAULTS, WorkerSettings
 from common.spec_decode.load import choose_head
 from common.step import STEPS_IN_FLIGHT, BatchLimits
 
@@ -110,14 +110,14 @@ def choose_sizes(
 ) -> tuple[BatchLimits, PoolPlan, torch.dtype]:
     """Fills in the defaults that depend on the model or the device."""
     dtype = _choose_dtype(settings, spec, on_gpu)
-    pooling = spec.pooling
+    pooling, usual = spec.pooling, GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
     usual_len = min(spec.max_positions, (pooling and pooling.max_length) or spec.max_positions)
     if (max_model_len := settings.max_model_len or usual_len) > spec.max_positions:
         raise ValueError(
             f"--max-model-len {max_model_len} exceeds {spec.max_positions}, the model's context"
         )
     if (itl_target_ms := settings.itl_target_ms) is None:
-        itl_target_ms = 40 if on_gpu else 400
+        itl_target_ms = usual.itl_target_ms
     whole_prompts = bool(pooling and pooling.whole_prompts)
     least_chunk = max_model_len if whole_prompts else 1
     if (settings.chunk_tokens or least_chunk) < least_chunk:
@@ -129,7 +129,7 @@ def choose_sizes(
         spec.vocab_size,
         max_model_len,
         settings.max_running_requests,
-        settings.chunk_tokens or max(least_chunk, 8192 if on_gpu else 512),
+        settings.chunk_tokens or max(least_chunk, usual.chunk_tokens),
         itl_target_ms / 1000,
         STEPS_IN_FLIGHT + settings.pp_size - 1,
         max_adapters=settings.lora_slots,
@@ -138,7 +138,7 @@ def choose_sizes(
         whole_prompts=whole_prompts,
     )
     plan = PoolPlan(
-        settings.page_size or (64 if on_gpu else 16),
+        settings.page_size or usual.page_size,
         FP8 if settings.kv_dtype == "fp8" else dtype,
         settings.kv_tokens,
         settings.memory_fraction,

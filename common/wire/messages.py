@@ -1,4 +1,4 @@
-"""Every message between Baton's processes.
+"""Every message between routers and workers, and between workers.
 
 An *attempt* is one plan for continuing one sequence, named by a random number that the router
 picks. Every change of plan is a new attempt, so whatever arrives late for an old one is ignored.
@@ -279,6 +279,7 @@ class Pong(Message, frozen=True):
     """It is paused, and routers are to end the requests that they have begun for its model."""
     store: StoreState | None = None
     """None unless it has a KV store that answers."""
+    has_store: bool = False
 
 
 class CacheChanges(Message, frozen=True):

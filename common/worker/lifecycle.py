@@ -188,6 +188,7 @@ class Lifecycle:
             resident=adapters.resident(),
             aborts=self._aborts and self.state == "paused",
             store=self._pool.store.state(self._pool.page_size) if self._pool.store else None,
+            has_store=self._pool.store is not None,
         )
         self._requests.send(router, pong)
 

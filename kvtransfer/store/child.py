@@ -101,6 +101,8 @@ def _wait_for_store(settings: ClientSettings) -> StoreInfo:
 def _read_info(response: httpx.Response, store: Address) -> StoreInfo:
     if response.status_code == 401:
         raise ValueError("it has another cluster secret")
+    if response.status_code == 503:
+        raise ValueError("it is starting, or its master does not answer")
     if response.status_code != 200 or b'"master_port"' not in response.content:
         raise ValueError(f"it answered {response.status_code}, and not as `baton kv-store` does")
     info = json.decode(response.content, type=StoreInfo)

@@ -210,6 +210,7 @@ class Admin:
             "requests": len(worker.attempts),
             "other_routers_requests": worker.foreign_requests,
             "cached_pages": len(worker.cache.keys),
+            "kv_store_up": worker.store is not None if worker.has_store else None,
         }
 
 

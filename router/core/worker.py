@@ -129,6 +129,7 @@ class Worker:
         """Smoothed over about `LOAD_PONGS` Pongs."""
 
         self.store: StoreState | None = None
+        self.has_store = False
         self._loads: dict[int, AttemptLoad] = {}
         self.queued = 0
         """The sum of `AttemptLoad.work` over its unproven attempts."""
@@ -222,7 +223,7 @@ class Worker:
         self.kv_tokens = max(0, pong.kv_tokens_used)
         self.resident = dict(pong.resident)
         self.forecast.note(pong.pace)
-        self.store = pong.store
+        self.store, self.has_store = pong.store, pong.has_store
         self._load_changed[self] = None
 
     def assign(self, attempt: Attempt, load: AttemptLoad, now: float) -> None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
-from common.settings import WorkerSettings
+from common.settings import GPU_DEFAULTS, WorkerSettings
 
 ONE_GPU = Layout()
-CHUNK_TOKENS = 8192
+CHUNK_TOKENS = GPU_DEFAULTS.chunk_tokens
 """A worker's default on a GPU."""
 NCCL_BYTES = 1 << 30
 OPERATIONS_PER_BYTE = 150

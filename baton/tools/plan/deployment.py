@@ -10,14 +10,13 @@ from baton.tools.costs.shape import Shape
 from baton.tools.costs.step import Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
+from common.settings import GPU_DEFAULTS
 from common.step import STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
 from decode_node.chunking import TILE_TOKENS
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
-HOST_CACHE_GB = 8.0
-"""A worker's default with a store, for each rank."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class WorkerModel:
         """The size of each group's host cache."""
         flags = self.deployment.settings
         gigabytes = flags.host_cache_gb / min(self.ranks.ranks, flags.gpus_per_host)
-        gigabytes = gigabytes or (HOST_CACHE_GB if flags.kv_store_gb else 0)
+        gigabytes = gigabytes or (GPU_DEFAULTS.host_cache_gb if flags.kv_store_gb else 0)
         return int(gigabytes * 1e9 / self.rank_page_bytes)
 
     @property

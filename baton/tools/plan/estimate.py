@@ -68,13 +68,15 @@ def demand(worker: WorkerModel, requests: list[PlannedRequest], targets: PlanTar
         each = worker.seconds([(0, 0, count / chunks, pairs / chunks)])
         return each * (chunks + ranks.pp_size - 1) / ranks.pp_size
 
+    intakes = (flags.intake_seconds(request.prompt_tokens) for request in requests)
+    ttfts = [intake + alone(*prompt) for intake, prompt in zip(intakes, prompts, strict=True)]
     at = (len(requests) - 1) * GOOD_PERCENT // 100
     longer = sorted(_mean_length(r) if r.output_tokens > 1 else 0 for r in requests)[at]
     return Demand(
         worker,
         full_step * steps * gpus / ranks.pp_size,
         (output - 1) * step / rows * gpus,
-        sorted(alone(*prompt) for prompt in prompts)[at],
+        sorted(ttfts)[at],
         longer and worker.seconds([(1, cost.decode_context([longer]), 0, 0)]),
     )
 

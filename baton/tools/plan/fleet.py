@@ -93,7 +93,7 @@ class PlannedFleet(SimCluster):
         super().__init__(Timeline())
         self.on_end = on_end
         self.open: dict[RoutedSequence, PlannedStream] = {}
-        flags = deployment.settings
+        self._flags = flags = deployment.settings
         policy = DispatchSettings(
             routing=flags.policy,
             local_prefill_tokens=flags.local_prefill_tokens,
@@ -128,7 +128,8 @@ class PlannedFleet(SimCluster):
         sampling = Sampling(seed=last, stop_token_ids=(END_TOKEN,))
         sequence = RoutedSequence(model, request.prompt(), request.max_tokens, sampling)
         stream = self.open[sequence] = PlannedStream(request, self.timeline.now)
-        self._router.handle(self._router.core.submit, sequence)
+        intake = self._flags.intake_seconds(request.prompt_tokens)
+        self._router.post(intake, self._router.core.submit, sequence)
         return stream
 
     def totals(self) -> dict[str, float]:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.estimate import Demand, splits
 from baton.tools.plan.scenario import Scenario
+from common.settings import GPU_DEFAULTS
 
 CHUNKS = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
-WORKERS_ITL_TARGET_MS = 40.0
-"""A worker's default on a GPU."""
 STEPS_FOR_PERCENTILE = (0.6, 0.7, 0.8, 0.9, 1.0), 0.9
 """The workers' --itl-target-ms to try, as multiples of --gap-ms, and the likeliest of them."""
 STEPS_FOR_MEAN = (0.5, 0.75, 1.0, 1.4, 2.0, 4.0), 1.0
@@ -64,7 +63,7 @@ def _steps(scenario: Scenario) -> tuple[list[float], int]:
     if settings.itl_target_ms is not None:
         return [settings.itl_target_ms], 0
     if settings.predicts:
-        return [WORKERS_ITL_TARGET_MS], 0
+        return [GPU_DEFAULTS.itl_target_ms], 0
     multiples, likeliest = STEPS_FOR_PERCENTILE if settings.gap_percentile else STEPS_FOR_MEAN
     return [round(each * settings.gap_ms, 3) for each in multiples], multiples.index(likeliest)
 
@@ -84,8 +83,9 @@ def _colocated(scenario: Scenario, gpus: int, worker: Demand) -> list[LayoutSeri
         return [cut]
     # If single ITLs are judged, leave a quarter of the target for the streams that share the step.
     most = scenario.targets.itl * (0.75 if settings.gap_percentile else 1)
-    start = max(0, sum(worker.worker.seconds([(0, 0, n, 0)]) <= most for n in CHUNKS) - 1)
-    return [cut, LayoutSeries([replace(usual, chunk_tokens=n) for n in CHUNKS], start, rate)]
+    chunks = [*(n for n in CHUNKS if n < settings.chunk_tokens), settings.chunk_tokens]
+    start = max(0, sum(worker.worker.seconds([(0, 0, n, 0)]) <= most for n in chunks) - 1)
+    return [cut, LayoutSeries([replace(usual, chunk_tokens=n) for n in chunks], start, rate)]
 
 
 def _split(scenario: Scenario, gpus: int, prefill: Demand, decode: Demand) -> LayoutSeries:

@@ -27,6 +27,10 @@ from baton.tools.workloads import LatencyTargets
 Verdicts = dict[FleetLayout, TrialFigures | Miss]
 
 FIGURES = ("TTFT p90, ms", "mean ITL p90, ms", "ITL p99, ms", "cached, %", "retracted, %")
+HELM_NOTE = (
+    "# Values for the Helm chart. Add your own `image` and `rdma`,\n"
+    "# and `workers.resources` for a pod's ranks and its host cache.\n"
+)
 PREDICTED = {
     "requests_per_s": "requests/s",
     "prompt_tokens_per_s": "prompt tokens/s",
@@ -167,16 +171,14 @@ def _conclude(
     command = values = None
     if best:
         values = helm_values(settings, best)
-        text = yaml.safe_dump(values, sort_keys=False)
+        text = HELM_NOTE + yaml.safe_dump(values, sort_keys=False)
         if settings.helm_values:
             settings.helm_values.write_text(text)
         if best.gpus <= settings.gpus_per_host:
             command = up_command(settings, best)
             print(f"\n{command}")
         else:
-            print(
-                f"\n# Values for the Helm chart. Add your own `image` and `rdma`.\n{text}", end=""
-            )
+            print(f"\n{text}", end="")
     answer = {"recommended": best and _as_json(best), "command": command, "helm_values": values}
     write_json(settings.json, _inputs(scenario, window, caveats) | {"results": results} | answer)
 
@@ -219,7 +221,7 @@ def _targets(scenario: Scenario) -> str:
     settings = scenario.deployment.settings
     tail = f", and p{settings.gap_percentile:g} ITL" if settings.gap_percentile else ""
     return (
-        f"Targets, for {GOOD_PERCENT}% of requests: TTFT of {settings.ttft_ms:g} ms; "
+        f"Targets, for {GOOD_PERCENT}% of requests: TTFT of {settings.judged_ttft_ms:g} ms; "
         f"mean ITL{tail} of {settings.gap_ms:g} ms"
     )
 
@@ -263,6 +265,7 @@ def _inputs(scenario: Scenario, requests: int, caveats: list[str]) -> dict[str, 
         "kv_tokens": scenario.estimate.decode[0].worker.kv_tokens,
         "max_model_len": deployment.max_model_len,
         "requests": requests,
+        "ttft_ms": deployment.settings.judged_ttft_ms,
     }
     return {
         "simulated": True,

@@ -132,7 +132,7 @@ def _predict(scenario: Scenario, gpus: int) -> None:
         requests = [
             replace(each, at=at) for _, (at, each) in zip(range(count), timed, strict=False)
         ]
-    usual = LatencyTargets(settings.ttft_ms, mean_gap_ms=settings.gap_ms)
+    usual = LatencyTargets(settings.judged_ttft_ms, mean_gap_ms=settings.gap_ms)
     targets, predicted = scenario.workload.targets or usual, {}
     for series in layout_series(scenario, gpus):
         for layout in series.layouts:

@@ -19,6 +19,7 @@ from baton.tools.traces import TraceRequest, read_trace
 from baton.tools.workloads import CUSTOM, NAMED, OTHERS, Workload
 from common.loader.checkpoint import fetch, read_config
 from common.loader.quant.registry import read_quantization
+from common.settings import check_gpu_page_size
 from common.wire.info import Role
 
 MAX_PAGES = 1 << 30
@@ -61,7 +62,9 @@ def make_scenario(deployment: Deployment, trace: list[TraceRequest]) -> Scenario
             f"{traffic.left_out:,} of the trace's {len(trace):,} requests are left out: they are "
             f"longer than {longest:,} tokens ({flag})."
         )
-    targets = PlanTargets(settings.ttft_ms / 1000, settings.gap_ms / 1000, settings.gap_percentile)
+    targets = PlanTargets(
+        settings.judged_ttft_ms / 1000, settings.gap_ms / 1000, settings.gap_percentile
+    )
     estimate = Estimate(workers, traffic, targets, strict=not settings.predicts)
     return Scenario(deployment, traffic, _workload(settings), targets, estimate, caveats)
 
@@ -145,6 +148,8 @@ def _check_pools(settings: PlanSettings, workers: list[WorkerModel], caveats: li
             f"a pool of {tokens:,} tokens is less than one page of {size:,}: "
             "lower --page-size, or raise --kv-tokens"
         )
+    if not settings.costs:  # A user's own may be from a CPU.
+        check_gpu_page_size(size)
     if (settings.host_cache_gb or settings.kv_store_gb) and not all(w.host_pages for w in workers):
         raise ValueError("the host cache is less than one page: raise --host-cache-gb")
     pages = max(

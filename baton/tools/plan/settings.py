@@ -22,23 +22,23 @@ from baton.tools.options import (
 )
 from baton.tools.plan.shipped import GpuType
 from baton.tools.workloads import ITL_TARGET_MS, TTFT_TARGET_MS
-from common.settings import WorkerSettings
+from common.settings import GPU_DEFAULTS, WorkerSettings
 from common.wire.info import Role
 from common.wire.messages import MAX_RANKS
 from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
+from router.settings import MAX_TTFT_TARGET_MS
 
 MAX_GPUS = 1024
 MAX_REQUESTS = 1_000_000
 MIN_REQUESTS = 100
 MIN_RATE = 0.01
 """An idle fleet costs CPU time too, for its heartbeats."""
-MAX_TTFT_TARGET_MS = 3_600_000
 
 _FOR_SEARCHES = ("gap_percentile", "precision_percent", "parallel", "plot", "helm_values")
 _FOR_WORKLOADS = ("workload", "input_tokens", "output_tokens")
 _FOR_CACHES = ("local_prefill_tokens", "host_cache_gb", "kv_store_gb")
-_MAY_BE_ZERO = ("itl_target_ms", "collective_us", "host_cache_gb")
+_MAY_BE_ZERO = ("itl_target_ms", "collective_us", "host_cache_gb", "request_ms", "tokenize_us")
 SIZES = ("tp_size", "ep_size", "dp_size", "pp_size")
 _FOR_SPLITS = ("local_prefill_tokens", *(f"prefill_{size}" for size in SIZES))
 
@@ -89,9 +89,10 @@ class PlanSettings:
         Option(min=1, max=MAX_REQUESTS, help="Requests per run. Default: from fleet and targets."),
     ] = None
 
-    ttft_ms: Annotated[float, Option("--ttft-ms", "--ttft-target-ms", help="The TTFT target.")] = (
-        TTFT_TARGET_MS
-    )
+    ttft_ms: Annotated[
+        float | None,
+        Option("--ttft-ms", "--ttft-target-ms", help="The TTFT target. Default: 1000."),
+    ] = None
     gap_ms: Annotated[
         float, Option("--gap-ms", "--gap-target-ms", help="The target for an answer's mean ITL.")
     ] = ITL_TARGET_MS
@@ -154,6 +155,10 @@ class PlanSettings:
     expert_imbalance: Annotated[
         float, _assumed(1, "With --ep-size: the busiest rank's tokens over the mean.")
     ] = 1.2
+    request_ms: Annotated[float, _assumed(0, "The CPU time before a request's first step.")] = 3.0
+    tokenize_us: Annotated[
+        float, _assumed(0, "To tokenize one token of a prompt; 0 if clients send ids.")
+    ] = 4.0
 
     quantization: Annotated[
         Literal["auto", "fp8"], Option(help="fp8 rounds 16-bit weights. auto: as stored.")
@@ -166,7 +171,7 @@ class PlanSettings:
     kv_tokens: Annotated[
         int | None, Option(min=1, help="Each worker's KV pool. Default: what memory allows.")
     ] = None
-    page_size: Annotated[int, Option(min=1, help="Tokens per KV page.")] = 64
+    page_size: Annotated[int, Option(min=1, help="Tokens per KV page.")] = GPU_DEFAULTS.page_size
     max_model_len: Annotated[
         int | None, Option(min=2, help="Longer requests are left out. Default: the model's.")
     ] = None
@@ -203,13 +208,23 @@ class PlanSettings:
         return bool(self.concurrency or (self.gpus and self.rate))
 
     @property
+    def judged_ttft_ms(self) -> float:
+        return self.ttft_ms or TTFT_TARGET_MS
+
+    @property
     def ttft_target_ms(self) -> int:
-        """The router's flag. A prediction is for a router without it, as by default."""
-        return 0 if self.predicts else min(MAX_TTFT_TARGET_MS, round(self.ttft_ms))
+        """The router's flag. A prediction's router has it only if it was given."""
+        if self.predicts and not self.ttft_ms:
+            return 0
+        return min(MAX_TTFT_TARGET_MS, round(self.judged_ttft_ms))
 
     @property
     def links(self) -> Interconnect:
         return Interconnect(*(getattr(self, field.name) for field in fields(Interconnect)))
+
+    def intake_seconds(self, prompt_tokens: int) -> float:
+        """From sending a request until the router can place it."""
+        return self.request_ms / 1e3 + self.tokenize_us / 1e6 * prompt_tokens
 
     def sizes_of(self, role: Role) -> dict[str, int]:
         """Those of `SIZES` that were given, for this role or for both."""
@@ -241,6 +256,8 @@ class PlanSettings:
         counts = self.prefill_counts
         if self.gpus == 1 or counts == [0]:
             refuse_flags(self, _FOR_SPLITS, "when every worker is colocated")
+            if self.chunk_sizes:
+                refuse_flags(self, ("chunk_tokens",), "with --colocated-chunks and no prefill")
         if self.chunk_sizes and counts and 0 not in counts:
             refuse_flags(self, ("colocated_chunks",), "unless --prefill includes 0")
         if not self.prefix_cache:

@@ -18,8 +18,6 @@ from common.wire.info import Compatibility, short_digest
 from kvtransfer.store.client import ClientSettings, Replied, Reply, Request, StoreClient
 from kvtransfer.store.pages import MOST_PAGES
 
-HOST_CACHE_GB = {"cuda": 8.0, "cpu": 1.0}
-"""For each rank, if a worker with a store has no --host-cache-gb."""
 BATCH_BYTES = 128 << 20
 
 
@@ -34,11 +32,11 @@ class StoreTaskEnded(Signal, frozen=True):
 
 
 def with_host_cache(assignment: Assignment, device: str) -> Assignment:
-    """Pages pass through the host tier on their way to and from the store."""
+    """With the default that a KV store needs."""
     given = assignment.settings
     if not given.kv_store or given.host_cache_gb:
         return assignment
-    gigabytes = HOST_CACHE_GB[device] * given.local_ranks
+    gigabytes = given.host_cache_on(device == "cuda")
     if gigabytes > (available := available_bytes() / 1e9):
         raise ValueError(
             f"with a KV store the host cache takes {gigabytes:g} GB, and {available:.3g} are "

@@ -142,6 +142,7 @@ def test_tokens_are_the_same_under_eviction_retraction_and_failover(uncached, ho
     [
         ({"host_cache_gb": 1, "prefix_cache": False}, "leave out --no-prefix-cache"),
         ({"host_cache_gb": 1e6}, "the memory that is available"),
+        ({"host_cache_gb": 1e-6}, "between one page"),
     ],
 )
 def test_a_host_cache_that_cannot_be_is_refused(flags, advice):

@@ -120,8 +120,25 @@ def test_a_fleet_and_a_rate_give_the_latencies(model):
         flags = f"--gpus 1 --rate {rate} --input-tokens 4000 --output-tokens 3 --requests 30"
         return ask(model, flags)[1]["results"][0]["first_token_p50_ms"]
 
-    assert ttft(0.5) == pytest.approx(95, rel=0.1)
+    computing, intake = 95, 3 + 4000 * 0.004
+    assert ttft(0.5) - intake == pytest.approx(computing, rel=0.1)
     assert ttft(30) > 1000
+
+
+def test_a_prediction_gives_the_router_a_ttft_target_only_if_asked(model):
+    def pause(target):
+        flags = "--gpus 2 --prefill 1 --rate 1 --input-tokens 4000 --output-tokens 5 --requests 5"
+        _, report = ask(model, f"{flags} --link-gb-per-s 4 --policy cache-aware {target}")
+        assert report["settings"]["ttft_ms"] == 1000
+        return report["results"][0]["longest_pause_ms"]
+
+    assert pause("--ttft-target-ms 1000") < 20 < pause("")
+
+
+def test_no_layout_has_larger_chunks_than_were_allowed(model):
+    _, report = ask(model, f"--gpus 1 {QUICK} --chunk-tokens 300 --gap-ms 100")
+    assert max(each["layout"]["chunk_tokens"] for each in report["results"]) == 300
+    assert "--chunk-tokens=" in report["command"]
 
 
 def test_mixed_is_simulated_with_the_lengths_and_times_that_the_benchmark_sends():

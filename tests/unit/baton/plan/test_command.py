@@ -119,6 +119,8 @@ def test_searches_end_with_the_command(model, monkeypatch):
         (f"{SMALL} --kv-tokens 128", "no request fits 128 tokens"),
         (f"{SMALL} --kv-tokens 1", "less than one page"),
         (f"{SMALL} --page-size 1000000", "lower --page-size"),
+        (f"{SMALL} --page-size 7", "a power of two"),
+        (f"{SMALL} --prefill 0 --colocated-chunks 64 --chunk-tokens 128", "--chunk-tokens has no"),
         (f"{SMALL} --concurrency 100000000", "at most 1,000,000"),
         ("--trace t.csv --json ./t.csv", "t.csv is an input"),
         (f"{SMALL} --costs c.json --json c.json", "c.json is an input"),

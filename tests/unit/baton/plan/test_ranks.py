@@ -17,7 +17,7 @@ from scripts.fit_planner import DEEPSEEK, HYBRID, MEASURED, compare
 from scripts.study_disaggregation import DEEPSEEK_V3, QWEN3_235B
 from tests.unit.baton.plan.conftest import QWEN3_8B
 from tests.unit.baton.plan.test_costs import LABELS, observed
-from tests.unit.baton.plan.test_trial import one_by_one, steady
+from tests.unit.baton.plan.test_trial import NO_INTAKE, one_by_one, steady
 
 TP8, DP8 = Layout(8, 8), Layout(8, 8, dp_size=8)
 SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
@@ -34,7 +34,7 @@ CHECKED = {
 
 
 def deploy(shape, **flags):
-    settings = PlanSettings("", 64, concurrency=1, **{"kv_tokens": 100_000} | flags)
+    settings = PlanSettings("", 64, concurrency=1, **{"kv_tokens": 100_000} | NO_INTAKE | flags)
     return Deployment(settings, shape, shipped_costs(shape, "H200"), 100_000)
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from baton.tools.costs.shape import Window
 from baton.tools.plan import store
-from baton.tools.plan.deployment import HOST_CACHE_GB as PLANNED_HOST_CACHE_GB
 from baton.tools.plan.deployment import FleetLayout
 from baton.tools.plan.fleet import PlannedFleet
 from baton.tools.plan.predict import predict
@@ -18,9 +17,10 @@ from baton.tools.plan.traffic import Traffic
 from baton.tools.plan.trial import PlanTargets, Trial, TrialFigures
 from baton.tools.traces import TraceRequest
 from baton.tools.workloads import NAMED
-from baton.worker.ranks.store import BATCH_BYTES, HOST_CACHE_GB
+from baton.worker.ranks.store import BATCH_BYTES
 
 COLOCATED, SPLIT = FleetLayout(0, 1, 8192), FleetLayout(1, 1, 8192)
+NO_INTAKE = {"request_ms": 0, "tokenize_us": 0}
 HELD_OUT = {"batch": 11_782, "chat": 4_281}
 """Output tokens a second, measured on the worker that the shipped costs were fitted on."""
 
@@ -70,12 +70,22 @@ def test_pages_behind_a_window_are_not_moved(deployment):
 
 def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
     size = 2048 * deployment.shape.kv_token_bytes
-    slow = with_flags(deployment, link_gb_per_s=size / 10e9)
+    slow = with_flags(deployment, link_gb_per_s=size / 10e9, **NO_INTAKE)
     (stream,), totals = one_by_one(slow, SPLIT, steady(2048, 2).window(1))
     prefill = deployment.worker().step.seconds(0, 0, 2048, 2048**2 / 2)
     assert stream.first_at - stream.sent_at == pytest.approx(prefill, rel=0.02)
     assert stream.last_at - stream.sent_at == pytest.approx(10, rel=0.01)
     assert totals["kv_bytes_received"] == size
+
+
+def test_the_router_takes_time_for_a_request_and_for_its_tokens(deployment):
+    def ttft(**flags):
+        requests = steady(2048, 1).window(1)
+        (stream,), _ = one_by_one(with_flags(deployment, **flags), COLOCATED, requests)
+        return stream.first_at - stream.sent_at
+
+    added = ttft(request_ms=7, tokenize_us=10) - ttft(**NO_INTAKE)
+    assert added == pytest.approx(0.007 + 0.02048)
 
 
 def test_ids_of_16_tokens_share_only_so_much(deployment):
@@ -164,8 +174,8 @@ def test_a_prefix_that_left_the_pool_comes_back_if_it_is_kept_and_fast(deploymen
     assert (copies < again < 0.99 * first) == found
 
 
-def test_the_simulated_store_has_the_workers_defaults():
-    assert (HOST_CACHE_GB["cuda"], BATCH_BYTES) == (PLANNED_HOST_CACHE_GB, store.BATCH_BYTES)
+def test_the_simulated_store_has_the_workers_batches():
+    assert store.BATCH_BYTES == BATCH_BYTES
 
 
 def test_a_trial_says_how_much_an_unlimited_cache_would_find(deployment):
