@@ -13,6 +13,9 @@ from common.wire.messages import Logprobs, Record, Sampling
 
 STEPS_IN_FLIGHT = 2
 """One that the device runs, and one that the host has prepared meanwhile."""
+GRAPH_TOKENS = 2048
+"""Beyond this many tokens, a dense model's kernels take longer than launching them one by one
+does, and FlashInfer's attention is much faster than the one that a graph can hold."""
 BAD_TOKEN = -1
 """What sampling gives if the logits are not numbers."""
 NO_STATE = -1

@@ -29,7 +29,9 @@ EXPERTS_BANDWIDTH = 4100 / 4525
 """The share of an H200's ceiling at which further experts were read."""
 ATTENTION_BANDWIDTH = 3023 / 3223
 """The share of an H100's at which decode attention read 128 rows of 640 tokens."""
-TOKENIZE_US = 1.6
+BATCHED_SECONDS = 14.8e-6
+"""What a layer's four matrices take longer for 16 tokens than for one."""
+TOKENIZE_US = 2.1
 """Of the tokenizer in the measurements, which has one word a token."""
 ROUNDS, TOLERANCE = 6, 0.003
 
@@ -78,24 +80,24 @@ HYBRID = changed(
     state=StateShape(15, 32, 16, 128, 128, 4),
 )
 
-# All are from docs/performance.md, but for the shape of Qwen3-30B-A3B in FP8. The planner leaves
-# out the CPU's time, so those are from a host whose CPU did not limit its short steps.
+# All are from docs/performance.md, but for the shapes of Qwen3-30B-A3B and DeepSeek-V3 in FP8. The
+# planner takes a worker's CPU to keep up, so those are from hosts on which it did.
 MEASURED = (
     Measured(
         "h200-qwen3-8b",
         "Qwen3-8B's shape in bfloat16",
         "H200",
         DENSE,
-        {SINGLE: 3.98, PREFILL: 42_169, LONG: 1315, BATCH: 13_309},
+        {SINGLE: 3.91, PREFILL: 42_444, LONG: 1308, BATCH: 13_520},
         {
-            ("mixed", "good_fraction"): 0.975,
-            ("mixed", "first_token_p90_ms"): 231,
-            ("mixed", "gap_p50_ms"): 12.9,
-            ("mixed", "gap_p99_ms"): 41.8,
-            ("mixed", "longest_pause_ms"): 44.7,
-            ("chat", "output_tokens_per_s"): 4808,
-            ("chat", "first_token_p50_ms"): 158,
-            ("chat", "gap_p99_ms"): 40.3,
+            ("mixed", "good_fraction"): 0.992,
+            ("mixed", "first_token_p90_ms"): 227,
+            ("mixed", "gap_p50_ms"): 8.56,
+            ("mixed", "gap_p99_ms"): 42.1,
+            ("mixed", "longest_pause_ms"): 46.6,
+            ("chat", "output_tokens_per_s"): 4741,
+            ("chat", "first_token_p50_ms"): 197,
+            ("chat", "gap_p99_ms"): 42.9,
         },
         kv_tokens=400_000,
     ),
@@ -104,8 +106,8 @@ MEASURED = (
         "Qwen3-8B's shape in FP8",
         "H200",
         changed(DENSE, weight_bytes=1),
-        {SINGLE: 2.59, PREFILL: 64_194, LONG: 1049, BATCH: 17_484},
-        {MID: 3679},
+        {SINGLE: 2.56, PREFILL: 63_642, LONG: 1049, BATCH: 16_096},
+        {MID: 3673},
     ),
     Measured(
         "h200-qwen3-moe-fp8",
@@ -184,6 +186,7 @@ def first_guess(measured: Measured) -> Costs:
         step = load(FITS / f"{measured.like}.json").step_for(measured.shape)
     step = msgspec.structs.replace(
         step.shaped_for(rank),
+        batched=BATCHED_SECONDS * measured.shape.layers,
         weights=rank.bytes_read / gpu.bytes_per_s,
         experts=rank.expert_bytes / gpu.bytes_per_s / EXPERTS_BANDWIDTH,
         per_decode_context=rank.context_bytes / gpu.bytes_per_s / ATTENTION_BANDWIDTH,

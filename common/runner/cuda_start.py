@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import torch
 
-from common.kernels.cuda.backends import GRAPH_TOKENS
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.interface import FP8
 from common.loader.config import ModelSpec
@@ -23,7 +22,7 @@ from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
 from common.settings import check_gpu_page_size
 from common.spec_decode.load import MakeHead, no_head
-from common.step import BatchLimits
+from common.step import GRAPH_TOKENS, BatchLimits
 
 log = logging.getLogger(__name__)
 
@@ -139,11 +138,11 @@ def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
 
 
 def _sizes(most: int, least: int) -> list[int]:
-    """Doubling up to 16, then in steps of 16, then four for each doubling, but 128 at most,
-    and 512 beyond `GRAPH_TOKENS`."""
+    """Doubling up to 64, as `gemm`'s tiles do: it is slower on 48 tokens than on 64. Then four
+    for each doubling, but 128 apart at most, and 512 beyond `GRAPH_TOKENS`."""
     sizes, size = [], least
     while size < most:
         sizes.append(size)
         widest = 128 if size < GRAPH_TOKENS else 512
-        size += max(min(size, 16), min(widest, (1 << size.bit_length() - 1) // 4))
+        size += size if size < 64 else min(widest, (1 << size.bit_length() - 1) // 4)
     return [*sizes, most]

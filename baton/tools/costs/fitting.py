@@ -16,7 +16,7 @@ KNEES = (0.0, *(2 ** (eighth / 8) for eighth in range(113)))
 """Candidates for the batch size, up to 16,384 tokens, at which reading gives way to multiplying."""
 COARSE = 8
 """With experts there are two knees, which are first sought among every so many."""
-TERMS = 5
+TERMS = 6
 
 Fitted = tuple[float, StepCost]
 """The squared error, and the costs."""
@@ -94,7 +94,12 @@ def _fit_at(
     routed = load.routed_weights / load.common_weights
     unit = StepCost(0, knee, 1, 0, 0, 0, experts_knee * routed, per_routed_token=routed)
     unit = unit.shaped_for(load)
-    rows = [(1, unit.predict(seen), seen.decodes, *unit.contexts(seen)) for seen in observations]
+    several = np.array([seen.decodes + seen.prompt_tokens > 1 for seen in observations])
+    several &= not several.all()  # Without a step of one token, that cost is part of `fixed`.
+    rows = [
+        (1, batched, unit.predict(seen), seen.decodes, *unit.contexts(seen))
+        for seen, batched in zip(observations, several, strict=True)
+    ]
     terms = np.array(rows) / np.array([[seen.seconds] for seen in observations])
     scales = np.linalg.norm(terms, axis=0).clip(min=1e-12)
     terms, ones = terms / scales, np.ones(len(rows))
@@ -109,10 +114,11 @@ def _fit_at(
                 least, best = error, found
         if size == TERMS and isfinite(least):
             break
-    fixed, per_token, per_decode, decode_context, prompt_context = (best / scales).tolist()
+    fixed, batched, per_token, per_decode, decode_context, prompt_context = (best / scales).tolist()
     return least, replace(
         unit,
         fixed=fixed,
+        batched=batched,
         weights=unit.weights * per_token,
         per_token=per_token,
         per_decode=per_decode,

@@ -52,6 +52,8 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     window: Window | None = None
     per_routed_token: Seconds = 0.0
     """To multiply one token by its routed experts. In format 1 that is part of `per_token`."""
+    batched: Seconds = 0.0
+    """What a step of several tokens loses against the kernels for a single one."""
     prompt_window: Window | None = None
     """This and the rest follow from the shape, and `RankLoad` describes them."""
     state_tokens: Amount = 0.0
@@ -71,6 +73,7 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         # The longer of reading and multiplying decides, with a rounded corner between the two.
         return (
             self.fixed
+            + self.batched * (decodes + prompt_tokens > 1)
             + hypot(self.weights, self.per_token * (decodes + prompt_tokens))
             + self.per_decode * decodes
             + self.per_decode_context * decode_context
@@ -192,6 +195,7 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             step.per_prompt_context * new.attention_width / old.attention_width,
             per_expert_byte * new.expert_bytes,
             per_routed_token=per_weight * routed,
+            batched=step.batched * fixed,
         ).shaped_for(new)
 
     def kv_tokens_for(self, shape: Shape, ranks: Layout = ONE_GPU, *limits: int) -> int:

@@ -11,12 +11,15 @@ from baton.tools.costs.step import Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
 from common.settings import GPU_DEFAULTS
-from common.step import STEPS_IN_FLIGHT, Step
+from common.step import GRAPH_TOKENS, STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
 from decode_node.chunking import TILE_TOKENS
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
+GRAPH_ATTENTION = 1.4
+"""Prompts' attention takes so many times as long in a step that is one CUDA graph, except with MLA.
+Timed alone, that kernel took 1.2 to 1.5 times what the fits give for large steps."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,8 @@ class WorkerModel:
         if len(step.tokens) > 2 * TILE_TOKENS:
             prompt_tokens += -len(step.tokens) % TILE_TOKENS
         pairs = sum(map(cost.prompt_context, starts[decodes:], step.counts[decodes:]))
+        if len(step.tokens) <= GRAPH_TOKENS and not self.load.shape.latent:
+            pairs *= GRAPH_ATTENTION
         return decodes, cost.decode_context(starts[:decodes]), prompt_tokens, pairs
 
     def seconds(self, groups: Sequence[Work]) -> float:

@@ -16,17 +16,14 @@ from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.step import Step
+from common.step import GRAPH_TOKENS, Step
 
 log = logging.getLogger(__name__)
 
 TRITON_HEAD_DIMS = (16, 32, 64, 128, 256, 512)
 STATE_DIMS = (16, 32, 64, 128)
-GRAPH_TOKENS = 2048
-"""Beyond this many tokens, a dense model's kernels take longer than launching them one by one
-does, and FlashInfer's attention is much faster than the one that a graph can hold."""
 EXPERT_GRAPH_TOKENS = 12288
-"""The same for a model with small experts, which has more kernels and shorter ones."""
+"""`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
 
 
 class SparseNeeds(NamedTuple):

@@ -18,7 +18,7 @@ LABELS = {"shape": QWEN3_8B, "kv_tokens": 1000, "device": "card", "source": "a t
 
 def terms(step):
     """All the times."""
-    return (*astuple(step)[:7], step.per_routed_token)
+    return (*astuple(step)[:7], step.per_routed_token, step.batched)
 
 
 def decode_step(rows, length, seconds):
@@ -35,11 +35,18 @@ def observed(cost):
     return [Observation(**vars(step) | {"seconds": cost.predict(step)}) for step in steps]
 
 
-def test_a_fit_recovers_the_costs_behind_its_observations():
-    true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9)
+@pytest.mark.parametrize("batched", [0, 5e-4])
+def test_a_fit_recovers_the_costs_behind_its_observations(batched):
+    true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9, batched=batched)
     costs = fit(observed(true), **LABELS)
     assert terms(costs.step) == pytest.approx(terms(true), rel=1e-6)
     assert costs.worst_error < 1e-6
+
+
+def test_a_fit_that_saw_no_lone_stream_does_not_take_it_to_be_faster():
+    true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9, batched=5e-4)
+    step = fit([seen for seen in observed(true) if seen.decodes != 1], **LABELS).step
+    assert (step.fixed, step.batched) == pytest.approx((1.5e-3, 0))
 
 
 def test_no_cost_is_negative_whatever_the_noise():

@@ -13,7 +13,8 @@ from baton.tools.plan.fleet import PlannedFleet
 from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shipped import FITS, shipped_costs
 from common.distributed.layout import Layout
-from scripts.fit_planner import DEEPSEEK, HYBRID, MEASURED, compare
+from common.step import Step
+from scripts.fit_planner import BATCHED_SECONDS, DEEPSEEK, HYBRID, MEASURED, compare
 from scripts.study_disaggregation import DEEPSEEK_V3, QWEN3_235B
 from tests.unit.baton.plan.conftest import QWEN3_8B
 from tests.unit.baton.plan.test_costs import LABELS, observed
@@ -22,11 +23,8 @@ from tests.unit.baton.plan.test_trial import NO_INTAKE, one_by_one, steady
 TP8, DP8 = Layout(8, 8), Layout(8, 8, dp_size=8)
 SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
 CHECKED = {
-    "h200-qwen3-8b": [
-        ("mixed", "first_token_p90_ms"),
-        ("mixed", "gap_p50_ms"),
-        ("chat", "first_token_p50_ms"),
-    ],
+    "h200-qwen3-8b": [("mixed", "gap_p50_ms")],
+    "h200-qwen3-8b-fp8": [],
     "h200-qwen3-moe-fp8": [("chat", "first_token_p50_ms")],
     "h200-deepseek-v3-fp8": [],
 }
@@ -116,6 +114,22 @@ def test_a_step_with_a_prompt_costs_as_much_as_its_whole_tiles():
 
     assert ttft(513) == pytest.approx(ttft(640), rel=0.01)
     assert ttft(513) > 1.15 * ttft(512)
+
+
+def test_a_second_row_costs_more_than_a_third():
+    one, two, three = (deploy(QWEN3_8B).worker().seconds([(n, 0, 0, 0)]) for n in (1, 2, 3))
+    assert two - one == pytest.approx(36 * BATCHED_SECONDS + three - two, rel=0.01)
+
+
+@pytest.mark.parametrize(("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1)])
+def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
+    worker = deploy(shape).worker()
+
+    def over_its_pairs(tokens):
+        step = Step(tokens=[0] * tokens, starts=[9000], counts=[tokens])
+        return worker.work(step)[3] / worker.step.prompt_context(9000, tokens)
+
+    assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1))
 
 
 def test_a_pipeline_speeds_up_a_long_prompt_and_not_its_answer():

@@ -8,7 +8,7 @@ import pytest
 
 from baton.tools.costs.shape import Window
 from baton.tools.plan import store
-from baton.tools.plan.deployment import FleetLayout
+from baton.tools.plan.deployment import GRAPH_ATTENTION, FleetLayout
 from baton.tools.plan.fleet import PlannedFleet
 from baton.tools.plan.predict import predict
 from baton.tools.plan.scenario import read_scenario
@@ -72,7 +72,7 @@ def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
     size = 2048 * deployment.shape.kv_token_bytes
     slow = with_flags(deployment, link_gb_per_s=size / 10e9, **NO_INTAKE)
     (stream,), totals = one_by_one(slow, SPLIT, steady(2048, 2).window(1))
-    prefill = deployment.worker().step.seconds(0, 0, 2048, 2048**2 / 2)
+    prefill = deployment.worker().step.seconds(0, 0, 2048, GRAPH_ATTENTION * 2048**2 / 2)
     assert stream.first_at - stream.sent_at == pytest.approx(prefill, rel=0.02)
     assert stream.last_at - stream.sent_at == pytest.approx(10, rel=0.01)
     assert totals["kv_bytes_received"] == size
