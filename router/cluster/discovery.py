@@ -22,7 +22,8 @@ from common.wire.secret import Secret, http_headers
 from router.cluster.driver import Driver
 from router.core.sequence import ModelKey
 from router.errors import BadField
-from router.text.model import TextModel, TextOptions, import_transformers
+from router.text.model import TextModel, TextOptions
+from router.text.tokenizer import import_transformers
 
 _LONGEST_REASON = 1000
 Edit = Role | Literal["removed"]

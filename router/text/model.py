@@ -1,11 +1,7 @@
 """A model's tokenizer, chat template and generation defaults, from the files that a worker sent."""
 
-import os
-import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeGuard
 
 import msgspec
@@ -26,10 +22,7 @@ from router.text.grammar.writer import GrammarWriter
 from router.text.planner import ChatPlanner
 from router.text.pooling import PoolingText, adapt_tokenizer
 from router.text.template import ChatTemplate
-
-_FILE_NAME = re.compile(
-    r"(additional_chat_templates/)?\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII
-)
+from router.text.tokenizer import load_tokenizer
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -39,16 +32,6 @@ class _GenerationConfig(msgspec.Struct):
     top_k: int | None = None
     repetition_penalty: float | None = None
     min_p: float | None = None
-
-
-def import_transformers() -> Any:
-    """Returns `AutoTokenizer`. The import takes seconds, so it is done while workers start."""
-    # Transformers imports torch if it can find it, which would triple the time and the memory.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer
 
 
 @dataclass(frozen=True)
@@ -80,7 +63,8 @@ class TextModel:
     @classmethod
     def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
         options = options or TextOptions()
-        loaded = _load_tokenizer(files)
+        loaded = load_tokenizer(files)
+        _complete_template(loaded, files)
         tokenizer: Tokenizer = loaded.backend_tokenizer
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -119,21 +103,8 @@ def _describe(tokenizer: Any) -> dict[str, object]:
     }
 
 
-def _load_tokenizer(files: ModelFiles) -> Any:
-    """Transformers' tokenizer, with the model's chat template. None of the model's code runs."""
-    kind = import_transformers()
-    if "tiktoken.model" in files:
-        # Its own class is such code. The worker has sent a tokenizer.json that does the same.
-        from transformers import PreTrainedTokenizerFast
-
-        kind = PreTrainedTokenizerFast
-    with TemporaryDirectory(prefix="baton-tokenizer-") as folder:
-        for name, content in files.items():
-            if not _FILE_NAME.fullmatch(name):
-                raise ValueError(f"{name!r} is not the name of a tokenizer's file")
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(content)
-        loaded = kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+def _complete_template(loaded: Any, files: ModelFiles) -> None:
+    """Gives transformers' tokenizer the chat template that it lacks or that does not work."""
     if not loaded.chat_template and "chat_template.json" in files:
         # Some models with a vision tower have a template only in their processor's file.
         processor = msgspec.json.decode(files["chat_template.json"], type=dict)
@@ -144,7 +115,6 @@ def _load_tokenizer(files: ModelFiles) -> Any:
     elif model_type == "deepseek_v3" and _breaks_calls(own := loaded.chat_template):
         thinks = "{% set thinks = true %}" if "<think>" in own else ""
         loaded.chat_template = {"default": own, "tool_use": thinks + _own_template("deepseek_v3")}
-    return loaded
 
 
 def _breaks_calls(template: object) -> TypeGuard[str]:

@@ -15,6 +15,7 @@ from router.text.budget import Budget, PromptTooLong
 from router.text.control_tokens import Marker, MarkRules
 from router.text.encoder import Encoder
 from router.text.template import ChatTemplate
+from router.text.tokenizer import set_special_ends
 
 PAIR_ROLES = "query", "document"
 
@@ -31,9 +32,8 @@ def adapt_tokenizer(loaded: Any, info: PoolingInfo, config: bytes) -> None:
         own = [tokenizer.normalizer] if tokenizer.normalizer else []
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     # transformers 5 ignores this entry, but e5-mistral's embedding is that of this very token.
-    added = tokenizer.encode("a").special_tokens_mask
-    if json.loads(config).get("add_eos_token") and not added[-1]:
-        loaded.add_bos_token, loaded.add_eos_token = bool(added[0]), True
+    if json.loads(config).get("add_eos_token"):
+        set_special_ends(loaded, end=True)
 
 
 class PoolingText:

@@ -96,9 +96,9 @@ def _import_for(kind):
         import baton.worker.process  # noqa: F401
     else:
         import router.serve
-        import router.text.model
+        import router.text.tokenizer
 
-        router.text.model.import_transformers()
+        router.text.tokenizer.import_transformers()
 
 
 def _serve():

@@ -1,0 +1,79 @@
+"""Loads a model's tokenizer so that it gives the tokens that the model was trained on."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+
+from common.wire.info import ModelFiles
+from router.text.tekken import with_tekkens_words
+
+_FILE_NAME = re.compile(
+    r"(additional_chat_templates/)?\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII
+)
+_LLAMAS = ("LlamaTokenizer", "LlamaTokenizerFast")
+_BORROWED = (*_LLAMAS, "Qwen2Tokenizer", "Qwen2TokenizerFast")
+"""Classes that models with other patterns for words name, such as DeepSeek's and Qwen3.5. In
+transformers 5 they replace the file's pattern with their own."""
+
+
+class _Config(msgspec.Struct):
+    tokenizer_class: str | None = None
+    add_bos_token: Any = None
+
+
+class _TokenizerFile(msgspec.Struct):
+    decoder: dict[str, Any] | None = None
+
+
+def import_transformers() -> Any:
+    """Returns `AutoTokenizer`. The import takes seconds, so it is done while workers start."""
+    # Transformers imports torch if it can find it, which would triple the time and the memory.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer
+
+
+def load_tokenizer(files: ModelFiles) -> Any:
+    """Transformers' tokenizer. None of the model's code runs."""
+    kind = import_transformers()
+    config = msgspec.json.decode(files.get("tokenizer_config.json", b"{}"), type=_Config)
+    # A tiktoken vocabulary's own class is such code. The worker has made a tokenizer.json of it.
+    if "tiktoken.model" in files or (config.tokenizer_class in _BORROWED and _is_byte_level(files)):
+        from transformers import PreTrainedTokenizerFast
+
+        kind = PreTrainedTokenizerFast
+    with TemporaryDirectory(prefix="baton-tokenizer-") as folder:
+        for name, content in files.items():
+            if not _FILE_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not the name of a tokenizer's file")
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            mended = with_tekkens_words(content) if name == "tokenizer.json" else content
+            Path(folder, name).write_bytes(mended)
+        loaded = kind.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False
+        )
+    # transformers 4 followed this entry for these classes, and DeepSeek's models count on that.
+    if config.tokenizer_class in _LLAMAS and config.add_bos_token is not None:
+        set_special_ends(loaded, start=bool(config.add_bos_token))
+    return loaded
+
+
+def set_special_ends(loaded: Any, start: bool | None = None, end: bool | None = None) -> None:
+    """Whether a text gains a start token and an end token. None keeps what it does."""
+    added = loaded.backend_tokenizer.encode("a").special_tokens_mask
+    before = bool(added[0]), bool(added[-1])
+    wanted = before[0] if start is None else start, before[1] if end is None else end
+    if wanted != before:
+        loaded.add_bos_token, loaded.add_eos_token = wanted
+
+
+def _is_byte_level(files: ModelFiles) -> bool:
+    decoder = msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_TokenizerFile).decoder
+    return (decoder or {}).get("type") == "ByteLevel"

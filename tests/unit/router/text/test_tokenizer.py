@@ -1,0 +1,87 @@
+"""Published tokenizers whose files, or transformers' reading of them, would give other tokens."""
+
+import json
+
+import pytest
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers.trainers import BpeTrainer
+
+from router.text.budget import Budget
+from router.text.chat import Chat
+from router.text.model import TextModel
+from router.text.tekken import LLAMA_WORDS, TEKKEN_WORDS
+from tests.e2e.router.vocabularies import SPECIAL_TOKENS, START, byte_fallback, model_files
+from tests.unit.router.text.outputs import HELLO
+
+TEXT = "getUserName नमस्ते 2027 years"
+
+
+def split_by(words, *special):
+    """Byte-level, with a token for each of TEXT's words as either pattern finds them."""
+    tokenizer = Tokenizer(models.BPE())
+    plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = plain, decoders.ByteLevel()
+    tokenizer.post_processor = processors.ByteLevel()
+    trainer = BpeTrainer(special_tokens=[*SPECIAL_TOKENS, *special], show_progress=False)
+    trainer.initial_alphabet = pre_tokenizers.ByteLevel.alphabet()
+    splits = {w: pre_tokenizers.Split(Regex(w), "isolated") for w in (LLAMA_WORDS, TEKKEN_WORDS)}
+    found = [word for split in splits.values() for word, _ in split.pre_tokenize_str(TEXT)]
+    tokenizer.train_from_iterator(found, trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([splits[words], plain])
+    return tokenizer
+
+
+def load(tokenizer, model_type, tokenizer_class, version="4.46.3", **settings):
+    files = model_files(tokenizer)
+    config = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": tokenizer_class}
+    files["tokenizer_config.json"] = json.dumps(config | settings).encode()
+    model = {"model_type": model_type, "transformers_version": version}
+    return TextModel.load(files | {"config.json": json.dumps(model).encode()})
+
+
+@pytest.mark.parametrize("version", ["4.50.0", "5.2.0"])
+def test_tekkens_vocabulary_is_split_into_tekkens_words(version):
+    published = split_by(LLAMA_WORDS, "<SPECIAL_999>")
+    text = load(published, "mistral3", "LlamaTokenizerFast", version)
+    words = [published.decode([token]) for token in text.encoder.encode(TEXT, False, Budget())]
+    assert words == ["get", "User", "Name", " नमस्ते", " ", *"2027", " years"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class", "words"),
+    [
+        pytest.param("mistral", "LlamaTokenizerFast", LLAMA_WORDS, id="another vocabulary"),
+        pytest.param("llama", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-Distill-Llama"),
+        pytest.param("qwen2", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-Distill-Qwen"),
+        pytest.param("qwen3", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-0528-Qwen3"),
+        pytest.param("qwen3_5", "Qwen2Tokenizer", TEKKEN_WORDS, id="Qwen3.5"),
+    ],
+)
+def test_a_byte_level_file_splits_by_its_own_pattern(model_type, tokenizer_class, words):
+    tokenizer = split_by(words)
+    text = load(tokenizer, model_type, tokenizer_class)
+    assert text.encoder.encode(TEXT, True, Budget()) == tokenizer.encode(TEXT).ids
+
+
+def test_deepseeks_prompts_have_one_start_token_although_only_its_config_asks_for_it():
+    tokenizer = split_by(LLAMA_WORDS)
+    text = load(tokenizer, "deepseek_v3", "LlamaTokenizerFast", add_bos_token=True)
+    assert text.encoder.encode(TEXT, True, Budget()) == [START, *tokenizer.encode(TEXT).ids]
+    assert text.encoder.encode(TEXT, False, Budget()) == tokenizer.encode(TEXT).ids
+    assert text.chats.plan(Chat(HELLO)).tokens(Budget()).count(START) == 1
+
+
+@pytest.mark.parametrize(
+    ("tokenizer_class", "settings", "starts"),
+    [
+        ("LlamaTokenizer", {"add_bos_token": False}, False),
+        ("LlamaTokenizer", {"add_bos_token": True, "add_eos_token": True}, True),
+        ("LlamaTokenizer", {}, True),
+        ("PreTrainedTokenizerFast", {"add_bos_token": False}, True),
+    ],
+)
+def test_only_llamas_config_overrides_the_files_start_token(tokenizer_class, settings, starts):
+    tokenizer = byte_fallback()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", START)])
+    encoder = load(tokenizer, "llama", tokenizer_class, **settings).encoder
+    assert encoder.with_special_tokens([7]) == [START] * starts + [7]
