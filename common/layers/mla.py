@@ -11,8 +11,8 @@ from common.layers.rope import pair_halves
 from common.loader.loader import Part
 from common.loader.places import Arrange, TensorPlace
 
-LATENT_EPS = 1e-6
-"""The epsilon of the norms inside MLA, which do not follow `rms_norm_eps`."""
+INDEX_EPS = 1e-6
+"""The epsilon of the indexer's norm. The latents' follow `rms_norm_eps`, unlike transformers'."""
 
 
 class Indexer(NamedTuple):
@@ -81,7 +81,7 @@ class MLA:
         self.up: tuple[Norm, Projections] | None = None
         if rank:
             self.up = (
-                build.load.norm(f"{name}.q_a_layernorm", rank, LATENT_EPS),
+                build.load.norm(f"{name}.q_a_layernorm", rank, spec.norm_eps),
                 Projections(build, [indexer.queries, queries] if indexer else [queries], rank),
             )
         self.latent = _load_latent(build, name, scale)
@@ -111,7 +111,7 @@ def load_indexer(build: BuildContext, name: str, interleaved: bool) -> Indexer:
         Part(f"{name}.wk", 1, dim, arrange=arrange),
         Part(f"{name}.wq_b", 1, heads * dim, arrange=arrange),
         Linear(load.tensor(f"{name}.weights_proj.weight", heads, build.spec.hidden_size)),
-        IndexerWeights(gain, bias, LATENT_EPS, sizes.index_top_k),
+        IndexerWeights(gain, bias, INDEX_EPS, sizes.index_top_k),
     )
 
 
@@ -128,6 +128,5 @@ def _load_latent(build: BuildContext, name: str, scale: float) -> MLAWeights:
 
     places = place(keys, slice(sizes.unrotated)), place(values, slice(sizes.unrotated, None))
     load.fill([f"{name}.kv_b_proj.weight"], (heads * width, sizes.rank), *places)
-    return MLAWeights(
-        load.norm(f"{name}.kv_a_layernorm", sizes.rank, LATENT_EPS), keys, values, scale
-    )
+    norm = load.norm(f"{name}.kv_a_layernorm", sizes.rank, build.spec.norm_eps)
+    return MLAWeights(norm, keys, values, scale)

@@ -227,6 +227,11 @@ def transformers_config(stated: dict[str, Any]) -> Any:
     if stated["model_type"] == "minimax_m2" and (rotated := stated.get("rotary_dim")):
         # transformers 5.17 overlooks this entry, and would rotate whole heads.
         stated.setdefault("partial_rotary_factor", rotated / stated.get("head_dim", 128))
+    text = stated.get("text_config") or stated
+    if isinstance(tuning := text.get("attn_temperature_tuning"), int):
+        # transformers 4.51 saved Llama 4 with a 4 here, which later releases refuse.
+        text = text | {"attn_temperature_tuning": bool(tuning)}
+        stated = stated | ({"text_config": text} if stated.get("text_config") else text)
     # Only from a file does it take every spelling that it has ever saved.
     with TemporaryDirectory(prefix="baton-config-") as folder:
         Path(folder, "config.json").write_text(json.dumps(stated))
@@ -314,6 +319,9 @@ def _is_dense(setting: Setting, layer: int) -> bool:
 
 def _max_positions(setting: Setting, stated: int) -> int:
     """Qwen's model cards turn YaRN on without raising `max_position_embeddings`."""
+    if chunked := setting("dual_chunk_attention_config"):
+        # Qwen's 1M models go further only by that attention, which Baton lacks.
+        return min(stated, int(chunked.get("original_max_position_embeddings", stated)))
     rope = setting("rope_parameters") or setting("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
         return stated

@@ -27,6 +27,9 @@ from common.step import STEPS_IN_FLIGHT, BatchLimits
 
 log = logging.getLogger(__name__)
 
+BEYOND_FLOAT16 = ("gemma3_text", "glm4")
+"""Their activations overflow it, although quantized copies may name it in config.json."""
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -152,6 +155,8 @@ def _choose_dtype(settings: WorkerSettings, spec: ModelSpec, on_gpu: bool) -> to
         return dtype
     if not on_gpu:
         return torch.float32
+    if spec.config.model_type in BEYOND_FLOAT16:
+        return torch.bfloat16
     if spec.pooling and spec.pooling.encoder and spec.stored_dtype != torch.bfloat16:
         return torch.float16  # Its norms keep values small, so the finer type is safe.
     return torch.float16 if spec.stored_dtype == torch.float16 else torch.bfloat16

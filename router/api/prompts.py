@@ -340,6 +340,7 @@ def _sampling(request: GenerationRequest, defaults: Sampling, limits: ModelLimit
     stops, biases = request.stop_token_ids or [], request.logit_bias or {}
     check_ids(stops, "stop_token_ids", limits)
     check_ids(biases, "logit_bias", limits)
+    biases = {id: bias for id, bias in defaults.logit_bias if id < limits.vocab_size} | biases
     alternatives = request.alternatives()
     top_p, top_k = _given(request.top_p, defaults.top_p), _given(request.top_k, defaults.top_k)
     if top_p == 0:  # The likeliest token is always kept.

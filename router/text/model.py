@@ -32,6 +32,7 @@ class _GenerationConfig(msgspec.Struct):
     top_k: int | None = None
     repetition_penalty: float | None = None
     min_p: float | None = None
+    suppress_tokens: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:
         "top_k": max(config.top_k or 0, 0),
         "min_p": config.min_p or 0.0,
         "repetition_penalty": config.repetition_penalty or 1.0,
+        "logit_bias": [(token, -100) for token in config.suppress_tokens or ()],
         "stop_token_ids": sorted({end for end in [*ends, tokenizer_end] if end is not None}),
     }
     return msgspec.convert(fields, Sampling)

@@ -237,6 +237,15 @@ def test_the_models_generation_defaults_apply_unless_overridden(rig):
     ]
 
 
+def test_the_tokens_that_a_model_suppresses_stay_so_unless_a_request_names_them(rig):
+    worker = rig.worker(files=model_files(TOKENIZER, suppress_tokens=[7, 8, 10**6]))
+    router = rig.router(worker)
+    chat(router)
+    chat(router, logit_bias={8: 0, 9: 1})
+    biases = [dict(job.sampling.logit_bias) for job in worker.jobs]
+    assert biases == [{7: -100, 8: -100}, {7: -100, 9: 1}]
+
+
 def test_a_second_model_with_a_word_level_tokenizer_and_no_torch(rig):
     template = "{% for message in messages %}{{ message.content }} {% endfor %}w2"
     words = rig.worker(served_model_name="words", files=model_files(word_level(), template))

@@ -8,7 +8,9 @@ import torch
 
 from common.kernels.interface import FP8
 from common.loader.weights import StoredWeights
-from common.models.registry import fetch_model
+from common.models.registry import fetch_model, read_spec
+from common.runner.load import choose_sizes
+from common.settings import WorkerSettings
 from tests.support.checkpoints import (
     assert_equals_transformers,
     logprobs,
@@ -20,6 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.models import tiny_model
 from tests.support.published_models import PUBLISHED, published_model
+from tests.support.reference import Reference
 
 PROMPT = list(range(30, 500, 5))
 
@@ -44,6 +47,45 @@ def test_dummy_weights_take_the_published_format(tmp_path, name):
     assert logprobs(loaded, PROMPT).isfinite().all()
     experts = loaded.runner.model.blocks[-1].mlp.experts
     assert (experts.down.weight.dtype == torch.bfloat16) == (name == "gemma-4-26b")
+
+
+def test_glms_latents_are_normed_with_the_models_epsilon(tmp_path):
+    """transformers has 1e-6 there, which is another norm for latents as small as these."""
+    source = tiny_model("glm5")
+    tensors, rank = tensors_of(source), read_spec(source).latent.rank
+    for name, weight in tensors.items():
+        if name.endswith(("q_a_proj.weight", "kv_a_proj_with_mqa.weight")):
+            weight[: rank if "kv_a" in name else None] *= 0.003
+    folder = save(tmp_path, source, tensors, rms_norm_eps=1e-5)
+    reference = Reference(folder)
+    for name, module in reference.model.named_modules():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = 1e-5
+
+    expected = reference.logprobs(PROMPT[:1], [*PROMPT[1:], 0])
+
+    torch.testing.assert_close(logprobs(start(folder), PROMPT), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_llama_4_opens_as_transformers_4_51_saved_it(tmp_path, nested):
+    config = {"model_type": "llama4_text", "attn_temperature_tuning": 4}
+    config = {"model_type": "llama4", "text_config": config} if nested else config
+    name = "Llama4ForConditionalGeneration" if nested else "Llama4ForCausalLM"
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": [name]}))
+    assert read_spec(tmp_path).config.attn_temperature_tuning is True
+
+
+def test_a_context_that_needs_dual_chunk_attention_is_not_offered(tmp_path):
+    chunked = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    config = {"max_position_embeddings": 1_010_000, "dual_chunk_attention_config": chunked}
+    assert read_spec(save(tmp_path, tiny_model("qwen2"), **config)).max_positions == 262144
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma3", torch.bfloat16), ("qwen3", torch.float16)])
+def test_float16_is_taken_from_config_json_unless_the_model_overflows_it(tmp_path, name, dtype):
+    spec = read_spec(save(tmp_path, tiny_model(name), dtype="float16"))
+    assert choose_sizes(WorkerSettings(model=name), spec, on_gpu=True)[2] == dtype
 
 
 def test_a_transposed_and_interleaved_stack_is_rounded_by_output():
