@@ -60,17 +60,26 @@ def fetch(
     if check:
         check(folder)
     _check_tokenizer(folder)
-    wanted = [*small, MODULE_WEIGHTS, INDEX_FILE, "model*.safetensors"]
+    wanted = [*small, MODULE_WEIGHTS]
     if named := config.get(NAMED_WEIGHTS):
         wanted.append(f"{Path(str(named)).name.partition('.')[0]}*.safetensors*")
     # By the same revision again: some offline caches cannot look up the commit that it named.
-    return download(model, revision, wanted) if weights else folder
+    return _download_weights(model, revision, wanted) if weights else folder
 
 
 def fetch_head(name: str, weights: bool) -> Path:
     """The same for a draft head, which has no tokenizer."""
-    wanted = ["config.json", *([INDEX_FILE, "model*.safetensors"] if weights else [])]
-    return Path(name) if Path(name).is_dir() else download(name, None, wanted)
+    if Path(name).is_dir():
+        return Path(name)
+    return (_download_weights if weights else download)(name, None, ["config.json"])
+
+
+def _download_weights(model: str, revision: str | None, beside: list[str]) -> Path:
+    """An index may also name files such as `mtp.safetensors`. Any others may be second copies."""
+    wanted = [*beside, INDEX_FILE, "model*.safetensors"]
+    folder = download(model, revision, wanted)
+    lacking = [str(f.relative_to(folder)) for f in _choose_files(folder) if not f.is_file()]
+    return download(model, revision, wanted + lacking) if lacking else folder
 
 
 def download(model: str, revision: str | None, wanted: list[str]) -> Path:
@@ -128,7 +137,10 @@ def _check_tokenizer(folder: Path) -> None:
         return
     has_tiktoken = (folder / TIKTOKEN_FILE).is_file()
     if not (has_tiktoken and is_kimis(read_json(folder / "tokenizer_config.json"))):
-        raise ValueError(f"{folder} has no tokenizer.json: save its tokenizer with transformers")
+        raise ValueError(
+            f"{folder} has no tokenizer.json: save its tokenizer with transformers, or serve a "
+            "copy of the model that has one"
+        )
 
 
 def is_hub_snapshot(folder: Path) -> bool:

@@ -25,7 +25,11 @@ from router.text.template import ChatTemplate
 from router.text.tokenizer import load_tokenizer
 
 
-class _GenerationConfig(msgspec.Struct):
+class _Config(msgspec.Struct):
+    """Of config.json or generation_config.json."""
+
+    model_type: str = ""
+    text_config: "_Config | None" = None
     eos_token_id: int | list[int] | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -64,17 +68,17 @@ class TextModel:
     @classmethod
     def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
         options = options or TextOptions()
-        loaded = load_tokenizer(files)
-        _complete_template(loaded, files)
+        model = _read_config(files, "config.json") or _Config()
+        loaded = load_tokenizer(files, model.model_type)
+        _complete_template(loaded, files, model.model_type)
         tokenizer: Tokenizer = loaded.backend_tokenizer
         tokenizer.no_truncation()
         tokenizer.no_padding()
         info = msgspec.json.decode(files.get(POOLING_FILE, b"null"), type=PoolingInfo | None)
         if info:
             adapt_tokenizer(loaded, info, files.get("tokenizer_config.json", b"{}"))
-        source = files.get("generation_config.json") or files.get("config.json") or b"{}"
-        config = msgspec.json.decode(source, type=_GenerationConfig)
-        defaults = _defaults(config, loaded.eos_token_id)
+        config = _read_config(files, "generation_config.json") or model
+        defaults = _defaults(config, _end_tokens(config, model, loaded.eos_token_id))
         encoder, ends = Encoder(tokenizer), defaults.stop_token_ids
         template = ChatTemplate(loaded, options.chat_template, options.tool_parser, encoder, ends)
         defaults = msgspec.structs.replace(defaults, stop_token_ids=tuple(template.end_tokens))
@@ -92,6 +96,12 @@ class TextModel:
         return cls(encoder, pieces, defaults, chats, checker, writer, about, media, pooling)
 
 
+def _read_config(files: ModelFiles, name: str) -> _Config | None:
+    if not (content := files.get(name)):
+        return None
+    return msgspec.json.decode(content, type=_Config, strict=False)
+
+
 def _describe(tokenizer: Any) -> dict[str, object]:
     tokens = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
     template = tokenizer.chat_template
@@ -104,13 +114,12 @@ def _describe(tokenizer: Any) -> dict[str, object]:
     }
 
 
-def _complete_template(loaded: Any, files: ModelFiles) -> None:
+def _complete_template(loaded: Any, files: ModelFiles, model_type: str) -> None:
     """Gives transformers' tokenizer the chat template that it lacks or that does not work."""
     if not loaded.chat_template and "chat_template.json" in files:
         # Some models with a vision tower have a template only in their processor's file.
         processor = msgspec.json.decode(files["chat_template.json"], type=dict)
         loaded.chat_template = processor.get("chat_template")
-    model_type = msgspec.json.decode(files.get("config.json", b"{}"), type=dict).get("model_type")
     if not loaded.chat_template and model_type == "deepseek_v32":
         loaded.chat_template = _own_template("deepseek_v32")
     elif model_type == "deepseek_v3" and _breaks_calls(own := loaded.chat_template):
@@ -129,8 +138,15 @@ def _own_template(name: str) -> str:
     return Path(__file__).with_name(f"{name}.jinja").read_text("utf-8")
 
 
-def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+def _end_tokens(generation: _Config, model: _Config, tokenizers: int | None) -> list[int]:
+    """The tokenizer's, and those of the first configuration that names any."""
+    stated = (each.eos_token_id for each in (generation, model, model.text_config) if each)
+    first = next((each for each in stated if each is not None), None)
+    ends = [*first, tokenizers] if isinstance(first, list) else [first, tokenizers]
+    return sorted({end for end in ends if end is not None})
+
+
+def _defaults(config: _Config, end_tokens: list[int]) -> Sampling:
     fields = {
         "temperature": 1.0 if config.temperature is None else config.temperature,
         "top_p": config.top_p or 1.0,
@@ -138,6 +154,6 @@ def _defaults(config: _GenerationConfig, tokenizer_end: int | None) -> Sampling:
         "min_p": config.min_p or 0.0,
         "repetition_penalty": config.repetition_penalty or 1.0,
         "logit_bias": [(token, -100) for token in config.suppress_tokens or ()],
-        "stop_token_ids": sorted({end for end in [*ends, tokenizer_end] if end is not None}),
+        "stop_token_ids": end_tokens,
     }
     return msgspec.convert(fields, Sampling)

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer so that it gives the tokens that the model was trained on."""
 
+import json
 import os
 import re
 import sys
@@ -7,27 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
-
 from common.wire.info import ModelFiles
-from router.text.tekken import with_tekkens_words
+from router.text.words import with_own_words
 
 _FILE_NAME = re.compile(
     r"(additional_chat_templates/)?\w[\w.-]*\.(json|jinja|txt|model|tiktoken)", re.ASCII
 )
 _LLAMAS = ("LlamaTokenizer", "LlamaTokenizerFast")
-_BORROWED = (*_LLAMAS, "Qwen2Tokenizer", "Qwen2TokenizerFast")
-"""Classes that models with other patterns for words name, such as DeepSeek's and Qwen3.5. In
-transformers 5 they replace the file's pattern with their own."""
-
-
-class _Config(msgspec.Struct):
-    tokenizer_class: str | None = None
-    add_bos_token: Any = None
-
-
-class _TokenizerFile(msgspec.Struct):
-    decoder: dict[str, Any] | None = None
+_REBUILDING = (*_LLAMAS, "Qwen2Tokenizer", "Qwen2TokenizerFast")
+"""In transformers 5 these replace the file's normalizer and pattern for words with their own. That
+is wrong for Llama 2, and for the models that only borrow the name, such as DeepSeek's."""
 
 
 def import_transformers() -> Any:
@@ -40,12 +30,13 @@ def import_transformers() -> Any:
     return AutoTokenizer
 
 
-def load_tokenizer(files: ModelFiles) -> Any:
+def load_tokenizer(files: ModelFiles, model_type: str) -> Any:
     """Transformers' tokenizer. None of the model's code runs."""
     kind = import_transformers()
-    config = msgspec.json.decode(files.get("tokenizer_config.json", b"{}"), type=_Config)
+    config = json.loads(files.get("tokenizer_config.json", b"{}"))
+    named, starts = config.get("tokenizer_class"), config.get("add_bos_token")
     # A tiktoken vocabulary's own class is such code. The worker has made a tokenizer.json of it.
-    if "tiktoken.model" in files or (config.tokenizer_class in _BORROWED and _is_byte_level(files)):
+    if "tiktoken.model" in files or named in _REBUILDING:
         from transformers import PreTrainedTokenizerFast
 
         kind = PreTrainedTokenizerFast
@@ -54,14 +45,14 @@ def load_tokenizer(files: ModelFiles) -> Any:
             if not _FILE_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} is not the name of a tokenizer's file")
             Path(folder, name).parent.mkdir(exist_ok=True)
-            mended = with_tekkens_words(content) if name == "tokenizer.json" else content
+            mended = with_own_words(content, model_type) if name == "tokenizer.json" else content
             Path(folder, name).write_bytes(mended)
         loaded = kind.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False
         )
     # transformers 4 followed this entry for these classes, and DeepSeek's models count on that.
-    if config.tokenizer_class in _LLAMAS and config.add_bos_token is not None:
-        set_special_ends(loaded, start=bool(config.add_bos_token))
+    if named in _LLAMAS and starts is not None:
+        set_special_ends(loaded, start=bool(starts))
     return loaded
 
 
@@ -72,8 +63,3 @@ def set_special_ends(loaded: Any, start: bool | None = None, end: bool | None = 
     wanted = before[0] if start is None else start, before[1] if end is None else end
     if wanted != before:
         loaded.add_bos_token, loaded.add_eos_token = wanted
-
-
-def _is_byte_level(files: ModelFiles) -> bool:
-    decoder = msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_TokenizerFile).decoder
-    return (decoder or {}).get("type") == "ByteLevel"

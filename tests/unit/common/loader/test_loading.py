@@ -1,20 +1,23 @@
 """Loading checkpoints: whole, in shards for several ranks, damaged, and made up."""
 
 import hashlib
+import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from operator import attrgetter
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from torch.overrides import TorchFunctionMode
 
 from baton.tools.costs.shape import ARCHITECTURES as PLANNED
 from baton.tools.costs.shape import read_shape
 from common.kernels.cpu import CpuKernels
 from common.layers.rope import rope_table
-from common.loader.checkpoint import fetch, read_json, weight_files
+from common.loader.checkpoint import fetch, fetch_head, read_json, weight_files
 from common.loader.config import stated_sizes
 from common.loader.loader import Loader, Part, Shard
 from common.loader.quant.registry import read_quantization
@@ -188,6 +191,22 @@ def test_a_model_in_the_hubs_cache_is_found_offline_by_its_branch(tmp_path, monk
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert fetch("some/model", None, weights=True) == snapshot
+
+
+@pytest.mark.parametrize("get", [partial(fetch, revision=None), fetch_head], ids=["model", "head"])
+def test_all_files_of_the_index_are_downloaded_and_no_second_copy(get, tmp_path, monkeypatch):
+    shards = ["layers-0.safetensors", "model-00001-of-00001.safetensors", "mtp.safetensors"]
+    others = ["config.json", "tokenizer.json", "consolidated.safetensors"]
+    index = json.dumps({"weight_map": {name: name for name in shards}})
+    hub = dict.fromkeys(shards + others, "{}") | {"model.safetensors.index.json": index}
+
+    def download(model, revision, allow_patterns):
+        for name in filter_repo_objects(hub, allow_patterns=allow_patterns):
+            (tmp_path / name).write_text(hub[name])
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert sorted(f.name for f in get("some/model", weights=True).glob("*.safetensors")) == shards
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

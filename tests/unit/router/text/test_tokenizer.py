@@ -9,22 +9,22 @@ from tokenizers.trainers import BpeTrainer
 from router.text.budget import Budget
 from router.text.chat import Chat
 from router.text.model import TextModel
-from router.text.tekken import LLAMA_WORDS, TEKKEN_WORDS
-from tests.e2e.router.vocabularies import SPECIAL_TOKENS, START, byte_fallback, model_files
+from router.text.words import LLAMA3, QWEN2, QWEN3_5, TEKKEN
+from tests.e2e.router.vocabularies import END, SPECIAL_TOKENS, START, byte_fallback, model_files
 from tests.unit.router.text.outputs import HELLO
 
 TEXT = "getUserName नमस्ते 2027 years"
 
 
 def split_by(words, *special):
-    """Byte-level, with a token for each of TEXT's words as either pattern finds them."""
+    """Byte-level, with a token for each of TEXT's words as each pattern finds them."""
     tokenizer = Tokenizer(models.BPE())
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = plain, decoders.ByteLevel()
     tokenizer.post_processor = processors.ByteLevel()
     trainer = BpeTrainer(special_tokens=[*SPECIAL_TOKENS, *special], show_progress=False)
     trainer.initial_alphabet = pre_tokenizers.ByteLevel.alphabet()
-    splits = {w: pre_tokenizers.Split(Regex(w), "isolated") for w in (LLAMA_WORDS, TEKKEN_WORDS)}
+    splits = {w: pre_tokenizers.Split(Regex(w), "isolated") for w in (QWEN3_5, TEKKEN, words)}
     found = [word for split in splits.values() for word, _ in split.pre_tokenize_str(TEXT)]
     tokenizer.train_from_iterator(found, trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([splits[words], plain])
@@ -41,7 +41,7 @@ def load(tokenizer, model_type, tokenizer_class, version="4.46.3", **settings):
 
 @pytest.mark.parametrize("version", ["4.50.0", "5.2.0"])
 def test_tekkens_vocabulary_is_split_into_tekkens_words(version):
-    published = split_by(LLAMA_WORDS, "<SPECIAL_999>")
+    published = split_by(LLAMA3, "<SPECIAL_999>")
     text = load(published, "mistral3", "LlamaTokenizerFast", version)
     words = [published.decode([token]) for token in text.encoder.encode(TEXT, False, Budget())]
     assert words == ["get", "User", "Name", " नमस्ते", " ", *"2027", " years"]
@@ -50,11 +50,12 @@ def test_tekkens_vocabulary_is_split_into_tekkens_words(version):
 @pytest.mark.parametrize(
     ("model_type", "tokenizer_class", "words"),
     [
-        pytest.param("mistral", "LlamaTokenizerFast", LLAMA_WORDS, id="another vocabulary"),
-        pytest.param("llama", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-Distill-Llama"),
-        pytest.param("qwen2", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-Distill-Qwen"),
-        pytest.param("qwen3", "LlamaTokenizerFast", LLAMA_WORDS, id="R1-0528-Qwen3"),
-        pytest.param("qwen3_5", "Qwen2Tokenizer", TEKKEN_WORDS, id="Qwen3.5"),
+        pytest.param("mistral", "LlamaTokenizerFast", LLAMA3, id="another vocabulary"),
+        pytest.param("llama", "LlamaTokenizerFast", LLAMA3, id="R1-Distill-Llama"),
+        pytest.param("qwen2", "LlamaTokenizerFast", LLAMA3, id="qwen2 with another pattern"),
+        pytest.param("qwen3", "LlamaTokenizerFast", LLAMA3, id="R1-0528-Qwen3"),
+        pytest.param("qwen3", "Qwen2Tokenizer", QWEN2, id="Qwen3"),
+        pytest.param("qwen3_5", "Qwen2Tokenizer", QWEN3_5, id="Qwen3.5"),
     ],
 )
 def test_a_byte_level_file_splits_by_its_own_pattern(model_type, tokenizer_class, words):
@@ -63,8 +64,34 @@ def test_a_byte_level_file_splits_by_its_own_pattern(model_type, tokenizer_class
     assert text.encoder.encode(TEXT, True, Budget()) == tokenizer.encode(TEXT).ids
 
 
+def test_a_copy_of_qwen3_5_with_qwen2s_pattern_keeps_marks_in_their_words():
+    saved = split_by(QWEN2)
+    text = load(saved, "qwen3_5_moe", "Qwen2Tokenizer")
+    words = [saved.decode([token]) for token in text.encoder.encode(TEXT, False, Budget())]
+    assert words == ["getUserName", " नमस्ते", " ", *"2027", " years"]
+
+
+def test_llama_2_puts_a_space_before_each_text_even_after_a_start_token():
+    tokenizer = byte_fallback()
+    text = load(tokenizer, "llama", "LlamaTokenizer", legacy=False, model_max_length=float("inf"))
+    for prompt, tokens in (" on", ["▁", "▁on"]), ("<s>on", ["<s>", "▁on"]):
+        assert [*map(tokenizer.id_to_token, text.encoder.encode(prompt, False, Budget()))] == tokens
+
+
+@pytest.mark.parametrize(
+    ("generation", "ends"),
+    [(None, (END, 7)), ({"top_k": 50.0}, (END, 7)), ({"eos_token_id": [8, 9]}, (END, 8, 9))],
+)
+def test_the_text_models_end_token_counts_if_no_other_is_named(generation, ends):
+    files = model_files(byte_fallback(), **generation or {})
+    files["config.json"] = b'{"model_type": "qwen3_5", "text_config": {"eos_token_id": 7}}'
+    if not generation:
+        del files["generation_config.json"]
+    assert TextModel.load(files).defaults.stop_token_ids == ends
+
+
 def test_deepseeks_prompts_have_one_start_token_although_only_its_config_asks_for_it():
-    tokenizer = split_by(LLAMA_WORDS)
+    tokenizer = split_by(LLAMA3)
     text = load(tokenizer, "deepseek_v3", "LlamaTokenizerFast", add_bos_token=True)
     assert text.encoder.encode(TEXT, True, Budget()) == [START, *tokenizer.encode(TEXT).ids]
     assert text.encoder.encode(TEXT, False, Budget()) == tokenizer.encode(TEXT).ids
