@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and generation defaults, from the files that a worker sent."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -99,7 +100,8 @@ class TextModel:
 def _read_config(files: ModelFiles, name: str) -> _Config | None:
     if not (content := files.get(name)):
         return None
-    return msgspec.json.decode(content, type=_Config, strict=False)
+    # Python wrote it, so it may hold Infinity, which msgspec does not parse.
+    return msgspec.convert(json.loads(content), _Config, strict=False)
 
 
 def _describe(tokenizer: Any) -> dict[str, object]:

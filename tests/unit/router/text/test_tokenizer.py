@@ -90,6 +90,13 @@ def test_the_text_models_end_token_counts_if_no_other_is_named(generation, ends)
     assert TextModel.load(files).defaults.stop_token_ids == ends
 
 
+def test_a_config_may_hold_infinity():
+    files = model_files(byte_fallback())
+    files["config.json"] = b'{"eos_token_id": 7, "time_step_limit": [0.0, Infinity]}'
+    del files["generation_config.json"]
+    assert TextModel.load(files).defaults.stop_token_ids == (END, 7)
+
+
 def test_deepseeks_prompts_have_one_start_token_although_only_its_config_asks_for_it():
     tokenizer = split_by(LLAMA3)
     text = load(tokenizer, "deepseek_v3", "LlamaTokenizerFast", add_bos_token=True)
