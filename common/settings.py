@@ -79,7 +79,7 @@ class WorkerSettings:
     gpu: Annotated[int, Option(min=0, help="Which of the visible GPUs to use.")] = 0
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Option(help="auto: float32 on the CPU, the checkpoint's 16-bit type on a GPU."),
+        Option(help="auto: float32 on the CPU, on a GPU a 16-bit type that suits the model."),
     ] = "auto"
     kv_dtype: Annotated[
         Literal["auto", "fp8"], Option(help="fp8 halves the KV cache. auto: same as --dtype.")

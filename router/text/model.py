@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import msgspec
 from tokenizers import Tokenizer
@@ -26,18 +26,25 @@ from router.text.template import ChatTemplate
 from router.text.tokenizer import load_tokenizer
 
 
-class _Config(msgspec.Struct):
-    """Of config.json or generation_config.json."""
-
-    model_type: str = ""
-    text_config: "_Config | None" = None
+class _Ends(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+
+
+class _ModelConfig(_Ends):
+    model_type: str = ""
+    text_config: _Ends | None = None
+
+
+class _GenerationConfig(_Ends):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     repetition_penalty: float | None = None
     min_p: float | None = None
     suppress_tokens: list[int] | None = None
+
+
+_C = TypeVar("_C", bound=_Ends)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class TextModel:
     @classmethod
     def load(cls, files: ModelFiles, options: TextOptions | None = None) -> "TextModel":
         options = options or TextOptions()
-        model = _read_config(files, "config.json") or _Config()
+        model = _read_config(files.get("config.json"), _ModelConfig)
         loaded = load_tokenizer(files, model.model_type)
         _complete_template(loaded, files, model.model_type)
         tokenizer: Tokenizer = loaded.backend_tokenizer
@@ -78,7 +85,8 @@ class TextModel:
         info = msgspec.json.decode(files.get(POOLING_FILE, b"null"), type=PoolingInfo | None)
         if info:
             adapt_tokenizer(loaded, info, files.get("tokenizer_config.json", b"{}"))
-        config = _read_config(files, "generation_config.json") or model
+        source = files.get("generation_config.json") or files.get("config.json")
+        config = _read_config(source, _GenerationConfig)
         defaults = _defaults(config, _end_tokens(config, model, loaded.eos_token_id))
         encoder, ends = Encoder(tokenizer), defaults.stop_token_ids
         template = ChatTemplate(loaded, options.chat_template, options.tool_parser, encoder, ends)
@@ -97,11 +105,9 @@ class TextModel:
         return cls(encoder, pieces, defaults, chats, checker, writer, about, media, pooling)
 
 
-def _read_config(files: ModelFiles, name: str) -> _Config | None:
-    if not (content := files.get(name)):
-        return None
+def _read_config(content: bytes | None, kind: type[_C]) -> _C:
     # Python wrote it, so it may hold Infinity, which msgspec does not parse.
-    return msgspec.convert(json.loads(content), _Config, strict=False)
+    return msgspec.convert(json.loads(content or b"{}"), kind, strict=False)
 
 
 def _describe(tokenizer: Any) -> dict[str, object]:
@@ -140,15 +146,15 @@ def _own_template(name: str) -> str:
     return Path(__file__).with_name(f"{name}.jinja").read_text("utf-8")
 
 
-def _end_tokens(generation: _Config, model: _Config, tokenizers: int | None) -> list[int]:
+def _end_tokens(generation: _Ends, model: _ModelConfig, tokenizers: int | None) -> list[int]:
     """The tokenizer's, and those of the first configuration that names any."""
     stated = (each.eos_token_id for each in (generation, model, model.text_config) if each)
     first = next((each for each in stated if each is not None), None)
     ends = [*first, tokenizers] if isinstance(first, list) else [first, tokenizers]
-    return sorted({end for end in ends if end is not None})
+    return sorted({end for end in ends if end is not None and end >= 0})
 
 
-def _defaults(config: _Config, end_tokens: list[int]) -> Sampling:
+def _defaults(config: _GenerationConfig, end_tokens: list[int]) -> Sampling:
     fields = {
         "temperature": 1.0 if config.temperature is None else config.temperature,
         "top_p": config.top_p or 1.0,

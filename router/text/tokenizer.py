@@ -36,7 +36,7 @@ def load_tokenizer(files: ModelFiles, model_type: str) -> Any:
     config = json.loads(files.get("tokenizer_config.json", b"{}"))
     named, starts = config.get("tokenizer_class"), config.get("add_bos_token")
     # A tiktoken vocabulary's own class is such code. The worker has made a tokenizer.json of it.
-    if "tiktoken.model" in files or named in _REBUILDING:
+    if "tiktoken.model" in files or (named in _REBUILDING and _file_decides(files, config)):
         from transformers import PreTrainedTokenizerFast
 
         kind = PreTrainedTokenizerFast
@@ -50,10 +50,29 @@ def load_tokenizer(files: ModelFiles, model_type: str) -> Any:
         loaded = kind.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False
         )
-    # transformers 4 followed this entry for these classes, and DeepSeek's models count on that.
-    if named in _LLAMAS and starts is not None:
-        set_special_ends(loaded, start=bool(starts))
+    if named in _LLAMAS:
+        _name_llamas_ends(loaded)
+        # transformers 4 followed this entry for these classes, and DeepSeek's models count on that.
+        if starts is not None:
+            set_special_ends(loaded, start=bool(starts))
     return loaded
+
+
+def _file_decides(files: ModelFiles, config: dict[str, Any]) -> bool:
+    """Two kinds of SentencePiece vocabulary need the class. Only it applies `add_prefix_space`, as
+    Yi asks. And by Llama 2's file, a normalized `</s>` is spelled out unless it follows a space."""
+    if b'"ByteLevel"' in (content := files.get("tokenizer.json", b"{}")):
+        return True
+    added = json.loads(content).get("added_tokens", [])
+    added += config.get("added_tokens_decoder", {}).values()
+    return config.get("add_prefix_space") is None and not any(t.get("normalized") for t in added)
+
+
+def _name_llamas_ends(loaded: Any) -> None:
+    """As its class does, if the configuration names none."""
+    for name, usual in ("bos_token", "<s>"), ("eos_token", "</s>"):
+        if getattr(loaded, name) is None and usual in loaded.get_added_vocab():
+            setattr(loaded, name, usual)
 
 
 def set_special_ends(loaded: Any, start: bool | None = None, end: bool | None = None) -> None:

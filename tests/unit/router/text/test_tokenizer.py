@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 
 from router.text.budget import Budget
@@ -90,11 +90,42 @@ def test_the_text_models_end_token_counts_if_no_other_is_named(generation, ends)
     assert TextModel.load(files).defaults.stop_token_ids == ends
 
 
-def test_a_config_may_hold_infinity():
+@pytest.mark.parametrize(
+    "entry",
+    [
+        b'"time_step_limit": [0.0, Infinity]',
+        b'"top_k": [2, 2]',
+        b'"text_config": {"model_type": null, "eos_token_id": -1}',
+    ],
+)
+def test_a_models_config_may_hold_what_generation_cannot_use(entry):
     files = model_files(byte_fallback())
-    files["config.json"] = b'{"eos_token_id": 7, "time_step_limit": [0.0, Infinity]}'
-    del files["generation_config.json"]
-    assert TextModel.load(files).defaults.stop_token_ids == (END, 7)
+    files |= {"config.json": b"{%s}" % entry, "generation_config.json": b"{}"}
+    assert TextModel.load(files).defaults.stop_token_ids == (END,)
+
+
+def test_llama_2s_special_tokens_need_no_space_although_old_files_normalize_them():
+    tokenizer = byte_fallback()
+    tokenizer.add_special_tokens([AddedToken(each, normalized=True) for each in ("<s>", "</s>")])
+    assert END not in tokenizer.encode("<s>on</s>").ids
+    encoder = load(tokenizer, "llama", "LlamaTokenizer").encoder
+    on = tokenizer.token_to_id("▁on")
+    assert encoder.encode("<s> on</s><s> on</s>", False, Budget()) == [START, on, END] * 2
+
+
+def test_yi_puts_no_space_before_a_text_because_its_config_says_so():
+    tokenizer = byte_fallback()
+    text = load(tokenizer, "llama", "LlamaTokenizer", legacy=True, add_prefix_space=False)
+    tokens = map(tokenizer.id_to_token, text.encoder.encode("on</s>on on", False, Budget()))
+    assert "".join(tokens) == "on</s>on▁on"
+
+
+def test_llamas_start_and_end_tokens_need_not_be_named():
+    files = model_files(byte_fallback())
+    files["tokenizer_config.json"] = b'{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
+    text = TextModel.load(files | {"config.json": b"{}", "generation_config.json": b"{}"})
+    assert text.defaults.stop_token_ids == (END,)
+    assert text.encoder.with_special_tokens([7]) == [START, 7]
 
 
 def test_deepseeks_prompts_have_one_start_token_although_only_its_config_asks_for_it():
