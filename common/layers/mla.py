@@ -11,8 +11,8 @@ from common.layers.rope import pair_halves
 from common.loader.loader import Part
 from common.loader.places import Arrange, TensorPlace
 
-INDEX_EPS = 1e-6
-"""The epsilon of the indexer's norm. The latents' follow `rms_norm_eps`, unlike transformers'."""
+LATENT_EPS = 1e-6
+"""The epsilon of the norms inside DeepSeek's MLA, which do not follow `rms_norm_eps`."""
 
 
 class Indexer(NamedTuple):
@@ -81,7 +81,7 @@ class MLA:
         self.up: tuple[Norm, Projections] | None = None
         if rank:
             self.up = (
-                build.load.norm(f"{name}.q_a_layernorm", rank, spec.norm_eps),
+                _load_norm(build, f"{name}.q_a_layernorm", rank),
                 Projections(build, [indexer.queries, queries] if indexer else [queries], rank),
             )
         self.latent = _load_latent(build, name, scale)
@@ -111,7 +111,7 @@ def load_indexer(build: BuildContext, name: str, interleaved: bool) -> Indexer:
         Part(f"{name}.wk", 1, dim, arrange=arrange),
         Part(f"{name}.wq_b", 1, heads * dim, arrange=arrange),
         Linear(load.tensor(f"{name}.weights_proj.weight", heads, build.spec.hidden_size)),
-        IndexerWeights(gain, bias, INDEX_EPS, sizes.index_top_k),
+        IndexerWeights(gain, bias, LATENT_EPS, sizes.index_top_k),
     )
 
 
@@ -128,5 +128,10 @@ def _load_latent(build: BuildContext, name: str, scale: float) -> MLAWeights:
 
     places = place(keys, slice(sizes.unrotated)), place(values, slice(sizes.unrotated, None))
     load.fill([f"{name}.kv_b_proj.weight"], (heads * width, sizes.rank), *places)
-    norm = load.norm(f"{name}.kv_a_layernorm", sizes.rank, build.spec.norm_eps)
-    return MLAWeights(norm, keys, values, scale)
+    return MLAWeights(_load_norm(build, f"{name}.kv_a_layernorm", sizes.rank), keys, values, scale)
+
+
+def _load_norm(build: BuildContext, name: str, size: int) -> Norm:
+    """GLM-5's latents follow `rms_norm_eps`, as in SGLang and vLLM but not in transformers."""
+    glm = build.spec.config.model_type == "glm_moe_dsa"
+    return build.load.norm(name, size, build.spec.norm_eps if glm else LATENT_EPS)
