@@ -17,6 +17,7 @@ from msgspec import json, msgpack
 from msgspec.structs import replace
 
 from baton.engine import build_engine
+from baton.worker.drafts import warn_of_undrafted_defaults
 from baton.worker.ranks.data_parallel import AllEngines
 from baton.worker.ranks.memory import memory_jobs
 from baton.worker.ranks.rank import Rank
@@ -93,6 +94,8 @@ class Server:
         self._listeners, self._groups, self._leaving = listeners, groups, False
         self._loop = loop = Loop(listeners.messenger)
         files, spec = text_files(folder), read_served_spec(folder, settings)
+        if settings.speculative != "off" and assignment.role == "decode":
+            warn_of_undrafted_defaults(folder)
         if spec.pooling:
             files[POOLING_FILE] = json.encode(spec.pooling.info)
             if spec.pooling.whole_prompts and store:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
@@ -14,7 +15,7 @@ import torch
 from common.runner.load import load
 from common.settings import WorkerSettings
 from tests.support import drafts, oracle
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_until
 from tests.support.fleet import Fleet
 from tests.support.models import VOCAB_SIZE, tiny_model
 
@@ -196,6 +197,24 @@ def test_failover(rig):
 
     assert stream.finish().tokens == case.expected
     assert cluster.total("decode", "accepted_draft_tokens")
+
+
+@pytest.mark.parametrize(
+    ("defaults", "named"),
+    [
+        ({"repetition_penalty": 1.05}, ["repetition_penalty"]),
+        ({"repetition_penalty": 1.0, "suppress_tokens": [5]}, ["suppress_tokens"]),
+        ({"repetition_penalty": None, "suppress_tokens": []}, []),
+    ],
+)
+def test_a_worker_warns_if_the_models_defaults_rule_drafts_out(tmp_path, defaults, named):
+    folder = shutil.copytree(tiny_model("qwen3"), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    with Cluster(folder, speculative="ngram") as cluster:
+        worker = cluster.add_decode().start().wait_ready()
+        wait_until(lambda: any("ready on" in line for line in worker.log), "its last line")
+
+    assert re.findall(r"default (\w+) get no draft tokens", "\n".join(worker.log)) == named
 
 
 @pytest.mark.parametrize(
