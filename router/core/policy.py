@@ -297,7 +297,10 @@ class AdaptivePolicy(CacheAwarePolicy):
             idle = self._idle_prefillers(search)
             return self._in_slack(search, self._least(idle, ttft)) if idle else None
 
-        prefill = self._least(prefillers, ttft)
+        # A data-parallel group's measured costs are mostly the time that it waited for the others.
+        by_tokens = any(map(slack.in_lockstep, prefillers))
+        in_tokens = partial(self._prefill_delay, search=search)
+        prefill = self._least(prefillers, in_tokens if by_tokens else ttft)
         computed = delay.computing(search.sequence.length - search.saved(prefill))
         decoders = least_loaded + self._best_prepared(eligible.decoders, search, free)
         # A stream outlasts the prompts that are queued on its worker, so these do not count.

@@ -57,11 +57,11 @@ def is_full(decode: Worker, search: Search) -> bool:
 def takes_prompts(decode: Worker) -> bool:
     """Without an ITL target, nothing would keep a prompt from stalling its streams."""
     forecast = decode.forecast
-    return forecast.pace is not None and forecast.slack >= LEAST_SLACK and not _in_lockstep(decode)
+    return forecast.pace is not None and forecast.slack >= LEAST_SLACK and not in_lockstep(decode)
 
 
 def takes_tails(decode: Worker) -> bool:
-    return decode.forecast.slack >= (LOCKSTEP_SLACK if _in_lockstep(decode) else LEAST_SLACK)
+    return decode.forecast.slack >= (LOCKSTEP_SLACK if in_lockstep(decode) else LEAST_SLACK)
 
 
 def are_idle(prefillers: list[Worker]) -> bool:
@@ -82,7 +82,7 @@ def can_decode(prefill: Worker, search: Search, usual: Pace, patience: float) ->
         forecast.pace is not None
         and not forecast.pace.pipelined
         and not (sequence.adapter or sequence.forks or sequence.attempts)
-        and not _in_lockstep(prefill)
+        and not in_lockstep(prefill)
         and forecast.slack > 1 - STREAMS_SHARE
         and forecast.wait(usual) <= patience
         and _has_room(prefill, search, STREAMS_SHARE)
@@ -91,7 +91,7 @@ def can_decode(prefill: Worker, search: Search, usual: Pace, patience: float) ->
     )
 
 
-def _in_lockstep(worker: Worker) -> bool:
+def in_lockstep(worker: Worker) -> bool:
     """With data-parallel attention, one group's prompt makes all the other groups wait."""
     return bool(worker.info.dp_rank or worker.info.siblings)
 

@@ -91,6 +91,13 @@ def test_workers_without_a_target_or_in_lockstep_take_no_whole_prompts():
     assert set(send(paced(info={"dp_rank": 1}), SHORT, LONG, LONG)) == {"handoff"}
 
 
+def test_groups_in_lockstep_get_equal_shares_whatever_they_have_measured():
+    rig = paced(prefill=2, info={"dp_rank": 1})
+    tell(rig, "p0", token_seconds=10 * PACE.token_seconds)
+    computed_by = [rig.where(rig.submit(text(LONG, seed)))[0] for seed in range(8)]
+    assert computed_by.count("p0") == computed_by.count("p1") == 4
+
+
 @pytest.mark.parametrize(
     ("pong", "pace"),
     [
