@@ -51,7 +51,7 @@ FAR, NEAR = 1.17, 1.08
 """How far a search first goes, without a guess and with one."""
 CHALLENGERS = 3
 """The most layouts of a series that get a trial, while none of them leads."""
-REQUESTS = {"Mooncake": (100, 200), "Azure": (800, 600)}
+REQUESTS = {"Mooncake": (300, 600), "Azure": (2400, 1800)}
 """Those that warm a fleet up, and those that are then judged."""
 HIT_REQUESTS, HIT_OUTPUT, HIT_LOAD = 3000, 8, 0.8
 """Hits need a longer run. So its answers are cut short, and its rate is a share of the goodput."""
