@@ -5,6 +5,7 @@ The store's memory is such a client too, which gives the master a segment.
 
 import ctypes
 import importlib
+import mmap
 import os
 import signal
 from importlib.metadata import distributions
@@ -46,8 +47,10 @@ class StoreEngine(Mooncake):
         os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")
         if not any(distributions(name="mooncake-transfer-engine-non-cuda")):
             importlib.import_module("torch")  # It loads the libraries that the CUDA wheel needs.
-        self._unused = ctypes.create_string_buffer(4096)  # The client registers what it needs.
-        super().__init__(transport, access, ctypes.addressof(self._unused), 4096, nics)
+        # The client registers what it needs. This page is not from the heap, since RDMA leaves a
+        # registered page out of a fork, and with it whatever else lies there.
+        self._unused = ctypes.c_char.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+        super().__init__(transport, access, ctypes.addressof(self._unused), mmap.PAGESIZE, nics)
 
     @property
     def gate(self) -> Gate:

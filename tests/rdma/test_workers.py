@@ -1,7 +1,9 @@
 """Whole workers with `--transport rdma` on machines of their own, behind a router."""
 
 import os
+import re
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -119,6 +121,10 @@ def test_a_prefix_comes_back_from_a_store_on_another_machine(fleet, machines):
         for node, line in (store, "ready on"), (worker, "using the KV store"):
             fleet.launch(node)
             _wait_for_line(node, line)
+        # Registered pages are left out of a fork, and the master's arguments lie on the heap.
+        maps = Path(f"/proc/{store.process.pid}/smaps").read_text()
+        heap = re.findall(r"\[heap\].*?VmFlags:(.*?)\n", maps, re.DOTALL)
+        assert heap and "dc" not in "".join(heap).split()
         wait_for_store([worker])
         for prompt in case.prompt, [1] * 120:  # The second displaces the first from both tiers.
             fleet.complete(prompt, 1)
