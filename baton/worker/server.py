@@ -95,7 +95,7 @@ class Server:
         self._loop = loop = Loop(listeners.messenger)
         files, spec = text_files(folder), read_served_spec(folder, settings)
         if settings.speculative != "off" and assignment.role == "decode":
-            warn_of_undrafted_defaults(folder)
+            warn_of_undrafted_defaults(files)
         if spec.pooling:
             files[POOLING_FILE] = json.encode(spec.pooling.info)
             if spec.pooling.whole_prompts and store:

@@ -141,3 +141,8 @@ def protocol_of(info: bytes) -> int:
 ModelFiles = dict[str, bytes]
 """The MessagePack body of a worker's `GET /model`: by file name, the model's configuration,
 generation defaults, tokenizer and chat template."""
+
+
+def generation_config(files: ModelFiles) -> bytes:
+    """The JSON that holds the model's sampling defaults."""
+    return files.get("generation_config.json") or files.get("config.json") or b"{}"

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard, TypeVar
 import msgspec
 from tokenizers import Tokenizer
 
-from common.wire.info import ModelFiles
+from common.wire.info import ModelFiles, generation_config
 from common.wire.messages import Sampling
 from common.wire.pooling import POOLING_FILE, PoolingInfo
 from common.wire.vocabulary import added_tokens
@@ -85,8 +85,7 @@ class TextModel:
         info = msgspec.json.decode(files.get(POOLING_FILE, b"null"), type=PoolingInfo | None)
         if info:
             adapt_tokenizer(loaded, info, files.get("tokenizer_config.json", b"{}"))
-        source = files.get("generation_config.json") or files.get("config.json")
-        config = _read_config(source, _GenerationConfig)
+        config = _read_config(generation_config(files), _GenerationConfig)
         defaults = _defaults(config, _end_tokens(config, model, loaded.eos_token_id))
         encoder, ends = Encoder(tokenizer), defaults.stop_token_ids
         template = ChatTemplate(loaded, options.chat_template, options.tool_parser, encoder, ends)
