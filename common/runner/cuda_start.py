@@ -138,8 +138,8 @@ def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
 
 
 def _sizes(most: int, least: int) -> list[int]:
-    """Doubling up to 64, as `gemm`'s tiles do: it is slower on 48 tokens than on 64. Then four
-    for each doubling, but 128 apart at most, and 512 beyond `GRAPH_TOKENS`."""
+    """Doubling up to 64, as `gemm`'s tiles do. Then four for each doubling, but 128 apart at
+    most, and 512 beyond `GRAPH_TOKENS`."""
     sizes, size = [], least
     while size < most:
         sizes.append(size)

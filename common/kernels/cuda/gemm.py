@@ -111,7 +111,8 @@ def _gemm(
     columns = tl.arange(0, WIDTH)
     row_starts = weight + rows.to(tl.int64) * WORDS + tl.program_id(2) * (WORDS // SPLITS)
     weights = row_starts[:, None] + columns[None, :]
-    values = x + tl.minimum(tokens, count - 1)[None, :] * INPUTS + begin + columns[:, None]
+    # Padding is masked. Reading the last token in its place takes up to three times as long.
+    values, wanted = x + tokens[None, :] * INPUTS + begin + columns[:, None], tokens < count
     if AHEAD > 0:
         prefetch(row_starts, AHEAD)
     if CODES is not None:
@@ -120,23 +121,23 @@ def _gemm(
 
     if x_scales is not None:
         by_row = scale + rows // BLOCK_ROWS * (INPUTS // GROUP) + begin // GROUP
-        by_token, wanted = x_scales + begin // GROUP * x_stride + tokens, tokens < count
+        by_token = x_scales + begin // GROUP * x_stride + tokens
         GROUPS: tl.constexpr = SPAN // GROUP
         total = scaled_products(weights, by_row, values, by_token, x_stride, wanted, GROUPS, STAGES)
     elif CODES is not None:
         total = packed_products(
             *(weight + rows.to(tl.int64) * WORDS, group_scales, zeros, rows, x + tokens * INPUTS),
-            *(None, tokens < count, begin, SPAN, CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
+            *(None, wanted, begin, SPAN, CODES, GROUP_SIZE, INPUTS, WIDTH, STAGES),
         )
     else:
         total = tl.zeros([ROWS, TOKENS], tl.float32)
         for at in range(0, SPAN, WIDTH):
             if SPAN % WIDTH == 0:
                 left = tl.load(weights + at, eviction_policy="evict_first")
-                right = tl.load(values + at)
+                right = tl.load(values + at, wanted[None, :], 0.0)
             else:
                 left = tl.load(weights + at, columns[None, :] < SPAN - at, 0.0)
-                right = tl.load(values + at, columns[:, None] < SPAN - at, 0.0)
+                right = tl.load(values + at, (columns[:, None] < SPAN - at) & wanted[None, :], 0.0)
             total = tl.dot(left.to(right.dtype), right, total)
 
     if SPLITS > 1:
@@ -161,7 +162,7 @@ def _gemm(
         result = total
     outputs = first + tl.arange(0, HERE)[:, None]
     places = out + tokens[None, :] * OUTPUTS + outputs
-    inside = (outputs < OUTPUTS) & (tokens[None, :] < count)
+    inside = (outputs < OUTPUTS) & wanted[None, :]
     if ADD:
         result += tl.load(places, inside).to(tl.float32)
     if out_scales is not None:
