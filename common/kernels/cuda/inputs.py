@@ -162,6 +162,8 @@ def _fill_group(
     """
     decodes, firsts, starts, counts, blocks = rows
     _pad(inputs.token_pages.T, pages[np.repeat(tables, counts) + blocks], -1)
+    if cache.is_latent:  # Its kernels take no items.
+        return
     if shape.decode_items:
         items = decode_items(starts[:decodes], tables[:decodes], shape.spare, window)
         _pad(inputs.decode_items, items, 0)

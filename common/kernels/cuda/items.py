@@ -14,6 +14,7 @@ for a row that is split into spans, its first item and their number. All zeros i
 SHORTEST_SPAN = 128
 SHORTEST_WINDOW_SPAN = 256
 """A window of 128 is read sooner than its parts would be joined."""
+SHORTEST_LATE_SPAN = 256
 SHORTEST_CHUNK_SPAN = 1024
 SPAN_STEP = 64
 CHUNK_PROGRAMS = 384
@@ -27,7 +28,9 @@ def decode_items(positions: Ints, page_starts: Ints, spare: int, window: int | N
     """
     rows = np.argsort(-positions, kind="stable").astype(np.int32)
     positions, shortest = positions[rows], SHORTEST_WINDOW_SPAN if window else SHORTEST_SPAN
-    return _split(rows, np.ones_like(rows), positions, page_starts[rows], spare, shortest, window)
+    lengths = _lengths(positions, window)
+    splits = _fill_last_wave(_even_splits(lengths, spare, shortest), lengths, spare)
+    return _split(rows, np.ones_like(rows), positions, page_starts[rows], lengths, splits)
 
 
 def chunk_items(
@@ -48,41 +51,52 @@ def chunk_items(
     order = np.argsort(-starts[row] - index * tokens, kind="stable")
     row, offsets = row[order], index[order] * tokens
     positions, sizes = starts[row] + offsets, np.minimum(tokens, counts[row] - offsets)
-    fields = firsts[row] + offsets, sizes, positions, page_starts[row]
-    return _split(*fields, spare, SHORTEST_CHUNK_SPAN, window)
+    lengths = _lengths(positions, window)
+    splits = _even_splits(lengths, spare, SHORTEST_CHUNK_SPAN)
+    return _split(firsts[row] + offsets, sizes, positions, page_starts[row], lengths, splits)
 
 
 def spare_chunk_items(kv_heads: int) -> int:
     return max(1, CHUNK_PROGRAMS // kv_heads)
 
 
+def _lengths(positions: Ints, window: int | None) -> Ints:
+    """The tokens that are read up to each position."""
+    lengths = positions + 1
+    return lengths - np.maximum(lengths - window, 0) // SPAN_STEP * SPAN_STEP if window else lengths
+
+
+def _even_splits(lengths: Ints, spare: int, shortest: int) -> Ints:
+    return -(-lengths // max(shortest, -(-int(lengths.sum()) // spare)))
+
+
+def _fill_last_wave(splits: Ints, lengths: Ints, spare: int) -> Ints:
+    """The GPU runs `spare` items at a time. If few are left at the end, they are cut finer."""
+    ends = np.cumsum(splits)
+    if not len(ends) or (items := int(ends[-1])) <= spare or not items % spare:
+        return splits
+    first = int(ends.searchsorted(items - items % spare, "right"))
+    late = splits[first:]
+    count = int(late.sum())
+    if (finer := min(spare, len(splits) + spare - items + count) // count) > 1:
+        late[:] = np.maximum(late, np.minimum(late * finer, lengths[first:] // SHORTEST_LATE_SPAN))
+    return splits
+
+
 def _split(
-    firsts: Ints,
-    sizes: Ints,
-    positions: Ints,
-    page_starts: Ints,
-    spare: int,
-    shortest: int,
-    window: int | None,
+    firsts: Ints, sizes: Ints, positions: Ints, page_starts: Ints, lengths: Ints, splits: Ints
 ) -> Ints:
     """Each span begins within what the item's first token sees, and the last holds all others."""
-    lengths = positions + 1
-    if window:
-        skipped = np.maximum(lengths - window, 0) // SPAN_STEP * SPAN_STEP
-        lengths = lengths - skipped
-    longest = max(shortest, -(-int(lengths.sum()) // spare))
-    if not window and lengths.max(initial=0) <= longest:  # Nothing to split: a quicker way.
-        items = np.zeros((len(lengths), ITEM_FIELDS), np.int32)
-        items.T[:4] = firsts, sizes, positions, page_starts
-        items[:, 5], items[:, 6], items[:, 7] = positions + sizes, range(len(items)), 1
+    skipped = positions + 1 - lengths
+    if splits.max(initial=1) == 1:  # Nothing to split: a quicker way.
+        items = np.empty((len(lengths), ITEM_FIELDS), np.int32)
+        items.T[:6] = firsts, sizes, positions, page_starts, skipped, positions + sizes
+        items[:, 6], items[:, 7] = np.arange(len(items)), 1
         return items
-    splits = -(-lengths // longest)
     spans = -(-lengths // (splits * SPAN_STEP)) * SPAN_STEP
     splits = -(-lengths // spans)
     row, index = enumerate_items(splits)
-    begins, parts = index * spans[row], splits[row]
-    if window:
-        begins = begins + skipped[row]
+    begins, parts = skipped[row] + index * spans[row], splits[row]
     ends = np.where(index + 1 < parts, begins + spans[row], (positions + sizes)[row])
     first = np.arange(len(row)) - index
     fields = firsts[row], sizes[row], positions[row], page_starts[row], begins, ends, first, parts

@@ -29,7 +29,11 @@ def test_the_spans_of_each_row_cover_what_it_sees_and_fit_the_room(window):
 
 
 def test_equal_rows_that_fill_the_gpu_are_not_split():
-    assert len(items_of([1100, 1200] * 32)) == 64
+    assert len(items_of([1100, 1200] * 49)) == 98
+
+
+def test_a_last_wave_of_few_rows_is_cut_until_it_fills_the_gpu():
+    assert [*items_of([1150] * 64)[:, 7]] == [1] * 49 + [3] * 45
 
 
 def test_a_long_row_among_short_ones_is_cut_finer_and_comes_first():
