@@ -21,6 +21,7 @@ from router.api.http.body import check_structure, read_body
 from router.api.http.connection import Connection
 from router.api.http.headers import request_id, trace_headers
 from router.api.http.keys import Keys
+from router.api.http.turns import Turns
 from router.api.prompts import Preparer, Prompt, ServedModel, wrong_route
 from router.api.request.media import fetch_media
 from router.api.request.schema import AnyRequest
@@ -94,7 +95,7 @@ class GenerationHandler:
         self._discovery = discovery
         self._metrics = metrics
         self._tracer = tracer
-        self._preparer = Preparer()
+        self._turns, self._preparer = Turns(), Preparer()
         self._fetcher = Fetcher(settings.allowed_media_domains or [], settings.media_limits)
 
     def not_ready(self) -> str | None:
@@ -159,6 +160,7 @@ class GenerationHandler:
 
     async def _read_body(self, reservation: Reservation, scope: Scope, receive: Receive) -> bytes:
         body = await read_body(scope, receive, self._settings.max_body_bytes, reservation.add_bytes)
+        await self._turns.wait()
         check_structure(body)
         return body
 
