@@ -29,7 +29,8 @@ def decode_items(positions: Ints, page_starts: Ints, spare: int, window: int | N
     rows = np.argsort(-positions, kind="stable").astype(np.int32)
     positions, shortest = positions[rows], SHORTEST_WINDOW_SPAN if window else SHORTEST_SPAN
     lengths = _lengths(positions, window)
-    splits = _fill_last_wave(_even_splits(lengths, spare, shortest), lengths, spare)
+    divide = _nearest_splits if 2 * len(rows) <= spare else _even_splits
+    splits = _fill_last_wave(divide(lengths, spare, shortest), lengths, spare)
     return _split(rows, np.ones_like(rows), positions, page_starts[rows], lengths, splits)
 
 
@@ -67,7 +68,14 @@ def _lengths(positions: Ints, window: int | None) -> Ints:
 
 
 def _even_splits(lengths: Ints, spare: int, shortest: int) -> Ints:
+    """No span is longer than a `spare`-th of all the work."""
     return -(-lengths // max(shortest, -(-int(lengths.sum()) // spare)))
+
+
+def _nearest_splits(lengths: Ints, spare: int, shortest: int) -> Ints:
+    """About `spare` spans in all. For few rows, that is faster than rounding each one's up."""
+    shares = (lengths * (spare / max(1, int(lengths.sum()))) + 0.5).astype(np.int32)
+    return np.maximum(1, np.minimum(shares, -(-lengths // shortest)))
 
 
 def _fill_last_wave(splits: Ints, lengths: Ints, spare: int) -> Ints:

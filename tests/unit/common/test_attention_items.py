@@ -36,6 +36,10 @@ def test_a_last_wave_of_few_rows_is_cut_until_it_fills_the_gpu():
     assert [*items_of([1150] * 64)[:, 7]] == [1] * 49 + [3] * 45
 
 
+def test_a_few_rows_make_one_wave():
+    assert len(items_of([4200] * 16)) == 48
+
+
 def test_a_long_row_among_short_ones_is_cut_finer_and_comes_first():
     items = items_of([600] * 20 + [16_500])
     assert (items[:, 5] - items[:, 4]).max() < 1000
