@@ -13,9 +13,14 @@ from common.wire.messages import Logprobs, Record, Sampling
 
 STEPS_IN_FLIGHT = 2
 """One that the device runs, and one that the host has prepared meanwhile."""
+SHORT_STEP_TOKENS = 512
+"""Beyond this many, a hand-off's reports after some layers are worth more than a graph of one
+piece, which cannot give them."""
 GRAPH_TOKENS = 2048
 """Beyond this many tokens, a dense model's kernels take longer than launching them one by one
 does, and FlashInfer's attention is much faster than the one that a graph can hold."""
+EXPERT_GRAPH_TOKENS = 12288
+"""`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
 BAD_TOKEN = -1
 """What sampling gives if the logits are not numbers."""
 NO_STATE = -1

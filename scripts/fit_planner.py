@@ -32,7 +32,7 @@ ATTENTION_BANDWIDTH = 3023 / 3223
 BATCHED_SECONDS = 14.8e-6
 """What a layer's four matrices take longer for 16 tokens than for one."""
 TOKENIZE_US = 2.1
-"""Of the tokenizer in the measurements, which has one word a token."""
+"""On one core, of the tokenizer in the measurements, which has one word a token."""
 ROUNDS, TOLERANCE = 6, 0.003
 
 Figure = tuple[str, str]
@@ -80,24 +80,24 @@ HYBRID = changed(
     state=StateShape(15, 32, 16, 128, 128, 4),
 )
 
-# All are from docs/performance.md, but for the shapes of Qwen3-30B-A3B and DeepSeek-V3 in FP8. The
-# planner takes a worker's CPU to keep up, so those are from hosts on which it did.
+# The planner takes a worker's CPU to keep up, so DeepSeek-V3's figures are from a host on which it
+# did. Most others are from docs/performance.md.
 MEASURED = (
     Measured(
         "h200-qwen3-8b",
         "Qwen3-8B's shape in bfloat16",
         "H200",
         DENSE,
-        {SINGLE: 3.91, PREFILL: 42_444, LONG: 1308, BATCH: 13_520},
+        {SINGLE: 3.975, PREFILL: 42_131, LONG: 1309, BATCH: 13_062},
         {
-            ("mixed", "good_fraction"): 0.992,
-            ("mixed", "first_token_p90_ms"): 227,
-            ("mixed", "gap_p50_ms"): 8.56,
-            ("mixed", "gap_p99_ms"): 42.1,
-            ("mixed", "longest_pause_ms"): 46.6,
-            ("chat", "output_tokens_per_s"): 4741,
-            ("chat", "first_token_p50_ms"): 197,
-            ("chat", "gap_p99_ms"): 42.9,
+            ("mixed", "good_fraction"): 0.983,
+            ("mixed", "first_token_p90_ms"): 235,
+            ("mixed", "gap_p50_ms"): 8.07,
+            ("mixed", "gap_p99_ms"): 41.5,
+            ("mixed", "longest_pause_ms"): 43.4,
+            ("chat", "output_tokens_per_s"): 4746,
+            ("chat", "first_token_p50_ms"): 193,
+            ("chat", "gap_p99_ms"): 41.3,
         },
         kv_tokens=400_000,
     ),
@@ -114,12 +114,12 @@ MEASURED = (
         "16 layers of Qwen3-30B-A3B in FP8",
         "H200",
         changed(MOE, weight_bytes=1),
-        {SINGLE: 0.79, PREFILL: 269_432, LONG: 358, BATCH: 30_524},
+        {SINGLE: 0.786, PREFILL: 271_994, LONG: 356, BATCH: 30_366},
         {
-            MID: 6133,
-            ("chat", "output_tokens_per_s"): 13_719,
-            ("chat", "first_token_p50_ms"): 89.6,
-            ("chat", "gap_p99_ms"): 24.5,
+            MID: 6272,
+            ("chat", "output_tokens_per_s"): 14_024,
+            ("chat", "first_token_p50_ms"): 103,
+            ("chat", "gap_p99_ms"): 23.6,
         },
     ),
     Measured(
@@ -143,8 +143,8 @@ MEASURED = (
         "20 layers of Qwen3.5-35B-A3B in bfloat16",
         "H200",
         HYBRID,
-        {SINGLE: 1.44, PREFILL: 163_720, BATCH: 17_975},
-        kv_tokens=1_000_000,  # It was not recorded. This one has room for the states of `batch`.
+        {SINGLE: 1.143, PREFILL: 159_113, BATCH: 19_694},
+        kv_tokens=1_000_000,
         like="h200-qwen3-8b",
     ),
     Measured(
@@ -156,6 +156,34 @@ MEASURED = (
         kv_tokens=120_000,
         like="h200-qwen3-8b",
     ),
+)
+
+
+def deeper(name: str, layers: int, figures: dict[Figure, float]) -> Measured:
+    """More layers of a fitted shape. Its costs are scaled from the fit, as those of a plan are."""
+    base = next(each for each in MEASURED if each.name == name)
+    assert base.shape.experts
+    more = base.shape.experts.layers + layers - base.shape.layers
+    experts = msgspec.structs.replace(base.shape.experts, layers=more)
+    shape = changed(base.shape, layers=layers, experts=experts)
+    title = f"{layers} {base.title.split(' ', 1)[1]}"
+    return Measured(name, title, base.gpu, shape, {}, figures, kv_tokens=200_000)
+
+
+DEEPER_FIGURES = (
+    MID,
+    *(("chat", key) for key in ("output_tokens_per_s", "first_token_p50_ms", "gap_p99_ms")),
+    *(
+        ("mixed", key)
+        for key in ("good_fraction", "first_token_p90_ms", "gap_p50_ms", "gap_p99_ms")
+    ),
+)
+DEEPER = tuple(
+    deeper(name, layers, dict(zip(DEEPER_FIGURES, values, strict=True)))
+    for name, layers, values in (
+        ("h200-qwen3-moe-fp8", 48, (2218, 4792, 156, 40.8, 1.0, 118, 9.59, 41.0)),
+        ("h200-deepseek-v3-fp8", 12, (2489, 5180, 158, 40.6, 0.542, 766, 30.2, 41.9)),
+    )
 )
 
 
@@ -243,8 +271,8 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="Fit them again first.")
     parser.add_argument("--only", nargs="+", choices=[each.name for each in MEASURED])
     flags = parser.parse_args()
-    for measured in (each for each in MEASURED if not flags.only or each.name in flags.only):
-        if flags.write:
+    for measured in (m for m in MEASURED + DEEPER if not flags.only or m.name in flags.only):
+        if flags.write and measured.fitted:
             save(fit(measured), FITS / f"{measured.name}.json")
         rows = [
             [" ".join(figure), use, float(real), simulated, f"{simulated / real - 1:+.1%}"]

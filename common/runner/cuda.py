@@ -43,15 +43,11 @@ from common.runner.scores import (
 from common.sampling.logits import process_logits
 from common.spec_decode.drafter import Drafter
 from common.spec_decode.head import Head
-from common.step import BatchLimits, LayersDone, Step, StepResult
+from common.step import SHORT_STEP_TOKENS, BatchLimits, LayersDone, Step, StepResult
 
 Value = TypeVar("Value")
 Report = Callable[[int], None]
 """Takes the number of layers whose keys and values have been written."""
-
-SHORT_STEP_TOKENS = 512
-"""Beyond this many, a hand-off's reports after some layers are worth more than a graph of one
-piece, which cannot give them."""
 
 
 class _Graph(NamedTuple):

@@ -101,7 +101,8 @@ def _fit_at(
         for seen, batched in zip(observations, several, strict=True)
     ]
     terms = np.array(rows) / np.array([[seen.seconds] for seen in observations])
-    scales = np.linalg.norm(terms, axis=0).clip(min=1e-12)
+    scales = np.linalg.norm(terms, axis=0)
+    scales[scales == 0] = 1  # A tiny scale would turn an absent term's rounding error into a cost.
     terms, ones = terms / scales, np.ones(len(rows))
     least, best = float("inf"), np.zeros(TERMS)
     # With so few terms, trying each subset is the simplest way to keep all of them non-negative.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
 from common.settings import GPU_DEFAULTS, WorkerSettings
+from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS
 
 ONE_GPU = Layout()
 CHUNK_TOKENS = GPU_DEFAULTS.chunk_tokens
@@ -58,6 +59,24 @@ class RankLoad:
     @property
     def layer_weights(self) -> float:
         return self.common_weights + self.routed_weights
+
+    @property
+    def skipped_share(self) -> float:
+        """Of `layer_weights`, what a prompt's token skips outside a CUDA graph: all of the last
+        layer that follows its attention. That counts in a fit of a few layers."""
+        shape, experts = self.shape, self.shape.experts
+        value_dim = shape.latent.value_dim if shape.latent else shape.head_dim
+        width, routed = shape.intermediate_size, 0.0
+        if experts and experts.layers:
+            width = experts.shared * experts.intermediate_size
+            routed = self.routed_weights / experts.layers
+        common = self._heads * value_dim + 3 * width / self.ranks.attention_size
+        return (shape.hidden_size * common + routed) / self.layer_weights
+
+    @property
+    def graph_tokens(self) -> int:
+        """The most in a step that is replayed from CUDA graphs."""
+        return EXPERT_GRAPH_TOKENS if self.shape.experts and not self.shape.latent else GRAPH_TOKENS
 
     @property
     def head_bytes(self) -> int:

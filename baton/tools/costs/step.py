@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from baton.tools.costs.ranks import ONE_GPU, RankLoad
 from baton.tools.costs.shape import Shape, Size, Window
 from common.distributed.layout import Layout
+from common.step import GRAPH_TOKENS
 
 FORMAT = 2
 """The newest. It adds optional keys to format 1, and scales its terms otherwise."""
@@ -58,6 +59,8 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     """This and the rest follow from the shape, and `RankLoad` describes them."""
     state_tokens: Amount = 0.0
     latent_forms: tuple[Amount, Amount] | None = None
+    skipped_share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
+    graph_tokens: Size = GRAPH_TOKENS
 
     def seconds(
         self, decodes: float, decode_context: float, prompt_tokens: float, prompt_context: float
@@ -93,26 +96,29 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             return sum(_attended(self.window, start, 1) for start in starts)
         return sum(starts) + len(starts) * (1 + self.state_tokens)
 
-    def prompt_context(self, start: float, tokens: float) -> float:
+    def prompt_context(self, start: float, tokens: float, in_graph: bool = False) -> float:
         """The pairs of tokens that a chunk at position `start` pays for, averaged likewise."""
         pairs = _attended(self.prompt_window or self.window, start, tokens)
         if not self.latent_forms:
             return pairs
         expansion, absorbed = self.latent_forms
-        return min(pairs + expansion * start, pairs * absorbed)
+        return pairs * absorbed if in_graph else min(pairs + expansion * start, pairs * absorbed)
 
     def contexts(self, seen: Observation) -> tuple[float, float]:
         """Those of a step of equally long, uncached sequences."""
         length = seen.decode_context / (seen.decodes or 1)
         prompt = max(1, 2 * seen.prompt_context / (seen.prompt_tokens or 1) - 1)
+        pairs = self.prompt_context(0, prompt, seen.prompt_tokens <= self.graph_tokens)
         return (
             seen.decodes * self.decode_context([length - 1]),
-            seen.prompt_tokens * self.prompt_context(0, prompt) / prompt,
+            seen.prompt_tokens * pairs / prompt,
         )
 
     def predict(self, seen: Observation) -> float:
         decode_context, prompt_context = self.contexts(seen)
-        return self.seconds(seen.decodes, decode_context, seen.prompt_tokens, prompt_context)
+        tokens = seen.prompt_tokens
+        tokens *= 1 - self.skipped_share * (tokens > self.graph_tokens)
+        return self.seconds(seen.decodes, decode_context, tokens, prompt_context)
 
     def shaped_for(self, load: RankLoad) -> "StepCost":
         """With the fields that follow from the shape."""
@@ -124,6 +130,8 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             prompt_window=prompt_window,
             state_tokens=load.state_tokens,
             latent_forms=load.latent_forms,
+            skipped_share=load.skipped_share,
+            graph_tokens=load.graph_tokens,
         )
 
 
@@ -186,7 +194,7 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             per_decode = shape.vocab_size / self.shape.vocab_size
             per_weight *= shape.weight_bytes / self.shape.weight_bytes
         routed = new.routed_weights if self.format > 1 or ranks.dp_attention else 0
-        return StepCost(
+        scaled = StepCost(
             step.fixed * fixed,
             step.weights * reading,
             per_weight * (new.layer_weights - routed),
@@ -197,6 +205,8 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             per_routed_token=per_weight * routed,
             batched=step.batched * fixed,
         ).shaped_for(new)
+        # Costs that were fitted without it have the skipped work in their `per_token`.
+        return scaled if step.skipped_share else replace(scaled, skipped_share=0.0)
 
     def kv_tokens_for(self, shape: Shape, ranks: Layout = ONE_GPU, *limits: int) -> int:
         """The pool that the same memory leaves another model; 0 if its weights do not fit.

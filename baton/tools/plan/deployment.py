@@ -11,15 +11,15 @@ from baton.tools.costs.step import Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
 from common.settings import GPU_DEFAULTS
-from common.step import GRAPH_TOKENS, STEPS_IN_FLIGHT, Step
+from common.step import GRAPH_TOKENS, SHORT_STEP_TOKENS, STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
 from decode_node.chunking import TILE_TOKENS
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
 GRAPH_ATTENTION = 1.4
-"""Prompts' attention takes so many times as long in a step that is one CUDA graph, except with MLA.
-Timed alone, that kernel took 1.2 to 1.5 times what the fits give for large steps."""
+"""Prompts' attention takes so many times as long in a step that is one CUDA graph, unless it is
+sparse. It is from timing the paged kernel alone, and MLA's absorbed form is taken to be like it."""
 
 
 @dataclass(frozen=True)
@@ -148,12 +148,21 @@ class WorkerModel:
         cost, decodes, starts = self.step, step.decodes, step.starts
         if not (prompt_tokens := len(step.tokens) - decodes):
             return decodes, cost.decode_context(starts), 0, 0
-        if len(step.tokens) > 2 * TILE_TOKENS:
-            prompt_tokens += -len(step.tokens) % TILE_TOKENS
-        pairs = sum(map(cost.prompt_context, starts[decodes:], step.counts[decodes:]))
-        if len(step.tokens) <= GRAPH_TOKENS and not self.load.shape.latent:
+        tokens = len(step.tokens)
+        multiplied: float = prompt_tokens + (
+            -tokens % TILE_TOKENS if tokens > 2 * TILE_TOKENS else 0
+        )
+        # As `CudaRunner` decides.
+        whole = tokens <= GRAPH_TOKENS
+        reports = whole and step.layer_groups and tokens > SHORT_STEP_TOKENS
+        in_graph = tokens <= cost.graph_tokens and not reports and not self.ranks.dp_attention
+        chunks = zip(starts[decodes:], step.counts[decodes:], strict=True)
+        pairs = sum(cost.prompt_context(*chunk, in_graph) for chunk in chunks)
+        if not in_graph:
+            multiplied *= 1 - cost.skipped_share
+        elif whole and not self.load.shape.sparse:
             pairs *= GRAPH_ATTENTION
-        return decodes, cost.decode_context(starts[:decodes]), prompt_tokens, pairs
+        return decodes, cost.decode_context(starts[:decodes]), multiplied, pairs
 
     def seconds(self, groups: Sequence[Work]) -> float:
         """For one pass through all stages. Data-parallel groups wait for the slowest of them."""

@@ -28,6 +28,7 @@ from common.wire.messages import MAX_RANKS
 from router.core.dispatcher import DispatchSettings
 from router.core.policy import Routing
 from router.settings import MAX_TTFT_TARGET_MS
+from router.text.encoder import MAX_PARTS, MIN_PART_CHARACTERS
 
 MAX_GPUS = 1024
 MAX_REQUESTS = 1_000_000
@@ -38,6 +39,7 @@ MIN_RATE = 0.01
 _FOR_SEARCHES = ("gap_percentile", "precision_percent", "parallel", "plot", "helm_values")
 _FOR_WORKLOADS = ("workload", "input_tokens", "output_tokens")
 _FOR_CACHES = ("local_prefill_tokens", "host_cache_gb", "kv_store_gb")
+TOKEN_CHARACTERS = 4
 _MAY_BE_ZERO = ("itl_target_ms", "collective_us", "host_cache_gb", "request_ms", "tokenize_us")
 SIZES = ("tp_size", "ep_size", "dp_size", "pp_size")
 _FOR_SPLITS = ("local_prefill_tokens", *(f"prefill_{size}" for size in SIZES))
@@ -157,7 +159,7 @@ class PlanSettings:
     ] = 1.2
     request_ms: Annotated[float, _assumed(0, "The CPU time before a request's first step.")] = 3.0
     tokenize_us: Annotated[
-        float, _assumed(0, "To tokenize one token of a prompt; 0 if clients send ids.")
+        float, _assumed(0, "To tokenize one token on one core; 0 if clients send ids.")
     ] = 4.0
 
     quantization: Annotated[
@@ -224,7 +226,9 @@ class PlanSettings:
 
     def intake_seconds(self, prompt_tokens: int) -> float:
         """From sending a request until the router can place it."""
-        return self.request_ms / 1e3 + self.tokenize_us / 1e6 * prompt_tokens
+        """The router cuts a long text into parts, and tokenizes those side by side."""
+        parts = min(MAX_PARTS, max(1, prompt_tokens * TOKEN_CHARACTERS // MIN_PART_CHARACTERS))
+        return self.request_ms / 1e3 + self.tokenize_us / 1e6 * prompt_tokens / parts
 
     def sizes_of(self, role: Role) -> dict[str, int]:
         """Those of `SIZES` that were given, for this role or for both."""

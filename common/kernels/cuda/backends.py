@@ -16,14 +16,12 @@ from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.step import GRAPH_TOKENS, Step
+from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, Step
 
 log = logging.getLogger(__name__)
 
 TRITON_HEAD_DIMS = (16, 32, 64, 128, 256, 512)
 STATE_DIMS = (16, 32, 64, 128)
-EXPERT_GRAPH_TOKENS = 12288
-"""`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
 
 
 class SparseNeeds(NamedTuple):

@@ -120,7 +120,7 @@ def test_a_fleet_and_a_rate_give_the_latencies(model):
         flags = f"--gpus 1 --rate {rate} --input-tokens 4000 --output-tokens 3 --requests 30"
         return ask(model, flags)[1]["results"][0]["first_token_p50_ms"]
 
-    computing, intake = 95, 3 + 4000 * 0.004
+    computing, intake = 95, 3 + 4000 * 0.004 / 7  # Seven parts are tokenized at once.
     assert ttft(0.5) - intake == pytest.approx(computing, rel=0.1)
     assert ttft(30) > 1000
 

@@ -38,6 +38,7 @@ def observed(cost):
 @pytest.mark.parametrize("batched", [0, 5e-4])
 def test_a_fit_recovers_the_costs_behind_its_observations(batched):
     true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9, batched=batched)
+    true = true.shaped_for(RankLoad(QWEN3_8B))
     costs = fit(observed(true), **LABELS)
     assert terms(costs.step) == pytest.approx(terms(true), rel=1e-6)
     assert costs.worst_error < 1e-6
@@ -45,6 +46,7 @@ def test_a_fit_recovers_the_costs_behind_its_observations(batched):
 
 def test_a_fit_that_saw_no_lone_stream_does_not_take_it_to_be_faster():
     true = StepCost(1e-3, 256 * 2e-5, 2e-5, 3e-6, 4e-8, 1e-9, batched=5e-4)
+    true = true.shaped_for(RankLoad(QWEN3_8B))
     step = fit([seen for seen in observed(true) if seen.decodes != 1], **LABELS).step
     assert (step.fixed, step.batched) == pytest.approx((1.5e-3, 0))
 

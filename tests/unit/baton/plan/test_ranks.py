@@ -14,7 +14,7 @@ from baton.tools.plan.settings import PlanSettings
 from baton.tools.plan.shipped import FITS, shipped_costs
 from common.distributed.layout import Layout
 from common.step import Step
-from scripts.fit_planner import BATCHED_SECONDS, DEEPSEEK, HYBRID, MEASURED, compare
+from scripts.fit_planner import BATCHED_SECONDS, DEEPER, DEEPSEEK, HYBRID, MEASURED, compare
 from scripts.study_disaggregation import DEEPSEEK_V3, QWEN3_235B
 from tests.unit.baton.plan.conftest import QWEN3_8B
 from tests.unit.baton.plan.test_costs import LABELS, observed
@@ -22,13 +22,11 @@ from tests.unit.baton.plan.test_trial import NO_INTAKE, one_by_one, steady
 
 TP8, DP8 = Layout(8, 8), Layout(8, 8, dp_size=8)
 SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
-CHECKED = {
-    "h200-qwen3-8b": [("mixed", "gap_p50_ms")],
-    "h200-qwen3-8b-fp8": [],
-    "h200-qwen3-moe-fp8": [("chat", "first_token_p50_ms")],
-    "h200-deepseek-v3-fp8": [],
+MISSED = {
+    ("h200-qwen3-moe-fp8", 48, "chat", "first_token_p50_ms"),
+    ("h200-deepseek-v3-fp8", 12, "mixed", "good_fraction"),
 }
-"""Each fit with the figures that it is known to miss."""
+"""The fit, the layers and the figure."""
 
 
 def deploy(shape, **flags):
@@ -54,10 +52,11 @@ def test_a_shipped_fit_gives_the_figures_that_it_was_fitted_to(measured):
 
 def held_out():
     missed = pytest.mark.xfail(strict=True, reason="docs/planner.md reports this miss")
-    for measured in MEASURED:
-        for figure in measured.held_out if measured.name in CHECKED else ():
-            marks = [missed] if figure in CHECKED[measured.name] else []
-            yield pytest.param(measured, figure, marks=marks, id=f"{measured.name}-{figure}")
+    for measured in MEASURED + DEEPER:
+        for figure in measured.held_out:
+            key = measured.name, measured.shape.layers, *figure
+            marks = [missed] if key in MISSED else []
+            yield pytest.param(measured, figure, marks=marks, id="-".join(map(str, key)))
 
 
 @pytest.mark.parametrize(("measured", "figure"), list(held_out()))
@@ -121,15 +120,38 @@ def test_a_second_row_costs_more_than_a_third():
     assert two - one == pytest.approx(36 * BATCHED_SECONDS + three - two, rel=0.01)
 
 
-@pytest.mark.parametrize(("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1)])
+def chunk_at(start, tokens, **fields):
+    return Step(tokens=[0] * tokens, starts=[start], counts=[tokens], **fields)
+
+
+@pytest.mark.parametrize(
+    ("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1.4 * 3.4 / 1.18), (SPARSE, 1)]
+)
 def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
+    """With MLA, a graph also holds only the absorbed form."""
     worker = deploy(shape).worker()
 
     def over_its_pairs(tokens):
-        step = Step(tokens=[0] * tokens, starts=[9000], counts=[tokens])
-        return worker.work(step)[3] / worker.step.prompt_context(9000, tokens)
+        return worker.work(chunk_at(9000, tokens))[3] / worker.step.prompt_context(9000, tokens)
 
-    assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1))
+    assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1), rel=0.001)
+
+
+def test_chunks_for_a_hand_off_and_of_data_parallel_groups_run_outside_graphs():
+    deployment = deploy(DEEPSEEK_V3)
+    expanded = deployment.worker(TP8).step.prompt_context(9000, 1024)
+    assert deployment.worker(TP8).work(chunk_at(9000, 1024, layer_groups=[9]))[3] == expanded
+    assert deployment.worker(DP8).work(chunk_at(9000, 1024))[3] == expanded
+    assert deployment.worker(TP8).work(chunk_at(9000, 1024))[3] > 3 * expanded
+
+
+def test_the_last_layer_is_mostly_skipped_outside_a_graph_and_that_is_not_scaled_up():
+    """Of three layers, that is the output projection and nine experts: 514 million weights."""
+    few, all_layers = deploy(DEEPSEEK).worker(), deploy(DEEPSEEK_V3).worker()
+    assert few.work(chunk_at(0, 2048))[2] == 2048
+    share = 1 - few.work(chunk_at(0, 8192))[2] / 8192
+    assert share == pytest.approx(514e6 / few.load.layer_weights, rel=0.001)
+    assert all_layers.work(chunk_at(0, 8192))[2] > 0.98 * 8192
 
 
 def test_a_pipeline_speeds_up_a_long_prompt_and_not_its_answer():
@@ -151,7 +173,8 @@ def test_a_prompt_on_one_data_parallel_group_delays_the_others():
         stream, _ = together(deployment, layout, requests)
         return max(stream.first_at - stream.sent_at, *stream.itls)
 
-    chunk = deployment.worker(DP8).seconds([(0, 0, 8192, 8192**2 / 2)])
+    worker = deployment.worker(DP8)
+    chunk = worker.seconds([worker.work(chunk_at(0, 8192))])
     assert longest_wait(FleetLayout(0, 1, 8192, decode_ranks=DP8)) > chunk
     assert longest_wait(FleetLayout(0, 2, 8192, decode_ranks=TP8)) < chunk / 10
 

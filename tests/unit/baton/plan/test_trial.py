@@ -78,14 +78,15 @@ def test_a_slow_link_delays_the_second_token_and_not_the_first(deployment):
     assert totals["kv_bytes_received"] == size
 
 
-def test_the_router_takes_time_for_a_request_and_for_its_tokens(deployment):
+@pytest.mark.parametrize(("tokens", "parts"), [(1000, 1), (2048, 4), (8000, 8)])
+def test_the_router_takes_time_for_a_request_and_for_its_tokens(deployment, tokens, parts):
     def ttft(**flags):
-        requests = steady(2048, 1).window(1)
+        requests = steady(tokens, 1).window(1)
         (stream,), _ = one_by_one(with_flags(deployment, **flags), COLOCATED, requests)
         return stream.first_at - stream.sent_at
 
     added = ttft(request_ms=7, tokenize_us=10) - ttft(**NO_INTAKE)
-    assert added == pytest.approx(0.007 + 0.02048)
+    assert added == pytest.approx(0.007 + 10e-6 * tokens / parts)
 
 
 def test_ids_of_16_tokens_share_only_so_much(deployment):
