@@ -105,7 +105,7 @@ class RouterProcess:
         discovery = Discovery(
             self.names, self.secret, driver, self.text_options, edits, self.socket_dir
         )
-        aborts = Aborts(driver, self.mailboxes)
+        aborts = Aborts(driver, self.mailboxes, settings.max_requests)
         handler = GenerationHandler(
             settings, driver, discovery, metrics, tracer, self.store, aborts
         )

@@ -14,8 +14,9 @@ from router.api.request.schema import Name
 from router.cluster.driver import Driver
 from router.errors import BadField, Unavailable
 
-REMEMBERED = 1024
-"""How many aborts are kept for requests that are still being read or tokenized."""
+SPARE_ABORTS = 1024
+"""Aborts are kept for requests that are still being read or tokenized: one for each that may be
+open, and so many more."""
 _LARGEST_MESSAGE = 1 << 16
 
 
@@ -46,11 +47,11 @@ class Mailboxes:
 
 
 class Aborts:
-    def __init__(self, driver: Driver, mailboxes: Mailboxes | None) -> None:
+    def __init__(self, driver: Driver, mailboxes: Mailboxes | None, max_requests: int) -> None:
         self._driver = driver
         self._others = mailboxes.others if mailboxes else []
         self._arrivals: dict[Answer, float] = {}
-        self._recent: deque[_Order] = deque(maxlen=REMEMBERED)
+        self._recent: deque[_Order] = deque(maxlen=max_requests + SPARE_ABORTS)
         if mailboxes:
             asyncio.get_running_loop().add_reader(mailboxes.own, self._receive, mailboxes.own)
 
