@@ -17,6 +17,9 @@ from common.step import GRAPH_TOKENS
 FORMAT = 2
 """The newest. It adds optional keys to format 1, and scales its terms otherwise."""
 MAX_FILE_CHARACTERS = 1 << 20
+GRAPH_ATTENTION = 1.4
+"""Prompts' attention takes so many times as long in a step that is one CUDA graph, unless it is
+sparse. It is from timing the paged kernel alone, and MLA's absorbed form is taken to be like it."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -102,7 +105,9 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         if not self.latent_forms:
             return pairs
         expansion, absorbed = self.latent_forms
-        return pairs * absorbed if in_graph else min(pairs + expansion * start, pairs * absorbed)
+        if in_graph:
+            return pairs * absorbed * GRAPH_ATTENTION
+        return min(pairs + expansion * start, pairs * absorbed)
 
     def contexts(self, seen: Observation) -> tuple[float, float]:
         """Those of a step of equally long, uncached sequences."""
@@ -205,6 +210,8 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
             per_routed_token=per_weight * routed,
             batched=step.batched * fixed,
         ).shaped_for(new)
+        if self.format == 1:  # Its workers had only the absorbed form, and that is what was fitted.
+            scaled = replace(scaled, latent_forms=None)
         # Costs that were fitted without it have the skipped work in their `per_token`.
         return scaled if step.skipped_share else replace(scaled, skipped_share=0.0)
 

@@ -7,7 +7,7 @@ from math import inf
 
 from baton.tools.costs.ranks import ONE_GPU, Collectives, RankLoad, describe
 from baton.tools.costs.shape import Shape
-from baton.tools.costs.step import Costs
+from baton.tools.costs.step import GRAPH_ATTENTION, Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
 from common.settings import GPU_DEFAULTS
@@ -17,9 +17,6 @@ from decode_node.chunking import TILE_TOKENS
 
 Work = tuple[float, float, float, float]
 """The arguments of `StepCost.seconds`."""
-GRAPH_ATTENTION = 1.4
-"""Prompts' attention takes so many times as long in a step that is one CUDA graph, unless it is
-sparse. It is from timing the paged kernel alone, and MLA's absorbed form is taken to be like it."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +149,7 @@ class WorkerModel:
         multiplied: float = prompt_tokens + (
             -tokens % TILE_TOKENS if tokens > 2 * TILE_TOKENS else 0
         )
-        # As `CudaRunner` decides.
+        # As `CudaRunner` decides, but for a few long steps with experts that it cannot replay.
         whole = tokens <= GRAPH_TOKENS
         reports = whole and step.layer_groups and tokens > SHORT_STEP_TOKENS
         in_graph = tokens <= cost.graph_tokens and not reports and not self.ranks.dp_attention
@@ -160,7 +157,7 @@ class WorkerModel:
         pairs = sum(cost.prompt_context(*chunk, in_graph) for chunk in chunks)
         if not in_graph:
             multiplied *= 1 - cost.skipped_share
-        elif whole and not self.load.shape.sparse:
+        elif whole and not self.load.shape.latent:
             pairs *= GRAPH_ATTENTION
         return decodes, cost.decode_context(starts[:decodes]), multiplied, pairs
 

@@ -225,8 +225,8 @@ class PlanSettings:
         return Interconnect(*(getattr(self, field.name) for field in fields(Interconnect)))
 
     def intake_seconds(self, prompt_tokens: int) -> float:
-        """From sending a request until the router can place it."""
-        """The router cuts a long text into parts, and tokenizes those side by side."""
+        """From sending a request until the router can place it. A long text is tokenized in parts,
+        side by side."""
         parts = min(MAX_PARTS, max(1, prompt_tokens * TOKEN_CHARACTERS // MIN_PART_CHARACTERS))
         return self.request_ms / 1e3 + self.tokenize_us / 1e6 * prompt_tokens / parts
 

@@ -22,6 +22,7 @@ from tests.unit.baton.plan.test_trial import NO_INTAKE, one_by_one, steady
 
 TP8, DP8 = Layout(8, 8), Layout(8, 8, dp_size=8)
 SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
+FORMAT_1 = FITS.parents[3] / "tests/unit/baton/plan/costs_format_1.json"
 MISSED = {
     ("h200-qwen3-moe-fp8", 48, "chat", "first_token_p50_ms"),
     ("h200-deepseek-v3-fp8", 12, "mixed", "good_fraction"),
@@ -235,10 +236,16 @@ def test_a_fresh_fit_follows_such_a_worker(shape, tp_size, tmp_path):
         assert costs.step_for(shape, ranks).predict(seen) == pytest.approx(seen.seconds, rel=0.02)
 
 
+def test_a_file_of_format_1_pays_once_for_the_absorbed_form_that_it_measured():
+    costs = load(FORMAT_1)
+    step = costs.step_for(costs.shape)
+    assert costs.shape.latent
+    assert step.prompt_context(9000, 1024, in_graph=True) == costs.step.prompt_context(9000, 1024)
+
+
 def test_a_file_of_format_1_plans_several_ranks_too():
-    path = FITS.parents[3] / "tests/unit/baton/plan/costs_format_1.json"
-    assert json.loads(path.read_text())["format"] == 1
-    costs = load(path)
+    assert json.loads(FORMAT_1.read_text())["format"] == 1
+    costs = load(FORMAT_1)
     shape = msgspec.structs.replace(costs.shape, window=None)
     whole, part = (costs.step_for(shape, ranks) for ranks in (Layout(), Layout(4, 4, dp_size=4)))
     assert part.experts == pytest.approx(whole.experts / 4)
