@@ -17,6 +17,8 @@ from router.errors import BadField, Unavailable
 SPARE_ABORTS = 1024
 """Aborts are kept for requests that are still being read or tokenized: one for each that may be
 open, and so many more."""
+MOST_ABORTS = 1 << 17
+"""An offline engine has no limit on its requests."""
 _LARGEST_MESSAGE = 1 << 16
 
 
@@ -51,7 +53,7 @@ class Aborts:
         self._driver = driver
         self._others = mailboxes.others if mailboxes else []
         self._arrivals: dict[Answer, float] = {}
-        self._recent: deque[_Order] = deque(maxlen=max_requests + SPARE_ABORTS)
+        self._recent: deque[_Order] = deque(maxlen=min(max_requests + SPARE_ABORTS, MOST_ABORTS))
         if mailboxes:
             asyncio.get_running_loop().add_reader(mailboxes.own, self._receive, mailboxes.own)
 
