@@ -125,8 +125,12 @@ def chunk_at(start, tokens, **fields):
     return Step(tokens=[0] * tokens, starts=[start], counts=[tokens], **fields)
 
 
+EXPANDED = 1 + 409.6 * 9000 / (2048 * (9000 + 2049 / 2))
+"""What 2,048 tokens after 9,000 pay for each pair of tokens, if they expand their prefix."""
+
+
 @pytest.mark.parametrize(
-    ("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1.4 * 3.4 / 1.18), (SPARSE, 1)]
+    ("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1.4 * 3.4 / EXPANDED), (SPARSE, 1)]
 )
 def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
     """With MLA, a graph also holds only the absorbed form."""
@@ -135,7 +139,7 @@ def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
     def over_its_pairs(tokens):
         return worker.work(chunk_at(9000, tokens))[3] / worker.step.prompt_context(9000, tokens)
 
-    assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1), rel=0.001)
+    assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1))
 
 
 def test_chunks_for_a_hand_off_and_of_data_parallel_groups_run_outside_graphs():
