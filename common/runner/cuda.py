@@ -342,9 +342,9 @@ def _needs(model: Model, cache: KVCache, tokens: int, in_flight: int) -> Needs:
     windows = not cache.window and any(map(spec.window, range(spec.layers)))
     latent_head = (latent.unrotated, latent.value) if latent else None
     if latent and latent.index_dim:
-        sparse = SparseNeeds(latent.index_heads, latent.index_dim, latent.index_top_k, tokens)
+        sparse = SparseNeeds(latent.index_heads, latent.index_dim, latent.index_top_k)
     dtype = model.embedding.dtype
-    return Needs(dtype, in_flight, windows, bool(spec.experts), latent_head, sparse)
+    return Needs(dtype, tokens, in_flight, windows, bool(spec.experts), latent_head, sparse)
 
 
 def _with_activations(read: Outcome, step: Step, gathered: Gathered) -> StepResult:

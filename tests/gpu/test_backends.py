@@ -29,10 +29,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def backend_for(name, cache, **needs):
+def backend_for(name, cache, tokens=2048, **needs):
     from common.kernels.cuda.backends import Needs, make_backend
 
-    return make_backend(name, cache, Needs(DTYPE, 2, **needs))
+    return make_backend(name, cache, Needs(DTYPE, tokens, 2, **needs))
 
 
 def step_of(decodes, chunks):
@@ -140,17 +140,19 @@ def test_latent_attention(poisoned, rows):
 
 
 @pytest.mark.parametrize(
-    ("decodes", "chunks", "scratch", "heads"),
+    ("decodes", "chunks", "scratch", "first_and_heads"),
     [
-        ([], [(0, 1), (0, 130), (0, 64)], None, 16),
-        (DECODES, [(0, 33), (200, 400), (64, 1)], None, 16),
-        ([(70, 1)], [(1000, 700), (5, 90)], 0, 16),
-        ([], [(1200, 300)], 0, 8),
-        ([], [(1500, 20)], None, 0),
+        ([], [(0, 1), (0, 130), (0, 64)], None, (0, 16)),
+        (DECODES, [(0, 33), (200, 400), (64, 1)], None, (5, 16)),
+        ([(70, 1)], [(1000, 700), (5, 90)], 0, (1, 16)),
+        ([(70, 1)], [(1500, 20), (0, 400)], None, (2, 16)),
+        ([], [(1200, 300)], 0, (0, 8)),
+        ([], [(1500, 20)], None, None),
+        ([], [(1500, 250)], None, None),  # With 16 heads, it would leave most of the GPU idle.
     ],
 )
 def test_latent_prompts_are_expanded_where_that_pays(
-    poisoned, monkeypatch, decodes, chunks, scratch, heads
+    poisoned, monkeypatch, decodes, chunks, scratch, first_and_heads
 ):
     if scratch is not None:
         monkeypatch.setattr("common.kernels.cuda.mla_prefill.LEAST_SCRATCH", scratch)
@@ -159,8 +161,10 @@ def test_latent_prompts_are_expanded_where_that_pays(
     cache, exact = caches(step, 16, 1, 1, RANK + ROTATED, ROTATED)
     layer = latent_layer(16, len(step.tokens))
     expected = expect_latent(exact, step, *layer)
-    attend = eager(backend_for("flashinfer", cache, latent_head=(PLAIN, PLAIN)), cache, step)
-    assert (attend.expanded.heads if attend.expanded else 0) == heads
+    backend = backend_for("flashinfer", cache, len(step.tokens), latent_head=(PLAIN, PLAIN))
+    attend = eager(backend, cache, step)
+    expanded = attend.planner.expanded
+    assert (expanded and (expanded.first, expanded.heads)) == first_and_heads
     assert_close(attend.latent(LAYER, *layer), expected, 1.5e-2)
     assert_same_pool(cache, exact)
 
@@ -185,30 +189,53 @@ def test_a_prompt_is_untouched_by_the_overflow_of_the_next_ones_adapter(kind):
     assert_close(got[:130], expected[:130], 1.5e-2)
 
 
+SHORT_STEPS = [(DECODES, []), ([(70, 1)], [(62, 37)]), ([], [(0, 48)])]
+LONG_STEPS = [
+    (DECODES, [(100, 440)]),
+    ([(70, 1)], [(1500, 20), (0, 300)]),
+    ([], [(0, 448)]),
+    (DECODES, [(600, 9)]),
+]
+
+
 @pytest.mark.parametrize("heads", [16, 128])
-def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(heads):
-    steps = [step_of(DECODES, []), step_of([(70, 1)], [(62, 37)]), step_of([], [(0, 48)])]
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_one_graph_of_latent_attention_takes_any_step_while_the_host_runs_ahead(heads, in_pieces):
+    from common.kernels.cuda.backends import Needs, make_backend
+    from common.kernels.cuda.graphs import Graph
+
+    tokens, rows = (448, LONG_STEPS) if in_pieces else (48, SHORT_STEPS)
+    steps = [step_of(*each) for each in rows]
     pairs = [caches(step, heads, 1, 1, RANK + ROTATED, ROTATED) for step in steps]
-    first, layer = pairs[0][0], latent_layer(heads, 48)
-    cache, graph = KVCache(first.pool.clone(), first.rope.clone(), heads), torch.cuda.CUDAGraph()
+    first, layer = pairs[0][0], latent_layer(heads, tokens)
+    cache = KVCache(first.pool.clone(), first.rope.clone(), heads)
     arrays = torch.zeros(1 + len(steps), 4096, dtype=torch.int32, device=DEVICE)
     for step, array in zip(steps, arrays[1:], strict=True):
-        upload(cache, step, 48, False, array)
-    backend = backend_for("flashinfer", cache)
-    attend = backend.for_capture(cache, *upload(cache, steps[0], 48, False, arrays[0]))
-    attend.latent(LAYER, *layer)
-    with torch.cuda.graph(graph):
-        out = attend.latent(LAYER, *layer)
+        upload(cache, step, tokens, False, array)
+    needs = Needs(DTYPE, tokens, len(steps), latent_head=(PLAIN, PLAIN))
+    backend = make_backend("flashinfer", cache, needs)
+    inputs = upload(cache, steps[0], tokens, False, arrays[0])
+    attend, out = backend.for_capture(cache, *inputs, in_pieces), noise(tokens, heads * PLAIN)
+    results, expanded = out.new_empty(len(steps), *out.shape), []
 
-    results = out.new_empty(len(steps), *out.shape)
-    torch.cuda._sleep(200_000_000)
-    for step, (ours, _), array, result in zip(steps, pairs, arrays[1:], results, strict=True):
-        cache.pool.copy_(ours.pool)
-        cache.rope.copy_(ours.rope)
-        arrays[0].copy_(array)
-        backend.before_replay(attend, step)
-        graph.replay()
-        result.copy_(out)
+    def compute(report):
+        out.copy_(attend.latent(LAYER, layer[0].clone(), *layer[1:]))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        compute(None)
+        graph = Graph(compute, torch.cuda.graph_pool_handle())
+        torch.cuda._sleep(200_000_000)
+        for step, (ours, _), array, result in zip(steps, pairs, arrays[1:], results, strict=True):
+            cache.pool.copy_(ours.pool)
+            cache.rope.copy_(ours.rope)
+            arrays[0].copy_(array)
+            backend.before_replay(attend, step)
+            expanded.append(bool(attend.planner.expanded))
+            graph.replay(None)
+            result.copy_(out)
+    torch.cuda.synchronize()
+    assert expanded == [in_pieces] * 3 + [False] * in_pieces
     for step, (_, exact), result in zip(steps, pairs, results, strict=True):
         assert_close(result[: len(step.tokens)], expect_latent(exact, step, *layer), 1.5e-2)
         assert not result[len(step.tokens) :].any()

@@ -239,7 +239,7 @@ def test_sparse_attention(poisoned, monkeypatch, heads, index_heads, top_k, chun
 
     reference = Widened(exact, step)
     expect = run(reference, lambda x: x.float().cpu(), [x[:tokens].float().cpu() for x in inputs])
-    needs = SparseNeeds(index_heads, 128, top_k, 64)
+    needs = SparseNeeds(index_heads, 128, top_k)
     attend = attention_for(cache, step, "auto", padding=padding, sparse=needs)
     got = run(attend, lambda x: x, inputs)()
 

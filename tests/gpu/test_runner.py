@@ -88,10 +88,10 @@ def test_no_step_compiles_or_waits_for_the_device(monkeypatch, tmp_path, name):
         assert thread.submit(launch_random_steps, monkeypatch, folder).result() == []
 
 
-def long_step(rng, cache, start):
+def long_step(rng, cache, start, lengths):
     """Decode rows and two chunks, on pages of their own."""
     step = Step(decodes=5, layer_groups=(1,))
-    for row, count in enumerate([1] * 5 + [rng.randrange(1100, 1900) for _ in range(2)]):
+    for row, count in enumerate([1] * 5 + [rng.randrange(*lengths) for _ in range(2)]):
         step.tokens += rng.choices(range(100), k=count)
         step.starts.append(start)
         step.counts.append(count)
@@ -103,11 +103,11 @@ def long_step(rng, cache, start):
     return step
 
 
-def compare_long_steps(folder):
+def compare_long_steps(folder, lengths):
     settings = WorkerSettings(str(folder), kv_tokens=16384, chunk_tokens=4096)
     rng, runner = random.Random(0), load(settings, folder, torch.device("cuda", 0)).runner
     for start in 0, 70, 0:
-        step, states = long_step(rng, runner.cache, start), []
+        step, states = long_step(rng, runner.cache, start, lengths), []
         for mode in nullcontext(), runner.without_graphs():
             runner.cache.pool.normal_(generator=torch.Generator("cuda").manual_seed(0))
             outcomes, step.scored = [], {6: ScoredChunk([5] * step.counts[6], 0)}
@@ -121,10 +121,11 @@ def compare_long_steps(folder):
         assert (errors < 0.02).float().mean() > 0.98 and errors[:5].median() < 0.02
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "deepseek-v3"])
 def test_a_long_step_with_experts_is_replayed_and_gives_the_same(name):
+    lengths = (300, 1000) if name == "deepseek-v3" else (1100, 1900)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(compare_long_steps, tiny_model(name)).result()
+        thread.submit(compare_long_steps, tiny_model(name), lengths).result()
 
 
 def guessing_step(depths, page_size):

@@ -16,7 +16,7 @@ from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, Step
+from common.step import ABSORBED_TOKENS, EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, Step
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,6 @@ class SparseNeeds(NamedTuple):
     dim: int
     """Both of the indexer."""
     top_k: int
-    tokens: int
-    """The most in a step."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,8 @@ class Needs:
     """What the cache does not tell about the model and the runner."""
 
     dtype: torch.dtype
+    tokens: int
+    """The most in a step."""
     plans_in_flight: int
     windows: bool = False
     """Whether any layer of the full group has a sliding window."""
@@ -88,7 +88,7 @@ def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
     if name == "torch":
         return _Torch()
     if needs.sparse:
-        return _Sparse(cache, needs.sparse)
+        return _Sparse(cache, needs.tokens, needs.sparse.top_k)
     if cache.is_latent:
         return _Latent(cache, needs)
     if name == "triton":
@@ -157,12 +157,14 @@ class _Paged:
 
 
 class _Latent:
-    name, graph_tokens, whole_tokens = "flashinfer", GRAPH_TOKENS, GRAPH_TOKENS
+    name, graph_tokens = "flashinfer", GRAPH_TOKENS
 
     def __init__(self, cache: KVCache, needs: Needs) -> None:
-        self._planner = MLAPlanner(cache)
-        expands = HOPPER and needs.latent_head == (PLAIN, PLAIN)
-        self._expansions = ExpansionPlanner(cache, needs.plans_in_flight) if expands else None
+        expansions, self.whole_tokens = None, GRAPH_TOKENS
+        if HOPPER and needs.latent_head == (PLAIN, PLAIN):
+            expansions = ExpansionPlanner(cache, needs.tokens, needs.plans_in_flight)
+            self.whole_tokens = ABSORBED_TOKENS
+        self._planner = MLAPlanner(cache, expansions)
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False
@@ -170,28 +172,27 @@ class _Latent:
     def eager(
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, step: Step
     ) -> Attention:
-        expanded = self._expansions.plan(step) if self._expansions else None
-        if rows := step.decodes if expanded else len(step.counts):
-            self._planner.plan(step, inputs.pages, graphed=False, rows=rows)
-        return MLAAttention(cache, inputs, self._planner, expanded, step.decodes)
+        self._planner.plan(step, inputs.pages, graphed=False)
+        return MLAAttention(cache, inputs, self._planner)
 
     def for_capture(
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
     ) -> Attention:
+        attend = MLAAttention(cache, inputs, self._planner, graphed=not in_pieces)
         one_token = Step(tokens=[0], starts=[0], counts=[1], page_starts=[0])
-        self._planner.plan(one_token, inputs.pages, graphed=True)
-        return MLAAttention(cache, inputs, self._planner)
+        self.before_replay(attend, Step() if in_pieces else one_token)
+        return attend
 
     def before_replay(self, attend: Attention, step: Step) -> None:
         assert isinstance(attend, MLAAttention)
-        self._planner.plan(step, attend.inputs.pages, graphed=True)
+        self._planner.plan(step, attend.inputs.pages, attend.graphed)
 
 
 class _Sparse:
     name, graph_tokens, whole_tokens = "triton", GRAPH_TOKENS, GRAPH_TOKENS
 
-    def __init__(self, cache: KVCache, needs: SparseNeeds) -> None:
-        self._chosen = cache.pool.new_empty(needs.tokens, needs.top_k, dtype=torch.int32)
+    def __init__(self, cache: KVCache, tokens: int, top_k: int) -> None:
+        self._chosen = cache.pool.new_empty(tokens, top_k, dtype=torch.int32)
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False

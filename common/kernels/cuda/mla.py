@@ -4,6 +4,7 @@ Long chunks of prompts go to `mla_prefill.py` instead.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, cycle
 
 import flashinfer
@@ -13,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from common.kernels.cuda.graphs import outside_graphs
 from common.kernels.cuda.inputs import Inputs
-from common.kernels.cuda.mla_prefill import RANK, ROTATED, ExpandedAttention
+from common.kernels.cuda.mla_prefill import RANK, ROTATED, ExpandedAttention, ExpansionPlanner
 from common.kernels.cuda.pdl import SUPPORTED, await_previous, start_next
 from common.kernels.interface import (
     FULL,
@@ -51,9 +53,12 @@ def latent_obstacle(cache: KVCache, dtype: torch.dtype, index_dim: int = 0) -> s
 class MLAPlanner:
     """One plan at a time, which lies in device memory at a fixed place, where graphs read it."""
 
-    def __init__(self, cache: KVCache) -> None:
+    def __init__(self, cache: KVCache, expansions: ExpansionPlanner | None) -> None:
         self._heads, self._page_size = cache.query_heads, cache.page_size
-        self._dtype = cache.pool.dtype
+        self._dtype, self._expansions = cache.pool.dtype, expansions
+        self.tokens = self.absorbed = 0
+        """The step's, and how many at its start take the absorbed form."""
+        self.expanded: ExpandedAttention | None = None
         workspace = cache.pool.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
         self.wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
         # A plan waits in pinned memory until the GPU gets to its step, and the wrapper has one.
@@ -65,10 +70,16 @@ class MLAPlanner:
             ]
         )
 
-    def plan(self, step: Step, pages: Tensor, graphed: bool, rows: int | None = None) -> None:
-        """For all rows, or the first so many. `pages` will hold `step.pages` on the device."""
-        counts, starts = step.counts[:rows], step.starts[:rows]
-        rows, tokens = len(counts), sum(counts)
+    def plan(self, step: Step, pages: Tensor, graphed: bool) -> None:
+        """`pages` will hold `step.pages` on the device. A graph holds only the absorbed form."""
+        self.expanded = self._expansions.plan(step) if self._expansions and not graphed else None
+        rows = self.expanded.first if self.expanded else len(step.counts)
+        self.tokens, self.absorbed = len(step.tokens), sum(step.counts[:rows])
+        if rows:
+            self._plan_absorbed(step, rows, pages, graphed)
+
+    def _plan_absorbed(self, step: Step, rows: int, pages: Tensor, graphed: bool) -> None:
+        counts, starts, tokens = step.counts[:rows], step.starts[:rows], self.absorbed
         queries = tokens * self._heads
         if queries // (2 * TILE_QUERIES) + 2 * rows > MOST_TILES:
             raise ValueError("the step is too large for latent attention: lower --chunk-tokens")
@@ -112,9 +123,8 @@ class MLAAttention(LatentOnly):
     cache: KVCache
     inputs: Inputs[Tensor]
     planner: MLAPlanner
-    expanded: ExpandedAttention | None = None
-    """For the chunks. The planner then has only the `decodes` tokens that come before them."""
-    decodes: int = 0
+    graphed: bool = False
+    """Whether a graph holds all of it. Otherwise it attends between a graph's pieces, if in any."""
 
     @property
     def positions(self) -> Tensor:
@@ -129,26 +139,36 @@ class MLAAttention(LatentOnly):
         cache, tokens, (heads, plain, _) = self.cache, len(queries), latent.keys.shape
         by_head = queries.unflatten(1, (heads, -1))
         pool = cache.pool[:, cache.locate(layer).layer, 0, :, 0]
-        count = self.decodes if self.expanded else tokens
-        mixed = queries.new_empty(count, heads, RANK)
-        rotated = by_head[:, :, plain:]
-        if not self.expanded:
-            rotated = queries.new_empty(tokens, heads, ROTATED)
-        blank = None if self.expanded else mixed
-        rotate_and_cache_latent(
-            pool, cache.rope, self.inputs, queries, compressed, latent, rotated, blank
-        )
         out = queries.new_empty(tokens, heads, latent.values.shape[1])
-        if count:
-            absorbed = queries.new_empty(heads, count, RANK)
-            unrotated = by_head[:count, :, :plain].transpose(0, 1)
-            absorbed.baddbmm_(unrotated, latent.keys, beta=0, alpha=latent.scale)
-            cached = pool.split([RANK, ROTATED], dim=2)
-            self.planner.wrapper.run(absorbed.transpose(0, 1), rotated[:count], *cached, out=mixed)
-            torch.bmm(mixed.transpose(0, 1), latent.values.mT, out=out[:count].transpose(0, 1))
-        if self.expanded:
-            self.expanded(pool, by_head[count:], latent, out[count:])
+        blank = queries.new_empty(tokens, heads, RANK) if self.graphed else out
+        rotate_and_cache_latent(
+            pool, cache.rope, self.inputs, queries, compressed, latent, by_head[:, :, plain:], blank
+        )
+        if self.graphed:
+            self._absorb(pool, latent, by_head, blank, out)
+        else:
+            outside_graphs(partial(self._attend, pool, latent), by_head, out)
         return out.flatten(1)
+
+    def _attend(self, pool: Tensor, latent: MLAWeights, queries: Tensor, out: Tensor) -> None:
+        if count := self.planner.absorbed:
+            mixed = queries.new_empty(count, queries.shape[1], RANK)
+            self._absorb(pool, latent, queries[:count], mixed, out[:count])
+            del mixed  # The warm-up has measured the memory of one form at a time.
+        if expanded := self.planner.expanded:
+            rest = slice(count, self.planner.tokens)
+            expanded(pool, queries[rest], latent, out[rest])
+
+    def _absorb(
+        self, pool: Tensor, latent: MLAWeights, queries: Tensor, mixed: Tensor, out: Tensor
+    ) -> None:
+        heads, plain, _ = latent.keys.shape
+        unrotated, rotated = queries.split([plain, ROTATED], dim=2)
+        absorbed = queries.new_empty(heads, len(queries), RANK)
+        absorbed.baddbmm_(unrotated.transpose(0, 1), latent.keys, beta=0, alpha=latent.scale)
+        cached = pool.split([RANK, ROTATED], dim=2)
+        self.planner.wrapper.run(absorbed.transpose(0, 1), rotated, *cached, out=mixed)
+        torch.bmm(mixed.transpose(0, 1), latent.values.mT, out=out.transpose(0, 1))
 
 
 def rotate_and_cache_latent(
@@ -163,13 +183,13 @@ def rotate_and_cache_latent(
 ) -> None:
     """`pool` is the layer's, and `rotated` takes the last part of the queries.
 
-    Padding gets zeros in `blank`, which is [tokens, heads, rank].
+    Padding gets zeros in `blank`, which is contiguous and has a row for each token.
     """
     _rotate_and_cache_latent[(len(queries),)](
         *(queries, compressed, latent.norm.weight, latent.norm.eps, latent.scale, rope),
         *(inputs.positions, inputs.token_pages, pool, rotated, blank, queries.stride(0)),
         *(*rotated.stride()[:2], compressed.stride(0), *pool.stride()[:2], pool.shape[1]),
-        *(*latent.keys.shape, ROTATED),
+        *(*latent.keys.shape, ROTATED, 0 if blank is None else blank.stride(0)),
         launch_pdl=SUPPORTED,
     )
 
@@ -186,7 +206,7 @@ def _rotate_and_cache_latent(
     pages: tl.tensor,
     pool: tl.tensor,
     rotated: tl.tensor,
-    mixed: tl.tensor,
+    blank: tl.tensor,
     QUERIES_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -198,6 +218,7 @@ def _rotate_and_cache_latent(
     PLAIN: tl.constexpr,
     RANK: tl.constexpr,
     ROTATED: tl.constexpr,
+    BLANK: tl.constexpr,
 ) -> None:
     """Caches a token's latent and rotated key, and rotates and scales its queries' last part."""
     start_next()
@@ -218,10 +239,10 @@ def _rotate_and_cache_latent(
         values = tl.load(row + ranks).to(tl.float32)
         tl.store(cached + ranks, values * tl.rsqrt(tl.sum(values * values) / RANK + eps) * gains)
         _rotate(row + RANK + half, cached + RANK + half, cos, sin, HALF)
-    elif mixed is not None:
+    elif blank is not None:
         # Nothing attends for padding. Rows that are all alike choose the same few experts.
-        for head in range(HEADS):
-            tl.store(mixed + (token * HEADS + head) * RANK + ranks, 0.0)
+        for first in range(0, BLANK, RANK):
+            tl.store(blank + token * BLANK + first + ranks, 0.0, first + ranks < BLANK)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Latent attention for prompts, in the unabsorbed form: with each head's own keys and values.
 
 The absorbed form multiplies a query with 1,088 values of each cached token, and this one with 320.
-It first has to expand the latents, also those of a cached prefix, which pays from about 170
-queries on.
+It first has to expand the latents, also those of a cached prefix. That pays for a long chunk, and
+`ExpansionPlanner` decides how long.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import KVCache, MLAWeights
-from common.step import Step
+from common.step import ABSORBED_SLOWDOWN, FULL_LOAD, Step
 
 RANK, ROTATED = 512, 64
 PLAIN = 128
@@ -22,17 +22,18 @@ PLAIN = 128
 WORKSPACE_BYTES = 16 << 20
 LEAST_SCRATCH = 128 << 20
 """In values."""
-FULL_LOAD = 128 * 128
-"""The queries times heads that keep a whole GPU busy."""
+TILE_TOKENS = 128
+"""The queries of one head that FlashInfer gives to a multiprocessor, with all of their keys."""
 
 
 @dataclass(frozen=True)
 class ExpandedAttention:
-    """For one step's chunks, so many `heads` at a time."""
+    """For a step's chunks from the row `first` on, so many `heads` at a time."""
 
     wrapper: flashinfer.BatchPrefillWithRaggedKVCacheWrapper
     slots: Tensor
     """The pages, and the places in them, of all tokens that the chunks see."""
+    first: int
     heads: int
     scratch: int
 
@@ -55,24 +56,23 @@ class ExpandedAttention:
 
 
 class ExpansionPlanner:
-    def __init__(self, cache: KVCache, steps_in_flight: int) -> None:
+    def __init__(self, cache: KVCache, most_tokens: int, steps_in_flight: int) -> None:
         self._heads, self._page_size = cache.query_heads, cache.page_size
         self._dtype, self._device = cache.pool.dtype, cache.pool.device
+        # As much as the largest step takes in the absorbed form, so that one warm-up measures both.
+        self._scratch = max(LEAST_SCRATCH, most_tokens * self._heads * 2 * RANK)
         workspace = cache.pool.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
         # A wrapper's plan waits in its pinned buffer until the GPU gets to that step.
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper
         self._wrappers = cycle([wrapper(workspace, backend="fa3") for _ in range(steps_in_flight)])
 
     def plan(self, step: Step) -> ExpandedAttention | None:
-        """None if the step has no chunks, or the absorbed form is better for them."""
-        if step.chunks_mix_adapters:
+        """None if the step has no chunks, or the absorbed form is better for all of them."""
+        first, heads = self._choose(step)
+        if not heads or step.chunks_mix_adapters:
             return None
-        starts, counts = step.starts[step.decodes :], step.counts[step.decodes :]
+        starts, counts = step.starts[first:], step.counts[first:]
         lengths = [start + count for start, count in zip(starts, counts, strict=True)]
-        # As much as the absorbed form takes, so that a warm-up in either form has measured both.
-        scratch = max(LEAST_SCRATCH, len(step.tokens) * self._heads * 2 * RANK)
-        if not counts or not (heads := self._heads_at_once(counts, lengths, scratch)):
-            return None
         wrapper = next(self._wrappers)
         wrapper.plan(
             *(
@@ -85,19 +85,32 @@ class ExpansionPlanner:
             q_data_type=self._dtype,
         )
         positions = np.concatenate([np.arange(length) for length in lengths])
-        tables = np.repeat(step.page_starts[step.decodes :], lengths)
+        tables = np.repeat(step.page_starts[first:], lengths)
         pages = np.array(step.pages)[tables + positions // self._page_size]
         slots = torch.from_numpy(np.stack([pages, positions % self._page_size])).pin_memory()
-        return ExpandedAttention(wrapper, slots.to(self._device, non_blocking=True), heads, scratch)
+        slots = slots.to(self._device, non_blocking=True)
+        return ExpandedAttention(wrapper, slots, first, heads, self._scratch)
 
-    def _heads_at_once(self, counts: list[int], lengths: list[int], scratch: int) -> int:
-        """As many as there is room for, or 0 if expanding would not pay."""
-        tokens, seen = sum(counts), sum(lengths)
-        fitting = (scratch // seen - RANK - ROTATED) // (2 * PLAIN + ROTATED)
-        if fitting < 1:
-            return 0
-        heads = min(self._heads, 1 << fitting.bit_length() - 1)
-        pairs = sum(n * (length - n / 2) for n, length in zip(counts, lengths, strict=True))
-        idle = max(1, FULL_LOAD / (tokens * heads)) if heads < self._heads else 1
-        expanded = seen * 2 * PLAIN * RANK + pairs * (2 * PLAIN + ROTATED) * idle
-        return heads if expanded < tokens * 2 * PLAIN * RANK + pairs * (2 * RANK + ROTATED) else 0
+    def _choose(self, step: Step) -> tuple[int, int]:
+        """The row from which expanding saves most, and the heads that there is room for at once.
+
+        The end of a long prompt often comes before a new one, and is then left to the other form.
+        """
+        best, most_saved = (0, 0), 0.0
+        tokens = seen = prefix = 0
+        pairs = tiled_pairs = 0.0
+        for row in reversed(range(step.decodes, len(step.starts))):
+            start, count = step.starts[row], step.counts[row]
+            tokens, seen, prefix = tokens + count, seen + start + count, max(prefix, start)
+            pairs += count * (start + count / 2)
+            tiled_pairs += count * (start + count / 2) + -count % TILE_TOKENS * start
+            fitting = (self._scratch // seen - RANK - ROTATED) // (2 * PLAIN + ROTATED)
+            if fitting < 1:
+                break
+            heads = min(self._heads, 1 << fitting.bit_length() - 1)
+            attended = max(tiled_pairs, prefix * FULL_LOAD / heads)
+            expanded = seen * 2 * PLAIN * RANK + attended * (2 * PLAIN + ROTATED)
+            absorbed = tokens * 2 * PLAIN * RANK + pairs * (2 * RANK + ROTATED) * ABSORBED_SLOWDOWN
+            if absorbed - expanded > most_saved:
+                best, most_saved = (row, heads), absorbed - expanded
+        return best
