@@ -21,13 +21,8 @@ GRAPH_TOKENS = 2048
 does, and FlashInfer's attention is much faster than the one that a graph can hold."""
 EXPERT_GRAPH_TOKENS = 12288
 """`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
-ABSORBED_TOKENS = 256
-"""The most in a graph of one piece with MLA, which can hold only the absorbed form. Expanding
-saves little on so few tokens."""
-ABSORBED_SLOWDOWN = 1.3
-"""What a multiplication takes in MLA's absorbed form, against one in the expanded form."""
-FULL_LOAD = 128 * 128
-"""The queries times heads with which the expanded form keeps a whole GPU busy."""
+LATENT_GRAPH_TOKENS = 4096
+"""The same for a model with experts and dense MLA, whose steps take much memory for each token."""
 BAD_TOKEN = -1
 """What sampling gives if the logits are not numbers."""
 NO_STATE = -1

@@ -127,8 +127,8 @@ MEASURED = (
         "3 layers of DeepSeek-V3 in FP8",
         "H200",
         DEEPSEEK,
-        {SINGLE: 1.27, PREFILL: 278_052, LONG: 301, BATCH: 46_127},
-        {MID: 8191},
+        {SINGLE: 1.236, PREFILL: 276_240, LONG: 307, BATCH: 46_191},
+        {MID: 8359},
     ),
     Measured(
         "h200-deepseek-v32-fp8",
@@ -182,7 +182,7 @@ DEEPER = tuple(
     deeper(name, layers, dict(zip(DEEPER_FIGURES, values, strict=True)))
     for name, layers, values in (
         ("h200-qwen3-moe-fp8", 48, (2218, 4792, 156, 40.8, 1.0, 118, 9.59, 41.0)),
-        ("h200-deepseek-v3-fp8", 12, (2489, 5180, 158, 40.6, 0.542, 766, 30.2, 41.9)),
+        ("h200-deepseek-v3-fp8", 12, (2422, 5510, 154, 40.3, 0.967, 188, 8.19, 41.9)),
     )
 )
 

@@ -1,11 +1,12 @@
 """Computes steps on a GPU. Launching a step never leaves the device waiting."""
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -48,6 +49,8 @@ from common.step import SHORT_STEP_TOKENS, BatchLimits, LayersDone, Step, StepRe
 Value = TypeVar("Value")
 Report = Callable[[int], None]
 """Takes the number of layers whose keys and values have been written."""
+GraphKind = Literal["decodes", "whole", "pieces"]
+"""The last two take chunks too."""
 
 
 class _Graph(NamedTuple):
@@ -96,8 +99,8 @@ class CudaRunner:
         self.step_bytes = 0
         """What its graphs and its largest step take beside the weights and the pool."""
         self._graph_memory = torch.cuda.graph_pool_handle()
-        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}
-        """By whether they take chunks, smallest first."""
+        self._graphs: dict[GraphKind, list[_Graph]] = defaultdict(list)
+        """Smallest first."""
         self._draft_graphs: list[_Graph] = []
         self._last_event = torch.cuda.Event()
         self._spin = False
@@ -114,16 +117,16 @@ class CudaRunner:
         capturable = self.model.capturable and self.model.ranks.capturable
         return capturable and self.backend.graph_tokens > 0
 
-    def capture(self, tokens: int, decodes: int, chunks: bool) -> None:
+    def capture(self, tokens: int, decodes: int, kind: GraphKind) -> None:
         """Record a graph for steps of up to so many tokens, so many of them in decode rows."""
 
         def forward(attend: Attention, report: Report) -> None:
             self._forward(shape, attend, None, report)
 
-        in_pieces = chunks and tokens > self.backend.whole_tokens
+        chunks, in_pieces = kind != "decodes", kind == "pieces"
         shape = self._shape(tokens, decodes, chunks, in_pieces)
         self.model.ranks.begin_pass(0, tokens)
-        self._record(self._graphs[chunks], shape, forward, adapts=True, in_pieces=in_pieces)
+        self._record(self._graphs[kind], shape, forward, adapts=True, in_pieces=in_pieces)
         # Data-parallel ranks differ in their drafts, and NCCL wants all in one graph or none.
         if (drafter := self.drafter) and not chunks and not self.model.ranks.exchange:
             self._record(
@@ -132,7 +135,7 @@ class CudaRunner:
 
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
-        kept, self._graphs = self._graphs, {False: [], True: []}
+        kept, self._graphs = self._graphs, defaultdict(list)
         try:
             yield
         finally:
@@ -141,7 +144,7 @@ class CudaRunner:
     def drop_graphs(self) -> None:
         """Before the weights or the pool move. Steps then run without, until `capture`."""
         torch.cuda.synchronize(self._device)
-        self._graphs, self._draft_graphs = {False: [], True: []}, []
+        self._graphs, self._draft_graphs = defaultdict(list), []
         self._graph_memory = torch.cuda.graph_pool_handle()
         self.model.ranks.forget_graphs()
         self._hidden.zero_()  # A later pipeline stage captures on what is there.
@@ -190,15 +193,22 @@ class CudaRunner:
     def _begin_pass(self, step: Step) -> _Graph | None:
         """Returns the graph that is to compute the step, if any."""
         ranks, size = self.model.ranks, step.shared_size or step.size
-        in_pieces = size.has_chunks and size.tokens > self.backend.whole_tokens
-        reports = step.layer_groups and size.tokens > SHORT_STEP_TOKENS and not in_pieces
-        lacks_items = in_pieces and self.backend.wants_chunk_items(self.cache, step)
-        eager = reports or lacks_items or step.media
-        graph = None if eager else _fitting(self._graphs[size.has_chunks], size.tokens)
+        kind = self._graph_kind(step, size.tokens, size.has_chunks)
+        graph = _fitting(self._graphs[kind], size.tokens) if kind and not step.media else None
         # Data-parallel ranks have graphs only for decoding. Short chunks use the sizes of those.
-        like = _fitting(self._graphs[False], size.tokens) if ranks.exchange else None
+        like = _fitting(self._graphs["decodes"], size.tokens) if ranks.exchange else None
         ranks.begin_pass(step.real_tokens, like.shape.tokens if like else None)
         return graph
+
+    def _graph_kind(self, step: Step, tokens: int, chunks: bool) -> GraphKind | None:
+        backend, reports = self.backend, step.layer_groups and tokens > SHORT_STEP_TOKENS
+        if not chunks:
+            return None if reports else "decodes"
+        if tokens <= backend.pieces_above:
+            return None if reports else "whole"
+        if tokens <= backend.whole_tokens and not reports and not backend.prefers_pieces(step):
+            return "whole"
+        return None if backend.wants_chunk_items(self.cache, step) else "pieces"
 
     def _receive(self, step: Step, pipeline: Pipeline, graph: _Graph | None) -> None:
         """Outside the graph, so that each stage can have graphs of its own."""

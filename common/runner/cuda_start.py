@@ -128,13 +128,16 @@ def _measure_need(runner: CudaRunner, limits: BatchLimits, budget: int) -> int:
 
 def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
-    rows = limits.max_rows
-    mixed = _sizes(min(runner.backend.graph_tokens, rows + limits.chunk_tokens), 16)
+    rows, backend = limits.max_rows, runner.backend
+    mixed = _sizes(min(backend.graph_tokens, rows + limits.chunk_tokens), 16)
     # Data-parallel ranks would each have to send every other a graph's worth of padding.
     for tokens in () if runner.model.ranks.exchange else reversed(mixed):
-        runner.capture(tokens, min(tokens, rows), chunks=True)
+        if tokens <= backend.whole_tokens:
+            runner.capture(tokens, min(tokens, rows), "whole")
+        if tokens > backend.pieces_above:
+            runner.capture(tokens, min(tokens, rows), "pieces")
     for tokens in reversed(_sizes(rows, 1)):
-        runner.capture(tokens, tokens, chunks=False)
+        runner.capture(tokens, tokens, "decodes")
 
 
 def _sizes(most: int, least: int) -> list[int]:

@@ -42,9 +42,19 @@ def warm_up(runner: CudaRunner, limits: BatchLimits) -> None:
             chunks = [min(longest, tokens - at) for at in range(0, tokens, longest)]
             with runner.without_graphs():  # As steps with pictures or for a hand-off may run.
                 _run(runner, 0, chunks, Sampling())
+    if runner.backend.pieces_above < runner.backend.whole_tokens:
+        _warm_up_expansions(runner, limits)
     if runner.drafter:
         _warm_up_drafts(runner, limits)
     run_largest(runner, limits)
+
+
+def _warm_up_expansions(runner: CudaRunner, limits: BatchLimits) -> None:
+    """cuBLAS loads a kernel when a size first needs it, and MLA multiplies whole prefixes."""
+    chunk = min(1024, limits.chunk_tokens)
+    for at in range(20):
+        if (start := round(512 * 1.25**at)) + chunk < limits.max_model_len:
+            _run(runner, min(3 * at, limits.max_rows - 1), [chunk], Sampling(), start)
 
 
 def _warm_up_drafts(runner: CudaRunner, limits: BatchLimits) -> None:

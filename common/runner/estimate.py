@@ -44,6 +44,8 @@ STEP_FACTOR = 1.4
 """Over the largest step's tensors, for fragmentation and for the graphs' own copies."""
 EXPERTS_STEP_FACTOR = 2.15
 """The same where graphs hold the largest step too."""
+LATENT_STEP_FACTOR = 1.65
+"""The same where they hold half of it."""
 
 _META = torch.device("meta")
 
@@ -102,8 +104,9 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
     graphs = on_gpu and settings.attention_backend != "torch"
-    long_graphs = graphs and spec.experts and not spec.latent and not layout.dp_attention
-    factor = EXPERTS_STEP_FACTOR if long_graphs else STEP_FACTOR
+    sparse, factor = spec.latent and spec.latent.index_dim, STEP_FACTOR
+    if graphs and spec.experts and not sparse and not layout.dp_attention:
+        factor = LATENT_STEP_FACTOR if spec.latent else EXPERTS_STEP_FACTOR
     working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0
     if on_gpu and tower_of(model):

@@ -189,6 +189,22 @@ def test_a_prompt_is_untouched_by_the_overflow_of_the_next_ones_adapter(kind):
     assert_close(got[:130], expected[:130], 1.5e-2)
 
 
+@pytest.mark.parametrize(
+    ("heads", "chunk", "pieces"),
+    [
+        (16, (0, 1500), False),
+        (16, (1000, 1800), True),
+        (128, (0, 300), False),
+        (128, (0, 900), True),
+    ],
+)
+def test_latent_attention_takes_pieces_only_if_it_saves_more_than_they_cost(heads, chunk, pieces):
+    step = step_of(DECODES[:1], [chunk])
+    cache, _ = caches(step, heads, 1, 1, RANK + ROTATED, ROTATED)
+    backend = backend_for("flashinfer", cache, latent_head=(PLAIN, PLAIN))
+    assert backend.prefers_pieces(step) == pieces
+
+
 SHORT_STEPS = [(DECODES, []), ([(70, 1)], [(62, 37)]), ([], [(0, 48)])]
 LONG_STEPS = [
     (DECODES, [(100, 440)]),

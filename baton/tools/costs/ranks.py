@@ -1,11 +1,15 @@
 """How a worker's ranks divide a model: what one of them computes, and what they exchange."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
 
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
+from common.mla_forms import FULL_LOAD, PIECES_MULTIPLICATIONS, SLOWDOWN
 from common.settings import GPU_DEFAULTS, WorkerSettings
-from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS
+from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS
 
 ONE_GPU = Layout()
 CHUNK_TOKENS = GPU_DEFAULTS.chunk_tokens
@@ -17,6 +21,21 @@ HOP_SECONDS = 20e-6
 """Assumed: what a collective's latency grows by if it crosses hosts."""
 HOST_WAIT_SECONDS = 200e-6
 """Assumed: what a layer of experts loses when a data-parallel pass runs outside a CUDA graph."""
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class LatentForms(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What MLA's two forms cost, in pairs of tokens in the expanded one."""
+
+    expansion: Amount
+    """For each cached latent."""
+    absorbed: Amount
+    """For each pair."""
+    busy_tokens: Amount
+    """A shorter chunk leaves part of the GPU idle in the expanded form, and takes as long."""
+    pieces: Amount
+    """What expanding must save to be worth a graph in pieces."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +95,9 @@ class RankLoad:
     @property
     def graph_tokens(self) -> int:
         """The most in a step that is replayed from CUDA graphs."""
-        return EXPERT_GRAPH_TOKENS if self.shape.experts and not self.shape.latent else GRAPH_TOKENS
+        if not self.shape.experts or self.shape.sparse:
+            return GRAPH_TOKENS
+        return LATENT_GRAPH_TOKENS if self.shape.latent else EXPERT_GRAPH_TOKENS
 
     @property
     def head_bytes(self) -> int:
@@ -161,13 +182,17 @@ class RankLoad:
         return Window(sparse.top_k, 1 - reading), Window(sparse.top_k, 1 - scoring)
 
     @property
-    def latent_forms(self) -> tuple[float, float] | None:
-        """In pairs of tokens: to expand a cached latent, and for a pair in the absorbed form."""
+    def latent_forms(self) -> LatentForms | None:
         shape = self.shape
         if not (latent := shape.latent) or shape.sparse:
             return None
         width = shape.head_dim + latent.value_dim
-        return latent.kv_rank * (width - latent.rope_dim) / width, self._absorbed_width / width
+        return LatentForms(
+            expansion=SLOWDOWN * latent.kv_rank * (width - latent.rope_dim) / width,
+            absorbed=SLOWDOWN * self._absorbed_width / width,
+            busy_tokens=FULL_LOAD / self._heads,
+            pieces=PIECES_MULTIPLICATIONS / width / self._heads,
+        )
 
     @property
     def _heads(self) -> float:

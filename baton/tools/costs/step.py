@@ -9,9 +9,10 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from baton.tools.costs.ranks import ONE_GPU, RankLoad
+from baton.tools.costs.ranks import ONE_GPU, Amount, LatentForms, RankLoad
 from baton.tools.costs.shape import Shape, Size, Window
 from common.distributed.layout import Layout
+from common.mla_forms import ABSORBED_TOKENS
 from common.step import GRAPH_TOKENS
 
 FORMAT = 2
@@ -19,10 +20,9 @@ FORMAT = 2
 MAX_FILE_CHARACTERS = 1 << 20
 GRAPH_ATTENTION = 1.4
 """Prompts' attention takes so many times as long in a step that is one CUDA graph, unless it is
-sparse. It is from timing the paged kernel alone, and MLA's absorbed form is taken to be like it."""
+MLA. It is from timing the paged kernel alone."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     prompt_window: Window | None = None
     """This and the rest follow from the shape, and `RankLoad` describes them."""
     state_tokens: Amount = 0.0
-    latent_forms: tuple[Amount, Amount] | None = None
+    latent_forms: LatentForms | None = None
     skipped_share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
     graph_tokens: Size = GRAPH_TOKENS
 
@@ -99,21 +99,24 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             return sum(_attended(self.window, start, 1) for start in starts)
         return sum(starts) + len(starts) * (1 + self.state_tokens)
 
-    def prompt_context(self, start: float, tokens: float, in_graph: bool = False) -> float:
-        """The pairs of tokens that a chunk at position `start` pays for, averaged likewise."""
+    def prompt_context(self, start: float, tokens: float, short: bool = False) -> float:
+        """The pairs of tokens that a chunk at position `start` pays for, averaged likewise.
+
+        A `short` step can be one CUDA graph.
+        """
         pairs = _attended(self.prompt_window or self.window, start, tokens)
-        if not self.latent_forms:
+        if not (forms := self.latent_forms):
             return pairs
-        expansion, absorbed = self.latent_forms
-        if in_graph:
-            return pairs * absorbed * GRAPH_ATTENTION
-        return min(pairs + expansion * start, pairs * absorbed)
+        absorbed = pairs * forms.absorbed
+        expanded = max(pairs, start * forms.busy_tokens) + start * forms.expansion
+        whole = short and (tokens <= ABSORBED_TOKENS or absorbed - expanded < forms.pieces)
+        return absorbed if whole else min(absorbed, expanded)
 
     def contexts(self, seen: Observation) -> tuple[float, float]:
         """Those of a step of equally long, uncached sequences."""
         length = seen.decode_context / (seen.decodes or 1)
         prompt = max(1, 2 * seen.prompt_context / (seen.prompt_tokens or 1) - 1)
-        pairs = self.prompt_context(0, prompt, seen.prompt_tokens <= self.graph_tokens)
+        pairs = self.prompt_context(0, prompt, seen.prompt_tokens <= GRAPH_TOKENS)
         return (
             seen.decodes * self.decode_context([length - 1]),
             seen.prompt_tokens * pairs / prompt,

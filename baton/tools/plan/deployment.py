@@ -150,12 +150,13 @@ class WorkerModel:
             -tokens % TILE_TOKENS if tokens > 2 * TILE_TOKENS else 0
         )
         # As `CudaRunner` decides, but for a few long steps with experts that it cannot replay.
-        whole = tokens <= GRAPH_TOKENS
-        reports = whole and step.layer_groups and tokens > SHORT_STEP_TOKENS
-        in_graph = tokens <= cost.graph_tokens and not reports and not self.ranks.dp_attention
+        reports = step.layer_groups and tokens > SHORT_STEP_TOKENS
+        graphs = tokens <= cost.graph_tokens and not self.ranks.dp_attention
+        whole = graphs and tokens <= GRAPH_TOKENS and not reports
+        in_pieces = graphs and (tokens > GRAPH_TOKENS or cost.latent_forms)
         chunks = zip(starts[decodes:], step.counts[decodes:], strict=True)
-        pairs = sum(cost.prompt_context(*chunk, in_graph) for chunk in chunks)
-        if not in_graph:
+        pairs = sum(cost.prompt_context(*chunk, whole) for chunk in chunks)
+        if not (whole or in_pieces):
             multiplied *= 1 - cost.skipped_share
         elif whole and not self.load.shape.latent:
             pairs *= GRAPH_ATTENTION

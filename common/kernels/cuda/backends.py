@@ -16,7 +16,8 @@ from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.step import ABSORBED_TOKENS, EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, Step
+from common.mla_forms import ABSORBED_TOKENS, PIECES_MULTIPLICATIONS
+from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS, Step
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,13 @@ class Backend(Protocol):
     graph_tokens: int
     """The most tokens in a step with chunks that is worth a graph. 0 if none can be captured."""
     whole_tokens: int
-    """The most in such a graph of one piece. Larger ones attend to chunks between their pieces, so
-    they have no items for chunks and take only steps that want none."""
+    """The most in such a graph of one piece."""
+    pieces_above: int
+    """Steps of more have graphs that attend to chunks between their pieces. Those have no items
+    for chunks, and take only steps that want none."""
+
+    def prefers_pieces(self, step: Step) -> bool:
+        """For a step that has both kinds of graph."""
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         """Whether the inputs for `eager` need the full group's items for the step's chunks."""
@@ -133,6 +139,10 @@ class _Paged:
         self.name, self._needs, self._flash = name, needs, flash
         self.graph_tokens = EXPERT_GRAPH_TOKENS if needs.experts else GRAPH_TOKENS
         self.whole_tokens = GRAPH_TOKENS if flash and not needs.windows else self.graph_tokens
+        self.pieces_above = self.whole_tokens
+
+    def prefers_pieces(self, step: Step) -> bool:
+        return False
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         by_flash = self._flash and self._flash.takes(cache, step) and not self._needs.windows
@@ -157,14 +167,19 @@ class _Paged:
 
 
 class _Latent:
-    name, graph_tokens = "flashinfer", GRAPH_TOKENS
+    name, graph_tokens, whole_tokens = "flashinfer", GRAPH_TOKENS, GRAPH_TOKENS
 
     def __init__(self, cache: KVCache, needs: Needs) -> None:
-        expansions, self.whole_tokens = None, GRAPH_TOKENS
+        self._expansions, self.pieces_above = None, GRAPH_TOKENS
         if HOPPER and needs.latent_head == (PLAIN, PLAIN):
-            expansions = ExpansionPlanner(cache, needs.tokens, needs.plans_in_flight)
-            self.whole_tokens = ABSORBED_TOKENS
-        self._planner = MLAPlanner(cache, expansions)
+            self._expansions = ExpansionPlanner(cache, needs.tokens, needs.plans_in_flight)
+            self.pieces_above = ABSORBED_TOKENS
+            self.graph_tokens = LATENT_GRAPH_TOKENS if needs.experts else GRAPH_TOKENS
+        self._planner = MLAPlanner(cache, self._expansions)
+
+    def prefers_pieces(self, step: Step) -> bool:
+        expansions = self._expansions
+        return expansions is not None and expansions.choose(step).saved > PIECES_MULTIPLICATIONS
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False
@@ -189,10 +204,14 @@ class _Latent:
 
 
 class _Sparse:
-    name, graph_tokens, whole_tokens = "triton", GRAPH_TOKENS, GRAPH_TOKENS
+    name = "triton"
+    graph_tokens = whole_tokens = pieces_above = GRAPH_TOKENS
 
     def __init__(self, cache: KVCache, tokens: int, top_k: int) -> None:
         self._chosen = cache.pool.new_empty(tokens, top_k, dtype=torch.int32)
+
+    def prefers_pieces(self, step: Step) -> bool:
+        return False
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False
@@ -216,7 +235,11 @@ class _Sparse:
 class _Torch:
     """Slow, and for any model."""
 
-    name, graph_tokens, whole_tokens = "torch", 0, 0
+    name = "torch"
+    graph_tokens = whole_tokens = pieces_above = 0
+
+    def prefers_pieces(self, step: Step) -> bool:
+        return False
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False

@@ -7,6 +7,7 @@ It first has to expand the latents, also those of a cached prefix. That pays for
 
 from dataclasses import dataclass
 from itertools import accumulate, cycle
+from typing import NamedTuple
 
 import flashinfer
 import numpy as np
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import KVCache, MLAWeights
-from common.step import ABSORBED_SLOWDOWN, FULL_LOAD, Step
+from common.mla_forms import FULL_LOAD, SLOWDOWN
+from common.step import Step
 
 RANK, ROTATED = 512, 64
 PLAIN = 128
@@ -44,15 +46,29 @@ class ExpandedAttention:
         parts = queries.new_empty(self.scratch)[: sum(sizes)].split(sizes)
         cached = parts[0].view(seen, -1)
         keys, values = (part.view(seen, heads, -1) for part in parts[1:])
-        torch.ops.aten.index.Tensor_out(pool, [*self.slots], out=cached)
+        torch.ops.aten.index.Tensor_out(_wide(pool), [*self.slots], out=_wide(cached))
         latents = cached[:, :RANK]
-        keys[:, :, PLAIN:] = cached[:, None, RANK:]
+        _wide(keys[:, :, PLAIN:]).copy_(_wide(cached[:, None, RANK:]))
         unrotated, by_head = keys[:, :, :PLAIN].transpose(0, 1), latents.expand(heads, -1, -1)
         for first in range(0, queries.shape[1], heads):
             some = slice(first, first + heads)
             unrotated.baddbmm_(by_head, latent.keys[some].mT, beta=0, alpha=latent.scale)
             torch.mm(latents, latent.values[some].flatten(0, 1).T, out=values.flatten(1))
             self.wrapper.run(queries[:, some], keys, values, out=out[:, some])
+
+
+def _wide(values: Tensor) -> Tensor:
+    """torch's strided copies take about as long for an element of any size."""
+    return values.view(torch.int64)
+
+
+class Expansion(NamedTuple):
+    """Of a step's chunks from the row `first` on, so many `heads` at a time."""
+
+    first: int = 0
+    heads: int = 0
+    saved: float = 0.0
+    """A layer's multiplications, against the absorbed form. 0 if that is better for all."""
 
 
 class ExpansionPlanner:
@@ -68,8 +84,8 @@ class ExpansionPlanner:
 
     def plan(self, step: Step) -> ExpandedAttention | None:
         """None if the step has no chunks, or the absorbed form is better for all of them."""
-        first, heads = self._choose(step)
-        if not heads or step.chunks_mix_adapters:
+        first, heads, saved = self.choose(step)
+        if not saved:
             return None
         starts, counts = step.starts[first:], step.counts[first:]
         lengths = [start + count for start, count in zip(starts, counts, strict=True)]
@@ -91,26 +107,26 @@ class ExpansionPlanner:
         slots = slots.to(self._device, non_blocking=True)
         return ExpandedAttention(wrapper, slots, first, heads, self._scratch)
 
-    def _choose(self, step: Step) -> tuple[int, int]:
-        """The row from which expanding saves most, and the heads that there is room for at once.
-
-        The end of a long prompt often comes before a new one, and is then left to the other form.
-        """
-        best, most_saved = (0, 0), 0.0
-        tokens = seen = prefix = 0
-        pairs = tiled_pairs = 0.0
+    def choose(self, step: Step) -> Expansion:
+        """The one that saves most. The end of a long prompt before a new one may stay absorbed."""
+        best = Expansion()
+        if step.chunks_mix_adapters:
+            return best
+        tokens = seen = prefix = padded_pairs = 0
+        pairs = 0.0
         for row in reversed(range(step.decodes, len(step.starts))):
             start, count = step.starts[row], step.counts[row]
             tokens, seen, prefix = tokens + count, seen + start + count, max(prefix, start)
             pairs += count * (start + count / 2)
-            tiled_pairs += count * (start + count / 2) + -count % TILE_TOKENS * start
+            padded_pairs += -count % TILE_TOKENS * start
             fitting = (self._scratch // seen - RANK - ROTATED) // (2 * PLAIN + ROTATED)
             if fitting < 1:
                 break
             heads = min(self._heads, 1 << fitting.bit_length() - 1)
-            attended = max(tiled_pairs, prefix * FULL_LOAD / heads)
-            expanded = seen * 2 * PLAIN * RANK + attended * (2 * PLAIN + ROTATED)
-            absorbed = tokens * 2 * PLAIN * RANK + pairs * (2 * RANK + ROTATED) * ABSORBED_SLOWDOWN
-            if absorbed - expanded > most_saved:
-                best, most_saved = (row, heads), absorbed - expanded
+            attended = max(pairs + padded_pairs, prefix * FULL_LOAD / heads)
+            expanded = seen * 2 * PLAIN * RANK * SLOWDOWN + attended * (2 * PLAIN + ROTATED)
+            absorbed = (tokens * 2 * PLAIN * RANK + pairs * (2 * RANK + ROTATED)) * SLOWDOWN
+            saved = (absorbed - expanded) * self._heads
+            if saved > best.saved:
+                best = Expansion(row, heads, saved)
         return best

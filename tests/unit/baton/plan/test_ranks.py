@@ -125,15 +125,8 @@ def chunk_at(start, tokens, **fields):
     return Step(tokens=[0] * tokens, starts=[start], counts=[tokens], **fields)
 
 
-EXPANDED = 1 + 409.6 * 9000 / (2048 * (9000 + 2049 / 2))
-"""What 2,048 tokens after 9,000 pay for each pair of tokens, if they expand their prefix."""
-
-
-@pytest.mark.parametrize(
-    ("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1.4 * 3.4 / EXPANDED), (SPARSE, 1)]
-)
+@pytest.mark.parametrize(("shape", "slower"), [(QWEN3_8B, 1.4), (DEEPSEEK, 1), (SPARSE, 1)])
 def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
-    """With MLA, a graph also holds only the absorbed form."""
     worker = deploy(shape).worker()
 
     def over_its_pairs(tokens):
@@ -142,12 +135,16 @@ def test_a_chunk_attends_more_slowly_inside_a_graph(shape, slower):
     assert (over_its_pairs(2048), over_its_pairs(2049)) == pytest.approx((slower, 1))
 
 
-def test_chunks_for_a_hand_off_and_of_data_parallel_groups_run_outside_graphs():
-    deployment = deploy(DEEPSEEK_V3)
-    expanded = deployment.worker(TP8).step.prompt_context(9000, 1024)
-    assert deployment.worker(TP8).work(chunk_at(9000, 1024, layer_groups=[9]))[3] == expanded
-    assert deployment.worker(DP8).work(chunk_at(9000, 1024))[3] == expanded
-    assert deployment.worker(TP8).work(chunk_at(9000, 1024))[3] > 3 * expanded
+def test_a_short_latent_step_is_expanded_only_where_that_is_worth_a_graph_in_pieces():
+    def over_its_pairs(ranks, start, tokens, **step):
+        work = deploy(DEEPSEEK_V3).worker(ranks).work(chunk_at(start, tokens, **step))
+        return work[3] / (tokens * (start + (tokens + 1) / 2))
+
+    assert over_its_pairs(TP8, 0, 1024) == pytest.approx(1.3 * 1088 / 320)
+    assert over_its_pairs(TP8, 9000, 1024) == pytest.approx(1.49, abs=0.01)
+    assert over_its_pairs(TP8, 0, 1024, layer_groups=[9]) == over_its_pairs(DP8, 0, 1024) == 1
+    # With 16 heads, 512 tokens keep only half of the GPU busy.
+    assert over_its_pairs(TP8, 90_000, 512) == pytest.approx(3.03, abs=0.01)
 
 
 def test_the_last_layer_is_mostly_skipped_outside_a_graph_and_that_is_not_scaled_up():
@@ -224,7 +221,7 @@ def test_sparse_attention_grows_by_its_indexer_alone():
 def test_small_chunks_of_latent_attention_pay_for_the_cached_prefix():
     step = deploy(DEEPSEEK).worker().step
     per_token = {n: step.prompt_context(50_000, n) / n / 50_000 for n in (64, 512, 8192)}
-    assert per_token == pytest.approx({64: 1088 / 320, 512: 1.8, 8192: 1.13}, rel=0.01)
+    assert per_token == pytest.approx({64: 1.3 * 1088 / 320, 512: 2.04, 8192: 1.147}, rel=0.01)
 
 
 @pytest.mark.parametrize(("shape", "tp_size"), [(HYBRID, 1), (SPARSE, 1), (QWEN3_235B, 4)])
@@ -244,7 +241,7 @@ def test_a_file_of_format_1_pays_once_for_the_absorbed_form_that_it_measured():
     costs = load(FORMAT_1)
     step = costs.step_for(costs.shape)
     assert costs.shape.latent
-    assert step.prompt_context(9000, 1024, in_graph=True) == costs.step.prompt_context(9000, 1024)
+    assert step.prompt_context(9000, 1024, short=True) == costs.step.prompt_context(9000, 1024)
 
 
 def test_a_file_of_format_1_plans_several_ranks_too():
