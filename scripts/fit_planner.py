@@ -80,8 +80,7 @@ HYBRID = changed(
     state=StateShape(15, 32, 16, 128, 128, 4),
 )
 
-# The planner takes a worker's CPU to keep up, so DeepSeek-V3's figures are from a host on which it
-# did. Most others are from docs/performance.md.
+# The planner takes a worker's CPU to keep up, so fit only figures from a host on which it did.
 MEASURED = (
     Measured(
         "h200-qwen3-8b",

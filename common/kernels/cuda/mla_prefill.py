@@ -1,4 +1,4 @@
-"""Latent attention for prompts, in the unabsorbed form: with each head's own keys and values.
+"""Latent attention for prompts, in the expanded form: with each head's own keys and values.
 
 The absorbed form multiplies a query with 1,088 values of each cached token, and this one with 320.
 It first has to expand the latents, also those of a cached prefix. That pays for a long chunk, and

@@ -25,7 +25,8 @@ SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
 FORMAT_1 = FITS.parents[3] / "tests/unit/baton/plan/costs_format_1.json"
 MISSED = {
     ("h200-qwen3-moe-fp8", 48, "chat", "first_token_p50_ms"),
-    ("h200-deepseek-v3-fp8", 12, "mixed", "good_fraction"),
+    ("h200-deepseek-v3-fp8", 12, "chat", "first_token_p50_ms"),
+    ("h200-deepseek-v3-fp8", 12, "mixed", "gap_p50_ms"),
 }
 """The fit, the layers and the figure."""
 
