@@ -45,7 +45,7 @@ STEP_FACTOR = 1.4
 EXPERTS_STEP_FACTOR = 2.15
 """The same where graphs hold the largest step too."""
 LATENT_STEP_FACTOR = 1.65
-"""The same where they hold half of it."""
+"""The same where they hold half of it, as with dense MLA on Hopper and the default limits."""
 
 _META = torch.device("meta")
 

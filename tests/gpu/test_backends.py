@@ -155,8 +155,8 @@ def test_latent_prompts_are_expanded_where_that_pays(
     poisoned, monkeypatch, decodes, chunks, scratch, first_and_heads
 ):
     if scratch is not None:
-        monkeypatch.setattr("common.kernels.cuda.mla_prefill.LEAST_SCRATCH", scratch)
-        monkeypatch.setattr("common.kernels.cuda.mla_prefill.FULL_LOAD", 1)
+        monkeypatch.setattr("common.mla_forms.LEAST_SCRATCH", scratch)
+        monkeypatch.setattr("common.mla_forms.FULL_LOAD", 1)
     step = step_of(decodes, chunks)
     cache, exact = caches(step, 16, 1, 1, RANK + ROTATED, ROTATED)
     layer = latent_layer(16, len(step.tokens))

@@ -1,13 +1,11 @@
 """How a worker's ranks divide a model: what one of them computes, and what they exchange."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-import msgspec
+from math import ceil
 
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
-from common.mla_forms import FULL_LOAD, PIECES_MULTIPLICATIONS, SLOWDOWN
+from common.mla_forms import MLAForms
 from common.settings import GPU_DEFAULTS, WorkerSettings
 from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS
 
@@ -21,21 +19,6 @@ HOP_SECONDS = 20e-6
 """Assumed: what a collective's latency grows by if it crosses hosts."""
 HOST_WAIT_SECONDS = 200e-6
 """Assumed: what a layer of experts loses when a data-parallel pass runs outside a CUDA graph."""
-
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
-
-
-class LatentForms(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What MLA's two forms cost, in pairs of tokens in the expanded one."""
-
-    expansion: Amount
-    """For each cached latent."""
-    absorbed: Amount
-    """For each pair."""
-    busy_tokens: Amount
-    """A shorter chunk leaves part of the GPU idle in the expanded form, and takes as long."""
-    pieces: Amount
-    """What expanding must save to be worth a graph in pieces."""
 
 
 @dataclass(frozen=True)
@@ -182,17 +165,14 @@ class RankLoad:
         return Window(sparse.top_k, 1 - reading), Window(sparse.top_k, 1 - scoring)
 
     @property
-    def latent_forms(self) -> LatentForms | None:
+    def latent_forms(self) -> MLAForms | None:
+        """Of a worker with the default limits."""
         shape = self.shape
         if not (latent := shape.latent) or shape.sparse:
             return None
-        width = shape.head_dim + latent.value_dim
-        return LatentForms(
-            expansion=SLOWDOWN * latent.kv_rank * (width - latent.rope_dim) / width,
-            absorbed=SLOWDOWN * self._absorbed_width / width,
-            busy_tokens=FULL_LOAD / self._heads,
-            pieces=PIECES_MULTIPLICATIONS / width / self._heads,
-        )
+        sizes = latent.kv_rank, latent.rope_dim, shape.head_dim + latent.value_dim
+        most_tokens = WorkerSettings.max_running_requests + CHUNK_TOKENS
+        return MLAForms(ceil(self._heads), *sizes, most_tokens)
 
     @property
     def _heads(self) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import hypot
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +10,10 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from baton.tools.costs.ranks import ONE_GPU, Amount, LatentForms, RankLoad
+from baton.tools.costs.ranks import ONE_GPU, RankLoad
 from baton.tools.costs.shape import Shape, Size, Window
 from common.distributed.layout import Layout
-from common.mla_forms import ABSORBED_TOKENS
+from common.mla_forms import ABSORBED_TOKENS, MLAForms
 from common.step import GRAPH_TOKENS
 
 FORMAT = 2
@@ -23,6 +24,7 @@ GRAPH_ATTENTION = 1.4
 MLA. It is from timing the paged kernel alone."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     prompt_window: Window | None = None
     """This and the rest follow from the shape, and `RankLoad` describes them."""
     state_tokens: Amount = 0.0
-    latent_forms: LatentForms | None = None
+    latent_forms: MLAForms | None = None
     skipped_share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
     graph_tokens: Size = GRAPH_TOKENS
 
@@ -99,24 +101,28 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
             return sum(_attended(self.window, start, 1) for start in starts)
         return sum(starts) + len(starts) * (1 + self.state_tokens)
 
-    def prompt_context(self, start: float, tokens: float, short: bool = False) -> float:
-        """The pairs of tokens that a chunk at position `start` pays for, averaged likewise.
+    def prompt_context(self, start: float, tokens: float) -> float:
+        """The pairs of tokens that a chunk at position `start` pays for, averaged likewise."""
+        return self.chunks_context([start], [tokens])
 
-        A `short` step can be one CUDA graph.
-        """
-        pairs = _attended(self.prompt_window or self.window, start, tokens)
+    def chunks_context(
+        self, starts: Sequence[float], counts: Sequence[float], whole: float = 0
+    ) -> float:
+        """That of a step's chunks. `whole` is its tokens, if it could be one CUDA graph."""
+        pairs = sum(map(partial(_attended, self.prompt_window or self.window), starts, counts))
         if not (forms := self.latent_forms):
             return pairs
-        absorbed = pairs * forms.absorbed
-        expanded = max(pairs, start * forms.busy_tokens) + start * forms.expansion
-        whole = short and (tokens <= ABSORBED_TOKENS or absorbed - expanded < forms.pieces)
-        return absorbed if whole else min(absorbed, expanded)
+        expansion = forms.choose(starts, counts)
+        expands = not whole or (whole > ABSORBED_TOKENS and expansion.worth_pieces)
+        return (pairs * forms.absorbed - expands * expansion.saved / forms.heads) / forms.expanded
 
     def contexts(self, seen: Observation) -> tuple[float, float]:
         """Those of a step of equally long, uncached sequences."""
         length = seen.decode_context / (seen.decodes or 1)
         prompt = max(1, 2 * seen.prompt_context / (seen.prompt_tokens or 1) - 1)
-        pairs = self.prompt_context(0, prompt, seen.prompt_tokens <= GRAPH_TOKENS)
+        prompts = max(1, round(seen.prompt_tokens / prompt))
+        whole = seen.prompt_tokens * (seen.prompt_tokens <= GRAPH_TOKENS)
+        pairs = self.chunks_context([0] * prompts, [prompt] * prompts, whole) / prompts
         return (
             seen.decodes * self.decode_context([length - 1]),
             seen.prompt_tokens * pairs / prompt,

@@ -154,8 +154,7 @@ class WorkerModel:
         graphs = tokens <= cost.graph_tokens and not self.ranks.dp_attention
         whole = graphs and tokens <= GRAPH_TOKENS and not reports
         in_pieces = graphs and (tokens > GRAPH_TOKENS or cost.latent_forms)
-        chunks = zip(starts[decodes:], step.counts[decodes:], strict=True)
-        pairs = sum(cost.prompt_context(*chunk, whole) for chunk in chunks)
+        pairs = cost.chunks_context(starts[decodes:], step.counts[decodes:], tokens * whole)
         if not (whole or in_pieces):
             multiplied *= 1 - cost.skipped_share
         elif whole and not self.load.shape.latent:

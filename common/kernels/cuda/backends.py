@@ -16,7 +16,7 @@ from common.kernels.cuda.mla_prefill import PLAIN, ExpansionPlanner
 from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
-from common.mla_forms import ABSORBED_TOKENS, PIECES_MULTIPLICATIONS
+from common.mla_forms import ABSORBED_TOKENS
 from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS, Step
 
 log = logging.getLogger(__name__)
@@ -178,8 +178,7 @@ class _Latent:
         self._planner = MLAPlanner(cache, self._expansions)
 
     def prefers_pieces(self, step: Step) -> bool:
-        expansions = self._expansions
-        return expansions is not None and expansions.choose(step).saved > PIECES_MULTIPLICATIONS
+        return self._expansions is not None and self._expansions.choose(step).worth_pieces
 
     def wants_chunk_items(self, cache: KVCache, step: Step) -> bool:
         return False

@@ -2,12 +2,11 @@
 
 The absorbed form multiplies a query with 1,088 values of each cached token, and this one with 320.
 It first has to expand the latents, also those of a cached prefix. That pays for a long chunk, and
-`ExpansionPlanner` decides how long.
+`MLAForms` decides how long.
 """
 
 from dataclasses import dataclass
 from itertools import accumulate, cycle
-from typing import NamedTuple
 
 import flashinfer
 import numpy as np
@@ -15,17 +14,13 @@ import torch
 from torch import Tensor
 
 from common.kernels.interface import KVCache, MLAWeights
-from common.mla_forms import FULL_LOAD, SLOWDOWN
+from common.mla_forms import Expansion, MLAForms
 from common.step import Step
 
 RANK, ROTATED = 512, 64
 PLAIN = 128
 """The size of a value and of a key's unrotated part. FlashInfer has a kernel for no other."""
 WORKSPACE_BYTES = 16 << 20
-LEAST_SCRATCH = 128 << 20
-"""In values."""
-TILE_TOKENS = 128
-"""The queries of one head that FlashInfer gives to a multiprocessor, with all of their keys."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +57,11 @@ def _wide(values: Tensor) -> Tensor:
     return values.view(torch.int64)
 
 
-class Expansion(NamedTuple):
-    """Of a step's chunks from the row `first` on, so many `heads` at a time."""
-
-    first: int = 0
-    heads: int = 0
-    saved: float = 0.0
-    """A layer's multiplications, against the absorbed form. 0 if that is better for all."""
-
-
 class ExpansionPlanner:
     def __init__(self, cache: KVCache, most_tokens: int, steps_in_flight: int) -> None:
-        self._heads, self._page_size = cache.query_heads, cache.page_size
+        self._page_size = cache.page_size
         self._dtype, self._device = cache.pool.dtype, cache.pool.device
-        # As much as the largest step takes in the absorbed form, so that one warm-up measures both.
-        self._scratch = max(LEAST_SCRATCH, most_tokens * self._heads * 2 * RANK)
+        self._forms = MLAForms(cache.query_heads, RANK, ROTATED, 2 * PLAIN + ROTATED, most_tokens)
         workspace = cache.pool.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
         # A wrapper's plan waits in its pinned buffer until the GPU gets to that step.
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper
@@ -87,6 +72,7 @@ class ExpansionPlanner:
         first, heads, saved = self.choose(step)
         if not saved:
             return None
+        first += step.decodes
         starts, counts = step.starts[first:], step.counts[first:]
         lengths = [start + count for start, count in zip(starts, counts, strict=True)]
         wrapper = next(self._wrappers)
@@ -105,28 +91,9 @@ class ExpansionPlanner:
         pages = np.array(step.pages)[tables + positions // self._page_size]
         slots = torch.from_numpy(np.stack([pages, positions % self._page_size])).pin_memory()
         slots = slots.to(self._device, non_blocking=True)
-        return ExpandedAttention(wrapper, slots, first, heads, self._scratch)
+        return ExpandedAttention(wrapper, slots, first, heads, self._forms.scratch)
 
     def choose(self, step: Step) -> Expansion:
-        """The one that saves most. The end of a long prompt before a new one may stay absorbed."""
-        best = Expansion()
         if step.chunks_mix_adapters:
-            return best
-        tokens = seen = prefix = padded_pairs = 0
-        pairs = 0.0
-        for row in reversed(range(step.decodes, len(step.starts))):
-            start, count = step.starts[row], step.counts[row]
-            tokens, seen, prefix = tokens + count, seen + start + count, max(prefix, start)
-            pairs += count * (start + count / 2)
-            padded_pairs += -count % TILE_TOKENS * start
-            fitting = (self._scratch // seen - RANK - ROTATED) // (2 * PLAIN + ROTATED)
-            if fitting < 1:
-                break
-            heads = min(self._heads, 1 << fitting.bit_length() - 1)
-            attended = max(pairs + padded_pairs, prefix * FULL_LOAD / heads)
-            expanded = seen * 2 * PLAIN * RANK * SLOWDOWN + attended * (2 * PLAIN + ROTATED)
-            absorbed = (tokens * 2 * PLAIN * RANK + pairs * (2 * RANK + ROTATED)) * SLOWDOWN
-            saved = (absorbed - expanded) * self._heads
-            if saved > best.saved:
-                best = Expansion(row, heads, saved)
-        return best
+            return Expansion()
+        return self._forms.choose(step.starts[step.decodes :], step.counts[step.decodes :])

@@ -143,9 +143,19 @@ def test_a_short_latent_step_is_expanded_only_where_that_is_worth_a_graph_in_pie
 
     assert over_its_pairs(TP8, 0, 1024) == pytest.approx(1.3 * 1088 / 320)
     assert over_its_pairs(TP8, 9000, 1024) == pytest.approx(1.49, abs=0.01)
-    assert over_its_pairs(TP8, 0, 1024, layer_groups=[9]) == over_its_pairs(DP8, 0, 1024) == 1
+    assert over_its_pairs(TP8, 0, 1024, layer_groups=[9]) == pytest.approx(1)
+    assert over_its_pairs(DP8, 0, 1024) == pytest.approx(1)
     # With 16 heads, 512 tokens keep only half of the GPU busy.
-    assert over_its_pairs(TP8, 90_000, 512) == pytest.approx(3.03, abs=0.01)
+    assert over_its_pairs(TP8, 20_000, 512) == pytest.approx(3.0, abs=0.01)
+    assert over_its_pairs(TP8, 90_000, 512) == pytest.approx(1.3 * 1088 / 320)
+
+
+def test_the_whole_step_decides_the_form_of_latent_attention():
+    step = deploy(DEEPSEEK).worker().step
+    assert step.chunks_context([0], [500], 500) == pytest.approx(4.42 * 500 * 501 / 2)
+    assert step.chunks_context([0] * 4, [500] * 4, 2000) == pytest.approx(4 * 500 * 501 / 2)
+    beside_streams, alone = (step.chunks_context([20_000], [250], n) for n in (314, 250))
+    assert beside_streams < 0.75 * alone
 
 
 def test_the_last_layer_is_mostly_skipped_outside_a_graph_and_that_is_not_scaled_up():
@@ -242,7 +252,7 @@ def test_a_file_of_format_1_pays_once_for_the_absorbed_form_that_it_measured():
     costs = load(FORMAT_1)
     step = costs.step_for(costs.shape)
     assert costs.shape.latent
-    assert step.prompt_context(9000, 1024, short=True) == costs.step.prompt_context(9000, 1024)
+    assert step.chunks_context([9000], [1024], 1024) == costs.step.prompt_context(9000, 1024)
 
 
 def test_a_file_of_format_1_plans_several_ranks_too():
