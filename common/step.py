@@ -16,13 +16,6 @@ STEPS_IN_FLIGHT = 2
 SHORT_STEP_TOKENS = 512
 """Beyond this many, a hand-off's reports after some layers are worth more than a graph of one
 piece, which cannot give them."""
-GRAPH_TOKENS = 2048
-"""Beyond this many tokens, a dense model's kernels take longer than launching them one by one
-does, and FlashInfer's attention is much faster than the one that a graph can hold."""
-EXPERT_GRAPH_TOKENS = 12288
-"""`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
-LATENT_GRAPH_TOKENS = 4096
-"""The same for a model with experts and dense MLA, whose steps take much memory for each token."""
 BAD_TOKEN = -1
 """What sampling gives if the logits are not numbers."""
 NO_STATE = -1

@@ -99,5 +99,4 @@ def experts_buffer_bytes(
         return computing
     # A row is held when packed, sent, received, unpacked, computed, returned and summed in float32.
     travelling = max(tokens, rows * layout.dp_size) * 2 * hidden * 10
-    # Graphs keep such buffers of their own.
-    return 2 * (computing + travelling)
+    return computing + travelling

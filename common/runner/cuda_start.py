@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+from common.graph_sizes import GRAPH_TOKENS, step_memory_factor
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.interface import FP8
 from common.loader.config import ModelSpec
@@ -22,15 +23,13 @@ from common.runner.cuda_warm_up import run_largest, warm_up
 from common.runner.runner import PoolPlan
 from common.settings import check_gpu_page_size
 from common.spec_decode.load import MakeHead, no_head
-from common.step import GRAPH_TOKENS, BatchLimits
+from common.step import BatchLimits
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 OUTSIDE_BYTES = 5 * GIB // 4
 """What torch does not count: CUDA's context, kernels and graphs, and Mooncake."""
-STEP_MARGIN = 1.15
-"""Over the largest step's memory, for fragmentation."""
 REMEDY = (
     "lower --kv-tokens or --chunk-tokens, raise --memory-fraction, or use --kv-dtype fp8 or "
     "--quantization fp8. Over ipc, a dead prefill worker's memory is freed only when its decode "
@@ -115,12 +114,9 @@ def _measure_need(runner: CudaRunner, limits: BatchLimits, budget: int) -> int:
     run_largest(runner, limits)
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
-    # The graphs have memory of their own, in proportion to the largest one's tokens.
-    most_tokens = limits.max_rows + limits.chunk_tokens
-    in_graphs = min(1, runner.backend.graph_tokens / most_tokens) * runner.takes_graphs
-    if runner.model.ranks.exchange:  # There a graph's experts take the rows of all ranks.
-        in_graphs = max(1, limits.max_rows * runner.model.ranks.layout.dp_size / most_tokens)
-    runner.step_bytes = int((peak - resting) * (STEP_MARGIN + in_graphs)) + GIB // 4
+    graph_tokens = runner.backend.graph_tokens if runner.takes_graphs else 0
+    factor = step_memory_factor(graph_tokens, limits, runner.model.ranks.layout)
+    runner.step_bytes = int((peak - resting) * factor) + GIB // 4
     spare = budget - resting - runner.step_bytes
     runner.step_bytes += media_bytes(runner.model, limits, peak - resting, spare)
     return resting + runner.step_bytes

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import product
 
+from common.graph_sizes import GRAPH_TOKENS
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.cuda.tiles import GEMM_TOKENS
 from common.lora.kernels import LoraKernels
@@ -10,7 +11,7 @@ from common.runner.cuda import CudaRunner
 from common.runner.media import run_largest_media
 from common.runner.runner import Outcome
 from common.sampling.state import LogitsState
-from common.step import GRAPH_TOKENS, BatchLimits, Draft, Step
+from common.step import BatchLimits, Draft, Step
 from common.wire.messages import MAX_TOP_LOGPROBS, Sampling
 
 COSTLIEST = Sampling(

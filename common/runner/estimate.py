@@ -15,6 +15,7 @@ import torch
 from common.distributed.communicator import Communicator
 from common.distributed.layout import Layout, experts_buffer_bytes
 from common.distributed.ranks import Ranks
+from common.graph_sizes import most_graph_tokens, step_memory_factor
 from common.kernels.cpu import CpuKernels
 from common.loader.checkpoint import fetch_head
 from common.loader.config import ModelSpec
@@ -40,12 +41,6 @@ PROCESS_BYTES = 3 * GIB
 CPU_PROCESS_BYTES = GIB // 2
 """Python with torch."""
 NCCL_BYTES = GIB
-STEP_FACTOR = 1.4
-"""Over the largest step's tensors, for fragmentation and for the graphs' own copies."""
-EXPERTS_STEP_FACTOR = 2.15
-"""The same where graphs hold the largest step too."""
-LATENT_STEP_FACTOR = 1.65
-"""The same where they hold half of it, as with dense MLA on Hopper and the default limits."""
 
 _META = torch.device("meta")
 
@@ -103,10 +98,11 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     plan = replace(plan, head=make_head(model, loader))
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
-    graphs = on_gpu and settings.attention_backend != "torch"
-    sparse, factor = spec.latent and spec.latent.index_dim, STEP_FACTOR
-    if graphs and spec.experts and not sparse and not layout.dp_attention:
-        factor = LATENT_STEP_FACTOR if spec.latent else EXPERTS_STEP_FACTOR
+    graph_tokens = 0
+    if on_gpu and settings.attention_backend != "torch":
+        sparse = bool(spec.latent and spec.latent.index_dim)
+        graph_tokens = most_graph_tokens(bool(spec.experts), bool(spec.latent), sparse)
+    factor = step_memory_factor(graph_tokens, limits, layout)
     working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0
     if on_gpu and tower_of(model):

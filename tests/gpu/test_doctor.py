@@ -15,6 +15,13 @@ from tests.support.models import tiny_model
 from tests.support.published_configs import CONFIGS
 
 pytestmark = pytest.mark.gpu
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
+SHAPES = {
+    "dense": CONFIGS["Qwen/Qwen3-8B"],
+    "experts": CONFIGS["Qwen/Qwen3-8B"]
+    | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], **EXPERTS},
+    "latent": CONFIGS["deepseek-ai/DeepSeek-V3"] | {"n_routed_experts": 32},
+}
 
 
 def test_the_driver_answers():
@@ -23,10 +30,11 @@ def test_the_driver_answers():
     assert set(lacking) <= set(range(gpus))
 
 
-def test_a_workers_pool_is_at_least_the_estimate_and_not_much_more(tmp_path):
+@pytest.mark.parametrize("kind", SHAPES)
+def test_a_workers_pool_is_at_least_the_estimate_and_not_much_more(tmp_path, kind):
     folder, flags = tmp_path / "model", {"memory_fraction": 0.2, "load_format": "dummy"}
     copy_text_files(tiny_model("qwen3"), folder, None)
-    config = CONFIGS["Qwen/Qwen3-8B"] | {"num_hidden_layers": 4}
+    config = SHAPES[kind] | {"num_hidden_layers": 4}
     (folder / "config.json").write_text(json.dumps(config))
     [rank] = estimate_memory(WorkerSettings(str(folder), **flags), folder, on_gpu=True)
     expected = rank.pages_in(int(0.2 * smallest_gpu_bytes(Host.this(60))))

@@ -15,15 +15,18 @@ from tests.gpu.test_kernels import assert_close, noise
 from tests.gpu.test_runner import random_step
 from tests.support.client import MODEL_NAME, Client
 from tests.support.cluster import Cluster
+from tests.support.conditioning import well_conditioned
 from tests.support.lora import Adapted
 from tests.support.models import tiny_model
 from tests.unit.common.lora.test_layers import add
 
 pytestmark = pytest.mark.gpu
+INPUTS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]
+"""MLA's, without `o_proj`, whose adapter would undo `well_conditioned`."""
 
 
-def adapters():
-    return {f"a{seed}": Adapted(tiny_model("qwen3"), seed, r=4 * seed) for seed in (1, 2, 4)}
+def adapters(model="qwen3", **config):
+    return {f"a{n}": Adapted(tiny_model(model), n, r=4 * n, **config) for n in (1, 2, 4)}
 
 
 @pytest.mark.parametrize("tokens", [1, 130, 700])
@@ -46,16 +49,19 @@ def test_each_token_gets_the_change_of_its_own_slot(tokens, blocks, slots, ranks
     assert_close(add_low_rank(LowRank(shrunk, b, own), out, activation), expected)
 
 
-@pytest.mark.parametrize("kind", ["16 bits", "fp8", "two ranks"])
+@pytest.mark.parametrize("kind", ["16 bits", "fp8", "two ranks", "latent"])
 def test_a_mixed_batch_matches_peft(tmp_path, kind):
     served = meant = tiny_model("qwen3")
+    made = adapters("deepseek-v3", target_modules=INPUTS) if kind == "latent" else adapters()
+    if kind == "latent":
+        served = meant = well_conditioned(tiny_model("deepseek-v3"), tmp_path / "source")
     if kind == "fp8":
         served, meant = in_fp8_blocks(served, tmp_path)
     merged = {MODEL_NAME: meant}
-    for name, adapted in adapters().items():
+    for name, adapted in made.items():
         merged[name] = tmp_path / name
         adapted.on(meant).merge_and_unload().save_pretrained(merged[name])
-    flags = {"lora": [f"{name}={each.folder}" for name, each in adapters().items()]}
+    flags = {"lora": [f"{name}={each.folder}" for name, each in made.items()]}
     flags |= {"max_loras": 2, "kv_tokens": 16384, "chunk_tokens": 2560}
     flags |= {"tp_size": 2, "ranks_share_gpu": True} if kind == "two ranks" else {}
     with Cluster(served, device="cuda", transport="ipc", **flags).start() as cluster:

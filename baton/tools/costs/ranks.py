@@ -5,9 +5,9 @@ from math import ceil
 
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
+from common.graph_sizes import most_graph_tokens
 from common.mla_forms import MLAForms
 from common.settings import GPU_DEFAULTS, WorkerSettings
-from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS
 
 ONE_GPU = Layout()
 CHUNK_TOKENS = GPU_DEFAULTS.chunk_tokens
@@ -78,9 +78,8 @@ class RankLoad:
     @property
     def graph_tokens(self) -> int:
         """The most in a step that is replayed from CUDA graphs."""
-        if not self.shape.experts or self.shape.sparse:
-            return GRAPH_TOKENS
-        return LATENT_GRAPH_TOKENS if self.shape.latent else EXPERT_GRAPH_TOKENS
+        shape = self.shape
+        return most_graph_tokens(bool(shape.experts), bool(shape.latent), bool(shape.sparse))
 
     @property
     def head_bytes(self) -> int:
@@ -113,7 +112,8 @@ class RankLoad:
         if not (experts := self.shape.experts):
             return taken
         sizes = self.shape.hidden_size, experts.intermediate_size, experts.chosen + experts.shared
-        return taken + experts_buffer_bytes(self.ranks, rows, chunk_tokens, *sizes)
+        copies = 2 if self.ranks.dp_attention else 1  # Its graphs keep such buffers of their own.
+        return taken + copies * experts_buffer_bytes(self.ranks, rows, chunk_tokens, *sizes)
 
     @property
     def kv_share(self) -> float:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from baton.tools.costs.ranks import ONE_GPU, RankLoad
 from baton.tools.costs.shape import Shape, Size, Window
 from common.distributed.layout import Layout
+from common.graph_sizes import GRAPH_TOKENS
 from common.mla_forms import ABSORBED_TOKENS, MLAForms
-from common.step import GRAPH_TOKENS
 
 FORMAT = 2
 """The newest. It adds optional keys to format 1, and scales its terms otherwise."""

@@ -10,8 +10,9 @@ from baton.tools.costs.shape import Shape
 from baton.tools.costs.step import GRAPH_ATTENTION, Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
+from common.graph_sizes import GRAPH_TOKENS
 from common.settings import GPU_DEFAULTS
-from common.step import GRAPH_TOKENS, SHORT_STEP_TOKENS, STEPS_IN_FLIGHT, Step
+from common.step import SHORT_STEP_TOKENS, STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
 from decode_node.chunking import TILE_TOKENS
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from common.graph_sizes import GRAPH_TOKENS, most_graph_tokens
 from common.kernels.cpu import CpuAttention
 from common.kernels.cuda.attention import CudaAttention
 from common.kernels.cuda.flash import HEAD_DIMS, Flash, FlashBetweenPieces
@@ -17,7 +18,7 @@ from common.kernels.cuda.sparse.attention import SparseAttention
 from common.kernels.cuda.tiles import HOPPER
 from common.kernels.interface import Attention, KVCache
 from common.mla_forms import ABSORBED_TOKENS
-from common.step import EXPERT_GRAPH_TOKENS, GRAPH_TOKENS, LATENT_GRAPH_TOKENS, Step
+from common.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def make_backend(name: str, cache: KVCache, needs: Needs) -> Backend:
     if name == "torch":
         return _Torch()
     if needs.sparse:
-        return _Sparse(cache, needs.tokens, needs.sparse.top_k)
+        return _Sparse(cache, needs, needs.sparse.top_k)
     if cache.is_latent:
         return _Latent(cache, needs)
     if name == "triton":
@@ -137,7 +138,7 @@ class _Paged:
 
     def __init__(self, name: str, needs: Needs, flash: Flash | None) -> None:
         self.name, self._needs, self._flash = name, needs, flash
-        self.graph_tokens = EXPERT_GRAPH_TOKENS if needs.experts else GRAPH_TOKENS
+        self.graph_tokens = most_graph_tokens(needs.experts)
         self.whole_tokens = GRAPH_TOKENS if flash and not needs.windows else self.graph_tokens
         self.pieces_above = self.whole_tokens
 
@@ -174,7 +175,7 @@ class _Latent:
         if HOPPER and needs.latent_head == (PLAIN, PLAIN):
             self._expansions = ExpansionPlanner(cache, needs.tokens, needs.plans_in_flight)
             self.pieces_above = ABSORBED_TOKENS
-            self.graph_tokens = LATENT_GRAPH_TOKENS if needs.experts else GRAPH_TOKENS
+            self.graph_tokens = most_graph_tokens(needs.experts, latent=True)
         self._planner = MLAPlanner(cache, self._expansions)
 
     def prefers_pieces(self, step: Step) -> bool:
@@ -204,10 +205,11 @@ class _Latent:
 
 class _Sparse:
     name = "triton"
-    graph_tokens = whole_tokens = pieces_above = GRAPH_TOKENS
 
-    def __init__(self, cache: KVCache, tokens: int, top_k: int) -> None:
-        self._chosen = cache.pool.new_empty(tokens, top_k, dtype=torch.int32)
+    def __init__(self, cache: KVCache, needs: Needs, top_k: int) -> None:
+        self.graph_tokens = most_graph_tokens(needs.experts, latent=True, sparse=True)
+        self.whole_tokens = self.pieces_above = self.graph_tokens
+        self._chosen = cache.pool.new_empty(needs.tokens, top_k, dtype=torch.int32)
 
     def prefers_pieces(self, step: Step) -> bool:
         return False
