@@ -181,7 +181,7 @@ DEEPER = tuple(
     deeper(name, layers, dict(zip(DEEPER_FIGURES, values, strict=True)))
     for name, layers, values in (
         ("h200-qwen3-moe-fp8", 48, (2218, 4792, 156, 40.8, 1.0, 118, 9.59, 41.0)),
-        ("h200-deepseek-v3-fp8", 12, (2422, 5510, 154, 40.3, 0.967, 188, 8.19, 41.9)),
+        ("h200-deepseek-v3-fp8", 12, (2450, 5413, 158, 43.0, 0.983, 188, 7.69, 41.3)),
     )
 )
 

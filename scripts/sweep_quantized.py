@@ -147,7 +147,7 @@ def expert_candidates(name: str, tokens: int, up: tuple, down: tuple) -> list:
         ]
     load, blocks = tokens * top_k / routed, (BlockTile(2, SMS), BlockTile(2, SMS))
     if load > 128 and "4-" in name:
-        shapes = (128, 128, 8, 3), (128, 256, 8, 3), (256, 128, 8, 3)
+        shapes = (128, 128, 8, 3), (128, 256, 8, 3), (256, 128, 8, 3), (256, 128, 8, 3, True)
         return [(ExpertTile(pairs, rows, 128, *rest),) * 2 for pairs, rows, *rest in shapes]
     if load > 128:
         return [(up, BlockTile(1, SMS))]

@@ -96,6 +96,12 @@ class ModelSizes:
     """Those that have no experts."""
     latent: MLASizes | None
 
+    @property
+    def chosen_expert_weights(self) -> int:
+        """The weights that a token is multiplied by in a layer of experts, or 0."""
+        chosen = self.top_k + self.shared_experts if self.experts else 0
+        return chosen * 3 * self.hidden_size * self.expert_size
+
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.sliding_window
 

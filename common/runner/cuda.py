@@ -353,8 +353,8 @@ def _needs(model: Model, cache: KVCache, tokens: int, in_flight: int) -> Needs:
     latent_head = (latent.unrotated, latent.value) if latent else None
     if latent and latent.index_dim:
         sparse = SparseNeeds(latent.index_heads, latent.index_dim, latent.index_top_k)
-    dtype = model.embedding.dtype
-    return Needs(dtype, tokens, in_flight, windows, bool(spec.experts), latent_head, sparse)
+    dtype, weights = model.embedding.dtype, spec.chosen_expert_weights / model.ranks.layout.tp_size
+    return Needs(dtype, tokens, in_flight, windows, weights, latent_head, sparse)
 
 
 def _with_activations(read: Outcome, step: Step, gathered: Gathered) -> StepResult:

@@ -101,7 +101,8 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     graph_tokens = 0
     if on_gpu and settings.attention_backend != "torch":
         sparse = bool(spec.latent and spec.latent.index_dim)
-        graph_tokens = most_graph_tokens(bool(spec.experts), bool(spec.latent), sparse)
+        chosen = spec.chosen_expert_weights / layout.tp_size
+        graph_tokens = most_graph_tokens(chosen, bool(spec.latent), sparse)
     factor = step_memory_factor(graph_tokens, limits, layout)
     working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0

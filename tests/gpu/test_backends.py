@@ -107,7 +107,7 @@ def test_padding_attends_to_zeros_in_a_model_with_experts(poisoned):
     cache, exact = caches(step, 6, 2, 2, 64, 64)
     qkv, count = noise(8, 10 * 64), len(DECODES)
     expected = CpuAttention(exact, step)(LAYER, qkv[:count].float().cpu(), None)
-    backend = backend_for("triton", cache, experts=True)
+    backend = backend_for("triton", cache, expert_weights=1)
     got = backend.for_capture(cache, *upload(cache, step, 8, False))(LAYER, qkv, None)
     assert_close(got[:count], expected, 1e-2)
     assert not got[count:].any()

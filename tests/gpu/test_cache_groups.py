@@ -73,7 +73,7 @@ def attention_for(cache, step, name="triton", spare=40, padding=0, **needs):
     """With `padding`, as a graph holds it."""
     from common.kernels.cuda.inputs import GroupShape, InputShape, carve, fill
 
-    backend = backend_for(name, cache, experts=True, **needs)
+    backend = backend_for(name, cache, expert_weights=1, **needs)
     chunks = padding or backend.wants_chunk_items(cache, step)
     groups = [GroupShape(step.decodes + spare, 150 * bool(chunks), spare)]
     if cache.window:

@@ -151,6 +151,25 @@ def test_experts(kernels, poisoned, name, tokens):
     assert ours.max() < 1.3 * theirs.max()
 
 
+@pytest.mark.parametrize("name", ["int4", "reordered", "nvfp4", "biased"])
+def test_an_experts_last_tile_may_be_half_or_whole(kernels, poisoned, name):
+    from common.kernels.cuda.moe.tiles import expert_tiles
+
+    gating, experts = random_layer(name)
+    x, choices = noise(1500, LAYERS[name][0]), gating.top_k + gating.shared
+    routing = kernels.route(x.to(DEVICE), on_device(gating))
+    tile, _ = expert_tiles(len(x), choices, routing.spread, experts, PROCESSORS)
+    last = routing.experts.flatten().bincount() % tile.pairs
+    assert tile.halves and (last <= tile.pairs // 2).any() and (last > tile.pairs // 2).any()
+
+    expected, got = torch.zeros(x.shape), torch.zeros_like(x, device=DEVICE)
+    CpuKernels().experts_add(
+        x.float(), converted(routing, torch.Tensor.cpu), exact(experts), expected
+    )
+    kernels.experts_add(x.to(DEVICE), routing, on_device(experts), got)
+    assert_close(got, expected, 1e-2)
+
+
 @pytest.mark.parametrize("tokens", [1, 9, 100, 700])
 @pytest.mark.parametrize("name", ["biased-16", "gated-shared", "uneven-fp8"])
 def test_a_norm_along_with_the_routing(kernels, poisoned, name, tokens):

@@ -78,8 +78,11 @@ class RankLoad:
     @property
     def graph_tokens(self) -> int:
         """The most in a step that is replayed from CUDA graphs."""
-        shape = self.shape
-        return most_graph_tokens(bool(shape.experts), bool(shape.latent), bool(shape.sparse))
+        shape, width = self.shape, 0
+        if experts := shape.experts:
+            width = (experts.chosen + experts.shared) * experts.intermediate_size
+        weights = 3 * shape.hidden_size * width / self.ranks.tp_size
+        return most_graph_tokens(weights, bool(shape.latent), bool(shape.sparse))
 
     @property
     def head_bytes(self) -> int:

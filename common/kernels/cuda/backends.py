@@ -43,7 +43,8 @@ class Needs:
     plans_in_flight: int
     windows: bool = False
     """Whether any layer of the full group has a sliding window."""
-    experts: bool = False
+    expert_weights: float = 0
+    """As `most_graph_tokens` takes them."""
     latent_head: tuple[int, int] | None = None
     """With latent attention: the sizes of a key's unrotated part and of a value."""
     sparse: SparseNeeds | None = None
@@ -138,7 +139,7 @@ class _Paged:
 
     def __init__(self, name: str, needs: Needs, flash: Flash | None) -> None:
         self.name, self._needs, self._flash = name, needs, flash
-        self.graph_tokens = most_graph_tokens(needs.experts)
+        self.graph_tokens = most_graph_tokens(needs.expert_weights)
         self.whole_tokens = GRAPH_TOKENS if flash and not needs.windows else self.graph_tokens
         self.pieces_above = self.whole_tokens
 
@@ -159,7 +160,8 @@ class _Paged:
         self, cache: KVCache, inputs: Inputs[Tensor], counters: Tensor, in_pieces: bool = False
     ) -> Attention:
         between = FlashBetweenPieces(self._flash, cache) if self._flash and in_pieces else None
-        return CudaAttention(cache, inputs, counters, between, blanks_padding=self._needs.experts)
+        experts = self._needs.expert_weights > 0
+        return CudaAttention(cache, inputs, counters, between, blanks_padding=experts)
 
     def before_replay(self, attend: Attention, step: Step) -> None:
         """In a graph of one piece, the items among the inputs are the whole plan."""
@@ -175,7 +177,7 @@ class _Latent:
         if HOPPER and needs.latent_head == (PLAIN, PLAIN):
             self._expansions = ExpansionPlanner(cache, needs.tokens, needs.plans_in_flight)
             self.pieces_above = ABSORBED_TOKENS
-            self.graph_tokens = most_graph_tokens(needs.experts, latent=True)
+            self.graph_tokens = most_graph_tokens(needs.expert_weights, latent=True)
         self._planner = MLAPlanner(cache, self._expansions)
 
     def prefers_pieces(self, step: Step) -> bool:
@@ -207,7 +209,7 @@ class _Sparse:
     name = "triton"
 
     def __init__(self, cache: KVCache, needs: Needs, top_k: int) -> None:
-        self.graph_tokens = most_graph_tokens(needs.experts, latent=True, sparse=True)
+        self.graph_tokens = most_graph_tokens(needs.expert_weights, latent=True, sparse=True)
         self.whole_tokens = self.pieces_above = self.graph_tokens
         self._chosen = cache.pool.new_empty(needs.tokens, top_k, dtype=torch.int32)
 

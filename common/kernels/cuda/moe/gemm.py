@@ -28,6 +28,8 @@ class ExpertTile(NamedTuple):
     width: int
     warps: int
     stages: int
+    halves: bool = False
+    """Whether an expert's last tile has half as many pairs, if those hold all that are left."""
 
 
 def grouped_gemm(
@@ -53,6 +55,7 @@ def grouped_gemm(
         unpack(x)[0].shape[1],
         *(shares, linear.bias, activation),
         *(linear.block_rows, rows != outputs, tile.pairs, tile.rows, tile.width, tile.stages),
+        tile.halves,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=SUPPORTED,
@@ -135,6 +138,7 @@ def _grouped_gemm(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
     tl.static_assert(x_scales is None or WIDTH == GROUP)
     if GATED:
@@ -143,15 +147,63 @@ def _grouped_gemm(
     start_next()
     HERE: tl.constexpr = ROWS // 2 if GATED else ROWS
     ACROSS: tl.constexpr = (OUTPUTS + HERE - 1) // HERE
-    first, lanes = tl.program_id(0) % ACROSS * HERE, tl.arange(0, ROWS)
+    first = tl.program_id(0) % ACROSS * HERE
     expert, begin = _find_tile(counts, tl.program_id(0) // ACROSS, EXPERTS, EXPERTS_BLOCK, PAIRS)
     if expert >= EXPERTS:
         if tl.program_id(0) == 0:
             await_previous()
         return
+    count = tl.load(counts + expert * COUNT_STRIDE, cache_modifier=".cg")
+    for halved in tl.static_range(2 if HALVES else 1):
+        if not HALVES or (count - begin <= PAIRS // 2) == halved:
+            _multiply_tile(
+                *(expert, begin, count, first, x, x_scales, x_stride, weight, scale, group_scales),
+                *(zeros, CODES, GROUP_SIZE, out, out_scales, out_stride, members, tokens),
+                *(PAIRS_A_ROW, OUTPUTS, INPUTS, WORDS, order, FEATURES, shares, bias, ACTIVATION),
+                *(BLOCK_ROWS, GATED, PAIRS >> halved, ROWS, WIDTH, STAGES),
+            )
 
-    slots = begin + tl.arange(0, PAIRS)
-    present = slots < tl.load(counts + expert * COUNT_STRIDE, cache_modifier=".cg")
+
+@triton.jit
+def _multiply_tile(
+    expert: tl.tensor,
+    begin: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    group_scales: tl.tensor,
+    zeros: tl.tensor,
+    CODES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    out_stride: tl.tensor,
+    members: tl.tensor,
+    tokens: tl.tensor,
+    PAIRS_A_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WORDS: tl.constexpr,
+    order: tl.tensor,
+    FEATURES: tl.constexpr,
+    shares: tl.tensor,
+    bias: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    GATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The expert's outputs from the `first` on, for its `count` members from `begin` on."""
+    HERE: tl.constexpr = ROWS // 2 if GATED else ROWS
+    slots, lanes = begin + tl.arange(0, PAIRS), tl.arange(0, ROWS)
+    present = slots < count
     pairs = tl.load(members + expert * tokens + slots, slots < tokens, 0, cache_modifier=".cg")
     pairs = tl.where(present, pairs, 0).to(tl.int64)
     if GATED:

@@ -71,7 +71,9 @@ def _grouped_tile(load: float, linear: Linear) -> ExpertTile:
         return ExpertTile(16 if load <= 6 else 32, 64, 128, 4, 4 if linear.packing else 3)
     if linear.packing and load > 80 and ROOMY:
         # The more pairs share a weight, the less its unpacking counts.
-        return ExpertTile(256 if load > 200 and linear.packing.bits == 4 else 128, 128, 128, 8, 3)
+        if load > 200 and linear.packing.bits == 4:
+            return ExpertTile(256, 128, 128, 8, 3, halves=True)
+        return ExpertTile(128, 128, 128, 8, 3)
     if linear.groups > 1 or linear.packing:
         return ExpertTile(64, 128, 128, 4, 3)
     if load <= 48:

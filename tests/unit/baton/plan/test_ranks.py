@@ -26,7 +26,6 @@ FORMAT_1 = FITS.parents[3] / "tests/unit/baton/plan/costs_format_1.json"
 MISSED = {
     ("h200-qwen3-moe-fp8", 48, "chat", "first_token_p50_ms"),
     ("h200-deepseek-v3-fp8", 12, "chat", "first_token_p50_ms"),
-    ("h200-deepseek-v3-fp8", 12, "mixed", "gap_p50_ms"),
 }
 """The fit, the layers and the figure."""
 
@@ -165,6 +164,12 @@ def test_the_last_layer_is_mostly_skipped_outside_a_graph_and_that_is_not_scaled
     share = 1 - few.work(chunk_at(0, 8192))[2] / 8192
     assert share == pytest.approx(514e6 / few.load.layer_weights, rel=0.001)
     assert all_layers.work(chunk_at(0, 8192))[2] > 0.98 * 8192
+
+
+def test_graphs_end_sooner_the_more_expert_weights_a_rank_has_for_a_token():
+    sizes = [RankLoad(QWEN3_235B, Layout(ranks)).graph_tokens for ranks in (1, 2, 4)]
+    assert sizes == [4608, 9216, 12288]
+    assert RankLoad(QWEN3_8B).graph_tokens == RankLoad(SPARSE).graph_tokens == 2048
 
 
 def test_a_pipeline_speeds_up_a_long_prompt_and_not_its_answer():
