@@ -30,9 +30,28 @@ def most_graph_tokens(expert_weights: float, latent: bool = False, sparse: bool 
     return max(GRAPH_TOKENS, min(tokens, EXPERT_GRAPH_TOKENS))
 
 
+def sizes_up_to(most: int, least: int) -> list[int]:
+    """The tokens of each graph. A step is padded to the next of them, and pays for the padding.
+
+    They double up to 64, as `gemm`'s tiles do, and then there are four for each doubling. The ITL
+    target often allows a step of 2,000 to 4,000 tokens, so up to there they are 128 apart at most.
+    """
+    sizes, size = [], least
+    while size < most:
+        sizes.append(size)
+        widest = 128 if size < 4096 else 512
+        size += size if size < 64 else min(widest, (1 << size.bit_length() - 1) // 4)
+    return [*sizes, most]
+
+
 def step_memory_factor(graph_tokens: int, limits: BatchLimits, layout: Layout) -> float:
     """What steps need, over the largest one's tensors. Graphs have copies of their own."""
-    most_tokens = limits.max_rows + limits.chunk_tokens
-    if layout.dp_attention:  # There a graph's experts take the rows of all ranks.
-        return STEP_MARGIN + max(1, limits.max_rows * layout.dp_size / most_tokens)
-    return STEP_MARGIN + min(1, graph_tokens / most_tokens)
+    rows, chunk_tokens = limits.max_rows, limits.chunk_tokens
+    if layout.dp_attention:
+        return STEP_MARGIN + data_parallel_share(rows, chunk_tokens, layout)
+    return STEP_MARGIN + min(1, graph_tokens / (rows + chunk_tokens))
+
+
+def data_parallel_share(rows: int, chunk_tokens: int, layout: Layout) -> float:
+    """The graphs' memory over the largest step's. Their experts take the rows of all ranks."""
+    return max(1, rows * layout.dp_size / (rows + chunk_tokens))

@@ -98,5 +98,5 @@ def experts_buffer_bytes(
     if not layout.dp_attention:
         return computing
     # A row is held when packed, sent, received, unpacked, computed, returned and summed in float32.
-    travelling = max(tokens, rows * layout.dp_size) * 2 * hidden * 10
+    travelling = tokens * 2 * hidden * 10
     return computing + travelling

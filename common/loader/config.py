@@ -90,6 +90,7 @@ class ModelSizes:
     """Routed ones, in each layer that has any."""
     top_k: int
     shared_experts: int
+    """A wider one counts as several."""
     expert_size: int
     """An expert's intermediate size."""
     dense_layers: frozenset[int]
@@ -201,6 +202,7 @@ def read_sizes(setting: Setting) -> ModelSizes:
     experts = setting("n_routed_experts") or setting("num_experts") or setting("num_local_experts")
     if setting("enable_moe_block") is False:
         experts = 0
+    expert_size = _largest(setting("moe_intermediate_size") or setting("intermediate_size"))
     kinds = setting("layer_types") or ()
     return ModelSizes(
         layers=layers,
@@ -217,12 +219,24 @@ def read_sizes(setting: Setting) -> ModelSizes:
         full_layers=frozenset(i for i, kind in enumerate(kinds) if kind not in WINDOW_TYPES),
         full_heads=None,
         experts=experts or 0,
-        top_k=setting("num_experts_per_tok") or setting("top_k_experts") or 0,
-        shared_experts=setting("n_shared_experts") or 0,
-        expert_size=setting("moe_intermediate_size") or setting("intermediate_size") or 0,
+        top_k=_largest(setting("num_experts_per_tok") or setting("top_k_experts")),
+        shared_experts=_shared_experts(setting, expert_size) if experts else 0,
+        expert_size=expert_size,
         dense_layers=frozenset(i for i in range(layers) if not experts or _is_dense(setting, i)),
         latent=latent,
     )
+
+
+def _largest(size: int | list[int] | None) -> int:
+    """Some models that run on transformers' layers state a size for each layer."""
+    return max(size) if isinstance(size, list) else size or 0
+
+
+def _shared_experts(setting: Setting, expert_size: int) -> int:
+    if setting("model_type") == "llama4_text":
+        return 1
+    width = setting("shared_expert_intermediate_size") or 0
+    return int(setting("n_shared_experts") or round(width / (expert_size or 1)))
 
 
 def transformers_config(stated: dict[str, Any]) -> Any:

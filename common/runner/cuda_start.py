@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from common.graph_sizes import GRAPH_TOKENS, step_memory_factor
+from common.graph_sizes import sizes_up_to, step_memory_factor
 from common.kernels.cuda.linear import CudaKernels
 from common.kernels.interface import FP8
 from common.loader.config import ModelSpec
@@ -125,23 +125,12 @@ def _measure_need(runner: CudaRunner, limits: BatchLimits, budget: int) -> int:
 def capture_graphs(runner: CudaRunner, limits: BatchLimits) -> None:
     """Largest first, so that the smaller ones fit into its memory."""
     rows, backend = limits.max_rows, runner.backend
-    mixed = _sizes(min(backend.graph_tokens, rows + limits.chunk_tokens), 16)
+    mixed = sizes_up_to(min(backend.graph_tokens, rows + limits.chunk_tokens), 16)
     # Data-parallel ranks would each have to send every other a graph's worth of padding.
     for tokens in () if runner.model.ranks.exchange else reversed(mixed):
         if tokens <= backend.whole_tokens:
             runner.capture(tokens, min(tokens, rows), "whole")
         if tokens > backend.pieces_above:
             runner.capture(tokens, min(tokens, rows), "pieces")
-    for tokens in reversed(_sizes(rows, 1)):
+    for tokens in reversed(sizes_up_to(rows, 1)):
         runner.capture(tokens, tokens, "decodes")
-
-
-def _sizes(most: int, least: int) -> list[int]:
-    """Doubling up to 64, as `gemm`'s tiles do. Then four for each doubling, but 128 apart at
-    most, and 512 beyond `GRAPH_TOKENS`."""
-    sizes, size = [], least
-    while size < most:
-        sizes.append(size)
-        widest = 128 if size < GRAPH_TOKENS else 512
-        size += size if size < 64 else min(widest, (1 << size.bit_length() - 1) // 4)
-    return [*sizes, most]

@@ -41,6 +41,8 @@ PROCESS_BYTES = 3 * GIB
 CPU_PROCESS_BYTES = GIB // 2
 """Python with torch."""
 NCCL_BYTES = GIB
+CPU_STEP_FACTOR = 1.4
+"""Over the largest step's tensors, for fragmentation."""
 
 _META = torch.device("meta")
 
@@ -98,12 +100,7 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     plan = replace(plan, head=make_head(model, loader))
     loader.linears.clear()  # It has the other stages' layers too, which must not be counted.
     held = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
-    graph_tokens = 0
-    if on_gpu and settings.attention_backend != "torch":
-        sparse = bool(spec.latent and spec.latent.index_dim)
-        chosen = spec.chosen_expert_weights / layout.tp_size
-        graph_tokens = most_graph_tokens(chosen, bool(spec.latent), sparse)
-    factor = step_memory_factor(graph_tokens, limits, layout)
+    factor = _gpu_step_factor(settings, spec, limits) if on_gpu else CPU_STEP_FACTOR
     working = int(factor * _step_bytes(spec, layout, limits, dtype.itemsize))
     tower = 0
     if on_gpu and tower_of(model):
@@ -113,6 +110,15 @@ def _of_rank(settings: WorkerSettings, spec: ModelSpec, layout: Layout, on_gpu: 
     pages = plan.layout(model)
     footprint = pages.footprint(limits.tokens_in_flight)
     return RankMemory(held + for_adapters, working, pages.page_bytes, footprint, limits, tower)
+
+
+def _gpu_step_factor(settings: WorkerSettings, spec: ModelSpec, limits: BatchLimits) -> float:
+    layout, graph_tokens = settings.layout, 0
+    if settings.attention_backend != "torch":
+        weights = spec.chosen_expert_weights / layout.tp_size
+        sparse = bool(spec.latent and spec.latent.index_dim)
+        graph_tokens = most_graph_tokens(weights, bool(spec.latent), sparse)
+    return step_memory_factor(graph_tokens, limits, layout)
 
 
 class _OneRow(RandomWeights):

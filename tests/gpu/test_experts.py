@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common.kernels.cpu import CpuKernels
-from common.kernels.interface import Experts, Gating, Linear, Norm
+from common.kernels.interface import Experts, Gating, Linear, Norm, Routing
 from tests.gpu.test_kernels import (
     DEVICE,
     DTYPE,
@@ -155,18 +155,17 @@ def test_experts(kernels, poisoned, name, tokens):
 def test_an_experts_last_tile_may_be_half_or_whole(kernels, poisoned, name):
     from common.kernels.cuda.moe.tiles import expert_tiles
 
-    gating, experts = random_layer(name)
-    x, choices = noise(1500, LAYERS[name][0]), gating.top_k + gating.shared
-    routing = kernels.route(x.to(DEVICE), on_device(gating))
-    tile, _ = expert_tiles(len(x), choices, routing.spread, experts, PROCESSORS)
-    last = routing.experts.flatten().bincount() % tile.pairs
-    assert tile.halves and (last <= tile.pairs // 2).any() and (last > tile.pairs // 2).any()
+    _, experts = random_layer(name)
+    counts = torch.tensor([384, 385, 256, 257, 128, 129, 0, 1025])  # Four for each choice.
+    chosen = torch.arange(8).repeat_interleave(counts).view(2, -1).T.int()
+    routing = Routing(chosen[torch.randperm(len(chosen))].contiguous(), torch.rand(chosen.shape), 8)
+    x = noise(len(chosen), LAYERS[name][0])
+    tile, _ = expert_tiles(len(x), 2, routing.spread, experts, PROCESSORS)
+    assert (tile.pairs, tile.halves) == (256, True)
 
     expected, got = torch.zeros(x.shape), torch.zeros_like(x, device=DEVICE)
-    CpuKernels().experts_add(
-        x.float(), converted(routing, torch.Tensor.cpu), exact(experts), expected
-    )
-    kernels.experts_add(x.to(DEVICE), routing, on_device(experts), got)
+    CpuKernels().experts_add(x.float(), routing, exact(experts), expected)
+    kernels.experts_add(x.to(DEVICE), on_device(routing), on_device(experts), got)
     assert_close(got, expected, 1e-2)
 
 

@@ -5,7 +5,7 @@ from math import ceil
 
 from baton.tools.costs.shape import Shape, Window
 from common.distributed.layout import Layout, experts_buffer_bytes
-from common.graph_sizes import most_graph_tokens
+from common.graph_sizes import data_parallel_share, most_graph_tokens
 from common.mla_forms import MLAForms
 from common.settings import GPU_DEFAULTS, WorkerSettings
 
@@ -115,7 +115,7 @@ class RankLoad:
         if not (experts := self.shape.experts):
             return taken
         sizes = self.shape.hidden_size, experts.intermediate_size, experts.chosen + experts.shared
-        copies = 2 if self.ranks.dp_attention else 1  # Its graphs keep such buffers of their own.
+        copies = 1 + self.ranks.dp_attention * data_parallel_share(rows, chunk_tokens, self.ranks)
         return taken + copies * experts_buffer_bytes(self.ranks, rows, chunk_tokens, *sizes)
 
     @property

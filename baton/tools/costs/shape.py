@@ -181,9 +181,6 @@ def _add_recurrent(shape: dict[str, Any], config: dict[str, Any]) -> None:
             "value_dim": config.get("linear_value_head_dim"),
             "taps": config.get("linear_conv_kernel_dim"),
         }
-    if experts := shape.get("experts"):
-        shared = config.get("shared_expert_intermediate_size", 0)
-        experts["shared"] = round(shared / experts["intermediate_size"])
 
 
 def unmodelled_weights(codes: str) -> ValueError:
