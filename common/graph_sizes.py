@@ -33,13 +33,13 @@ def most_graph_tokens(expert_weights: float, latent: bool = False, sparse: bool 
 def sizes_up_to(most: int, least: int) -> list[int]:
     """The tokens of each graph. A step is padded to the next of them, and pays for the padding.
 
-    They double up to 64, as `gemm`'s tiles do, and then there are four for each doubling. The ITL
-    target often allows a step of 2,000 to 4,000 tokens, so up to there they are 128 apart at most.
+    They double up to 64, as `gemm`'s tiles do. Then there are four for each doubling, but they are
+    128 apart at most, and 512 beyond `GRAPH_TOKENS`.
     """
     sizes, size = [], least
     while size < most:
         sizes.append(size)
-        widest = 128 if size < 4096 else 512
+        widest = 128 if size < GRAPH_TOKENS else 512
         size += size if size < 64 else min(widest, (1 << size.bit_length() - 1) // 4)
     return [*sizes, most]
 

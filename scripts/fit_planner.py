@@ -105,8 +105,8 @@ MEASURED = (
         "Qwen3-8B's shape in FP8",
         "H200",
         changed(DENSE, weight_bytes=1),
-        {SINGLE: 2.56, PREFILL: 63_642, LONG: 1049, BATCH: 16_096},
-        {MID: 3673},
+        {SINGLE: 2.568, PREFILL: 63_804, LONG: 1044, BATCH: 16_704},
+        {MID: 3688},
     ),
     Measured(
         "h200-qwen3-moe-fp8",

@@ -22,6 +22,8 @@ MAX_FILE_CHARACTERS = 1 << 20
 GRAPH_ATTENTION = 1.4
 """Prompts' attention takes so many times as long in a step that is one CUDA graph, unless it is
 MLA. It is from timing the paged kernel alone."""
+EXPERT_TILE = 128
+"""The tokens that an expert multiplies at a time, in a step of many."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=3600)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -89,7 +91,12 @@ class StepCost(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         )
 
     def experts_seconds(self, tokens: float) -> float:
-        return hypot(self.experts * self.touched(tokens), self.per_routed_token * tokens)
+        multiplying = self.per_routed_token * self.padded(tokens)
+        return hypot(self.experts * self.touched(tokens), multiplying)
+
+    def padded(self, tokens: float) -> float:
+        """With the empty half of each expert's last tile. Few tokens take smaller tiles."""
+        return tokens + min(tokens, EXPERT_TILE / 2 / (self.expert_share or 1))
 
     def touched(self, tokens: float) -> float:
         """The share of the experts that some token chooses, if all are equally popular."""

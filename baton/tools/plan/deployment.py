@@ -1,5 +1,6 @@
 """What is simulated: a model on some hardware, and the ways to lay a fleet of it out."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from baton.tools.costs.shape import Shape
 from baton.tools.costs.step import GRAPH_ATTENTION, Costs
 from baton.tools.plan.settings import PlanSettings
 from common.distributed.layout import Layout
-from common.graph_sizes import GRAPH_TOKENS
+from common.graph_sizes import GRAPH_TOKENS, sizes_up_to
 from common.settings import GPU_DEFAULTS
 from common.step import SHORT_STEP_TOKENS, STEPS_IN_FLIGHT, Step
 from common.wire.footprint import Footprint
@@ -119,6 +120,13 @@ class WorkerModel:
         return self._footprint.pages(self.kv_tokens, self.kv_tokens, states)
 
     @cached_property
+    def _graphs(self) -> list[int]:
+        """Their sizes. The largest step has one of its own."""
+        flags = self.deployment.settings
+        largest = flags.max_running_requests + flags.chunk_tokens
+        return sorted([*sizes_up_to(self.step.graph_tokens, 16), largest])
+
+    @cached_property
     def rank_page_bytes(self) -> float:
         """One rank's part of a page."""
         whole = self.load.shape.cache_layout(self.deployment.settings.page_size).page_bytes
@@ -147,15 +155,16 @@ class WorkerModel:
         if not (prompt_tokens := len(step.tokens) - decodes):
             return decodes, cost.decode_context(starts), 0, 0
         tokens = len(step.tokens)
-        multiplied: float = prompt_tokens + (
-            -tokens % TILE_TOKENS if tokens > 2 * TILE_TOKENS else 0
-        )
         # As `CudaRunner` decides, but for a few long steps with experts that it cannot replay.
         reports = step.layer_groups and tokens > SHORT_STEP_TOKENS
         graphs = tokens <= cost.graph_tokens and not self.ranks.dp_attention
         whole = graphs and tokens <= GRAPH_TOKENS and not reports
         in_pieces = graphs and (tokens > GRAPH_TOKENS or cost.latent_forms)
         pairs = cost.chunks_context(starts[decodes:], step.counts[decodes:], tokens * whole)
+        padding = -tokens % TILE_TOKENS if tokens > 2 * TILE_TOKENS else 0
+        if in_pieces:
+            padding = max(padding, self._graphs[bisect_left(self._graphs, tokens)] - tokens)
+        multiplied: float = prompt_tokens + padding
         if not (whole or in_pieces):
             multiplied *= 1 - cost.skipped_share
         elif whole and not self.load.shape.latent:

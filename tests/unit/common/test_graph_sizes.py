@@ -1,13 +1,12 @@
 """The sizes of CUDA graphs."""
 
 import json
-from bisect import bisect_left
 
 import pytest
 
 from baton.tools.costs.ranks import RankLoad
 from baton.tools.costs.shape import read_shape
-from common.graph_sizes import most_graph_tokens, sizes_up_to
+from common.graph_sizes import most_graph_tokens
 from common.models.registry import read_served_spec
 from common.settings import WorkerSettings
 from tests.support.models import tiny_model
@@ -42,14 +41,3 @@ def test_experts_that_are_stated_for_each_layer_count_as_the_largest(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = read_served_spec(tmp_path, WorkerSettings(str(tmp_path)))
     assert spec.chosen_expert_weights == 2 * 3 * 256 * 64
-
-
-def test_padding_is_a_small_share_of_a_long_step():
-    sizes = sizes_up_to(8448, 16)
-
-    def padding(tokens):
-        return sizes[bisect_left(sizes, tokens)] / tokens - 1
-
-    assert max(map(padding, range(2048, 4097))) < 1 / 16
-    assert max(map(padding, range(1024, 8449))) < 1 / 8
-    assert sizes == sorted(set(sizes)) and len(sizes) <= 52

@@ -23,11 +23,6 @@ from tests.unit.baton.plan.test_trial import NO_INTAKE, one_by_one, steady
 TP8, DP8 = Layout(8, 8), Layout(8, 8, dp_size=8)
 SPARSE = load(FITS / "h200-deepseek-v32-fp8.json").shape
 FORMAT_1 = FITS.parents[3] / "tests/unit/baton/plan/costs_format_1.json"
-MISSED = {
-    ("h200-qwen3-moe-fp8", 48, "chat", "first_token_p50_ms"),
-    ("h200-deepseek-v3-fp8", 12, "chat", "first_token_p50_ms"),
-}
-"""The fit, the layers and the figure."""
 
 
 def deploy(shape, **flags):
@@ -52,12 +47,10 @@ def test_a_shipped_fit_gives_the_figures_that_it_was_fitted_to(measured):
 
 
 def held_out():
-    missed = pytest.mark.xfail(strict=True, reason="docs/planner.md reports this miss")
     for measured in MEASURED + DEEPER:
         for figure in measured.held_out:
             key = measured.name, measured.shape.layers, *figure
-            marks = [missed] if key in MISSED else []
-            yield pytest.param(measured, figure, marks=marks, id="-".join(map(str, key)))
+            yield pytest.param(measured, figure, id="-".join(map(str, key)))
 
 
 @pytest.mark.parametrize(("measured", "figure"), list(held_out()))
@@ -164,6 +157,19 @@ def test_the_last_layer_is_mostly_skipped_outside_a_graph_and_that_is_not_scaled
     share = 1 - few.work(chunk_at(0, 8192))[2] / 8192
     assert share == pytest.approx(514e6 / few.load.layer_weights, rel=0.001)
     assert all_layers.work(chunk_at(0, 8192))[2] > 0.98 * 8192
+
+
+def test_a_step_pays_for_the_padding_of_its_graph():
+    experts, dense = deploy(QWEN3_235B).worker(TP8), deploy(QWEN3_8B).worker()
+    paid = [experts.work(chunk_at(0, tokens))[2] for tokens in (1100, 2048, 2049, 8193)]
+    assert paid == [1152, 2048, 2560, 8448]
+    assert dense.work(chunk_at(0, 2049))[2] <= 2176
+
+
+def test_each_experts_last_tile_is_half_empty_unless_tokens_are_few():
+    """A token chooses 8 of 128 experts, so 1,024 tokens give each of them half a tile."""
+    step = deploy(QWEN3_235B).worker().step
+    assert [step.padded(tokens) for tokens in (16, 1024, 8192)] == [32, 2048, 9216]
 
 
 def test_graphs_end_sooner_the_more_expert_weights_a_rank_has_for_a_token():
