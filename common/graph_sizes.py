@@ -11,11 +11,11 @@ GRAPH_TOKENS = 2048
 does, and FlashInfer's attention is much faster than the one that a graph can hold."""
 EXPERT_GRAPH_TOKENS = 12288
 """`GRAPH_TOKENS` for a model with small experts, which has more kernels and shorter ones."""
+LATENT_GRAPH_TOKENS = 4096
+"""The same for a model with experts and dense MLA, whose steps take much memory for each token."""
 EXPERT_MULTIPLICATIONS = 7e11
 """A layer whose experts make more takes the GPU well over the 1.6 ms that launching it takes. Such
 a step is faster outside graphs, where the last layer computes only the tokens to sample from."""
-LATENT_GRAPH_TOKENS = 4096
-"""The same for a model with experts and dense MLA, whose steps take much memory for each token."""
 STEP_MARGIN = 1.15
 """Over the largest step's memory, for fragmentation."""
 
